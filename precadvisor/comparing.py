@@ -18,9 +18,13 @@ from precadvisor.remote.fleet import ask_fleet
 from precadvisor.results import SCHEMA_VERSION, Advice, Candidate, Finding, setting_of
 from precadvisor.trials import Setting
 
+_CHOOSE = "Choose at start-up, on each device."
+
 
 @dataclass(frozen=True)
 class Comparison:
+    """The answers to one question on several devices."""
+
     advice: tuple[Advice, ...]
     common: Setting | None  # What to ship if one setting has to serve every device.
     findings: tuple[Finding, ...]
@@ -67,11 +71,11 @@ def compare_devices(
     answers += [group.advice for group in groups]
     if not answers:
         return Comparison((), None, tuple(remarks))
-    comparison = side_by_side(question, answers)
+    comparison = _side_by_side(question, answers)
     return replace(comparison, urls=sources, findings=(*remarks, *comparison.findings))
 
 
-def side_by_side(question: Question, answers: Sequence[Advice]) -> Comparison:
+def _side_by_side(question: Question, answers: Sequence[Advice]) -> Comparison:
     slowdowns = [_slowdowns(question, advice) for advice in answers]
     worst = {
         s: max(each[s] for each in slowdowns) for s in slowdowns[0] if all(s in each for each in slowdowns)
@@ -81,17 +85,11 @@ def side_by_side(question: Question, answers: Sequence[Advice]) -> Comparison:
     findings = list(dict.fromkeys(_reversals(answers)))
     if common is None:
         message = "No one setting works on all of these devices."
-        findings.append(
-            Finding("no-common-setting", "warning", message, "Choose at start-up, on each device.")
-        )
+        findings.append(Finding("no-common-setting", "warning", message, _CHOOSE))
     elif worst[common] > TIE:
         loser = max(zip(answers, slowdowns, strict=True), key=lambda pair: pair[1][common])[0]
-        message = (
-            f"With {common} everywhere, {loser.device.name} takes {worst[common]:.1f}× as long as it need."
-        )
-        findings.append(
-            Finding("common-setting-cost", "info", message, "Choose at start-up, on each device.")
-        )
+        cost = f"{loser.device.name} takes {worst[common]:.1f}× as long as with its own best"
+        findings.append(Finding("common-setting-cost", "info", f"With {common} everywhere, {cost}.", _CHOOSE))
     return Comparison(tuple(answers), common, tuple(findings))
 
 

@@ -31,7 +31,8 @@ def save_records(profile: Profile, folder: Path, source: str) -> dict[Path, int]
             saved[path] = _merge(path, header, rows)
     if not saved:
         raise BadInput(
-            "the profile holds no trials; run `precadvisor recommend` on that machine, and probe again"
+            "the profile holds no trials that timed a whole workload on an idle device; "
+            "run `precadvisor recommend` on that machine, and probe again"
         )
     return saved
 

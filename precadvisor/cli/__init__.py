@@ -1,5 +1,7 @@
 """The command line: a thin front end over api.py."""
 
+import errno
+import os
 import sys
 
 import typer
@@ -41,7 +43,8 @@ for command in (
     service.serve,
     service.labels,
 ):
-    app.command()(command)
+    # Left to itself, click cuts each summary short at the end of the line.
+    app.command(short_help=command.__doc__)(command)
 app.add_typer(service.service, name="service")
 
 
@@ -60,10 +63,16 @@ def main() -> None:
             stream.reconfigure(errors="replace")
     try:
         status = app(prog_name="precadvisor", standalone_mode=False)
+        print(end="", flush=True)  # Now, so that a full disk is reported here and not at exit.
     except Error as error:
         status = _fail(str(error), 2 if isinstance(error, BadInput) else 1)
     except (typer.Abort, KeyboardInterrupt):
         status = 130
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EPIPE):
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python would try the rest again at exit.
+        status = 1 if error.errno == errno.EPIPE else _fail(f"cannot write the result: {error.strerror}", 1)
     except Exception as error:
         # Usage errors come from click, which typer exposes under no stable name.
         if not hasattr(error, "format_message"):

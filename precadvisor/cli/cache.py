@@ -8,13 +8,12 @@ import typer
 
 from precadvisor.cli.output import JsonFlag, finding_lines, print_json, table
 from precadvisor.errors import BadInput
-from precadvisor.results import SCHEMA_VERSION
 from precadvisor.store import Store
 from precadvisor.units import format_shape, printable, quote
 
 
 def cache(
-    action: Annotated[str, typer.Argument(metavar="[show|clear]", help="Default: show.")] = "show",
+    action: Annotated[str, typer.Argument(metavar="ACTION", help="show or clear.")] = "show",
     as_json: JsonFlag = False,
 ) -> None:
     """Show or clear the stored measurements."""
@@ -26,11 +25,9 @@ def cache(
         devices = [entry.value["device"]["name"] for entry in store.entries("peaks")]
         trials = [entry.value for entry in store.entries("trial")]
         findings = [store.problem] if store.problem else []
-    workloads = Counter(_describe(trial["workload"]) for trial in trials)
     if as_json:
         print_json(
             {
-                "schema_version": SCHEMA_VERSION,
                 "path": str(store.path),
                 "devices": devices,
                 "trials": len(trials),
@@ -41,17 +38,18 @@ def cache(
         return
     verb = "Cleared" if action == "clear" else "Store"
     lines = [printable(f"{verb}: {store.path}"), printable(f"Probed devices: {', '.join(devices) or 'none'}")]
-    lines += (
-        table([("trials", "workload"), *((str(count), name) for name, count in workloads.items())])
-        if trials
-        else []
-    )
+    if workloads := Counter(_describe(trial["workload"]) for trial in trials):
+        lines += table([("trials", "workload"), *((str(count), name) for name, count in workloads.items())])
     print(*lines, *finding_lines(findings), sep="\n")
 
 
 def _describe(workload: dict[str, Any]) -> str:
-    rest = {name: value for name, value in workload.items() if name not in ("name", "shape") and value}
-    details = "".join(f", {name}" if value is True else f", {name} {value}" for name, value in rest.items())
+    """From the stored fields, as the model or the release behind them may be gone."""
+    details = "".join(
+        f", {name}" if value is True else f", {name} {value}"
+        for name, value in workload.items()
+        if name not in ("name", "shape", "model_digest") and value and (value is True or value != 1)
+    )
     shape = workload.get("shape")
     size = f" {format_shape(shape)}" if isinstance(shape, list) else ""
     return f"{workload['name']}{size}{details}"

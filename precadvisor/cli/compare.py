@@ -4,10 +4,20 @@ from typing import Annotated, Any
 
 import typer
 
-from precadvisor.cli.output import JsonFlag, bold, finding_lines, paragraph, print_json, progress_line, table
+from precadvisor.cli.output import (
+    JsonFlag,
+    bold,
+    finding_lines,
+    join_blocks,
+    paragraph,
+    print_json,
+    progress_line,
+    table,
+)
 from precadvisor.cli.question import question_from, takes_question
 from precadvisor.comparing import Comparison, compare_devices, find_candidate
-from precadvisor.results import Advice, Candidate, setting_of
+from precadvisor.results import Advice, Candidate, Finding, setting_of
+from precadvisor.sweeps.wording import findings_of, format_speed
 from precadvisor.units import format_seconds, join_words, printable
 
 
@@ -35,7 +45,7 @@ def compare(
 
 def render_comparison(comparison: Comparison, work: str) -> str:
     if not comparison.advice:
-        return "\n".join([bold("No machine answered."), "", *finding_lines(comparison.findings)])
+        return join_blocks([[bold("No machine answered.")], finding_lines(comparison.findings)])
     common = comparison.common
     headline = f"For {work}, " + (
         f"the best setting common to all is {common}." if common else "no setting suits all."
@@ -44,27 +54,30 @@ def render_comparison(comparison: Comparison, work: str) -> str:
     for advice, urls in zip(comparison.advice, comparison.urls, strict=True):
         best, shared = advice.best, find_candidate(advice, common) if common else None
         pick = (
-            (str(setting_of(best)), _time(best), f"{best.speedup or 1:.2f}×", best.evidence)
+            (str(setting_of(best)), _time(best), format_speed(best.speedup), best.evidence)
             if best
             else ("none", "", "", "")
         )
         name = advice.device.name + (f" ({len(urls)} machines)" if len(urls) > 1 else "")
         rows.append((name, *pick, f"{_time(shared)}, {shared.evidence}" if shared else ""))
+    any_speed = any(advice.best and advice.best.speedup for advice in comparison.advice)
+    first, *others = map(findings_of, comparison.advice)
+    everywhere = [finding for finding in first if others and all(finding in other for other in others)]
     blocks = [
         [bold(printable(headline))],
-        [f"  {line}" for line in table(rows)],
-        [paragraph("Speed is against what each device does by default.")],
-        finding_lines(comparison.findings),
-        *map(_notes, comparison.advice, comparison.urls),
+        table(rows, "  "),
+        [paragraph("Speed is against what each device does by default.")] if any_speed else [],
+        finding_lines([*comparison.findings, *everywhere]),
+        *(_notes(*answer, everywhere) for answer in zip(comparison.advice, comparison.urls, strict=True)),
     ]
-    return "\n\n".join("\n".join(block) for block in blocks if block)
+    return join_blocks(blocks)
 
 
 def _time(candidate: Candidate) -> str:
     return format_seconds(candidate.seconds or 0)
 
 
-def _notes(advice: Advice, urls: tuple[str, ...]) -> list[str]:
-    findings = [*advice.findings, *(advice.best.findings if advice.best else ())]
+def _notes(advice: Advice, urls: tuple[str, ...], already_said: list[Finding]) -> list[str]:
+    findings = [finding for finding in findings_of(advice) if finding not in already_said]
     places = [paragraph(f"At {join_words(urls)}.")] if urls else []
     return [printable(advice.headline), *places, *finding_lines(findings)]

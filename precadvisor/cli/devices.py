@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from precadvisor.cli.output import JsonFlag, finding_lines, paragraph, print_json, table
+from precadvisor.cli.output import JsonFlag, finding_lines, join_blocks, print_json, table
 from precadvisor.devices import Device, Gpu
 from precadvisor.facts.gpus import Product, products
 from precadvisor.hardware.cpu_names import cpu_names, find_cpu
@@ -12,7 +12,7 @@ from precadvisor.hardware.described_gpus import product_gpu
 from precadvisor.hardware.gpu_names import search_products
 from precadvisor.hardware.name_words import squash
 from precadvisor.hardware.targets import resolve_target
-from precadvisor.results import SCHEMA_VERSION, Finding
+from precadvisor.results import Finding
 from precadvisor.units import format_bytes, format_rate
 
 _Row = tuple[Device, Product | None]
@@ -20,7 +20,7 @@ _Row = tuple[Device, Product | None]
 
 def devices(
     text: Annotated[
-        str | None, typer.Argument(metavar="[TEXT]", help="Part of a name, or a profile or capture to read.")
+        str | None, typer.Argument(metavar="TEXT", help="Part of a name, or a profile or capture to read.")
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -33,16 +33,15 @@ def devices(
     if as_json:
         print_json(
             {
-                "schema_version": SCHEMA_VERSION,
                 "devices": [_plain(*row) for row in rows],
                 "findings": [finding.to_dict() for finding in findings],
             }
         )
         return
     heading = ("name", "architecture", "capability", "memory", "bandwidth", "fp32", "tensor fp16", "evidence")
-    legend = "Estimated rates are worked out from the database; * marks a GPU whose figures are unconfirmed."
-    lines = table([heading, *(_cells(*row) for row in rows)])
-    print(*lines, "", paragraph(legend), *finding_lines(findings), sep="\n")
+    unconfirmed = any(product and not product.confirmed for _, product in rows)
+    legend = ["* marks a GPU whose figures are unconfirmed."] if unconfirmed else []
+    print(join_blocks([table([heading, *(_cells(*row) for row in rows)]), legend, finding_lines(findings)]))
 
 
 def _search(text: str | None) -> list[_Row]:

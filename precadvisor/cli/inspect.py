@@ -7,7 +7,16 @@ import typer
 
 from precadvisor import artifacts
 from precadvisor.artifacts.inspection import Inspection, Layer, percent, shorten
-from precadvisor.cli.output import JsonFlag, bold, finding_lines, paragraph, print_json, progress_line, table
+from precadvisor.cli.output import (
+    JsonFlag,
+    bold,
+    finding_lines,
+    join_blocks,
+    paragraph,
+    print_json,
+    progress_line,
+    table,
+)
 from precadvisor.precisions import parse_precision
 from precadvisor.units import format_seconds, printable
 
@@ -54,15 +63,11 @@ def render_inspection(inspection: Inspection) -> str:
     share = [(precision, percent(fraction)) for precision, fraction in inspection.share.items()]
     blocks = [
         [bold(printable(inspection.headline))],
-        _indented([("precision", f"share of {inspection.share_of}"), *share]) if share else [],
+        table([("precision", f"share of {inspection.share_of}"), *share], "  ") if share else [],
         finding_lines(inspection.findings),
         _layers(inspection),
     ]
-    return "\n\n".join("\n".join(block) for block in blocks if block)
-
-
-def _indented(rows: list[tuple[str, ...]]) -> list[str]:
-    return [f"  {line}" for line in table(rows)]
+    return join_blocks(blocks)
 
 
 def _layers(inspection: Inspection) -> list[str]:
@@ -72,10 +77,10 @@ def _layers(inspection: Inspection) -> list[str]:
     ranked = sorted(range(len(layers)), key=lambda index: _interest(layers[index]), reverse=True)
     shown = [layers[index] for index in sorted(ranked[:_MAX_ROWS])]
     heading = ("precision", "time", "instructions", "tensor cores", "type", "name", "")
-    lines = _indented([heading, *map(_row, shown)])
+    lines = table([heading, *map(_row, shown)], "  ")
     legend = ["~ marks what is inferred."] if any(layer.inferred for layer in shown) else []
     if hidden := len(inspection.layers) - len(shown):
-        legend.append(f"--json also lists the other {hidden:,}.")
+        legend.append(f"--json lists {hidden:,} more.")
     return [*lines, "", paragraph(" ".join(legend))] if legend else lines
 
 

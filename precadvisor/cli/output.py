@@ -5,21 +5,21 @@ import os
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Annotated
 
 import typer
 
 from precadvisor.measure.crew import Progress
-from precadvisor.results import Finding
+from precadvisor.results import SCHEMA_VERSION, Finding
 from precadvisor.units import printable
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def print_json(value: object) -> None:
-    print(json.dumps(value, indent=2, allow_nan=False))
+def print_json(document: Mapping[str, object]) -> None:
+    print(json.dumps({"schema_version": SCHEMA_VERSION, **document}, indent=2, allow_nan=False))
 
 
 def bold(text: str) -> str:
@@ -27,10 +27,14 @@ def bold(text: str) -> str:
     return typer.style(text, bold=True) if styled else text
 
 
+def columns() -> int:
+    return shutil.get_terminal_size((100, 24)).columns
+
+
 def paragraph(text: str, indent: str = "", hanging: str | None = None) -> str:
     return textwrap.fill(
         printable(text),
-        min(shutil.get_terminal_size((100, 24)).columns, 110),
+        min(columns(), 110),
         initial_indent=indent,
         subsequent_indent=indent if hanging is None else hanging,
         break_long_words=False,
@@ -38,15 +42,20 @@ def paragraph(text: str, indent: str = "", hanging: str | None = None) -> str:
     )
 
 
-def table(rows: Sequence[Sequence[str]]) -> list[str]:
+def table(rows: Sequence[Sequence[str]], indent: str = "") -> list[str]:
     """Aligns the columns, and drops those that are empty below the heading."""
     kept = [i for i in range(len(rows[0])) if len(rows) == 1 or any(row[i] for row in rows[1:])]
     cells = [[printable(row[i]) for i in kept] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return [
-        "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+        indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
         for row in cells
     ]
+
+
+def join_blocks(blocks: Iterable[Sequence[str]]) -> str:
+    """Each block is a run of lines. Empty ones leave no gap."""
+    return "\n\n".join("\n".join(block) for block in blocks if block)
 
 
 def finding_text(finding: Finding) -> str:

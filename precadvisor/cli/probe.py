@@ -5,7 +5,16 @@ from typing import Annotated
 import typer
 
 from precadvisor.api import make_profile
-from precadvisor.cli.output import JsonFlag, bold, finding_lines, paragraph, print_json, progress_line, table
+from precadvisor.cli.output import (
+    JsonFlag,
+    bold,
+    finding_lines,
+    join_blocks,
+    paragraph,
+    print_json,
+    progress_line,
+    table,
+)
 from precadvisor.devices import Cpu, Device, Gpu, Peak
 from precadvisor.results import Profile
 from precadvisor.units import format_bytes, format_rate, format_seconds, printable
@@ -13,7 +22,7 @@ from precadvisor.units import format_bytes, format_rate, format_seconds, printab
 
 def probe(
     device: Annotated[
-        str | None, typer.Option(metavar="DEVICE", help="Only this device. Default: all.")
+        str | None, typer.Option(metavar="DEVICE", help="Only this one, as recommend names it. Default: all.")
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -33,7 +42,7 @@ def render_profile(profile: Profile) -> str:
         [paragraph(f"Libraries: {', '.join(found)}.")] if found else [],
         finding_lines(profile.findings),
     ]
-    return "\n\n".join("\n".join(block) for block in blocks if block)
+    return join_blocks(blocks)
 
 
 def _device(device: Device) -> list[str]:
@@ -54,7 +63,7 @@ def _device(device: Device) -> list[str]:
             lines.append(paragraph(f"{label}: {', '.join(names)}", "  "))
     if device.peaks:
         heading = ("precision", "unit", "threads", "peak", "spread", "evidence", "instruction", "")
-        lines += ["", *(f"  {line}" for line in table([heading, *map(_peak, device.peaks)]))]
+        lines += ["", *table([heading, *map(_peak, device.peaks)], "  ")]
     return lines
 
 

@@ -1,7 +1,7 @@
 """The flags that make up a question, shared by the commands that take one."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Annotated, Any, TypeVar
 
 import typer
@@ -16,11 +16,18 @@ Command = TypeVar("Command", bound=Callable[..., None])
 
 
 def _flag(
-    keyword: str, flag: str, metavar: str | None, help: str, *, many: bool = False
+    keyword: str,
+    flag: str,
+    metavar: str | None,
+    help: str,
+    choices: Collection[str] = (),
+    *,
+    many: bool = False,
 ) -> inspect.Parameter:
     """Values stay text, so that the command line and Python share one parser and its messages."""
     kind: Any = bool if metavar is None else list[str] | None if many else str | None
-    option = typer.Option(flag, metavar=metavar, help=help, show_default=False)
+    complete = (lambda: list(choices)) if choices else None
+    option = typer.Option(flag, metavar=metavar, help=help, show_default=False, autocompletion=complete)
     default = False if metavar is None else None
     return inspect.Parameter(
         keyword, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option]
@@ -29,7 +36,7 @@ def _flag(
 
 _SHAPES = "; ".join(f"{name}: {workload.shape_meaning}" for name, workload in WORKLOADS.items())
 _FLAGS = (
-    _flag("workload", "--workload", "NAME", f"Required: {', '.join(WORKLOADS)}."),
+    _flag("workload", "--workload", "NAME", f"Required: {', '.join(WORKLOADS)}.", WORKLOADS),
     _flag("shape", "--shape", "SIZES", f"Such as 2048x2048. {_SHAPES}."),
     _flag("batch", "--batch", "N", "Items in one call. Default 1."),
     _flag("real", "--real", None, "FFTs: the input is real."),
@@ -49,9 +56,21 @@ _FLAGS = (
         "DEVICE",
         "auto (the default), cpu, cuda:N, a UUID, a product's name, a profile, a capture or a daemon's URL.",
     ),
-    _flag("libraries", "--library", "NAME", f"Only these; repeatable: {', '.join(LIBRARIES)}.", many=True),
     _flag(
-        "precisions", "--precision", "NAME", f"Only these; repeatable: {', '.join(PRECISIONS)}.", many=True
+        "libraries",
+        "--library",
+        "NAME",
+        f"Only these; repeatable: {', '.join(LIBRARIES)}.",
+        LIBRARIES,
+        many=True,
+    ),
+    _flag(
+        "precisions",
+        "--precision",
+        "NAME",
+        f"Only these; repeatable: {', '.join(PRECISIONS)}.",
+        PRECISIONS,
+        many=True,
     ),
     _flag(
         "tolerance",

@@ -11,6 +11,7 @@ from precadvisor.cli.output import (
     bold,
     finding_lines,
     finding_text,
+    join_blocks,
     paragraph,
     print_json,
     progress_line,
@@ -18,6 +19,7 @@ from precadvisor.cli.output import (
 )
 from precadvisor.cli.question import question_from, takes_question
 from precadvisor.results import Advice, Candidate, setting_of
+from precadvisor.sweeps.wording import format_speed
 from precadvisor.units import format_seconds, join_words, printable
 
 
@@ -44,7 +46,7 @@ def render_advice(advice: Advice) -> str:
         _candidate_notes(advice),
         [advice.snippet.rstrip()] if advice.snippet else [],
     ]
-    return "\n\n".join("\n".join(block) for block in blocks if block)
+    return join_blocks(blocks)
 
 
 def _shown(advice: Advice) -> list[Candidate]:
@@ -81,10 +83,12 @@ def _table(advice: Advice) -> list[str]:
 
 
 def _speed(candidate: Candidate) -> str:
-    if candidate.speedup is None:
-        return ""
-    speed = f"{candidate.speedup:.2f}×" if candidate.speedup >= 0.1 else f"1/{1 / candidate.speedup:.0f}×"
-    return speed + (" ({:.2g} to {:.2g})".format(*candidate.speedup_range) if candidate.speedup_range else "")
+    speed, span = format_speed(candidate.speedup), candidate.speedup_range
+    return f"{speed} ({_two_digits(span[0])} to {_two_digits(span[1])})" if speed and span else speed
+
+
+def _two_digits(value: float) -> str:
+    return f"{value:.2g}" if value < 10 else f"{value:.0f}"  # .2g would write 120 as 1.2e+02.
 
 
 def _error(candidate: Candidate) -> str:
@@ -97,9 +101,13 @@ def _legend(advice: Advice) -> str:
     best, parts = advice.best, []
     if advice.baseline and advice.baseline.seconds:
         parts.append(f"Speed is against {setting_of(advice.baseline)}.")
-    data = "your data" if any(c.error_data == "sample" for c in advice.candidates) else "standard normal data"
+    on_sample = any(c.error_data == "sample" for c in advice.candidates)
+    if "model" in advice.workload:  # Not every model runs in fp64, or takes random numbers.
+        errors = "those of the model's output" + (" on your data" if on_sample else "")
+    else:
+        errors = "against fp64 on " + ("your data" if on_sample else "standard normal data")
     estimates = " (~ is estimated)" if any(_error(c).startswith("~") for c in _shown(advice)) else ""
-    parts.append(f"Errors are against fp64 on {data}{estimates}; the tolerance is {advice.tolerance:g}.")
+    parts.append(f"Errors are {errors}{estimates}; the tolerance is {advice.tolerance:g}.")
     if best and best.noise_floor_db is not None and best.error_evidence == "measured":
         parts.append(f"The pick's noise floor is {best.noise_floor_db:.0f} dB.")
     hidden = {c.library for c in advice.candidates if c.installed is not False} - {
@@ -112,16 +120,15 @@ def _legend(advice: Advice) -> str:
 
 def _candidate_notes(advice: Advice) -> list[str]:
     """Each finding once, with the candidates that it concerns. Mere remarks appear only for the pick."""
+    shown = _shown(advice)
     concerned: dict[str, list[Candidate]] = {}
-    for candidate in _shown(advice):
+    for candidate in shown:
         for finding in candidate.findings:
             if finding.rule == "not-offered":
                 concerned.setdefault("not offered for this work.", []).append(candidate)
             elif finding.severity != "info" or candidate == advice.best:
                 concerned.setdefault(finding_text(finding), []).append(candidate)
-    return [
-        paragraph(f"{_names(group, _shown(advice))}: {text}", "- ", "  ") for text, group in concerned.items()
-    ]
+    return [paragraph(f"{_names(group, shown)}: {text}", "- ", "  ") for text, group in concerned.items()]
 
 
 def _names(group: Sequence[Candidate], everyone: Sequence[Candidate]) -> str:

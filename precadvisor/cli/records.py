@@ -9,20 +9,22 @@ from precadvisor.api import make_profile
 from precadvisor.cli.output import JsonFlag, print_json, progress_line, table
 from precadvisor.errors import BadInput
 from precadvisor.facts.records import DAMAGE, read_records, record_files, user_folder
-from precadvisor.results import SCHEMA_VERSION
 from precadvisor.units import printable, quote
 
 
 def records(
-    action: Annotated[str, typer.Argument(metavar="[list|add]", help="Default: list.")] = "list",
+    action: Annotated[str, typer.Argument(metavar="ACTION", help="list or add.")] = "list",
     profile: Annotated[
-        str | None, typer.Argument(help="To add: a saved profile. Default: this machine's.")
+        str | None,
+        typer.Argument(metavar="PROFILE", help="To add: a saved profile. Default: this machine's."),
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """List the recorded measurements behind the estimates, or add a profile's trials to them."""
-    if action not in ("list", "add") or (profile and action == "list"):
-        raise BadInput(f"unknown action {quote(action)}; give `records`, or `records add [PROFILE]`")
+    if action not in ("list", "add"):
+        raise BadInput(f"unknown action {quote(action)}; choose from list, add")
+    if profile and action == "list":
+        raise BadInput("list takes no profile; `precadvisor records add PROFILE` adds one")
     paths = record_files()
     if action == "add":
         from precadvisor.recording import save_records
@@ -33,7 +35,7 @@ def records(
             )
     files = [_summary(path) for path in paths]
     if as_json:
-        print_json({"schema_version": SCHEMA_VERSION, "files": files})
+        print_json({"files": files})
         return
     rows = [
         (f["device"] or "", str(f["workloads"]), f["path"] if f["added"] else "built in", f["problem"] or "")

@@ -9,20 +9,19 @@ from precadvisor.advice.rules import all_rules
 from precadvisor.advice.rules.base import Rule
 from precadvisor.cli.output import JsonFlag, bold, paragraph, print_json
 from precadvisor.errors import BadInput
-from precadvisor.results import SCHEMA_VERSION
 from precadvisor.units import quote
 
 
 def rules(
     rule_id: Annotated[
-        str | None, typer.Argument(metavar="[ID]", help="Only this rule, with its source.")
+        str | None, typer.Argument(metavar="ID", help="Only this rule, with its source.")
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """List and explain the rules behind the advice."""
     chosen = all_rules() if rule_id is None else [_find(rule_id)]
     if as_json:
-        print_json({"schema_version": SCHEMA_VERSION, "rules": [rule.to_dict() for rule in chosen]})
+        print_json({"rules": [rule.to_dict() for rule in chosen]})
         return
     for rule in chosen:
         print(bold(rule.id), paragraph(rule.explanation, "  "), sep="\n")

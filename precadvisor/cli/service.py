@@ -9,7 +9,7 @@ import typer
 from precadvisor.api import advise_here
 from precadvisor.cli.output import JsonFlag, print_json
 from precadvisor.daemon import DEFAULT_HOST, DEFAULT_PORT
-from precadvisor.results import SCHEMA_VERSION
+from precadvisor.errors import BadInput
 from precadvisor.version import __version__
 
 _Host = Annotated[str, typer.Option("--host", metavar="HOST", help="Beyond loopback, a token is required.")]
@@ -38,6 +38,12 @@ def serve(
     from precadvisor.daemon import server
 
     server.serve(host.strip().strip("[]"), port, token_file, allow_host or (), labels_file)
+
+
+@service.callback(invoke_without_command=True)
+def _ask_which(context: typer.Context) -> None:
+    if context.invoked_subcommand is None:
+        raise BadInput("say what is to run the daemon; choose from systemd, kubernetes")
 
 
 @service.command()
@@ -77,6 +83,6 @@ def labels(
     if output:
         write_labels(output, found)
     if as_json:
-        print_json({"schema_version": SCHEMA_VERSION, "labels": found})
+        print_json({"labels": found})
     elif not output:
         print(feature_file(found), end="")

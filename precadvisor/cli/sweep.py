@@ -2,13 +2,22 @@
 
 import errno
 import os
-import shutil
 import sys
 from typing import Annotated, Any
 
 import typer
 
-from precadvisor.cli.output import JsonFlag, bold, finding_lines, paragraph, print_json, progress_line, table
+from precadvisor.cli.output import (
+    JsonFlag,
+    bold,
+    columns,
+    finding_lines,
+    join_blocks,
+    paragraph,
+    print_json,
+    progress_line,
+    table,
+)
 from precadvisor.cli.question import given_flags, takes_question
 from precadvisor.errors import BadInput
 from precadvisor.sweeps.climb import DEFAULT_TIMEOUT, parse_sweep, run_sweep
@@ -99,12 +108,12 @@ def render_sweep(result: Sweep) -> str:
         stretches += [("", caveat, "")] if (caveat := caveat_of(stretch)) else []
     blocks = [
         [bold(line) for line in paragraph(result.headline).splitlines()],
-        [f"  {line}" for line in table(stretches)],
+        table(stretches, "  "),
         _bars(result),
         [paragraph(_legend(result))],
         finding_lines(result.findings),
     ]
-    return "\n\n".join("\n".join(block) for block in blocks if block)
+    return join_blocks(blocks)
 
 
 def _bars(result: Sweep) -> list[str]:
@@ -112,7 +121,7 @@ def _bars(result: Sweep) -> list[str]:
     points = [point for rung in result.rungs for point in rung.points]
     title, *rows = table([heading, *map(_cells, points)])
     used = max(map(len, [title, *rows]))
-    room = shutil.get_terminal_size((100, 24)).columns - used - len("  ▸ " + "  ")
+    room = columns() - used - len("  ▸ " + "  ")
     width = min(max(room, _SHORTEST_BAR), _LONGEST_BAR)
     flips = {stretch.first for stretch in result.stretches[1:]}
     lines, row = [f"    {title}"] if points else [], iter(rows)

@@ -9,11 +9,10 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client.exposition import choose_encoder
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp
 
 from precadvisor.daemon.answers import Answers, to_json
 from precadvisor.daemon.asking import Asked, advice_job, from_json, from_query, profile_job, read_question
-from precadvisor.daemon.guard import LARGEST_BODY, PROBLEM_TYPE, Access, Guard, problem
+from precadvisor.daemon.guard import BODY_TOO_LARGE, LARGEST_BODY, PROBLEM_TYPE, Access, Guard, problem
 from precadvisor.daemon.metrics import make_registry
 from precadvisor.daemon.page import render_page
 from precadvisor.daemon.service import Service
@@ -26,7 +25,7 @@ _RETRY = {"Retry-After": "10"}
 _PROBLEM = {"description": "An RFC 9457 problem document.", "content": {PROBLEM_TYPE: {}}}
 
 
-def make_app(service: Service, access: Access) -> ASGIApp:
+def make_app(service: Service, access: Access) -> Guard:
     # FastAPI's own documentation pages would load scripts from outside.
     app = FastAPI(
         title="precadvisor",
@@ -64,7 +63,7 @@ def _add_questions(app: FastAPI, service: Service) -> None:
 
     @app.get("/v1/recommend", openapi_extra={"parameters": in_query})
     async def recommend(request: Request) -> Response:
-        """The JSON of `precadvisor recommend`."""
+        """The JSON of `precadvisor recommend`. If nothing meets the request, `best` is null."""
         answer = await answers.get(
             ("query", request.scope["query_string"]),
             lambda: advice_job(read_question(from_query(request.query_params.multi_items()))),
@@ -73,7 +72,7 @@ def _add_questions(app: FastAPI, service: Service) -> None:
 
     @app.post("/v1/recommend", openapi_extra={"requestBody": in_body})
     async def recommend_from_json(request: Request) -> Response:
-        """The JSON of `precadvisor recommend`."""
+        """The JSON of `precadvisor recommend`, for a question in a JSON object."""
         body = await _body(request)
         return _json(await answers.get(("body", body), lambda: advice_job(read_question(from_json(body)))))
 
@@ -103,12 +102,12 @@ def _add_monitoring(app: FastAPI, service: Service, counts: Counter[tuple[str, i
 
     @app.get("/livez")
     async def livez() -> Response:
-        """Succeeds while the daemon serves. It never touches a device."""
+        """200 while the daemon serves. It never touches a device."""
         return _json(b'{"live":true}')
 
     @app.get("/readyz")
     async def readyz() -> Response:
-        """Succeeds once the devices are known."""
+        """200 once the devices are known, and 503 before."""
         return (
             _json(b'{"ready":true}')
             if service.ready
@@ -117,6 +116,7 @@ def _add_monitoring(app: FastAPI, service: Service, counts: Counter[tuple[str, i
 
     @app.get("/", include_in_schema=False)
     async def page() -> Response:
+        """The status page."""
         return Response(html, media_type="text/html", headers={"Content-Security-Policy": policy})
 
 
@@ -130,7 +130,7 @@ async def _body(request: Request) -> bytes:
     async for chunk in request.stream():
         body += chunk
         if len(body) > LARGEST_BODY:
-            raise HTTPException(413, "a body may have at most 64 KiB")
+            raise HTTPException(413, BODY_TOO_LARGE)
     return body
 
 

@@ -61,18 +61,20 @@ class Asked(BaseModel):
     device: Annotated[str, Field(description="auto, cpu, cuda:N, a UUID or a product's name.")] = "auto"
     library: _Names = []
     precision: _Names = []
-    banned: Annotated[_Names, Field(description="Precisions and libraries to leave out.")] = []
+    banned: Annotated[
+        _Names, Field(description="Precisions and libraries to leave out, beyond the config's.")
+    ] = []
     tolerance: _Number | None = None
     max_abs: _Number | None = None
     language: str = "python"
     data_on: str = "device"
     effort: str = "quick"
-    timeout: Annotated[_Number, Field(le=LONGEST_TIMEOUT)] = DEFAULT_TIMEOUT
+    timeout: Annotated[float, Field(le=LONGEST_TIMEOUT), BeforeValidator(_not_boolean)] = DEFAULT_TIMEOUT
     refresh: bool = False
 
 
-_FLAGS = [name.replace("_", "-") for name in Asked.model_fields]
-_SWITCHES = ("real", "causal", "training", "refresh")
+_FLAGS = {name.replace("_", "-"): field.annotation for name, field in Asked.model_fields.items()}
+_SWITCHES = [flag for flag, kind in _FLAGS.items() if kind in (bool, bool | None)]
 
 
 def from_query(pairs: Iterable[tuple[str, str]]) -> dict[str, Any]:

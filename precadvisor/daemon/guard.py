@@ -17,6 +17,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from precadvisor.units import quote
 
 LARGEST_BODY = 64 * 1024
+BODY_TOO_LARGE = f"a body may have at most {LARGEST_BODY // 1024} KiB"
 PROBLEM_TYPE = "application/problem+json"
 _OPEN_PATHS = ("/", "/livez", "/readyz")  # They tell nothing about the machine, and start no work.
 
@@ -51,7 +52,7 @@ class Guard:
     def __init__(
         self, app: ASGIApp, access: Access, routes: Collection[str], counts: Counter[tuple[str, int]]
     ):
-        self._app, self._access, self._routes, self._counts = app, access, routes, counts
+        self.app, self._access, self._routes, self._counts = app, access, routes, counts
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         route = scope["path"] if scope["path"] in self._routes else "other"
@@ -61,7 +62,7 @@ class Guard:
                 self._counts[route, message["status"]] += 1
             await send(message)
 
-        await (self._refusal(route, dict(scope["headers"])) or self._app)(scope, receive, counting)
+        await (self._refusal(route, dict(scope["headers"])) or self.app)(scope, receive, counting)
 
     def _refusal(self, route: str, headers: Mapping[bytes, bytes]) -> Response | None:
         host = headers.get(b"host", b"")
@@ -75,7 +76,7 @@ class Guard:
                 detail = "the daemon's bearer token is needed; precadvisor sends PRECADVISOR_TOKEN"
                 return problem(401, detail, {"WWW-Authenticate": "Bearer"})
         if int(headers.get(b"content-length", 0)) > LARGEST_BODY:
-            return problem(413, "a body may have at most 64 KiB")
+            return problem(413, BODY_TOO_LARGE)
         return None
 
 

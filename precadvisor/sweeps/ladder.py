@@ -11,14 +11,8 @@ from precadvisor.workloads.base import Workload
 
 RUNGS = 8
 _RUNGS_ABOVE = {"cpu": 2, "gpu": 3}
-# The axes that grow, by family. Any other family is a model, whose batch grows.
-_GROWING = {
-    "fft": slice(None),
-    "gemm": slice(None),
-    "conv2d": slice(None),
-    "elementwise": slice(None),
-    "attention": slice(1),
-}
+# By family, where not every axis grows: a head keeps its size, and of a model only the batch grows.
+_GROWING = {"attention": slice(1), "network": slice(0)}
 _SHORTEST_SIDE, _SHORTEST_LONG_SIDE = 2, 8
 # In FP32. The rest is for the FP64 reference and the library's workspace.
 _MEMORY_SHARE = 1 / 8
@@ -27,7 +21,7 @@ _ASSUMED_MEMORY = 8 * 2**30
 
 def growing_axes(workload: Workload) -> list[int]:
     """Empty if the batch grows. A size of 1 stays, so that a matrix-vector product remains one."""
-    axes = list(range(len(workload.shape))[_GROWING.get(workload.family, slice(0))])
+    axes = list(range(len(workload.shape))[_GROWING.get(workload.family, slice(None))])
     return [axis for axis in axes if workload.shape[axis] > 1] or axes
 
 

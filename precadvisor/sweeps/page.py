@@ -12,6 +12,7 @@ from precadvisor.sweeps.wording import (
     bar_share,
     caveat_of,
     evidence_of,
+    findings_of,
     library_of,
     remarks_on,
     speed_legend,
@@ -113,9 +114,8 @@ def _limits(roofline: Roofline) -> Markup:
 def _card(rung: Rung) -> Markup:
     heading = tag("h3", rung.label, " ", tag("small", "; ".join(remarks_on(rung))))
     rows = tag("table", *(row for point in rung.points for row in _rows(point, rung)))
-    advice = rung.advice
-    findings = _findings([*advice.findings, *(advice.best.findings if advice.best else ())])
-    reasons = tag("details", tag("summary", "The answer and why"), tag("p", advice.headline), findings)
+    answer, findings = tag("p", rung.advice.headline), _findings(findings_of(rung.advice))
+    reasons = tag("details", tag("summary", "The answer and why"), answer, findings)
     return tag("article", heading, rows if rung.points else tag("p", "Nothing can run this size."), reasons)
 
 

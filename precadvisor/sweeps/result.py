@@ -84,6 +84,8 @@ class Roofline:
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Sweep:
+    """The answers to one question at a ladder of sizes."""
+
     headline: str
     subject: str  # The workload, without what varies, and the device.
     workload: Mapping[str, Any]  # As it was asked about.

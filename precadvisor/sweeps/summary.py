@@ -10,6 +10,7 @@ from precadvisor.question import Question
 from precadvisor.results import Advice, Candidate, Finding, setting_of
 from precadvisor.sweeps.ladder import growing_axes
 from precadvisor.sweeps.result import GRADES, Ceiling, Roofline, Rung, Stretch, Sweep, weakest
+from precadvisor.sweeps.wording import findings_of
 from precadvisor.units import format_shape, join_words
 from precadvisor.workloads.base import Workload
 
@@ -164,8 +165,7 @@ def _warnings(rungs: Sequence[Rung], opening: Advice) -> list[Finding]:
     """Each rule once, in its words at the given size if it spoke there. The rungs keep all the findings."""
     found: dict[str, dict[str, Finding]] = {}
     for rung in sorted(rungs, key=lambda rung: not rung.given):
-        best = rung.advice.best
-        for finding in (*rung.advice.findings, *(best.findings if best else ())):
+        for finding in findings_of(rung.advice):
             everywhere = all(finding in other.advice.findings for other in rungs)
             if finding.severity != "info" or everywhere:
                 found.setdefault(finding.rule, {}).setdefault(rung.label, finding)

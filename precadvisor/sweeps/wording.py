@@ -1,8 +1,21 @@
-"""What the terminal and the page show alike."""
+"""What the commands and the sweep's page show alike."""
 
-from precadvisor.results import DISTURBED, setting_of
+from precadvisor.results import DISTURBED, Advice, Finding, setting_of
 from precadvisor.sweeps.result import Point, Rung, Stretch, Sweep
 from precadvisor.units import join_words
+
+
+def findings_of(advice: Advice) -> list[Finding]:
+    """Those of the answer as a whole, then those of its pick."""
+    return [*advice.findings, *(advice.best.findings if advice.best else ())]
+
+
+def format_speed(speedup: float | None) -> str:
+    if speedup is None:
+        return ""
+    if speedup < 0.1:
+        return f"1/{1 / speedup:.0f}×"
+    return f"{speedup:.2f}×" if speedup < 10 else f"{speedup:.0f}×"
 
 
 def library_of(point: Point) -> str:
@@ -11,10 +24,8 @@ def library_of(point: Point) -> str:
 
 def speed_of(point: Point) -> str:
     """A time that is known better than the baseline's still has a speed that is only as good as that."""
-    if point.speedup is None:
-        return ""
-    number = format(point.speedup, ".2g" if point.speedup < 0.1 else ".2f" if point.speedup < 10 else ".0f")
-    return f"{'~' if point.speedup_evidence != point.evidence else ''}{number}×"
+    weakened = point.speedup and point.speedup_evidence != point.evidence
+    return ("~" if weakened else "") + format_speed(point.speedup)
 
 
 def evidence_of(stretch: Stretch) -> str:

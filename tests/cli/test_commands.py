@@ -3,33 +3,24 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
-from precadvisor.cli import main
+from precadvisor.recording import save_records
+from tests.cli.running import run
 
 SMALL = ("recommend", "--workload", "fft2d", "--shape", "32×32", "--batch", "4", "--library", "numpy")
 
 
-@pytest.fixture
-def run(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["precadvisor", *arguments])
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        return stopped.value.code or 0, *capsys.readouterr()
-
-    return run
-
-
-def test_an_answer_has_a_headline_a_table_reasons_and_code(run):
+def test_an_answer_has_a_headline_a_table_reasons_and_code():
     status, out, err = run(*SMALL)
     assert (status, err) == (0, "")
     assert out.startswith("Use NumPy in fp32 for fft2d 32×32, batch 4, on ")
     assert all(part in out for part in ("per item", "▸ numpy", "measured", "no complex32", "np.fft.fftn("))
 
 
-def test_nothing_that_meets_the_request_is_status_1(run):
+def test_nothing_that_meets_the_request_is_status_1():
     status, out, _ = run(*SMALL, "--precision", "half", "--json")
     assert (status, json.loads(out)["best"]) == (1, None)
 
@@ -49,17 +40,24 @@ def test_nothing_that_meets_the_request_is_status_1(run):
         (["compare", "--workload", "gemm"], "name the devices"),
         (["rules", "overfow"], "the nearest are overflow"),
         (["cache", "purge"], "choose from show, clear"),
+        (["service"], "choose from systemd, kubernetes"),
+        (["records", "list", "mine.json"], "list takes no profile"),
         (["records", "add", "Tesla T4"], "holds no trials"),
     ],
 )
-def test_bad_input_is_one_line_and_status_2(run, arguments, message):
+def test_bad_input_is_one_line_and_status_2(arguments, message):
     status, out, err = run(*arguments)
     assert (status, out, err.count("\n"), "\x1b" in err) == (2, "", 1, False)
     assert message in err
 
 
 @pytest.mark.usefixtures("keep_when_busy")
-def test_the_cache_is_shown_recorded_and_cleared(run):
+def test_the_cache_is_shown_recorded_and_cleared(monkeypatch):
+    def save_as_if_idle(profile, *arguments):
+        trials = tuple(trial | {"disturbance": None} for trial in profile.trials)
+        return save_records(replace(profile, trials=trials), *arguments)
+
+    monkeypatch.setattr("precadvisor.recording.save_records", save_as_if_idle)
     run(*SMALL)
     assert "fft2d 32×32, batch 4" in run("cache")[1]
     assert json.loads(run("records", "add", "--json")[1])["files"][0]["workloads"] == 1
@@ -67,18 +65,34 @@ def test_the_cache_is_shown_recorded_and_cleared(run):
     assert sum(file["added"] for file in json.loads(run("records", "--json")[1])["files"]) == 1
 
 
-def test_rules_are_listed_and_explained(run):
+def test_rules_are_listed_and_explained():
     assert "fft-power-of-two" in [rule["id"] for rule in json.loads(run("rules", "--json")[1])["rules"]]
     assert "Source: cuFFT guide" in run("rules", "FFT_power_of_two")[1]
 
 
-def test_probe_and_compare_print_tables(run):
+def test_probe_and_compare_print_tables():
     assert "fp32" in run("probe", "--device", "cpu")[1]
     assert "estimated" in run("probe", "--device", "Tesla T4")[1]
     assert (
         "common to all is cublas fp16"
         in run("compare", "--workload", "gemm", "--device", "T4", "--device", "V100")[1]
     )
+
+
+def test_compare_invents_no_speed_and_says_a_shared_finding_once():
+    """The baseline, FP32, fits neither GPU."""
+    question = ("--workload", "llm-decode", "--model", "llama-2-7b", "--device", "T4", "--device", "RTX 4090")
+    assert "×" not in run("compare", *question)[1]
+    assert run("compare", "--workload", "cnn", *question[4:])[1].count("No model was given") == 1
+
+
+def test_a_models_errors_are_not_said_to_be_against_fp64():
+    out = run("recommend", "--workload", "cnn", "--device", "T4")[1]
+    assert ("model's output" in out, "against fp64" in out) == (True, False)
+
+
+def test_the_help_cuts_no_summary_short():
+    assert "..." not in run("--help")[1].partition("Commands:")[2]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
@@ -90,6 +104,18 @@ def test_progress_shows_on_a_terminal_and_stays_out_of_the_result():
     assert re.search(rb"looking|compiling|probing|trying", os.read(ours, 65536))
     for end in (ours, theirs):
         os.close(end)
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_disk_is_one_line_and_status_1():
+    with open("/dev/full", "w") as full:
+        command = [sys.executable, "-m", "precadvisor", "--version"]
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr.count("\n"), "cannot write the result" in done.stderr) == (
+        1,
+        1,
+        True,
+    )
 
 
 def test_a_legacy_code_page_does_not_crash_the_output():
