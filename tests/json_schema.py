@@ -1,0 +1,310 @@
+"""The JSON Schema of everything that is printed or served. Its types are read from the result classes."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from types import NoneType, UnionType
+from typing import TypedDict, Union, get_args, get_origin, get_type_hints
+
+from precadvisor import Advice, Candidate, Comparison, Finding, Inspection, Profile, Sweep
+from precadvisor.artifacts import Layer
+from precadvisor.cli.doctor import Check
+from precadvisor.daemon.live import LIVE_FIELDS
+from precadvisor.devices import Cpu, Device, Gpu, Peak
+from precadvisor.sweeps.result import Ceiling, Point, Roofline, Rung, Stretch
+from precadvisor.trials import Setting, Trial
+from precadvisor.workloads import WORKLOADS
+
+# The objects that the product writes as plain dictionaries. test_public_surface.py holds them to its output.
+
+
+class Workload(TypedDict):
+    name: str
+    shape: list[int]
+    batch: int
+
+
+class DeviceName(TypedDict):
+    id: str
+    kind: str
+    name: str
+
+
+class Library(TypedDict):
+    version: str
+    kinds: list[str]
+
+
+class Devices(TypedDict):
+    devices: list[Device]
+    findings: list[Finding]
+
+
+class RecordFile(TypedDict):
+    path: str
+    added: bool
+    device: str | None
+    workloads: int
+    problem: str | None
+
+
+class Records(TypedDict):
+    files: list[RecordFile]
+
+
+class Rule(TypedDict):
+    id: str
+    workloads: list[str]
+    explanation: str
+    fix: str | None
+    source: str
+
+
+class Rules(TypedDict):
+    rules: list[Rule]
+
+
+class Doctor(TypedDict):
+    checks: list[Check]
+
+
+class Cache(TypedDict):
+    path: str
+    devices: list[str]
+    trials: int
+    measurements: list[Trial]
+    findings: list[Finding]
+
+
+class Labels(TypedDict):
+    labels: dict[str, str]
+
+
+class Measurement(TypedDict):
+    device: str
+    workload: Workload | None
+    age_seconds: float
+
+
+class Status(TypedDict):
+    version: str
+    ready: bool
+    measuring: str | None
+    queued: int
+    devices: list[Device]
+    measurements: list[Measurement]
+    advice: list[Advice]
+    findings: list[Finding]
+
+
+class Problem(TypedDict):
+    type: str
+    title: str
+    status: int
+    detail: str
+
+
+# By the command or route that gives each.
+DOCUMENTS = {
+    "recommend": Advice,
+    "sweep": Sweep,
+    "compare": Comparison,
+    "probe": Profile,
+    "inspect": Inspection,
+    "devices": Devices,
+    "records": Records,
+    "rules": Rules,
+    "doctor": Doctor,
+    "cache": Cache,
+    "labels": Labels,
+    "/v1/status": Status,
+}
+_PARAMETERS = {
+    field.name: {"model": str, "trained_in": str | None}.get(field.name, type(field.default))
+    for kind in WORKLOADS.values()
+    for field in fields(kind)
+    if field.name not in ("shape", "batch")
+}
+# Where `to_dict` departs from its class.
+_WRITTEN_AS = {
+    Advice: {"workload": Workload, "device": DeviceName},
+    Sweep: {"workload": Workload, "device": DeviceName},
+    Profile: {"libraries": dict[str, Library | None], "trials": list[Trial]},
+    Trial: {"workload": Workload, **get_type_hints(Setting), "version": str | None, "data_on": str},
+}
+_LEFT_OUT = {Sweep: ("subject",)}
+_OPTIONAL = {
+    Workload: _PARAMETERS | {"model_digest": str | None},
+    Cpu: {name: get_type_hints(Gpu)[name] for name in LIVE_FIELDS},
+    Gpu: {"uuid": str | None, "source": str, "confirmed": bool},
+    # An earlier release may have stored the trial, before a field existed.
+    Trial: get_type_hints(Trial) | {"device": str, "sample": list[str], "fingerprint": str},
+}
+
+_GRADE = "measured, recorded or estimated"
+# Every object, in the manual's order, with the fields that their names and types do not explain.
+MEANINGS = {
+    Advice: {
+        "headline": "The answer in one sentence",
+        "complete": "False if a deadline or a fault cut the measuring short",
+        "best": "The pick. Null if nothing meets the request",
+        "baseline": "What you get by doing nothing",
+        "best_by_library": "Each library's own pick",
+        "candidates": "Losers too, so every precision appears",
+        "snippet": "Code for the pick, which runs as printed",
+        "casts": "For numpy, cupy and torch, the type that `dtype` gives",
+    },
+    Candidate: {
+        "installed": "Null where it cannot be known",
+        "status": "ok, unsupported, inaccurate or failed. `findings` says why",
+        "evidence": f"Of `seconds`: {_GRADE}",
+        "source": "Where a recorded or estimated time comes from",
+        "seconds": "One warm call on the whole batch",
+        "spread": "The interquartile range over the median",
+        "first_call_seconds": "Planning, compiling and one call",
+        "speedup": "Against the baseline",
+        "speedup_range": "Its span, where records disagree",
+        "error": "Relative L2 error. Null after an overflow",
+        "error_data": "synthetic or sample",
+        "noise_floor_db": "For FFTs",
+        "safe_max_abs": "The input magnitude up to which FP16 cannot overflow",
+        "scale": "The factor that cures an overflow or underflow",
+    },
+    Finding: {
+        "rule": "The id of a rule, or an event such as `measurement-incomplete` or `device-assumed`",
+        "severity": "info, warning or error",
+    },
+    Workload: {"model_digest": "Tells models of one name apart"},
+    DeviceName: {"kind": "cpu or gpu"},
+    Sweep: {
+        "varies": "shape or batch",
+        "complete": "False if the deadline or a fault cut any size short",
+        "rungs": "Smallest first",
+        "stretches": "Runs of sizes with one answer",
+        "roofline": "Null if the peaks are unknown",
+    },
+    Rung: {
+        "size": "The longest side that grows, or the batch",
+        "given": "The size asked about, or else the workload's default",
+        "out_of_time": "No time was left for trials",
+        "points": "The best of each precision",
+    },
+    Point: {"speedup_evidence": "The weaker of this time's grade and the baseline's"},
+    Stretch: {
+        "first": "An index into `rungs`",
+        "last": "Likewise, and included",
+        "evidence": "The number of sizes with each grade",
+        "safe_max_abs": "For FP16: the input magnitude that is safe at all its sizes",
+    },
+    Roofline: {},
+    Ceiling: {},
+    Comparison: {
+        "advice": "One for each device. Groups of daemons come last",
+        "common": "The best setting common to all",
+        "urls": "For each answer, the equal daemons that it stands for",
+    },
+    Setting: {},
+    Profile: {
+        "versions": "Of precadvisor and Python, and the system's name",
+        "libraries": "Null for one that is not installed",
+        "trials": "Other than those on your own data",
+    },
+    Device: {"features": "Null where a feature cannot be known"},
+    Cpu: {"threads": "What the process may use, after affinity and quotas"},
+    Gpu: {
+        "cuda_version": "The newest CUDA that the driver supports",
+        "utilisation": "From 0 to 1",
+        "uuid": "Never in a profile or the status",
+        "source": "Of a product's figures, in `precadvisor devices`",
+        "confirmed": "Whether that source was checked",
+    },
+    Peak: {
+        "unit": "vector or matrix",
+        "threads": "Null on a GPU",
+        "ops_per_second": "A multiply-add is two",
+        "native": "False if it is emulated",
+        "lower_bound": "The device has a faster instruction than the one that was timed",
+    },
+    Library: {"kinds": "The devices that this build can use: cpu, gpu"},
+    Trial: {
+        "seconds": "For the whole workload, scaled up if only `part` ran",
+        "copy_seconds": "The share of `seconds` spent on copies to and from the GPU",
+        "part_reason": "memory or time",
+        "scaled_error": "The error once the first operand is multiplied by `scale`",
+        "device": "Its id, in a profile",
+        "sample": "Digests of your own data",
+    },
+    Inspection: {
+        "kind": "tensorrt-layers, tensorrt-log, onnx or elf",
+        "dominant_precision": "The one with the largest share",
+        "share": "Fractions, by precision",
+        "share_of": "time, layers, matrix layers or instructions",
+        "inferred": "Most of the dominant share is inferred",
+        "tensor_core_share": "TensorRT only. A lower bound: it counts kernels named for tensor cores",
+        "reformat_time_share": "TensorRT only",
+        "fp16_arithmetic": "Compiled code only: native, emulated or mixed",
+    },
+    Layer: {
+        "role": "matrix, compute, reformat or other",
+        "inferred": "The file suggests this precision, but does not state it",
+        "instructions": "Arithmetic ones, in a function",
+    },
+    Devices: {},
+    Records: {},
+    RecordFile: {"added": "Yours, and not built in", "problem": "Why it is not used"},
+    Rules: {},
+    Rule: {"workloads": "Their families. Empty for all"},
+    Doctor: {},
+    Check: {"status": "found, missing or broken"},
+    Cache: {"devices": "The names of those that have been probed"},
+    Labels: {},
+    Status: {
+        "ready": "Whether the devices are known",
+        "measuring": "What is being worked on",
+        "queued": "How many jobs wait",
+        "devices": "With clock, power, temperature, utilisation and throttling read every 2 s",
+        "measurements": "Each device's peaks, and its 100 latest workloads",
+        "advice": "The answers to the standing workloads, in the config's order",
+    },
+    Measurement: {"workload": "Null for the device's peaks"},
+    Problem: {"detail": "The cause"},
+}
+_SCALARS = {str: "string", int: "integer", float: "number", bool: "boolean", NoneType: "null"}
+
+
+def _schema_of(hint):
+    origin, arguments = get_origin(hint), get_args(hint)
+    if hint in _SCALARS:
+        return {"type": _SCALARS[hint]}
+    if hint is Device:
+        return _schema_of(Cpu | Gpu)
+    if hint in MEANINGS:
+        return {"$ref": f"#/$defs/{hint.__name__}"}
+    if origin in (list, tuple):
+        return {"type": "array", "items": _schema_of(arguments[0])}
+    if origin in (dict, Mapping):
+        return {"type": "object", "additionalProperties": _schema_of(arguments[1])}
+    assert origin in (UnionType, Union), f"{hint} is not in MEANINGS"
+    if all(argument in _SCALARS for argument in arguments):
+        return {"type": [_SCALARS[argument] for argument in arguments]}
+    return {"anyOf": list(map(_schema_of, arguments))}
+
+
+def _object(kind):
+    optional = _OPTIONAL.get(kind, {})
+    versioned = {"schema_version": int} if kind in DOCUMENTS.values() else {}
+    hints = versioned | get_type_hints(kind) | _WRITTEN_AS.get(kind, {}) | optional
+    properties = {
+        name: _schema_of(hint) for name, hint in hints.items() if name not in _LEFT_OUT.get(kind, ())
+    }
+    for name, meaning in MEANINGS[kind].items():
+        properties[name]["description"] = meaning
+    required = [name for name in properties if name not in optional]
+    return {"type": "object", "required": required, "properties": properties}
+
+
+def schema():
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "description": "Refer to one of precadvisor's documents in $defs. Later releases may add fields.",
+        "$defs": {kind.__name__: _object(kind) for kind in MEANINGS},
+    }
