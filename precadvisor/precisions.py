@@ -9,19 +9,21 @@ class Format(NamedTuple):
     bytes: int
     significand_bits: int
     largest: float
+    type_name: str  # Of the arrays that hold it, in torch and, where it has the type, NumPy.
 
 
 # Most accurate first. TF32 rounds like FP16 but has FP32's range.
 FORMATS = {
-    "fp64": Format(8, 53, 1.7976931348623157e308),
-    "fp32": Format(4, 24, 3.4028234663852886e38),
-    "tf32": Format(4, 11, 3.4028234663852886e38),
-    "fp16": Format(2, 11, 65504.0),
-    "bf16": Format(2, 8, 3.3895313892515355e38),
-    "int8": Format(1, 7, 127.0),
-    "fp8": Format(1, 4, 448.0),
+    "fp64": Format(8, 53, 1.7976931348623157e308, "float64"),
+    "fp32": Format(4, 24, 3.4028234663852886e38, "float32"),
+    "tf32": Format(4, 11, 3.4028234663852886e38, "float32"),
+    "fp16": Format(2, 11, 65504.0, "float16"),
+    "bf16": Format(2, 8, 3.3895313892515355e38, "bfloat16"),
+    "int8": Format(1, 7, 127.0, "int8"),
+    "fp8": Format(1, 4, 448.0, "float8_e4m3fn"),
 }
 PRECISIONS = tuple(FORMATS)
+COMPLEX_TYPES = {"fp64": "complex128", "fp32": "complex64"}
 HALVES = ("fp16", "bf16")
 QUANTISED = ("int8", "fp8")
 TIE = 1.10  # Accuracy is not traded for less speed than this.
@@ -47,6 +49,11 @@ def parse_precision(value: object) -> str:
         if name == precision or name in others:
             return precision
     raise BadInput(f"unknown precision {text[:40]!r}; choose from {', '.join(PRECISIONS)}")
+
+
+def stored_as(precision: str) -> str:
+    """TF32 is a way to multiply, and its arrays are FP32."""
+    return "fp32" if precision == "tf32" else precision
 
 
 def accuracy_rank(precision: str) -> int:

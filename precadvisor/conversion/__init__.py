@@ -11,14 +11,11 @@ def convert(module: Any, precision: str, variant: str | None, device: str | None
     torch = sys.modules.get("torch")
     if not (torch and isinstance(module, torch.nn.Module)):
         raise BadInput(f"apply takes a torch.nn.Module, not a {type(module).__name__}")
-    from precadvisor.conversion.advised import AdvisedModule, allow_tf32_everywhere
+    from precadvisor.conversion.advised import AdvisedModule
 
     if device and device != "cpu" and int(device.partition(":")[2] or 0) >= torch.cuda.device_count():
         device = None  # The advice came from another machine.
     try:
-        converted = AdvisedModule(module, precision, variant, device=device, training=training)
+        return AdvisedModule(module, precision, variant, device=device, training=training)
     except TypeError as error:
         raise BadInput(f"the module cannot be copied: {describe_exception(error)}") from None
-    if training:
-        allow_tf32_everywhere(precision == "tf32")
-    return converted

@@ -1,17 +1,17 @@
 """The module that `Advice.apply` returns. Trials time this same class."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from precadvisor.conversion.copies import copy_module
+from precadvisor.conversion.tf32 import use_tf32_backward, using_tf32
 from precadvisor.conversion.variants import AUTOCAST, CHANNELS_LAST, CUDA_GRAPH, variant_parts
+from precadvisor.precisions import FORMATS
 
-_TYPES = {"fp64": torch.float64, "fp16": torch.float16, "bf16": torch.bfloat16}
 _MOST_GRAPHS = 4  # Each keeps its own activations, so further shapes run eagerly.
 _WARM_UP_CALLS = 2
 _REPLAYING = threading.Lock()  # A graph has one set of buffers.
@@ -21,33 +21,6 @@ class _Graph(NamedTuple):
     graph: Any
     inputs: list[Any]
     outputs: Any
-
-
-def _set_tf32(values: tuple[Any, Any]) -> tuple[Any, Any]:
-    """Sets the switches for products and convolutions, and returns what they were."""
-    backends = torch.backends
-    # From torch 2.9, reading the old switches raises if the app has set the new ones.
-    new = hasattr(backends.cudnn, "conv")
-    owners = backends.cuda.matmul, backends.cudnn.conv if new else backends.cudnn
-    name = "fp32_precision" if new else "allow_tf32"
-    before = getattr(owners[0], name), getattr(owners[1], name)
-    for owner, value in zip(owners, values, strict=True):
-        setattr(owner, name, ("tf32" if value else "ieee") if new and isinstance(value, bool) else value)
-    return before
-
-
-def allow_tf32_everywhere(allowed: bool) -> None:
-    """For training, whose backward pass runs outside the module."""
-    _set_tf32((allowed, allowed))
-
-
-@contextmanager
-def _tf32(allowed: bool) -> Iterator[None]:
-    before = _set_tf32((allowed, allowed))
-    try:
-        yield
-    finally:
-        _set_tf32(before)
 
 
 class AdvisedModule(torch.nn.Module):  # type: ignore[misc]
@@ -66,9 +39,11 @@ class AdvisedModule(torch.nn.Module):  # type: ignore[misc]
         parts = variant_parts(variant)
         floats = (t.dtype for t in (*module.parameters(), *module.buffers()) if t.is_floating_point())
         self._outer_type = next(floats, torch.float32)
-        self._precision, self._for_training = precision, training
-        self._autocast_type = _TYPES[precision] if AUTOCAST in parts else None
-        self._inner_type = torch.float32 if AUTOCAST in parts else _TYPES.get(precision, torch.float32)
+        self._for_training = training
+        self._tf32 = {"fp32": False, "tf32": True}.get(precision)  # No other type heeds the switches.
+        chosen_type = getattr(torch, FORMATS[precision].type_name)
+        self._autocast_type = chosen_type if AUTOCAST in parts else None
+        self._inner_type = torch.float32 if AUTOCAST in parts else chosen_type
         self._channels_last, self._graphed = CHANNELS_LAST in parts, CUDA_GRAPH in parts
         self._graphs: dict[Any, _Graph] = {}
         self.module = copy_module(module, lambda tensor: self._converted(tensor, device, copy=True))
@@ -128,12 +103,19 @@ class AdvisedModule(torch.nn.Module):  # type: ignore[misc]
     def _run(self, leaves: list[Any], structure: Any, device: Any) -> Any:
         converted = [self._converted(leaf, device) if torch.is_tensor(leaf) else leaf for leaf in leaves]
         args, kwargs = tree_unflatten(converted, structure)
-        with _tf32(self._precision == "tf32"):
-            if self._autocast_type is None:
-                return self.module(*args, **kwargs)
-            # A graph must not point into autocast's cache, which is freed on leaving.
-            with torch.autocast(device.type, self._autocast_type, cache_enabled=not self._graphed):
-                return self.module(*args, **kwargs)
+        with self._arithmetic(device):
+            outputs = self.module(*args, **kwargs)
+        if self._for_training and self._tf32 is not None:
+            use_tf32_backward(tree_leaves(outputs), self._tf32)
+        return outputs
+
+    def _arithmetic(self, device: Any) -> AbstractContextManager[Any]:
+        if self._autocast_type is None:
+            return nullcontext() if self._tf32 is None else using_tf32(self._tf32)
+        # A graph must not point into autocast's cache, which is freed on leaving.
+        autocast: AbstractContextManager[Any]
+        autocast = torch.autocast(device.type, self._autocast_type, cache_enabled=not self._graphed)
+        return autocast
 
     def _graph(self, leaves: list[Any], structure: Any, names: tuple[str, ...], device: Any) -> _Graph | None:
         shapes = [(leaf.shape, leaf.dtype) if torch.is_tensor(leaf) else leaf for leaf in leaves]

@@ -5,21 +5,15 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from precadvisor.libraries.base import Array
+from precadvisor.precisions import COMPLEX_TYPES, FORMATS
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+# By the precision of an array. Products of INT8 are summed in "int32".
+ARRAY_TYPES = {name: FORMATS[name].type_name for name in FORMATS if name != "tf32"} | {"int32": "int32"}
 # NumPy has no BF16 or FP8, so their bits travel as unsigned integers.
-STORAGE_TYPES = {
-    "fp64": "float64",
-    "fp32": "float32",
-    "fp16": "float16",
-    "bf16": "uint16",
-    "fp8": "uint8",
-    "int8": "int8",
-    "int32": "int32",
-}
-COMPLEX_TYPES = {"fp64": "complex128", "fp32": "complex64"}
+STORAGE_TYPES = ARRAY_TYPES | {"bf16": "uint16", "fp8": "uint8"}
 _PRECISIONS = {
     name: precision for types in (STORAGE_TYPES, COMPLEX_TYPES) for precision, name in types.items()
 }

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 from precadvisor.hardware.driver import open_driver
-from precadvisor.libraries.host import STORAGE_TYPES, to_numpy
-from precadvisor.libraries.torch.tensors import TORCH_TYPES
-from precadvisor.measure.bench import open_memory
+from precadvisor.libraries.host import ARRAY_TYPES, STORAGE_TYPES, to_numpy
+from precadvisor.measure.contest import open_memory
 from precadvisor.measure.memory import Comparison
 from tests.libraries.cases import local_device
 from tests.optional import require_module
@@ -44,7 +43,7 @@ def test_casts_round_as_torch_does(memory, precision):
     x = (rng.standard_normal(100_000) * 10.0 ** rng.integers(-3, 6, 100_000)).astype(np.float32)
     scaled = torch.from_numpy(x) * 0.5
     scaled = {"int8": scaled.clamp(-127, 127).round(), "fp8": scaled.clamp(-448, 448)}.get(precision, scaled)
-    wanted = scaled.to(getattr(torch, TORCH_TYPES[precision])).view(torch.uint8).numpy()
+    wanted = scaled.to(getattr(torch, ARRAY_TYPES[precision])).view(torch.uint8).numpy()
     got = fetch(memory, memory.cast(memory.upload(x), precision, 0.5)).view(np.uint8)
     # Our FP8 rounds twice below the normal range, which moves a rare tie by one step.
     assert np.mean(got != wanted) < (1e-4 if precision == "fp8" else 1e-9)

@@ -1,4 +1,6 @@
 import copy
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -15,7 +17,7 @@ def torch():
     return torch
 
 
-def test_an_applied_module_keeps_its_types_and_torchs_switches(torch):
+def test_an_applied_module_keeps_its_types(torch):
     class Pair(torch.nn.Conv2d):
         def forward(self, x, *, gain):
             y = super().forward(x) * gain
@@ -24,7 +26,6 @@ def test_an_applied_module_keeps_its_types_and_torchs_switches(torch):
     net, x = Pair(3, 4, 3), torch.randn(2, 3, 8, 8)
     advice = precadvisor.recommend("cnn", device="Tesla T4", batch=64)
     assert advice.best_by_library["torch"].variant == "channels_last"
-    switch = torch.backends.cudnn.allow_tf32
     result = copy.deepcopy(advice.apply(net))(x, gain=2)
     assert (result["inner"], result["map"].dtype, result["best"].dtype) == (
         torch.float16,
@@ -34,7 +35,6 @@ def test_an_applied_module_keeps_its_types_and_torchs_switches(torch):
     assert result["map"].is_contiguous()
     torch.testing.assert_close(result["map"], net(x, gain=2)["map"], rtol=1e-2, atol=1e-2)
     assert net.weight.dtype == torch.float32
-    assert torch.backends.cudnn.allow_tf32 == switch
 
 
 def test_dtype_is_the_librarys_own_best_plain_cast(torch):
@@ -65,3 +65,55 @@ def test_refusals(torch):
         precadvisor.recommend("gemm", device="Tesla T4").dtype("numpy")
     with pytest.raises(precadvisor.NoAnswer, match="accurate"):
         precadvisor.recommend("cnn", device="Tesla T4", tolerance=1e-12).dtype("torch")
+
+
+SWITCHES = """
+import sys, threading, torch, precadvisor
+backends = torch.backends
+exec(sys.argv[1])
+
+def state():
+    owners = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul
+    try:
+        old = torch.get_float32_matmul_precision(), backends.cudnn.allow_tf32
+    except RuntimeError:
+        old = None
+    return old, [owner.fp32_precision for owner in owners]
+
+seen, both_inside = [], threading.Barrier(2)
+
+class Watched(torch.nn.Linear):
+    def forward(self, x, meet=False):
+        look = lambda *_: seen.append((state()[0] is None, backends.cuda.matmul.fp32_precision))
+        look()
+        if meet:
+            both_inside.wait()
+        y = super().forward(x)
+        if y.requires_grad:
+            y.register_hook(look)
+        return y * 2, y * 3
+
+before, x = state(), torch.ones(2)
+for precision, mode in ("tf32", "tf32"), ("fp32", "ieee"):
+    advice = precadvisor.recommend("transformer", device="A100", training=True, precisions=precision)
+    net = advice.apply(Watched(2, 2))
+    assert state() == before
+    outputs = net(x)
+    assert state() == before
+    sum(outputs).sum().backward()
+    assert state() == before
+    threads = [threading.Thread(target=net, args=(x, True)) for _ in range(2)]
+    [thread.start() for thread in threads], [thread.join() for thread in threads]
+    assert state() == before
+    # The old switches stay readable, as torch.compile and cudnn.flags need.
+    assert seen == [(before[0] is None, mode)] * 4, seen
+    seen.clear()
+"""
+
+
+@pytest.mark.parametrize(
+    "apps_own",
+    ["", "torch.set_float32_matmul_precision('medium')", "backends.cudnn.conv.fp32_precision = 'ieee'"],
+)
+def test_tf32_holds_in_both_passes_and_the_apps_setting_outside_them(torch, apps_own):
+    subprocess.run([sys.executable, "-c", SWITCHES, apps_own], check=True)

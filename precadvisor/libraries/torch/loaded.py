@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from precadvisor.conversion.advised import AdvisedModule, allow_tf32_everywhere
+from precadvisor.conversion.advised import AdvisedModule
 from precadvisor.conversion.variants import AUTOCAST, variant_parts
 from precadvisor.devices import Device
 from precadvisor.errors import Error
@@ -110,7 +110,6 @@ class LoadedModule:
         )
 
         def step() -> None:
-            allow_tf32_everywhere(option.precision == "tf32")
             optimiser.zero_grad()
             loss = torch.stack([output.float().mean() for output in _floats(forward())]).sum()
             scaler.scale(loss.to(self._device)).backward()

@@ -17,8 +17,8 @@ from precadvisor.devices import Device
 from precadvisor.libraries.base import Option, SnippetRequest
 from precadvisor.libraries.network import LoadedModel, NetworkRunner, tf32_if_present
 from precadvisor.libraries.templates import render
-from precadvisor.libraries.torch.tensors import TORCH_TYPES, device_name
-from precadvisor.precisions import HALVES, QUANTISED
+from precadvisor.libraries.torch.tensors import device_name
+from precadvisor.precisions import FORMATS, HALVES, QUANTISED
 from precadvisor.workloads.network import Network
 
 # Beyond these, filling a model with random weights would use up a question's time.
@@ -90,7 +90,7 @@ class TorchNetworkRunner(NetworkRunner):
             when=[precision, request.device.kind, *variant_parts(variant)],
             device=device_name(request.device),
             kind="cpu" if request.device.kind == "cpu" else "cuda",
-            dtype=TORCH_TYPES.get(floating, "float32"),
+            dtype=FORMATS[floating].type_name,
             tf32=precision == "tf32",
             quantiser=_QUANTISERS.get((precision, WEIGHT_ONLY in variant_parts(variant))),
         )

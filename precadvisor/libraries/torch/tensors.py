@@ -1,23 +1,15 @@
-"""Views between our arrays and torch's tensors, and torch's global switches."""
+"""Views between our arrays and torch's tensors."""
 
 from collections.abc import Callable
 from typing import Any
 
 from precadvisor.devices import Cpu, Device
 from precadvisor.libraries.base import Array, Option, Run, SnippetRequest
-from precadvisor.libraries.host import to_numpy
+from precadvisor.libraries.host import ARRAY_TYPES, to_numpy
 from precadvisor.libraries.nvidia import CudaView, ordinal
+from precadvisor.precisions import FORMATS
 
-TORCH_TYPES = {
-    "fp64": "float64",
-    "fp32": "float32",
-    "fp16": "float16",
-    "bf16": "bfloat16",
-    "fp8": "float8_e4m3fn",
-    "int8": "int8",
-    "int32": "int32",
-}
-_PRECISIONS = {f"torch.{name}": precision for precision, name in TORCH_TYPES.items()}
+_PRECISIONS = {f"torch.{name}": precision for precision, name in ARRAY_TYPES.items()}
 
 
 def device_name(device: Device) -> str:
@@ -25,7 +17,7 @@ def device_name(device: Device) -> str:
 
 
 def snippet_values(request: SnippetRequest) -> dict[str, str]:
-    dtype = TORCH_TYPES.get(request.option.precision, "float32")
+    dtype = FORMATS[request.option.precision].type_name
     return {"device": device_name(request.device), "dtype": dtype}
 
 
@@ -47,7 +39,7 @@ def to_torch(array: Array, device: Device) -> Any:
         raw = torch.from_numpy(to_numpy(array).reshape(-1).view("uint8"))
     else:
         raw = torch.as_tensor(CudaView(array), device=device_name(device))
-    return raw.view(getattr(torch, TORCH_TYPES[array.precision])).reshape(array.shape)
+    return raw.view(getattr(torch, ARRAY_TYPES[array.precision])).reshape(array.shape)
 
 
 def from_torch(tensor: Any) -> Array:
@@ -57,11 +49,7 @@ def from_torch(tensor: Any) -> Array:
     return Array(tuple(tensor.shape), _PRECISIONS[str(tensor.dtype)], tensor.data_ptr(), tensor)
 
 
-def allow_tf32(allowed: bool) -> None:
-    import torch
-
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
-
-
 def torch_run(call: Callable[[], Any], option: Option) -> Run:
+    from precadvisor.conversion.tf32 import allow_tf32
+
     return Run(call, from_torch, lambda: allow_tf32(option.precision == "tf32"))
