@@ -8,6 +8,12 @@ def finding(holder, rule):
     return " ".join(found.message for found in holder.findings if found.rule == rule)
 
 
+def run_snippet(advice):
+    names = {}
+    exec(advice.snippet, names)
+    return names
+
+
 def save_cnn(path, loudness=1, batch="batch"):
     require_module("onnx")
     import onnx

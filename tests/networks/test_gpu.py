@@ -1,9 +1,16 @@
+import subprocess
+import sys
+
+import numpy as np
 import pytest
 
 import precadvisor
+from precadvisor.libraries import LIBRARIES
+from tests.networks.support import finding, run_snippet, save_cnn
 
 pytestmark = pytest.mark.gpu
 torch = pytest.importorskip("torch")
+PATIENT = {"device": "cuda:0", "timeout": 200}
 
 
 def small_cnn():
@@ -27,9 +34,7 @@ def test_a_launch_bound_model_gets_a_graph_that_follows_its_input():
     for given, output in zip(inputs, [applied(given) for given in inputs], strict=True):
         torch.testing.assert_close(output, net(given), rtol=1e-2, atol=1e-2)
 
-    snippet = {}
-    exec(advice.snippet, snippet)
-    output = snippet["prepare"](net, x)(inputs[0])
+    output = run_snippet(advice)["prepare"](net, x)(inputs[0])
     torch.testing.assert_close(output.float().cpu(), net(inputs[0]), rtol=1e-2, atol=1e-2)
 
 
@@ -51,3 +56,82 @@ def test_training_is_tried_with_loss_scaling():
     )
     assert advice.best.evidence == "measured"
     assert "autocast" in advice.variant
+
+
+@pytest.mark.parametrize(("precision", "least", "most"), [("fp32", 0, 1e-5), ("tf32", 1e-4, 1e-2)])
+def test_gradients_are_computed_in_the_advised_precision(precision, least, most, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", precision != "tf32")
+    advice = precadvisor.recommend("transformer", device="A100", training=True, precisions=precision)
+    applied = advice.apply(torch.nn.Linear(512, 512).cuda())
+    x, slope = torch.randn(2, 512, 512, device="cuda")
+    applied(x).backward(slope)
+    exact = slope.double().T @ x.double()
+    assert least < (applied.weight.grad - exact).norm() / exact.norm() < most
+    assert torch.backends.cuda.matmul.allow_tf32 == (precision != "tf32")
+
+
+@pytest.mark.parametrize(
+    ("workload", "model", "package"),
+    [
+        ("cnn", "resnet18", "torchvision"),
+        ("cnn", "mobilenet-v1", "timm"),
+        ("transformer", "distilbert", "transformers"),
+        ("llm-decode", "gpt2", "transformers"),
+    ],
+)
+def test_a_named_model_is_built_and_timed(workload, model, package):
+    pytest.importorskip(package)
+    advice = precadvisor.recommend(workload, model=model, precisions="fp16", libraries="torch", **PATIENT)
+    assert (advice.best.evidence, advice.best.error_evidence) == ("measured", "estimated")
+    assert "failed" not in {c.status for c in advice.candidates}
+
+
+@pytest.mark.parametrize("precision", ["bf16", "int8", "fp8"])
+def test_a_compiled_decoding_snippet_generates(precision, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    pytest.importorskip("torchao")
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
+    original = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=128, **sizes))
+    original.save_pretrained(tmp_path)
+    advice = precadvisor.recommend(
+        "llm-decode",
+        model="llama-2-7b",
+        device="H100",
+        libraries="torch",
+        precisions=precision,
+        tolerance=0.1,
+    )
+    assert "compiled" in advice.variant
+    model, tokens = run_snippet(advice)["load"](tmp_path), torch.randint(3, 128, (1, 16))
+    exact = original(tokens).logits
+    assert (model(tokens.cuda()).logits.cpu() - exact).norm() / exact.norm() < 0.1
+    assert model.generate(tokens.cuda(), min_new_tokens=4, max_new_tokens=4).shape == (1, 20)
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_a_torchao_snippet_keeps_the_output(precision):
+    pytest.importorskip("torchao")
+    advice = precadvisor.recommend(
+        "transformer", device="H100", libraries="torch", precisions=precision, tolerance=0.1
+    )
+    net, x = torch.nn.Linear(256, 192), torch.randn(64, 256)
+    output = run_snippet(advice)["prepare"](net, x)(x)
+    assert 5e-3 < (output.cpu() - net(x)).norm() / net(x).norm() < 0.1
+
+
+@pytest.mark.parametrize("data_on", ["device", "host"])
+def test_onnx_runtime_is_tried_and_its_overflow_located(data_on, tmp_path):
+    found = LIBRARIES["onnxruntime"].locate()
+    if not (found and "gpu" in found.kinds):
+        pytest.skip("needs onnxruntime-gpu")
+    save_cnn(tmp_path / "loud.onnx", loudness=90000)
+    sample = np.random.default_rng(0).random((2, 3, 8, 8))
+    advice = precadvisor.recommend(
+        "cnn", model=tmp_path / "loud.onnx", sample=sample, data_on=data_on, **PATIENT
+    )
+    tried = {c.precision: c for c in advice.candidates if c.evidence == "measured"}
+    assert {name: c.status for name, c in tried.items()} == {"fp32": "ok", "tf32": "ok", "fp16": "inaccurate"}
+    assert "second (Conv)" in finding(tried["fp16"], "overflow-layer")
+    # In a process of its own, where torch has not loaded NVIDIA's libraries for it.
+    check = "assert 'CUDAExecutionProvider' in session.get_providers()"
+    subprocess.run([sys.executable, "-c", f"{advice.snippet}\n{check}"], cwd=tmp_path, check=True)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import precadvisor
-from tests.networks.support import finding, save_cnn
+from tests.networks.support import finding, run_snippet, save_cnn
 from tests.optional import require_module
 
 PATIENT = {"device": "cpu", "timeout": 200}
@@ -22,12 +22,6 @@ def torch():
 
     torch.manual_seed(0)
     return torch
-
-
-def run_snippet(advice):
-    names = {}
-    exec(advice.snippet, names)
-    return names
 
 
 def test_a_pretrained_resnet_gets_measured_advice_and_a_snippet_that_runs(torch):

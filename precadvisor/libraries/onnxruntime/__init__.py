@@ -13,6 +13,7 @@ from precadvisor.trials import Installation
 from precadvisor.workloads.network import Network
 
 STATIC, DYNAMIC = "static", "dynamic"
+_PACKAGES = {"cpu": "onnxruntime", "gpu": '"onnxruntime-gpu[cuda,cudnn]"'}
 
 
 def providers(device: Device, precision: str) -> list[object]:
@@ -52,7 +53,12 @@ class _Runner(NetworkRunner):
         )
         return render(
             "onnxruntime_run.py",
-            when=[precision if model.stored_in == "fp32" else "", variant or "", model.origin],
+            when=[
+                precision if model.stored_in == "fp32" else "",
+                variant or "",
+                model.origin,
+                request.device.kind,
+            ],
             path=repr(onnx_path(workload)),
             providers=providers(request.device, precision),
             feeds=feeds,
@@ -73,6 +79,6 @@ LIBRARY = Library(
     title="ONNX Runtime",
     kinds=("cpu", "gpu"),
     locate=_locate,
-    install_command=lambda device: "pip install onnx onnxruntime" + "-gpu" * (device.kind == "gpu"),
+    install_command=lambda device: f"pip install onnx {_PACKAGES[device.kind]}",
     runners=(_Runner(),),
 )

@@ -36,6 +36,8 @@ class LoadedFile:
         self._path, self._stored_in = network.model.path, network.model.stored_in
         self._device, self._providers = device, providers
         self._on_gpu = device.kind == "gpu" and data_on == "device"
+        if device.kind == "gpu" and hasattr(onnxruntime, "preload_dlls"):
+            onnxruntime.preload_dlls()  # NVIDIA's libraries from pip are not on the loader's path.
         # It has no FP64 convolution, so the file as it stands is the reference.
         self.reference_options = [Option(self._stored_in)]
 
