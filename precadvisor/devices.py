@@ -98,6 +98,21 @@ class Gpu(Device):
         return int(self.id.removeprefix("cuda:"))
 
 
+def tensor_precisions(device: Device) -> tuple[str, ...]:
+    return device.tensor_precisions if isinstance(device, Gpu) else ()
+
+
+def has_fast(device: Device, precision: str) -> bool | None:
+    """Whether the device has arithmetic in the precision that is no slower than FP32's, if that is known."""
+    features = device.features
+    known = {
+        "fp16": features.get("fast_fp16", features.get("fp16_arithmetic")),
+        "bf16": features.get("bf16"),
+        "int8": features.get("int8_dot"),
+    }
+    return precision in ("fp32", *tensor_precisions(device)) or known.get(precision, False)
+
+
 def device_from_dict(plain: Mapping[str, Any]) -> Device:
     """The reverse of `to_dict`. Fields from a later release are ignored."""
     kind = Cpu if plain["kind"] == "cpu" else Gpu

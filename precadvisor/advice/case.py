@@ -14,7 +14,7 @@ from precadvisor.precisions import HALVES, PRECISIONS
 from precadvisor.question import Question
 from precadvisor.results import Candidate, setting_of
 from precadvisor.trials import Installation, Setting, Trial
-from precadvisor.workloads.base import Workload
+from precadvisor.workloads.base import W, Workload
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -23,12 +23,17 @@ class Case:
 
     question: Question
     device: Device
-    installations: Mapping[str, Installation | None] | None  # None for a device that we cannot look at.
+    installations: Mapping[str, Installation | None]  # A library that could not be looked for is left out.
     trials: Mapping[Setting, Trial]
     elsewhere: bool = False  # The device is not this machine's, so its trials are records.
 
     @property
     def workload(self) -> Workload:
+        return self.question.workload
+
+    def workload_as(self, kind: type[W]) -> W:
+        """For a rule, which is only asked about its own family."""
+        assert isinstance(self.question.workload, kind)
         return self.question.workload
 
     @property
@@ -48,9 +53,9 @@ class Case:
         return [library for library in suitable if library.name in allowed]
 
     def installed(self, library: str) -> bool | None:
-        if self.installations is None or library not in self.installations:
+        if library not in self.installations:
             return None
-        installation = self.installations.get(library)
+        installation = self.installations[library]
         return installation is not None and self.device.kind in installation.kinds
 
     def runner(self, library: str) -> Runner[Any]:

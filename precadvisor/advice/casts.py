@@ -6,15 +6,15 @@ from precadvisor.advice.case import Case
 from precadvisor.advice.choose import choose
 from precadvisor.libraries import LIBRARIES
 from precadvisor.libraries.base import Option
+from precadvisor.precisions import COMPLEX_TYPES, FORMATS
 from precadvisor.results import Candidate
 
-_REAL = {"fp64": "float64", "fp32": "float32", "tf32": "float32", "fp16": "float16"}
-_COMPLEX = {"fp64": "complex128", "fp32": "complex64"}
+_REAL = {precision: FORMATS[precision].type_name for precision in ("fp64", "fp32", "tf32", "fp16")}
 # Each library's real and complex types.
 _TYPES = {
-    "numpy": (_REAL, _COMPLEX),
-    "cupy": (_REAL, _COMPLEX),
-    "torch": (_REAL | {"bf16": "bfloat16"}, _COMPLEX | {"fp16": "complex32"}),
+    "numpy": (_REAL, COMPLEX_TYPES),
+    "cupy": (_REAL, COMPLEX_TYPES),
+    "torch": (_REAL | {"bf16": FORMATS["bf16"].type_name}, COMPLEX_TYPES | {"fp16": "complex32"}),
 }
 
 

@@ -39,4 +39,4 @@ def case_elsewhere(question: Question, profile: Profile, device: Device) -> Case
     }
     if question.sample:
         trials = {setting: trial._replace(error=None, finite=True) for setting, trial in trials.items()}
-    return Case(question, device, installations or None, trials, elsewhere=True)
+    return Case(question, device, installations, trials, elsewhere=True)

@@ -2,19 +2,15 @@
 
 from typing import NamedTuple
 
+from precadvisor.advice.roofline import bandwidth, fp32_rate
 from precadvisor.conversion.variants import variant_parts
-from precadvisor.devices import Device, Gpu
+from precadvisor.devices import Device, Gpu, has_fast
 from precadvisor.facts.network_libraries import Circumstances, Costs, network_costs
-from precadvisor.libraries.network import has_fast
 from precadvisor.precisions import FORMATS
 from precadvisor.trials import Setting
-from precadvisor.workloads.base import Workload
 from precadvisor.workloads.models.base import Layer
 from precadvisor.workloads.network import Network
 
-# Only for a device without peaks: they still rank the settings.
-_FALLBACK_OPS_PER_SECOND = {"cpu": 5e10, "gpu": 5e12}
-_FALLBACK_BANDWIDTH = {"cpu": 1e10, "gpu": 2e11}
 _THREADS_PER_SM = 2048  # A layer with this many outputs for each SM reaches half of its rate.
 _WEIGHTS_PER_THREAD = 64  # Long sums are split among threads.
 _STREAMING_ROWS = 4  # Up to here a product widens each weight as it streams by, at no cost.
@@ -35,9 +31,8 @@ class _Rates(NamedTuple):
     on_matrix_units: bool
 
 
-def network_seconds(workload: Workload, setting: Setting, device: Device) -> float:
-    assert isinstance(workload, Network)
-    time = network_time(workload, setting, device)
+def network_seconds(network: Network, setting: Setting, device: Device) -> float:
+    time = network_time(network, setting, device)
     return max(time) if device.kind == "gpu" else sum(time)
 
 
@@ -63,7 +58,7 @@ def network_time(network: Network, setting: Setting, device: Device) -> NetworkT
 
 def _costs(setting: Setting, device: Device) -> Costs:
     capability = device.compute_capability if isinstance(device, Gpu) else None
-    features = {**device.features, "native": has_fast(device, setting.precision)}
+    features = {**device.features, "native": bool(has_fast(device, setting.precision))}
     parts = variant_parts(setting.variant)
     return network_costs(
         Circumstances(setting.library, setting.precision, parts, device.kind, capability, features)
@@ -71,21 +66,14 @@ def _costs(setting: Setting, device: Device) -> Costs:
 
 
 def _rates(precision: str, device: Device, costs: Costs) -> _Rates:
-    fp32 = device.peak("fp32")
-    single = fp32.ops_per_second if fp32 else _FALLBACK_OPS_PER_SECOND[device.kind]
+    single = fp32_rate(device)
     vector, matrix = device.peak(precision), device.peak(precision, "matrix")
     lanes = 4 / FORMATS[precision].bytes if device.kind == "cpu" and has_fast(device, precision) else 1
     on_vector = costs.vector * (vector.ops_per_second if vector else single * lanes)
     on_matrix = costs.matrix * matrix.ops_per_second if matrix and matrix.native else 0
     dense = max(on_vector, on_matrix)
-    bandwidth = device.bandwidth_bytes_per_second or _FALLBACK_BANDWIDTH[device.kind]
-    return _Rates(
-        dense,
-        max(dense, single / 2),
-        costs.depthwise * single,
-        costs.memory * bandwidth,
-        on_matrix > on_vector,
-    )
+    moving = costs.memory * bandwidth(device)
+    return _Rates(dense, max(dense, single / 2), costs.depthwise * single, moving, on_matrix > on_vector)
 
 
 def _computing(layer: Layer, batch: int, rates: _Rates, device: Device) -> float:

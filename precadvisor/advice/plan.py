@@ -7,7 +7,7 @@ from precadvisor.advice.assess import is_unsupported
 from precadvisor.advice.case import Case
 from precadvisor.advice.choose import wants_quantised
 from precadvisor.advice.estimate import estimate
-from precadvisor.libraries import libraries_for
+from precadvisor.libraries import LIBRARIES, libraries_for
 from precadvisor.precisions import QUANTISED
 from precadvisor.trials import Plan, Setting
 
@@ -66,21 +66,13 @@ def _affordable(case: Case, plan: Plan, times: Mapping[Setting, float]) -> bool:
         return False
     if question.effort == "thorough" or setting == case.baseline():
         return True
-    fp32 = [seconds for other, seconds in times.items() if other.precision == "fp32"]
-    if least_seconds > _HOPELESS_SECONDS and plan.expected_seconds > _HOPELESS_RATIO * min(
-        fp32, default=math.inf
-    ):
+    fp32 = min((seconds for other, seconds in times.items() if other.precision == "fp32"), default=math.inf)
+    if least_seconds > _HOPELESS_SECONDS and plan.expected_seconds > _HOPELESS_RATIO * fp32:
         return setting.precision == "fp64" and question.tolerance < workload.expected_error("fp32")
-    direct = [
-        s for other, s in times.items() if other.precision == setting.precision and _is_direct(case, other)
-    ]
-    needs_import = not _is_direct(case, setting) and setting.library not in question.libraries
+    alike = {other: seconds for other, seconds in times.items() if other.precision == setting.precision}
+    direct = [seconds for other, seconds in alike.items() if LIBRARIES[other.library].direct]
+    needs_import = not LIBRARIES[setting.library].direct and setting.library not in question.libraries
     return not needs_import or plan.expected_seconds <= _FRAMEWORK_MARGIN * min(direct, default=math.inf)
-
-
-def _is_direct(case: Case, setting: Setting) -> bool:
-    """The libraries that we call directly are those with a C interface."""
-    return "cpp" in case.runner(setting.library).languages
 
 
 def _worth_trying(case: Case, setting: Setting) -> bool:

@@ -32,14 +32,13 @@ def _efficiency(workload: Workload, setting: Setting, device: Device) -> Efficie
 
 def _rate(workload: Workload, setting: Setting, device: Device, shares: Efficiency) -> float:
     path, one_thread = arithmetic_path(workload, setting.precision, device), not shares.threaded
-    single = device.peak("fp32", one_thread=one_thread)
-    fp32_rate = single.ops_per_second if single else _FALLBACK_OPS_PER_SECOND[device.kind]
+    single = fp32_rate(device, one_thread=one_thread)
     own = None if path == "emulated" else device.peak(setting.precision, path, one_thread=one_thread)
     if own is None:
-        return fp32_rate / 2 if setting.precision == "fp64" else fp32_rate
+        return single / 2 if setting.precision == "fp64" else single
     if path == "matrix":
         return own.ops_per_second * _matrix_share(workload, setting)
-    return fp32_rate if shares.computes_in_fp32 and setting.precision != "fp64" else own.ops_per_second
+    return single if shares.computes_in_fp32 and setting.precision != "fp64" else own.ops_per_second
 
 
 def _matrix_share(workload: Workload, setting: Setting) -> float:
@@ -52,7 +51,12 @@ def _matrix_share(workload: Workload, setting: Setting) -> float:
     return 1
 
 
-def _bandwidth(device: Device, *, one_thread: bool) -> float:
+def fp32_rate(device: Device, *, one_thread: bool = False) -> float:
+    peak = device.peak("fp32", one_thread=one_thread)
+    return peak.ops_per_second if peak else _FALLBACK_OPS_PER_SECOND[device.kind]
+
+
+def bandwidth(device: Device, *, one_thread: bool = False) -> float:
     single = device.one_thread_bandwidth_bytes_per_second if one_thread and isinstance(device, Cpu) else None
     return single or device.bandwidth_bytes_per_second or _FALLBACK_BANDWIDTH[device.kind]
 
@@ -64,12 +68,12 @@ def call_seconds(workload: Workload, setting: Setting, device: Device) -> float:
 
 def roofline_seconds(workload: Workload, setting: Setting, device: Device) -> float:
     shares = _efficiency(workload, setting, device)
-    bandwidth = _bandwidth(device, one_thread=not shares.threaded) * shares.memory
+    speed = bandwidth(device, one_thread=not shares.threaded) * shares.memory
     computing = workload.operations / (_rate(workload, setting, device, shares) * shares.compute)
-    seconds = max(shares.call_seconds, computing, workload.traffic(setting.precision) / bandwidth)
+    seconds = max(shares.call_seconds, computing, workload.traffic(setting.precision) / speed)
     if isinstance(workload, Gemm) and setting.variant == "padded":
         seconds += sum(
-            max(shares.call_seconds, 2 * size / bandwidth) for size in _padded_bytes(workload, setting)
+            max(shares.call_seconds, 2 * size / speed) for size in _padded_bytes(workload, setting)
         )
     return seconds
 

@@ -129,6 +129,7 @@ class Library(NamedTuple):
     locate: Callable[[], Installation | None]  # Runs in the worker.
     install_command: Callable[[Device], str]
     runners: tuple[Runner[Any], ...]
+    direct: bool = False  # Called through its C interface, so trying it needs no slow import.
     release: Callable[[], None] = lambda: None  # Gives back GPU memory that the library has pooled.
 
     def offers(self, workload: Workload) -> bool:

@@ -3,7 +3,6 @@
 They are column-major, so the row-major C = A·B is asked for as Cᵀ = Bᵀ·Aᵀ, which moves no data.
 """
 
-import struct
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -19,7 +18,8 @@ from precadvisor.libraries.locate import (
 from precadvisor.libraries.matrix_options import HALF_SUMS, gpu_gemm_options
 from precadvisor.libraries.nvidia import CUDA_TYPES, check, template_for, zeroed
 from precadvisor.libraries.templates import render_snippet
-from precadvisor.precisions import QUANTISED
+from precadvisor.packing import pack
+from precadvisor.precisions import QUANTISED, stored_as
 from precadvisor.workloads.gemm import Gemm
 
 Call = Callable[[], None]
@@ -70,8 +70,8 @@ def _float_product(gemm: Gemm, option: Option, a: Array, b: Array, c: Array) -> 
     from ctypes import c_longlong, c_void_p
 
     cublas, (m, n, k), compute = load_nvidia("cublas"), gemm.shape, _compute_type(option)
-    scalar_code, scalar_type = {"16F": ("e", "fp16"), "64F": ("d", "fp64")}.get(compute, ("f", "fp32"))
-    one, zero = (struct.pack(scalar_code, value) for value in (1, 0))
+    scalar_type = {"16F": "fp16", "64F": "fp64"}.get(compute, "fp32")
+    one, zero = (pack([value], scalar_type) for value in (1, 0))
     mode = _COMPUTE_CODES[compute], _DEFAULT_ALGORITHM
     if _read_version(cublas)[0] < 11:  # The compute type was a data type, and tensor cores were opt-in.
         algorithm = _TENSOR_OP_ALGORITHM if option.precision == "fp16" else _DEFAULT_ALGORITHM
@@ -195,7 +195,7 @@ class GemmRunner(Runner[Gemm]):
 
     def snippet(self, workload: Gemm, request: SnippetRequest) -> str:
         precision, variant = request.option
-        operand = CUDA_TYPES["fp32" if precision == "tf32" else precision]
+        operand = CUDA_TYPES[stored_as(precision)]
         output = CUDA_TYPES[_OUTPUT_TYPES.get(precision, precision)]
         compute = _compute_type(request.option)
         _, wide, deep = workload.padded(precision).shape if variant == "padded" else workload.shape
@@ -220,6 +220,7 @@ LIBRARY = Library(
     name="cublas",
     title="cuBLAS",
     kinds=("gpu",),
+    direct=True,
     locate=partial(locate_nvidia, "cublas", _read_version),
     install_command=partial(nvidia_install_command, "cublas"),
     runners=(GemmRunner(),),

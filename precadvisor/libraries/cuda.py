@@ -8,8 +8,9 @@ from typing import Any
 from precadvisor.devices import Gpu
 from precadvisor.libraries.base import Array, ImageFilterRunner, Library, Memory, Option, Run, SnippetRequest
 from precadvisor.libraries.locate import load_nvidia, locate_nvidia, nvidia_install_command
-from precadvisor.libraries.nvidia import check, read_values, template_for
+from precadvisor.libraries.nvidia import check, template_for
 from precadvisor.libraries.templates import render, render_snippet
+from precadvisor.packing import unpack
 from precadvisor.workloads.conv2d import Conv2d
 
 _LARGEST_KERNEL = 15
@@ -83,19 +84,12 @@ class FilterRunner(ImageFilterRunner):
         code = compile_kernel(workload.kernel, option.precision, memory.device.capability)
         kernel = driver.kernel(driver.call("cuModuleLoadData", code), "filter")
         output = memory.empty(workload.output_shape, option.precision)
-        taps: Any = ((c_double if option.precision == "fp64" else c_float) * weights.size)(
-            *read_values(weights)
-        )
-        arguments: tuple[Any, ...] = (
-            c_uint64(images.address),
-            c_uint64(output.address),
-            *map(c_int, workload.shape),
-            taps,
-        )
-        return Run(
-            Launch(driver, kernel, [_blocks(workload, option.precision)], _BLOCK, *arguments),
-            lambda _: output,
-        )
+        tap_type = c_double if option.precision == "fp64" else c_float
+        taps: Any = (tap_type * weights.size)(*unpack(weights.owner.read(), weights.precision))
+        addresses = map(c_uint64, (images.address, output.address))
+        arguments: tuple[Any, ...] = (*addresses, *map(c_int, workload.shape), taps)
+        launch = Launch(driver, kernel, [_blocks(workload, option.precision)], _BLOCK, *arguments)
+        return Run(launch, lambda _: output)
 
     def snippet(self, workload: Conv2d, request: SnippetRequest) -> str:
         precision, (height, width) = request.option.precision, workload.shape
@@ -107,6 +101,7 @@ LIBRARY = Library(
     name="cuda",
     title="a direct CUDA kernel",
     kinds=("gpu",),
+    direct=True,
     locate=partial(locate_nvidia, "nvrtc", _read_version),
     install_command=partial(nvidia_install_command, "cuda-nvrtc"),
     runners=(FilterRunner(),),

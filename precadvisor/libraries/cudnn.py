@@ -96,6 +96,7 @@ LIBRARY = Library(
     name="cudnn",
     title="cuDNN",
     kinds=("gpu",),
+    direct=True,
     locate=partial(locate_nvidia, "cudnn", partial(version_properties, "cudnnGetProperty")),
     install_command=lambda device: f"pip install nvidia-cudnn-cu{cuda_major(device)}",
     runners=(ConvRunner(),),

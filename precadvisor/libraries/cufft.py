@@ -93,6 +93,7 @@ LIBRARY = Library(
     name="cufft",
     title="cuFFT",
     kinds=("gpu",),
+    direct=True,
     locate=partial(locate_nvidia, "cufft", partial(version_properties, "cufftGetProperty")),
     install_command=partial(nvidia_install_command, "cufft"),
     runners=(FftRunner(),),

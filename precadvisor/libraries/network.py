@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from precadvisor.devices import Device
+from precadvisor.devices import Device, tensor_precisions
 from precadvisor.errors import Error
 from precadvisor.libraries.base import Array, Memory, Option, Run, Runner
-from precadvisor.libraries.nvidia import tensor_precisions
 from precadvisor.workloads.network import Network
 
 # A model's arguments as NumPy arrays. The name is None for a positional one.
@@ -52,18 +51,6 @@ class NetworkRunner(Runner[Network]):
 
     def prepare(self, workload: Network, option: Option, operands: Sequence[Array], memory: Memory) -> Run:
         raise Error("a network is run through `load`")
-
-
-def has_fast(device: Device, precision: str) -> bool:
-    """Whether the device has arithmetic in the precision that is no slower than FP32's."""
-    features = device.features
-    known = {
-        "fp32": True,
-        "fp16": features.get("fast_fp16", features.get("fp16_arithmetic")),
-        "bf16": features.get("bf16"),
-        "int8": features.get("int8_dot"),
-    }
-    return bool(known.get(precision)) or precision in tensor_precisions(device)
 
 
 def tf32_if_present(device: Device) -> str:

@@ -4,7 +4,6 @@ NPP convolves, and knows no zero border. To match the others, the taps are rever
 copies the image into a frame of zeros.
 """
 
-import struct
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -12,8 +11,9 @@ from typing import Any
 from precadvisor.devices import Device
 from precadvisor.libraries.base import Array, ImageFilterRunner, Library, Memory, Option, Run, SnippetRequest
 from precadvisor.libraries.locate import load_nvidia, locate_nvidia, nvidia_install_command
-from precadvisor.libraries.nvidia import check, ordinal, read_values, template_for, zeroed
+from precadvisor.libraries.nvidia import check, ordinal, template_for, zeroed
 from precadvisor.libraries.templates import render_snippet
+from precadvisor.packing import pack, unpack
 from precadvisor.workloads.conv2d import Conv2d
 
 # The plain FP32 filter ignores the frame at 3×3 and 5×5, so that one is told where the frame ends.
@@ -64,9 +64,8 @@ class FilterRunner(ImageFilterRunner):
         from precadvisor.hardware.row_copy import RowCopy, Rows
 
         (images, weights), (height, width), border = operands, workload.shape, workload.padding
-        tap_type, tap_code = ("fp64", "d") if option.precision == "fp64" else ("fp32", "f")
-        taps = memory.empty(weights.shape, tap_type)
-        taps.owner.write(struct.pack(f"{taps.size}{tap_code}", *reversed(read_values(weights))))
+        taps = memory.empty(weights.shape, "fp64" if option.precision == "fp64" else "fp32")
+        taps.owner.write(pack(unpack(weights.owner.read(), weights.precision)[::-1], taps.precision))
         framed = zeroed(memory.empty((height + 2 * border, width + 2 * border), option.precision))
         output = memory.empty(workload.output_shape, option.precision)
 
@@ -106,6 +105,7 @@ LIBRARY = Library(
     name="npp",
     title="NPP",
     kinds=("gpu",),
+    direct=True,
     locate=partial(locate_nvidia, "nppif", _read_version),
     install_command=partial(nvidia_install_command, "npp"),
     runners=(FilterRunner(),),

@@ -7,6 +7,7 @@ from string import Template
 from precadvisor.libraries.base import SnippetRequest
 from precadvisor.libraries.host import STORAGE_TYPES
 from precadvisor.libraries.nvidia import CUDA_TYPES, ordinal
+from precadvisor.precisions import stored_as
 from precadvisor.workloads.base import Workload
 
 _FOLDER = Path(__file__).parent / "snippets"
@@ -40,12 +41,11 @@ def render_snippet(
 ) -> str:
     """Gives the template the workload's parameters, and the precision, variant and device kind as tags."""
     precision, variant = request.option
-    stored = "fp32" if precision == "tf32" else precision
+    stored = stored_as(precision)
     common = workload.to_dict() | {
         "shape": workload.shape,
         "numpy_type": STORAGE_TYPES[stored],
+        "cpp_type": CUDA_TYPES[stored].cpp,
         "ordinal": ordinal(request.device),
     }
-    if stored in CUDA_TYPES:
-        common["cpp_type"] = CUDA_TYPES[stored].cpp
     return render(name, when=[precision, variant or "", request.device.kind, *tags], **(common | values))

@@ -58,9 +58,11 @@ class Checker:
         run.activate()
         return Prepared(run, operands, output_scale)
 
-    def judge(self, setting: Setting, part: Workload, output: Array, output_scale: float) -> Trial:
-        """A trial with only its accuracy filled in."""
-        trial = Trial(finite=self._finite(output))
+    def judge(
+        self, trial: Trial, setting: Setting, part: Workload, output: Array, output_scale: float
+    ) -> Trial:
+        """The trial with its accuracy filled in."""
+        trial = trial._replace(finite=self._finite(output))
         if self.reference is None:
             return trial
         comparison = self._memory.compare(output, self.reference, output_scale, part.zero_frequency_period)

@@ -1,29 +1,16 @@
-"""Random input for an arithmetic kernel, and the result that it must give. NumPy is too slow to load."""
+"""Random input for an arithmetic kernel, and the result that it must give."""
 
 import random
-import struct
 from collections.abc import Sequence
 
 from precadvisor.measure.cpu_kernels import Kernel, operands_of
+from precadvisor.packing import pack, unpack
 
 CHECKED_PASSES = 3
 _SLOT_BYTES = 1024
 _CHECKED_SUMS_PER_CHAIN = 32
-_CODES = {"fp64": "d", "fp32": "f", "fp16": "e", "bf16": "H", "int8": "b", "int32": "i"}
 # Several roundings of sums of a few units, and still well under the least that a missed pass changes.
 _TOLERANCES = {"fp64": 1e-13, "fp32": 1e-4, "fp16": 0.01, "bf16": 0.04, "int32": 0}
-
-
-def pack(values: Sequence[float], kind: str) -> bytes:
-    if kind == "bf16":
-        values = struct.unpack(f"<{2 * len(values)}H", pack(values, "fp32"))[1::2]
-    return struct.pack(f"<{len(values)}{_CODES[kind]}", *values)
-
-
-def unpack(data: bytes, kind: str, count: int) -> Sequence[float]:
-    if kind == "bf16":
-        data, kind = b"".join(b"\0\0" + data[at : at + 2] for at in range(0, 2 * count, 2)), "fp32"
-    return struct.unpack_from(f"<{count}{_CODES[kind]}", data)
 
 
 def _steps(loops: Sequence[Sequence[int]]) -> list[tuple[int, int, int]]:
@@ -53,12 +40,12 @@ class Problem:
             return [least_integer + int(share * (128 - least_integer)) for share in shares]
         # Between 0.3 and 0.9 in size, so that no number of passes overflows or leaves slow subnormals.
         values = [1.2 * share - (0.9 if share < 0.5 else 0.3) for share in shares]
-        return unpack(pack(values, kind), kind, count)
+        return unpack(pack(values, kind), kind)
 
     def is_solved_by(self, output: bytes) -> bool:
         """Whether this is the output of CHECKED_PASSES passes. Of a large tile, a sample is checked."""
         kernel = self._kernel
-        results = unpack(output, kernel.sums, len(self._starts))
+        results = unpack(output, kernel.sums)
         places = _steps([loop for loop in kernel.loops if loop[1]])
         terms = _steps([loop for loop in kernel.loops if not loop[1]])
         tolerance = _TOLERANCES[kernel.sums if kernel.native else kernel.precision]

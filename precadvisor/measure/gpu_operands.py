@@ -1,7 +1,6 @@
 """The bytes that GPU microkernels read and write, made without NumPy, which is slow to import."""
 
 import random
-import struct
 
 from precadvisor.precisions import FORMATS
 
@@ -14,7 +13,6 @@ _ONE = {
     "fp8": 0x38,
     "int8": 1,
 }
-_STRUCT_CODES = {"fp64": "d", "fp32": "f", "fp16": "e", "int32": "i"}
 
 
 def ones(precision: str, size: int) -> bytes:
@@ -34,15 +32,6 @@ def random_values(precision: str, size: int, *, below_one: bool = False) -> byte
     free_bits = int.from_bytes(_repeat(free, precision, size), "little")
     fixed_bits = int.from_bytes(_repeat(eighth, precision, size), "little")
     return (noise & free_bits | fixed_bits).to_bytes(size, "little")
-
-
-def total(kind: str, raw: bytes) -> float:
-    if kind == "bf16":  # The upper half of an FP32.
-        wide = bytearray(2 * len(raw))
-        wide[2::4], wide[3::4] = raw[0::2], raw[1::2]
-        return total("fp32", bytes(wide))
-    code = _STRUCT_CODES[kind]
-    return float(sum(struct.unpack(f"<{len(raw) // struct.calcsize(code)}{code}", raw)))
 
 
 def _repeat(bits: int, precision: str, size: int) -> bytes:

@@ -13,6 +13,7 @@ from precadvisor.hardware.driver import Allocation, CudaError, Launch, open_driv
 from precadvisor.measure import gpu_operands
 from precadvisor.measure.gpu_kernels import Kernel, kernels_for, module_source
 from precadvisor.measure.sampler import Subject, Timing, sample, wall_clock_burst
+from precadvisor.packing import unpack
 from precadvisor.resources import PROBES
 from precadvisor.results import Finding
 
@@ -126,7 +127,7 @@ class GpuProbe:
         operands.write(gpu_operands.ones(kernel.precision, _OPERAND_BYTES))
         results.write(bytes(_RESULT_BYTES))
         burst(_CHECKED_PASSES)
-        counted = gpu_operands.total(kernel.sums, results.read())
+        counted = sum(unpack(results.read(), kernel.sums))
         expected = kernel.operations_per_pass // 2 * _CHECKED_PASSES * _THREADS
         if counted != expected:
             raise WrongResult(f"its kernel added {expected} ones up to {counted:.10g}")

@@ -54,20 +54,11 @@ def probe(device: Device) -> Iterator[Device | Finding]:
 
 def run_trials(order: Order) -> Iterator[tuple[Setting, Trial | None]]:
     """Yields (setting, None) on starting each, so that a crash can be blamed on it."""
-    yield from _BENCHES.get(order.question.workload.family, _operation_trials)(order)
+    if order.question.workload.family == "network":
+        from precadvisor.measure.network_bench import run_network_trials
 
+        yield from run_network_trials(order)
+    else:
+        from precadvisor.measure.bench import Bench
 
-def _operation_trials(order: Order) -> Iterator[tuple[Setting, Trial | None]]:
-    from precadvisor.measure.bench import Bench
-
-    return Bench(order).run()
-
-
-def _network_trials(order: Order) -> Iterator[tuple[Setting, Trial | None]]:
-    from precadvisor.measure.network_bench import run_network_trials
-
-    return run_network_trials(order)
-
-
-# By family. Any other is a single operation.
-_BENCHES = {"network": _network_trials}
+        yield from Bench(order).run()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from precadvisor.libraries.base import Array
 from precadvisor.measure.memory import TrialMemory
-from precadvisor.precisions import FORMATS, QUANTISED
+from precadvisor.precisions import FORMATS, QUANTISED, stored_as
 from precadvisor.workloads.base import Shape, Workload
 from precadvisor.workloads.sample import Operand, Sample
 
@@ -30,7 +30,7 @@ class Operands:
         return arrays
 
     def rounded(self, part: Workload, precision: str, scales: Sequence[float]) -> list[Array]:
-        stored = "fp32" if precision == "tf32" else precision
+        stored = stored_as(precision)
         return [
             self._memory.cast(a, stored, scale) for a, scale in zip(self.exact(part), scales, strict=True)
         ]

@@ -6,8 +6,6 @@ from precadvisor.devices import Device
 from precadvisor.question import Question
 from precadvisor.trials import Plan
 
-LOSER_RATIO = 3  # This much slower than the best so far, a candidate's exact time decides nothing.
-
 
 class Order(NamedTuple):
     question: Question

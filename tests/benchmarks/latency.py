@@ -25,6 +25,7 @@ GPU_QUESTIONS = [
     "gemm --shape 4096x4096x4096",
     "gemm --shape 4095x4095x4095",
     "conv2d --shape 56x56 --batch 32 --in-channels 64 --out-channels 64",
+    "conv2d --shape 28x28 --batch 32 --in-channels 128 --out-channels 128",
     "conv2d --shape 128x4096 --kernel 7",
     "elementwise",
     "attention --shape 2048x64",

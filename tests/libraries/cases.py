@@ -66,7 +66,7 @@ def require_library(library, kind):
 
 
 def supported_settings(workload, library, device):
-    case = Case(Question(workload, libraries=(library,)), device, None, {})
+    case = Case(Question(workload, libraries=(library,)), device, {}, {})
     settings = [setting for setting in case.settings() if assess(case, setting).status != "unsupported"]
     assert settings
     return settings

@@ -6,7 +6,7 @@ import pytest
 from precadvisor.libraries import LIBRARIES
 from precadvisor.libraries.base import Option, SnippetRequest
 from precadvisor.libraries.matrix_options import HALF_SUMS
-from precadvisor.measure.bench import open_memory
+from precadvisor.measure.contest import open_memory
 from precadvisor.precisions import FORMATS, QUANTISED
 from precadvisor.workloads.gemm import Gemm
 from tests.libraries.cases import allowed_error, local_device, pairings, require_library, supported_settings

@@ -13,9 +13,10 @@ from precadvisor.facts.cpus import known_cores
 from precadvisor.hardware.cpu_names import find_cpu
 from precadvisor.hardware.cpu_report import architecture_name
 from precadvisor.measure.cpu_bandwidth import memory_ir
-from precadvisor.measure.cpu_check import CHECKED_PASSES, Problem, unpack
+from precadvisor.measure.cpu_check import CHECKED_PASSES, Problem
 from precadvisor.measure.cpu_jit import LLVM_VERSION, parse
 from precadvisor.measure.cpu_kernels import all_kernels, kernels_for, memory_kernels_for, render
+from precadvisor.packing import unpack
 
 TRIPLES = {
     "x86_64": ["x86_64-linux-gnu", "x86_64-apple-darwin", "x86_64-pc-windows-msvc-elf"],
@@ -83,10 +84,10 @@ def test_the_check_expects_what_amx_computes(precision):
     kernel = next(k for k in all_kernels("x86_64") if (k.precision, k.unit) == (precision, "matrix"))
     problem, group = Problem(kernel), 4 if precision == "int8" else 2
     a0, a1, b0, b1 = (
-        np.reshape(unpack(problem.input[at:], precision, 256 * group), (16, 16, group))
+        np.reshape(unpack(problem.input[at:], precision)[: 256 * group], (16, 16, group))
         for at in range(0, 4096, 1024)
     )
-    starts = np.reshape(unpack(problem.input[4096:], kernel.sums, 1024), (4, 16, 16))
+    starts = np.reshape(unpack(problem.input[4096:], kernel.sums)[:1024], (4, 16, 16))
     products = np.array([np.einsum("mkg,kng->mn", a, b) for b in (b0, b1) for a in (a0, a1)])
     dtype = np.int32 if precision == "int8" else np.float32
     assert problem.is_solved_by((starts + CHECKED_PASSES * products).astype(dtype).tobytes())

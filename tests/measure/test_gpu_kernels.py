@@ -12,6 +12,7 @@ from precadvisor.facts.architectures import architecture_names
 from precadvisor.hardware.gpu_models import identify
 from precadvisor.measure import gpu_operands
 from precadvisor.measure.gpu_kernels import all_kernels, kernels_for, module_source
+from precadvisor.packing import unpack
 from precadvisor.resources import PROBES
 from tests.optional import require
 
@@ -122,4 +123,4 @@ def test_random_operands_vary_and_stay_in_range(precision, code):
 
 @pytest.mark.parametrize(("precision", "count"), [("fp64", 2), ("fp32", 4), ("fp16", 8), ("bf16", 8)])
 def test_ones_add_up(precision, count):
-    assert gpu_operands.total(precision, gpu_operands.ones(precision, 16)) == count
+    assert sum(unpack(gpu_operands.ones(precision, 16), precision)) == count

@@ -83,7 +83,9 @@ def test_every_python_snippet_compiles(workload, device):
     from precadvisor.question import parse_question
 
     named = {"model": "gpt2"} if workload == "llm-decode" else {}
-    case = Case(parse_question(workload, **named), resolve_target(device).profile.devices[0], None, {})
+    case = Case(
+        parse_question(workload, **named), resolve_target(device).profile.devices[0], {}, {}, elsewhere=True
+    )
     runners = [case.runner(library.name) for library in case.libraries]
     assert len(runners) >= 3
     for runner in runners:

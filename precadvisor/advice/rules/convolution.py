@@ -1,7 +1,5 @@
 """Rules for convolutions and image filters."""
 
-from typing import cast
-
 from precadvisor.advice.case import Case
 from precadvisor.advice.rules.base import (
     OUR_MEASUREMENTS,
@@ -12,7 +10,7 @@ from precadvisor.advice.rules.base import (
     title,
     unsupported,
 )
-from precadvisor.libraries.nvidia import tensor_precisions
+from precadvisor.devices import tensor_precisions
 from precadvisor.results import Candidate
 from precadvisor.trials import Trial
 from precadvisor.units import format_seconds
@@ -20,10 +18,6 @@ from precadvisor.workloads.conv2d import Conv2d
 
 _CUDNN_GUIDE = "NVIDIA's guide to convolutional layers (https://docs.nvidia.com/deeplearning/performance/)"
 _CHANNEL_MULTIPLE = 8
-
-
-def _conv(case: Case) -> Conv2d:
-    return cast(Conv2d, case.workload)
 
 
 @candidate_rule("conv-bf16", "conv2d", source="cuDNN's support matrix", fix="Use fp16 or fp32 on this GPU.")
@@ -53,7 +47,7 @@ def layout(case: Case, outcome: Outcome) -> Verdict | None:
 def few_channels(case: Case, outcome: Outcome) -> Verdict | None:
     """Tensor cores multiply across channels, 8 at a time. One-channel and depthwise filters cannot feed
     them, and other counts that are not multiples of 8 are padded on every call."""
-    conv = _conv(case)
+    conv = case.workload_as(Conv2d)
     if not tensor_precisions(case.device):
         return None
     if conv.channels_per_group == 1:
@@ -72,7 +66,7 @@ def few_channels(case: Case, outcome: Outcome) -> Verdict | None:
 def filter_shortcuts(case: Case, outcome: Outcome) -> Verdict | None:
     """The trials use a general K×K filter. A separable one (Gaussian, Sobel) needs only 2K products for
     each pixel, and a box filter a few additions, whatever its size."""
-    conv = _conv(case)
+    conv = case.workload_as(Conv2d)
     if not conv.is_image_filter or conv.kernel < 5:
         return None
     if case.device.kind == "gpu":
@@ -92,7 +86,7 @@ def filter_shortcuts(case: Case, outcome: Outcome) -> Verdict | None:
 def cold_call(case: Case, outcome: Outcome) -> Verdict | None:
     """A library's first call loads kernels and chooses an algorithm, which can take a thousand times as
     long as the work. On managed memory it also pays for every page to migrate. Our times are warm."""
-    if case.device.kind != "gpu" or not _conv(case).is_image_filter:
+    if case.device.kind != "gpu" or not case.workload_as(Conv2d).is_image_filter:
         return None
     firsts: dict[str, float] = {}
     for candidate in outcome.candidates:

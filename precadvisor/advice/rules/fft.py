@@ -1,7 +1,5 @@
 """Rules for Fourier transforms."""
 
-from typing import cast
-
 from precadvisor.advice.case import Case
 from precadvisor.advice.rules.base import (
     OUR_MEASUREMENTS,
@@ -25,10 +23,6 @@ _MOST_HALF_ELEMENTS = 2**32
 _FAST_FACTORS = (2, 3, 5, 7)
 
 
-def _fft(case: Case) -> Fft:
-    return cast(Fft, case.workload)
-
-
 def _is_gpu_half(case: Case, candidate: Candidate) -> bool:
     return case.device.kind == "gpu" and candidate.precision in HALVES and case.offers(setting_of(candidate))
 
@@ -39,7 +33,7 @@ def _is_gpu_half(case: Case, candidate: Candidate) -> bool:
 def power_of_two(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict | None:
     """cuFFT's FP16 and BF16 transforms need a power of two in every transformed dimension.
     CuPy and PyTorch call cuFFT, so they do too."""
-    fft = _fft(case)
+    fft = case.workload_as(Fft)
     if not _is_gpu_half(case, candidate) or fft.power_of_two:
         return None
     padded = format_shape(1 << (size - 1).bit_length() for size in fft.shape)
@@ -66,7 +60,7 @@ def compute_capability(case: Case, candidate: Candidate, trial: Trial | None) ->
 @candidate_rule("fft-half-size-limit", "fft", source=_CUFFT_GUIDE, fix="Transform the batch in parts.")
 def half_size_limit(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict | None:
     """One 16-bit cuFFT call cannot span more than 4 billion elements."""
-    fft = _fft(case)
+    fft = case.workload_as(Fft)
     if not _is_gpu_half(case, candidate) or fft.points * fft.batch <= _MOST_HALF_ELEMENTS:
         return None
     message = "One 16-bit call cannot span more than 4 billion elements."

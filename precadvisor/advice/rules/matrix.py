@@ -9,7 +9,7 @@ from precadvisor.advice.rules.base import (
     candidate_rule,
     unsupported,
 )
-from precadvisor.libraries.nvidia import tensor_precisions
+from precadvisor.devices import has_fast, tensor_precisions
 from precadvisor.precisions import HALVES, QUANTISED
 from precadvisor.results import Candidate
 from precadvisor.trials import Trial
@@ -71,8 +71,8 @@ def alignment(case: Case, outcome: Outcome) -> Verdict | None:
     """The fastest tensor-core kernels need rows that start on multiples of 16 bytes: N and K in multiples
     of 8 for 16-bit types. Other sizes can take several times as long, so padding is tried as a variant,
     with its copies counted."""
-    gemm = case.workload
-    if not isinstance(gemm, Gemm) or gemm.aligned("fp16") or not tensor_precisions(case.device):
+    gemm = case.workload_as(Gemm)
+    if gemm.aligned("fp16") or not tensor_precisions(case.device):
         return None
     message = "N or K is not a multiple of 8, which keeps the fastest tensor-core kernels out."
     best = outcome.best
@@ -93,15 +93,12 @@ def emulated_half(case: Case, candidate: Candidate, trial: Trial | None) -> Verd
     """Many devices can store FP16 or BF16 but have no arithmetic for it. F16C on x86 only converts;
     arithmetic needs AVX512-FP16 or ARMv8.2, and BF16 needs AVX512-BF16, AMX or ARMv8.6. GPUs have BF16
     from compute capability 8.0, and FP16 from 5.3, but at 1/64 of the rate on 6.1."""
-    features, precision = case.device.features, candidate.precision
-    if precision not in HALVES or candidate.library == "numpy":
-        return None
-    native = (
-        features.get("bf16")
-        if precision == "bf16"
-        else features.get("fast_fp16", features.get("fp16_arithmetic"))
-    )
-    if native is not False:
+    precision = candidate.precision
+    if (
+        precision not in HALVES
+        or candidate.library == "numpy"
+        or has_fast(case.device, precision) is not False
+    ):
         return None
     return Verdict(
         f"This {case.device.kind.upper()} has no fast {precision} arithmetic, so it is emulated.", "warning"

@@ -13,7 +13,7 @@ from precadvisor.advice.rules.base import (
     unsupported,
 )
 from precadvisor.conversion.variants import CUDA_GRAPH, WEIGHT_ONLY, variant_parts
-from precadvisor.libraries.network import has_fast
+from precadvisor.devices import has_fast
 from precadvisor.libraries.torch.networks import too_large_to_try
 from precadvisor.precisions import HALVES, QUANTISED
 from precadvisor.results import Candidate, setting_of
@@ -23,11 +23,6 @@ from precadvisor.workloads.network import Network
 
 _LOWEST_CAPABILITY = {"int8": "6.1 (not 6.2)", "tf32": "8.0", "bf16": "8.0", "fp8": "8.9"}
 _OWN_MODEL = "Give the torch.nn.Module or the ONNX file, with a real input."
-
-
-def network_of(case: Case) -> Network:
-    assert isinstance(case.workload, Network)
-    return case.workload
 
 
 def _passed_on_sample(case: Case, candidate: Candidate) -> bool:
@@ -87,10 +82,8 @@ def gtx16_nan(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict 
     """GTX 16 cards and their kin report compute capability 7.5 but have no tensor cores. FP16 through cuDNN
     has given NaNs and black images on them, and is often several times slower than FP32."""
     affected = case.capability == (7, 5) and case.device.features.get("tensor_cores") is False
-    through_cudnn = candidate.library in ("torch", "onnxruntime")
-    if not (affected and through_cudnn and candidate.precision == "fp16") or _passed_on_sample(
-        case, candidate
-    ):
+    half_in_cudnn = candidate.precision == "fp16" and candidate.library in ("torch", "onnxruntime")
+    if not (affected and half_in_cudnn) or _passed_on_sample(case, candidate):
         return None
     return inaccurate(
         "On Turing cards without tensor cores, fp16 models are known to give NaNs, and to be slow."
@@ -106,7 +99,7 @@ def gtx16_nan(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict 
 def trained_in_bf16(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict | None:
     """Nothing in BF16 training keeps activations under FP16's limit of 65504, and many such models give NaNs
     or empty text in FP16. It is ruled out unless the user's sample passed, or the model is known to work."""
-    model = network_of(case).model
+    model = case.workload_as(Network).model
     if candidate.precision != "fp16" or model.trained_in != "bf16" or _passed_on_sample(case, candidate):
         return None
     if model.runs_in_fp16:
@@ -128,7 +121,7 @@ def overflow_layer(case: Case, candidate: Candidate, trial: Trial | None) -> Ver
 def loss_scaling(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict | None:
     """In FP16 training, gradients under 6e-8 round to zero unless the loss is scaled up first. BF16 has
     FP32's range, and needs no scaling. Either way the weights stay in FP32."""
-    if candidate.precision != "fp16" or not network_of(case).training:
+    if candidate.precision != "fp16" or not case.workload_as(Network).training:
         return None
     return Verdict("fp16 training needs loss scaling.", "warning", fix="Use torch.amp.GradScaler.")
 
@@ -146,7 +139,7 @@ def int8_calibration(case: Case, candidate: Candidate, trial: Trial | None) -> V
     if (
         candidate.precision not in QUANTISED
         or WEIGHT_ONLY in parts
-        or network_of(case).model.stored_in == "int8"
+        or case.workload_as(Network).model.stored_in == "int8"
     ):
         return None
     if parts & {"dynamic", "torchao"}:
@@ -169,7 +162,7 @@ def weight_only(case: Case, outcome: Outcome) -> Verdict | None:
     """Decoding reads every weight for each token, so at small batches bytes decide its time. INT8 weights
     with 16-bit arithmetic nearly halve them, and need neither calibration nor INT8 hardware. They pay only
     in a compiled or fused runtime: eager PyTorch is slower with them."""
-    network = network_of(case)
+    network = case.workload_as(Network)
     if not network.decoding:
         return None
     size = format_bytes(network.weight_bytes("int8"))
@@ -184,7 +177,7 @@ def weight_only(case: Case, outcome: Outcome) -> Verdict | None:
 def model_memory(case: Case, outcome: Outcome) -> Verdict | None:
     """Weights, activations and, for decoding, the KV cache must fit in the device's memory. Training keeps
     16 bytes for each weight in any precision: the weight, its gradient and Adam's two moments."""
-    network, capacity = network_of(case), case.device.memory_bytes
+    network, capacity = case.workload_as(Network), case.device.memory_bytes
     precision = outcome.best.precision if outcome.best else "fp16"
     if not capacity or not (network.decoding or network.memory("fp32") > capacity):
         return None
@@ -212,7 +205,7 @@ def launch_bound(case: Case, outcome: Outcome) -> Verdict | None:
     baseline = outcome.baseline
     if case.device.kind != "gpu" or not (baseline and baseline.seconds):
         return None
-    time = network_time(network_of(case), setting_of(baseline), case.device)
+    time = network_time(case.workload_as(Network), setting_of(baseline), case.device)
     if time.launching < time.working:
         return None
     return Verdict(
@@ -224,7 +217,7 @@ def launch_bound(case: Case, outcome: Outcome) -> Verdict | None:
 @answer_rule("model-assumed", "network", source=OUR_METHOD, fix="Name yours with --model.")
 def model_assumed(case: Case, outcome: Outcome) -> Verdict | None:
     """Without a model, a typical one stands in: ResNet-50, BERT-base, or Llama 3.2 1B for decoding."""
-    model = network_of(case).model
+    model = case.workload_as(Network).model
     return Verdict(f"No model was given, so {model.name} stands in.") if model.origin == "typical" else None
 
 
@@ -232,19 +225,16 @@ def model_assumed(case: Case, outcome: Outcome) -> Verdict | None:
 def model_not_tried(case: Case, outcome: Outcome) -> Verdict | None:
     """PyTorch tries a module, and a named model that torchvision, timm or transformers can build without a
     download. ONNX Runtime tries an ONNX file. Anything else is estimated."""
-    network = network_of(case)
-    if case.installations is None or case.question.effort == "estimate":
+    network = case.workload_as(Network)
+    if case.elsewhere or case.question.effort == "estimate":
         return None
-    if any(trial.seconds for trial in case.trials.values()) or not any(
-        c.installed for c in outcome.candidates
-    ):
+    trials = case.trials.values()
+    if any(trial.seconds for trial in trials) or not any(c.installed for c in outcome.candidates):
         return None
-    if failure := next(
-        (t.failure for t in case.trials.values() if t.failure not in (None, OUT_OF_MEMORY)), None
-    ):
+    if failure := next((t.failure for t in trials if t.failure not in (None, OUT_OF_MEMORY)), None):
         message = f"{network.model.name} did not run in any setting, so nothing here is measured: {failure}"
         return Verdict(message, "error", fix="Check that the model takes this input.")
-    reasons = [trial.untried for trial in case.trials.values()]
+    reasons = [trial.untried for trial in trials]
     reasons += [network.model.obstacle, "it is too large" if too_large_to_try(network, case.device) else None]
     if why := next(filter(None, reasons), None):
         return Verdict(f"{network.model.name} was not tried, so its times are estimates: {why}.", "warning")
@@ -279,7 +269,7 @@ def export_to_onnx(case: Case, outcome: Outcome) -> Verdict | None:
 def model_errors(case: Case, outcome: Outcome) -> Verdict | None:
     """A named model is timed with random weights, which say nothing of the trained one's errors, so those
     stay estimates. An ONNX file is compared with itself, as ONNX Runtime cannot run most models in FP64."""
-    model = network_of(case).model
+    model = case.workload_as(Network).model
     if not any(trial.seconds for trial in case.trials.values()):
         return None
     if not model.has_weights:

@@ -4,12 +4,12 @@ import json
 
 from precadvisor.advice.case import Case
 from precadvisor.advice.rules.base import Outcome, Verdict, answer_rule, candidate_rule, unsupported
-from precadvisor.advice.rules.networks import network_of
-from precadvisor.libraries.network import has_fast
+from precadvisor.devices import has_fast
 from precadvisor.libraries.tensorrt import last_release
 from precadvisor.libraries.tvm import target_for
 from precadvisor.results import Candidate
 from precadvisor.trials import Trial
+from precadvisor.workloads.network import Network
 
 _HEADERS = "NvInfer.h on the release branches of NVIDIA/TensorRT"
 _FALLBACK = f"{_HEADERS}; https://github.com/NVIDIA/TensorRT/issues/1908"
@@ -94,7 +94,7 @@ def tensorrt_portability(case: Case, outcome: Outcome) -> Verdict | None:
 @answer_rule("tensorrt-decoding", "network", source="NVIDIA/TensorRT-LLM, README")
 def tensorrt_decoding(case: Case, outcome: Outcome) -> Verdict | None:
     """A TensorRT engine computes one step. The KV cache and the sampling loop come from TensorRT-LLM."""
-    if not (network_of(case).decoding and _concerns(case, outcome, "tensorrt")):
+    if not (case.workload_as(Network).decoding and _concerns(case, outcome, "tensorrt")):
         return None
     return Verdict("The engine computes one step; TensorRT-LLM adds the KV cache and the sampling loop.")
 
