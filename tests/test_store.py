@@ -11,6 +11,13 @@ from precadvisor.errors import WorkerError
 from precadvisor.measure import machine
 from precadvisor.measure.crew import Crew
 from precadvisor.store import FORMAT_VERSION, Store
+from tests.startup.apps import naming, recommend
+
+
+def measure(**keywords):
+    advice = recommend(device="cpu", libraries="numpy", **keywords)
+    assert advice.best.evidence == "measured"
+    return advice
 
 
 def test_values_outlive_the_process_until_cleared():
@@ -25,13 +32,24 @@ def test_values_outlive_the_process_until_cleared():
 
 def test_a_corrupt_store_is_set_aside_and_never_deleted(store_folder):
     (store_folder / "store.sqlite").write_bytes(b"not a database" * 100)
-    with closing(Store()) as store:
-        store.put("note", "gpu", "key", 1)
-        assert store.problem.rule == "store-corrupt"
+    assert naming("The store was corrupt (file is not a database)", measure()) == {"store-corrupt"}
     [aside] = store_folder.glob("store.corrupt-*")
     assert aside.read_bytes() == b"not a database" * 100
     with closing(Store()) as store:
-        assert store.get("note", "gpu", "key").value == 1
+        assert (bool(store.entries("library")), store.problem) == (True, None)
+
+
+@pytest.mark.parametrize(
+    ("good", "bad"),
+    [(b"CREATE TABLE", b"CREATE T\xffBLE"), (b"created REAL", b"cheated REAL"), (b"value T", b"v\xfflue T")],
+)
+def test_a_damaged_schema_is_corruption_too(store_folder, good, bad):
+    with closing(Store()) as store:
+        store.put("note", "gpu", "key", 1)
+    store.path.write_bytes(damaged := store.path.read_bytes().replace(good, bad))
+    with closing(Store()) as store:
+        assert (store.get("other", "gpu"), store.problem.rule) == (None, "store-corrupt")
+    assert [path.read_bytes() for path in store_folder.glob("store.corrupt-*")] == [damaged]
 
 
 def test_a_newer_releases_store_is_left_untouched(store_folder):
@@ -39,11 +57,9 @@ def test_a_newer_releases_store_is_left_untouched(store_folder):
     with closing(sqlite3.connect(path)) as db:
         db.executescript(f"CREATE TABLE other (x); PRAGMA user_version = {FORMAT_VERSION + 1}")
     before = path.read_bytes()
-    with closing(Store()) as store:
-        store.put("note", "gpu", "key", 1)
-        assert store.get("note", "gpu", "key").value == 1
-        with pytest.raises(Error, match="a newer release"):
-            store.clear()
+    assert naming("a newer release", measure()) == {"store-unavailable"}
+    with closing(Store()) as store, pytest.raises(Error, match="a newer release"):
+        store.clear()
     assert path.read_bytes() == before
 
 
@@ -56,10 +72,35 @@ def test_with_nowhere_to_write_it_works_from_memory(store_folder, monkeypatch):
         assert store.problem.rule == "store-unavailable"
 
 
+def test_a_full_disk_costs_only_the_keeping(monkeypatch):
+    def connect(path, connect=sqlite3.connect, **keywords):
+        db = connect(path, **keywords)
+        if path != ":memory:":
+            db.execute("PRAGMA max_page_count = 1")  # SQLite then reports the disk as full.
+        return db
+
+    monkeypatch.setattr(sqlite3, "connect", connect)
+    assert naming("disk is full", measure()) == {"store-unavailable"}
+
+
+def test_a_locked_store_is_waited_for_only_as_long_as_the_timeout_allows(store_folder, monkeypatch):
+    waits = []
+
+    def connect(path, connect=sqlite3.connect, **keywords):
+        waits.append(keywords.get("timeout", 0))
+        return connect(path, **keywords)
+
+    with closing(sqlite3.connect(store_folder / "store.sqlite")) as other:
+        other.execute("BEGIN EXCLUSIVE")
+        monkeypatch.setattr(sqlite3, "connect", connect)
+        assert naming("database is locked", recommend(timeout=0.5)) == {"store-unavailable"}
+    assert 0 < sum(waits) < 0.5
+
+
 def test_a_full_disk_loses_nothing_that_was_stored():
     with closing(Store()) as store:
         store.put("note", "gpu", "old", 1)
-        store._db.execute("PRAGMA max_page_count = 1")  # SQLite then reports the disk as full.
+        store._db.execute("PRAGMA max_page_count = 1")
         store.put("note", "gpu", "new", "x" * 100_000)
         assert "full" in store.problem.message
         assert (store.get("note", "gpu", "old").value, len(store.get("note", "gpu", "new").value)) == (

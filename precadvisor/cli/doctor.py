@@ -16,6 +16,7 @@ from precadvisor.errors import BadInput, WorkerError
 from precadvisor.facts.records import DAMAGE, read_records, user_folder
 from precadvisor.libraries import LIBRARIES
 from precadvisor.libraries.base import Library
+from precadvisor.libraries.locate import reinstall_command
 from precadvisor.measure.machine import Machine
 from precadvisor.results import SCHEMA_VERSION, Finding
 from precadvisor.units import describe_exception
@@ -68,6 +69,7 @@ def _checks(machine: Machine) -> Iterator[Check]:
     cpu, *gpus = devices = machine.devices("cpu", "gpu")
     machine.crew.dismiss("gpu")
     yield from (Check(device.id, "found", _describe(device)) for device in devices)
+    machine.store.entries("trial")  # Damage shows only when it is read.
     yield from map(_from_finding, machine.findings)
     if not gpus and all(finding == machine.store.problem for finding in machine.findings):
         yield Check("gpu", "missing", "there is no NVIDIA driver, so only the CPU can be measured")
@@ -76,7 +78,7 @@ def _checks(machine: Machine) -> Iterator[Check]:
     for module in _MEASURING_PACKAGES:
         if failure := _import_failure(machine, module):
             package = module.partition(".")[0]
-            yield Check(package, "broken", failure, _reinstall(f"pip install {package}"))
+            yield Check(package, "broken", failure, reinstall_command(f"pip install {package}"))
     for library in LIBRARIES.values():
         device = gpus[0] if gpus and "gpu" in library.kinds else cpu
         if device.kind in library.kinds:
@@ -110,20 +112,18 @@ def _from_finding(finding: Finding) -> Check:
 
 
 def _library(machine: Machine, library: Library, device: Device) -> Check:
-    machine.crew.report(f"loading {library.title}")
     machine.next_question(_SECONDS_PER_CHECK)
-    install = library.install_command(device)
-    try:
-        [(_, found)] = machine.crew.start("cpu", "locate", [library.name])
-    except WorkerError as error:
-        return Check(library.name, "broken", f"it could not be looked for: {error}", _reinstall(install))
-    if found is None:
+    install, before = library.install_command(device), machine.findings
+    located = machine.installations([library.name], role="cpu")
+    if library.name not in located:
+        cause = " ".join(finding.message for finding in machine.findings if finding not in before)
+        return Check(library.name, "broken", cause, reinstall_command(install))
+    if (found := located[library.name]) is None:
         return Check(library.name, "missing", "not installed", install)
     # NVIDIA's libraries were loaded to read their version. A package has only been seen on the disk.
     if (module := _module_name(found.path)) and (failure := _import_failure(machine, module)):
-        return Check(
-            library.name, "broken", f"{found.version} is installed, but {failure}", _reinstall(install)
-        )
+        detail = f"{found.version} is installed, but {failure}"
+        return Check(library.name, "broken", detail, reinstall_command(install))
     only_cpu = device.kind not in found.kinds
     return Check(library.name, "found", found.version + (", built for the CPU only" if only_cpu else ""))
 
@@ -135,6 +135,7 @@ def _module_name(path: str | None) -> str | None:
 
 def _import_failure(machine: Machine, module: str) -> str | None:
     machine.next_question(_SECONDS_PER_CHECK)
+    machine.crew.report(f"importing {module}")
     try:
         list(machine.crew.start("cpu", "import_package", module))
     except WorkerError as error:
@@ -142,7 +143,3 @@ def _import_failure(machine: Machine, module: str) -> str | None:
     finally:
         machine.crew.dismiss("cpu")  # What one package leaves behind must not be blamed on the next.
     return None
-
-
-def _reinstall(command: str) -> str:
-    return command.replace("pip install ", "pip install --force-reinstall ")

@@ -87,7 +87,7 @@ class Guest(Machine):
             self._objections[device.id] = self._objection(device)
         if objection := self._objections[device.id]:
             self.complete = False
-            self._findings.append(objection)
+            self.note(objection)
         return objection is None
 
     def devices(self, *kinds: str) -> list[Device]:
@@ -101,7 +101,7 @@ class Guest(Machine):
         if not all(probed):
             self.refresh = False  # What cannot be measured again is better old than guessed.
         return [
-            found or self._recall_peaks(device) or _estimated(device)
+            found or self.known_peaks(device) or _estimated(device)
             for found, device in zip(probed, devices, strict=True)
         ]
 
@@ -112,7 +112,7 @@ class Guest(Machine):
         return Finding("gpu-busy", "warning", message, "Ask again when the GPU is idle.")
 
     def _probed_if_allowed(self, device: Device) -> Device | None:
-        if stored := self._recall_peaks(device):
+        if stored := self.known_peaks(device):
             return stored
         key = device_identity(device)
         if (self.refresh or key not in self._recent) and not self.may_measure(device):
@@ -121,12 +121,13 @@ class Guest(Machine):
 
     def _recalling(self, key: str, look: Callable[[Any], list[Device]], argument: object) -> list[Device]:
         if not self.refresh and (seen := self._recent.get(key)):
-            self._findings += seen.findings
+            self.note(*seen.findings)
             return seen.devices
-        before = len(self._findings)
+        before = self.findings
         devices = look(argument)
         if self.complete:
-            self._recent[key] = Seen(devices, self._findings[before:])
+            added = [finding for finding in self.findings if finding not in (*before, self.store.problem)]
+            self._recent[key] = Seen(devices, added)
         return devices
 
 

@@ -37,16 +37,8 @@ _WATCHED_CONTENTS = (
 )
 _WATCHED_TIMES = ("/etc/ld.so.cache", "/usr/local/cuda", r"C:\Windows\System32\nvcuda.dll")
 _IDENTITY_FIELDS = (
-    *("kind", "name", "flags", "threads"),
-    *(
-        "uuid",
-        "sm_count",
-        "max_clock_hz",
-        "driver_version",
-        "cuda_version",
-        "power_limit_watts",
-        "power_mode",
-    ),
+    *("kind", "name", "flags", "threads", "uuid", "sm_count", "max_clock_hz"),
+    *("driver_version", "cuda_version", "power_limit_watts", "power_mode"),
 )
 
 

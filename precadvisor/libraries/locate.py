@@ -28,28 +28,46 @@ def locate_package(module: str, *distributions: str) -> Installation | None:
     return Installation(f"unknown-{os.stat(spec.origin).st_mtime:.0f}", spec.origin)
 
 
+class _AbsentError(OSError):
+    pass
+
+
 @cache
 def load_nvidia(name: str) -> "CDLL":
-    """Raises OSError if the library is not on this machine."""
+    """Raises OSError if the library is not on this machine, or does not load."""
     import ctypes
     from ctypes.util import find_library
 
-    from cuda.pathfinder import load_nvidia_dynamic_lib
+    from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
     try:
         path = load_nvidia_dynamic_lib(name).abs_path
-    except RuntimeError:
+    except RuntimeError as error:
         # pathfinder knows CUDA 12 and later; JetPack 4 and 5 have older libraries on the system's path.
-        path = find_library(name)
+        path = find_library(name) or _find_file(name)
+        if path is None and not isinstance(error, DynamicLibNotFoundError) and name in str(error):
+            raise OSError(str(error)) from None
     if path is None:
-        raise OSError(f"lib{name} was not found")
+        raise _AbsentError(f"lib{name} was not found")
     return ctypes.CDLL(path)
 
 
+def _find_file(name: str) -> str | None:
+    """pathfinder calls a library not found when it lacks a dependency, or is damaged and on the path."""
+    import glob
+    import site
+
+    wheels = [os.path.join(glob.escape(folder), "nvidia", "*", "lib") for folder in site.getsitepackages()]
+    listed = map(glob.escape, filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)))
+    files = (file for folder in (*wheels, *listed) for file in glob.glob(f"{folder}/lib{name}.so.*"))
+    return next(files, None)
+
+
 def locate_nvidia(name: str, read_version: Callable[["CDLL"], Iterable[int]]) -> Installation | None:
+    """None if it is not there. One that is there and does not load raises the loader's error."""
     try:
         library = load_nvidia(name)
-    except (ImportError, OSError):
+    except (ImportError, _AbsentError):
         return None
     return Installation(".".join(map(str, read_version(library))), library._name, ("gpu",))
 
@@ -77,3 +95,8 @@ def nvidia_install_command(package: str, device: Device) -> str:
         return "sudo apt install nvidia-jetpack"
     # From CUDA 13 on, the toolkit's packages have no suffix.
     return f"pip install nvidia-{package}" + ("-cu12" if cuda_major(device) == 12 else "")
+
+
+def reinstall_command(install_command: str) -> str:
+    forced = install_command.replace("pip install ", "pip install --force-reinstall ")
+    return forced.replace("apt install ", "apt install --reinstall ")

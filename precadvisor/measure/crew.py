@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, ExitStack
 from typing import TYPE_CHECKING, Any
 
 from precadvisor.devices import Device, Gpu
-from precadvisor.errors import WorkerError
+from precadvisor.errors import DeadlineError, WorkerError
 from precadvisor.store import Store
 
 if TYPE_CHECKING:
@@ -15,12 +15,17 @@ if TYPE_CHECKING:
 Progress = Callable[[str], None]
 
 
+class CannotStartError(WorkerError):
+    """The job did not begin, so no library is to blame."""
+
+
 class Crew:
     """Nothing is started, locked or even imported until a job needs it."""
 
     def __init__(self, store: Store, timeout: float, progress: Progress | None) -> None:
         self.deadline = time.monotonic() + timeout
-        self.report: Progress = progress or (lambda message: None)
+        self.activity = "starting"  # Past the deadline, what was cut short.
+        self._progress = progress
         self._store = store
         self._workers: dict[str, Worker] = {}
         self._tenants: dict[str, str] = {}
@@ -31,11 +36,18 @@ class Crew:
     def seconds_left(self) -> float:
         return self.deadline - time.monotonic()
 
+    def report(self, activity: str) -> None:
+        if self.seconds_left > 0:
+            self.activity = activity
+            if self._progress:
+                self._progress(activity)
+
     def take_turn(self) -> bool:
         """Waits until no other process measures. Look in the store again afterwards."""
         if not self._has_turn:
             self.report("waiting for another measurement")
-            self._has_turn = self._lock.enter_context(self._store.measuring_lock(max(self.seconds_left, 0)))
+            self._has_turn = self._lock.enter_context(self._store.measuring_lock(self.seconds_left))
+        self.report("preparing to measure")
         return self._has_turn
 
     def looking(self) -> AbstractContextManager[object]:
@@ -43,20 +55,23 @@ class Crew:
 
         It is a lock of its own, so that an answer from stored trials never waits for a long measurement.
         """
+        self.report("waiting for another caller's look at the machine")
         return self._store.lock("looking", self.seconds_left)
 
     def start(self, role: str, job: str, *arguments: object, device: Device | None = None) -> Iterator[Any]:
         """Sends a job to the worker with that role. Failures are raised as the results are read."""
         from precadvisor.measure.worker import Worker
 
-        try:
-            if role not in self._workers or not self._workers[role].alive:
-                self.dismiss(role)
+        if self.seconds_left <= 0:
+            return _raising(DeadlineError("the time ran out"))
+        if role not in self._workers or not self._workers[role].alive:
+            self.dismiss(role)
+            try:
                 self._workers[role] = Worker(
                     role == "gpu", device.ordinal if isinstance(device, Gpu) else None
                 )
-        except WorkerError as error:
-            return _raising(error)
+            except CannotStartError as error:
+                return _raising(error)
         return self._workers[role].start(job, *arguments, deadline=self.deadline)
 
     def reserve(self, role: str, tenant: str) -> None:

@@ -23,6 +23,7 @@ def serve(uses_cuda: bool, ordinal: int | None) -> None:
     if hasattr(os, "setpgid"):
         os.setpgid(0, 0)  # What a library starts joins this group, and is ended with it.
     replies.write(GREETING)
+    replies.flush()
     if uses_cuda:
         threading.Thread(target=_start_cuda, args=(ordinal,), daemon=True).start()
 

@@ -8,7 +8,6 @@ import subprocess
 import sys
 import threading
 import time
-from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -16,25 +15,34 @@ from typing import IO, Any
 
 from precadvisor.errors import DeadlineError, WorkerError
 from precadvisor.hardware.fingerprint import library_search_path
+from precadvisor.measure.crew import CannotStartError
 from precadvisor.measure.serve import GREETING, kill_descendants
 from precadvisor.units import tidy_message
 
 # The path is replaced before any import, so nothing in the working directory can shadow a library.
-_BOOTSTRAP = (
-    "import sys; sys.path[:] = sys.argv[1:]; from precadvisor.measure.serve import serve; serve(%r, %r)"
-)
+# Its last folder holds the caller's copy of this package, which another copy must not shadow either.
+_BOOTSTRAP = """
+import sys
+sys.path[:] = sys.argv[1:]
+from importlib import machinery, util
+spec = machinery.PathFinder.find_spec("precadvisor", sys.path[-1:])
+spec.loader.exec_module(sys.modules.setdefault("precadvisor", util.module_from_spec(spec)))
+from precadvisor.measure.serve import serve
+serve(%r, %r)
+"""
+_SECONDS_TO_DIE = 0.6  # It comes out of the one second that a call may take past its timeout.
 
 
 def _python() -> str:
     """In a frozen or embedding program, running sys.executable would start that program again."""
     if getattr(sys, "frozen", False):  # No other Python can import from its archive either.
-        raise WorkerError("this program is frozen, so it has no Python to measure with")
+        raise CannotStartError("this program is frozen, so it has no Python to measure with")
     if "python" in Path(sys.executable or "").name.lower():
         return sys.executable
     name = f"python{sys.version_info.major}.{sys.version_info.minor}"
     if found := shutil.which(name, path=Path(sys.exec_prefix, "bin")) or shutil.which(name):
         return found
-    raise WorkerError(f"this program embeds Python, and there is no {name} on PATH to measure with")
+    raise CannotStartError(f"this program embeds Python, and there is no {name} on PATH to measure with")
 
 
 class Worker:
@@ -53,11 +61,11 @@ class Worker:
                 creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
             )
         except OSError as error:
-            raise WorkerError(f"the worker process could not start: {error.strerror}") from None
-        self._closed = False
+            raise CannotStartError(f"the worker process could not start: {error.strerror}") from None
+        self._greeted = self._closed = False
         self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._replies: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
-        self._log: deque[bytes] = deque(maxlen=5)
+        self._last_words = b""
         # Pipes have no portable timeout, so a thread waits on each.
         self._threads = [
             threading.Thread(target=target, args=(stream,), daemon=True)
@@ -72,7 +80,7 @@ class Worker:
 
     @property
     def alive(self) -> bool:
-        return self._process.poll() is None
+        return not self._closed and self._process.poll() is None
 
     def start(self, job: str, *arguments: object, deadline: float) -> Iterator[Any]:
         """Sends the job now. Read the results to their end before reading a later job's."""
@@ -80,13 +88,14 @@ class Worker:
         return self._results(deadline)
 
     def close(self) -> None:
-        self._requests.put(None)
-        if not self._closed:  # Later, the number may be another process's.
-            self._closed = True
-            kill_descendants(self._process.pid)
+        if self._closed:  # By now the number may be another process's.
+            return
+        kill_descendants(self._process.pid)
         self._process.kill()
+        self._requests.put(None)
+        self._closed = True
         with suppress(subprocess.TimeoutExpired):  # A process stuck in a driver call cannot be reaped.
-            self._process.wait(0.8)
+            self._process.wait(_SECONDS_TO_DIE)
         for thread in self._threads:
             thread.join(0.05)
 
@@ -105,7 +114,7 @@ class Worker:
                 raise WorkerError(value)
             else:
                 self._replies.put((kind, value))  # Jobs queued behind this one meet the same end.
-                raise WorkerError(self._cause_of_death())
+                raise (WorkerError if self._greeted else CannotStartError)(self._cause_of_death())
 
     def _cause_of_death(self) -> str:
         with suppress(subprocess.TimeoutExpired):
@@ -113,7 +122,7 @@ class Worker:
         self.close()
         status = self._process.returncode
         cause = (status and status < 0 and signal.strsignal(-status)) or f"exit status {status}"
-        last_words = tidy_message(self._log[-1].decode(errors="replace")) if self._log else ""
+        last_words = tidy_message(self._last_words.decode(errors="replace"))
         return f"the worker process died ({cause})" + (f": {last_words}" if last_words else "")
 
     def _write_requests(self, stream: IO[bytes]) -> None:
@@ -127,6 +136,7 @@ class Worker:
             # Skips whatever a sitecustomize printed before the worker took over its output.
             while (line := stream.readline()) and not line.endswith(GREETING):
                 pass
+            self._greeted = bool(line)
             while True:
                 self._replies.put(pickle.load(stream))
         self._replies.put(("died", None))
@@ -135,4 +145,4 @@ class Worker:
         with suppress(OSError), stream:
             while line := stream.readline(4096):
                 if line.strip():
-                    self._log.append(line)
+                    self._last_words = line

@@ -1,9 +1,10 @@
 """Keeps measurements between runs, in SQLite. A store that cannot be used never stops an answer."""
 
 import json
+import math
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from precadvisor.errors import Error
 from precadvisor.resources import NOWHERE, user_directory
 from precadvisor.results import Finding
 from precadvisor.store.forms import is_well_formed
+from precadvisor.units import tidy_message
 
 FORMAT_VERSION = 1
 _SCHEMA = f"""
@@ -23,7 +25,7 @@ CREATE TABLE IF NOT EXISTS entries (
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
-_BUSY_SECONDS = 2
+_LEAST_WAIT, _MOST_WAIT = 0.2, 2.0  # Seconds, for a store that another program has locked.
 _POLL_SECONDS = 0.05
 _DECODER = json.JSONDecoder(parse_constant=lambda name: None)  # Our own JSON never holds NaN.
 
@@ -37,23 +39,29 @@ class _UnusableError(Exception):
     pass
 
 
+# SQLite's message may quote damaged text, which Python then fails to decode.
+_FAULTS = (OSError, sqlite3.Error, UnicodeDecodeError, _UnusableError)
+
+
 def store_directory() -> Path:
     return user_directory("cache", "PRECADVISOR_CACHE_DIR")
 
 
 class Store:
-    """JSON values under (kind, scope, key). Falls back on memory, and says why in `problem`."""
+    """JSON values under (kind, scope, key).
 
-    def __init__(self) -> None:
+    The file is opened at the first use. Once a use fails, memory stands in, and `problem` says why.
+    """
+
+    def __init__(self, seconds_left: Callable[[], float] = lambda: math.inf) -> None:
         self.path = store_directory() / "store.sqlite"
         self.problem: Finding | None = None
-        try:
-            self._db = self._open()
-        except (OSError, sqlite3.Error, _UnusableError) as error:
-            self._recover(error)
+        self._seconds_left = seconds_left
+        self._db: sqlite3.Connection | None = None
 
     def close(self) -> None:
-        self._db.close()
+        if self._db:
+            self._db.close()
 
     def get(self, kind: str, scope: str, key: str = "") -> Entry | None:
         found = self._select(kind, "AND scope = ? AND key = ?", scope, key)
@@ -89,17 +97,26 @@ class Store:
         """
         with ExitStack() as stack:
             try:
+                self._make_folder()
                 db = sqlite3.connect(self.path.with_name(f"{name}.lock"), timeout=0)
                 free = _acquire(stack.enter_context(closing(db)), time.monotonic() + wait_seconds)
-            except sqlite3.Error:
+            except _FAULTS:
                 free = True  # With nowhere to put the lock, go ahead without it.
             yield free
 
-    def _open(self) -> sqlite3.Connection:
+    @property
+    def _patience(self) -> float:
+        """Half of the time left, so that the rest can go to measuring."""
+        return min(max(self._seconds_left() / 2, _LEAST_WAIT), _MOST_WAIT)
+
+    def _make_folder(self) -> None:
         if self.path.parent == NOWHERE:
             raise _UnusableError("there is no home folder")
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        db = sqlite3.connect(self.path, timeout=_BUSY_SECONDS, isolation_level=None)
+
+    def _open(self) -> sqlite3.Connection:
+        self._make_folder()
+        db = sqlite3.connect(self.path, timeout=self._patience, isolation_level=None)
         try:
             version = db.execute("PRAGMA user_version").fetchone()[0]
             if version > FORMAT_VERSION:
@@ -116,60 +133,63 @@ class Store:
         rows = self._run(f"SELECT {columns} FROM entries WHERE kind = ? {condition}", kind, *values)
         entries = []
         for text, created in rows:
-            with suppress(ValueError, RecursionError):  # A damaged row is only a missing one.
-                if is_well_formed(kind, value := _DECODER.decode(text.decode())):
-                    entries.append(Entry(value, created))
+            with suppress(TypeError, ValueError, RecursionError):  # A damaged row is only a missing one.
+                if is_well_formed(kind, value := _DECODER.decode(str(text, "utf-8"))):
+                    entries.append(Entry(value, float(created)))
         return entries
 
     def _run(self, statement: str, *values: object) -> list[Any]:
         try:
+            self._db = self._db or self._open()
+            self._db.execute(f"PRAGMA busy_timeout = {self._patience * 1000:.0f}")
             return self._db.execute(statement, values).fetchall()
-        except sqlite3.Error as error:
+        except _FAULTS as error:
             # A store that is full or read-only still has its measurements to give.
             readable = self._readable_rows()
-            self._db.close()
-            self._recover(error)
-        with suppress(sqlite3.Error):
+            self.close()
+            self._db = self._repaired(error) or self._in_memory(error)
+        with suppress(*_FAULTS):
             self._db.executemany("INSERT OR IGNORE INTO entries VALUES (?, ?, ?, ?, ?)", readable)
             return self._db.execute(statement, values).fetchall()
         return []
 
     def _readable_rows(self) -> list[Any]:
-        with suppress(sqlite3.Error):
-            self._db.execute("PRAGMA busy_timeout = 0")
-            return self._db.execute("SELECT * FROM entries").fetchall()
+        with suppress(*_FAULTS):
+            if self._db:
+                self._db.execute("PRAGMA busy_timeout = 0")
+                return self._db.execute("SELECT * FROM entries").fetchall()
         return []
 
-    def _replace_if_corrupt(self, error: Exception) -> None:
-        """Looks again first: another caller may have replaced it, and theirs must not be set aside too."""
-        with self.lock("repairing", _BUSY_SECONDS):
-            if _is_corrupt(self.path):
+    def _repaired(self, error: Exception) -> sqlite3.Connection | None:
+        if not _means_corrupt(error):
+            return None
+        with suppress(*_FAULTS), self.lock("repairing", self._patience) as free:
+            # Another caller may have replaced it, and theirs must not be set aside too.
+            if free and _is_corrupt(self.path, self._patience):
                 aside = self.path.with_name(f"store.corrupt-{time.time_ns()}.sqlite")
                 self.path.rename(aside)
-                message = f"The store was corrupt ({error}). It is kept as {aside.name}, beside a new one."
-                self.problem = Finding("store-corrupt", "warning", message)
-            self._db = self._open()
+                message = f"The store was corrupt ({_reason(error)}). It is kept as {aside.name}"
+                self.problem = Finding("store-corrupt", "warning", f"{message}, beside a new one.")
+            return self._open()
+        return None
 
-    def _recover(self, error: Exception) -> None:
-        if _means_corrupt(error):
-            with suppress(OSError, sqlite3.Error, _UnusableError):
-                self._replace_if_corrupt(error)
-                return
-        self._db = sqlite3.connect(":memory:", isolation_level=None)
-        self._db.executescript(_SCHEMA)
-        reason = error.strerror if isinstance(error, OSError) else error
+    def _in_memory(self, error: Exception) -> sqlite3.Connection:
         self.problem = Finding(
             "store-unavailable",
             "warning",
-            f"The store cannot be used ({reason}), so measurements are not kept.",
-            "Set PRECADVISOR_CACHE_DIR to a folder that you can write to.",
+            f"The store cannot be used ({_reason(error)}), so measurements are not kept.",
+            "Set PRECADVISOR_CACHE_DIR to another folder, which you can write to.",
         )
+        db = sqlite3.connect(":memory:", isolation_level=None)
+        db.executescript(_SCHEMA)
+        return db
 
 
 def _acquire(lock: sqlite3.Connection, deadline: float) -> bool:
     """Waits here, as SQLite's own wait is deaf to Ctrl-C."""
     while True:
         try:
+            lock.execute("PRAGMA journal_mode = OFF")  # A full disk has no room for a journal.
             lock.execute("BEGIN EXCLUSIVE")
             return True
         except sqlite3.OperationalError as error:
@@ -180,13 +200,23 @@ def _acquire(lock: sqlite3.Connection, deadline: float) -> bool:
         time.sleep(_POLL_SECONDS)
 
 
+def _reason(error: Exception) -> str:
+    if isinstance(error, UnicodeDecodeError):
+        return "malformed database schema"
+    return tidy_message((isinstance(error, OSError) and error.strerror) or str(error))
+
+
 def _means_corrupt(error: Exception) -> bool:
-    return type(error) is sqlite3.DatabaseError  # Its subclasses mean locked, full or read-only.
+    if isinstance(error, sqlite3.OperationalError):  # Most of these mean locked, full or read-only.
+        return str(error).startswith(("no such table", "no such column", "unsupported file format"))
+    return type(error) in (sqlite3.DatabaseError, UnicodeDecodeError)
 
 
-def _is_corrupt(path: Path) -> bool:
-    with closing(sqlite3.connect(path, timeout=_BUSY_SECONDS)) as db:
+def _is_corrupt(path: Path, wait_seconds: float) -> bool:
+    with closing(sqlite3.connect(path, timeout=wait_seconds)) as db:
         try:
+            if db.execute("PRAGMA user_version").fetchone()[0]:  # A new one has no table yet.
+                db.execute("SELECT kind, scope, key, value, created FROM entries LIMIT 0")
             return db.execute("PRAGMA integrity_check(1)").fetchall() != [("ok",)]
-        except sqlite3.Error as error:
+        except _FAULTS as error:
             return _means_corrupt(error)

@@ -35,6 +35,7 @@ def _library(value: Any) -> bool:
     kinds = value["kinds"] or []
     return (
         _has(value, {"version": str | None, "path": str | None, "modified": int | None})
+        and isinstance(value.get("fault", ""), str)
         and all(kind in ("cpu", "gpu") for kind in kinds)
         and bool(kinds) == bool(value["version"])
     )

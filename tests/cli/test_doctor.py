@@ -7,7 +7,7 @@ from precadvisor.cli import doctor
 from precadvisor.facts.records import user_folder
 from precadvisor.libraries import LIBRARIES
 from tests.fakes.gpu import FakeGpu
-from tests.fakes.packages import write_scipy
+from tests.fakes.packages import BROKEN_CUFFTS, install_cufft, write_scipy
 
 
 @pytest.fixture
@@ -47,6 +47,22 @@ def test_a_library_that_does_not_import_is_broken_alone(examine, monkeypatch, tm
     assert (status, checks["scipy"]["status"], checks["numpy"]["status"]) == (1, "broken", "found")
     assert cause in checks["scipy"]["detail"]
     assert checks["scipy"]["fix"] == "pip install --force-reinstall scipy"
+
+
+@pytest.mark.parametrize("cause", ["libgone.so", "died (Killed"])
+def test_a_library_of_nvidias_that_does_not_load_is_broken_not_missing(examine, monkeypatch, tmp_path, cause):
+    FakeGpu(cuda_version=12040).install(monkeypatch)
+    install_cufft(monkeypatch, tmp_path, **BROKEN_CUFFTS[cause])
+    status, checks = examine("cufft", "numpy")
+    assert (status, checks["cufft"]["status"], checks["numpy"]["status"]) == (1, "broken", "found")
+    assert cause in checks["cufft"]["detail"]
+    assert checks["cufft"]["fix"] == "pip install --force-reinstall nvidia-cufft-cu12"
+
+
+def test_a_driver_that_crashes_comes_with_its_command(examine, monkeypatch):
+    FakeGpu(fail={"cuInit": "crash"}).install(monkeypatch)
+    status, checks = examine()
+    assert (status, checks["measurement-incomplete"]["fix"][:14]) == (1, "Run nvidia-smi")
 
 
 def test_every_fault_is_listed_with_what_mends_it(examine, monkeypatch, tmp_path):

@@ -1,8 +1,18 @@
-"""A made-up SciPy, for a library that misbehaves."""
+"""A made-up SciPy and cuFFT, for libraries that misbehave."""
 
+import os
+import subprocess
 import textwrap
 
 WORKING = "import numpy\ndef fftn(x, axes, workers):\n    return numpy.fft.fftn(x, axes=axes)\n"
+# By the words that name the cause.
+BROKEN_CUFFTS = {
+    "file too short": {"source": None},
+    "invalid ELF header": {"source": None, "content": "text" * 100, "wheel": False},
+    "libgone.so": {"source": "int cufftGetProperty() { return 0; }", "needs": "libgone.so"},
+    "undefined symbol: cufftGetProperty": {"source": ""},
+    "died (Killed": {"source": "#include <signal.h>\n__attribute__((constructor)) void f() { raise(9); }"},
+}
 
 
 def write_scipy(folder, code, version="1.0"):
@@ -14,3 +24,31 @@ def write_scipy(folder, code, version="1.0"):
         old.rename(folder / f"removed-{version}")
     (folder / f"scipy-{version}.dist-info").mkdir()
     (folder / f"scipy-{version}.dist-info" / "METADATA").write_text(f"Name: scipy\nVersion: {version}\n")
+
+
+def install_cufft(monkeypatch, folder, source, content="", needs=None, wheel=True):
+    """Makes it the only one of NVIDIA's wheels, or else puts it on the library path. `source` is C."""
+    site = folder / "site"
+    library = (site / "nvidia" / "cu13" / "lib" if wheel else folder / "lib") / "libcufft.so.12"
+    site.mkdir()
+    library.parent.mkdir(parents=True)
+    library.write_text(content)
+    if source is not None:
+        command = ["cc", "-shared", "-fPIC", "-xc", "-", "-o"]
+        if needs:
+            subprocess.run([*command, folder / needs], input=b"", check=True)
+        linked = [f"-L{folder}", "-Wl,--no-as-needed", f"-l:{needs}"] if needs else []
+        subprocess.run([*command, library, *linked], input=source.encode(), check=True)
+    # The machine's own copies, such as a toolkit's, must not stand in for it.
+    (site / "sitecustomize.py").write_text(
+        textwrap.dedent(f"""
+            import ctypes.util, site
+            site.getsitepackages, ctypes.util.find_library = lambda: [{str(site)!r}], lambda name: None
+        """)
+    )
+    for name in ("CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
+    if not wheel:
+        monkeypatch.setenv("LD_LIBRARY_PATH", str(library.parent), prepend=os.pathsep)
+    return library

@@ -1,10 +1,14 @@
 """Whatever is wrong with the driver, the public functions answer, and name the cause."""
 
-import psutil
+import json
+from functools import partial
+
 import pytest
 
 import precadvisor
 from tests.fakes.gpu import FakeGpu
+from tests.fakes.packages import BROKEN_CUFFTS, install_cufft
+from tests.startup import apps
 
 UNUSABLE = {
     "stub": FakeGpu(fail={"cuDriverGetVersion": 34, "cuInit": 34}),
@@ -24,8 +28,7 @@ UNMEASURABLE = {
 }
 
 
-def recommend(**keywords):
-    return precadvisor.recommend("fft1d", shape=256, effort="estimate", **keywords)
+recommend = partial(apps.recommend, effort="estimate")
 
 
 def naming(cause, findings):
@@ -39,7 +42,23 @@ def test_without_a_usable_gpu_the_cpu_answers(cause, monkeypatch):
     [finding] = naming(cause, advice.findings)
     assert finding.fix
     assert advice.device.id == "cpu"
-    assert advice.best
+
+
+@pytest.mark.parametrize("setting", ["", "nonsense"])
+def test_with_every_gpu_hidden_the_cpu_answers(setting, monkeypatch):
+    FakeGpu().install(monkeypatch)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", setting)
+    advice = recommend()
+    assert advice.device.id == "cpu"
+    assert apps.naming(f"CUDA_VISIBLE_DEVICES={setting!r} hides every GPU", advice) == {"gpus-hidden"}
+
+
+def test_without_nvmls_fields_the_gpu_is_still_probed(monkeypatch):
+    lookups = dict.fromkeys(["nvmlInit", "nvmlDeviceGetHandleByUUID", "nvmlDeviceGetHandleByPciBusId"], 0)
+    FakeGpu(fail=lookups | {"nvml*": 3}).install(monkeypatch)
+    advice = recommend()
+    assert (advice.complete, advice.device.id, advice.device.power_watts) == (True, "cuda:0", None)
+    assert advice.device.peak("fp32").evidence == "measured"
 
 
 @pytest.mark.parametrize("cause", UNMEASURABLE)
@@ -65,11 +84,38 @@ def test_asking_for_a_hidden_gpu_says_why_it_is_missing(monkeypatch):
         precadvisor.probe("cuda:0")
 
 
-@pytest.mark.parametrize(("fault", "cause"), [("hang", "time ran out"), ("crash", "died")])
-def test_a_driver_that_hangs_or_crashes_is_contained(fault, cause, monkeypatch):
-    FakeGpu(fail={"cuInit": fault}).install(monkeypatch)
-    before = psutil.Process().children()
-    advice = recommend(timeout=3)
-    assert naming(cause, advice.findings)
-    assert advice.best
-    assert psutil.Process().children() == before
+@pytest.mark.parametrize(
+    ("fail", "cause"),
+    [
+        ({"cuInit": "hang"}, "The time ran out while asking the NVIDIA driver"),
+        ({"nvmlInit": "hang"}, "The time ran out while asking the NVIDIA driver"),
+        ({"cuInit": "crash"}, "Could not ask the NVIDIA driver about GPUs: the worker process died"),
+    ],
+    ids=str,
+)
+def test_a_driver_that_hangs_or_crashes_is_contained(fail, cause, monkeypatch):
+    FakeGpu(fail=fail).install(monkeypatch)
+    [finding] = naming(cause, recommend(timeout=2 if "hang" in fail.values() else 120).findings)
+    assert "Run nvidia-smi" in finding.fix
+
+
+@pytest.mark.parametrize("cause", BROKEN_CUFFTS)
+def test_a_library_of_nvidias_that_does_not_load_is_named_and_costs_no_other(cause, monkeypatch, tmp_path):
+    FakeGpu().install(monkeypatch)
+    install_cufft(monkeypatch, tmp_path, **BROKEN_CUFFTS[cause])
+    advice = recommend()
+    [finding] = naming(cause, advice.findings)
+    assert (finding.rule, finding.fix) == ("library-broken", "pip install --force-reinstall nvidia-cufft")
+    assert "cuFFT" in finding.message
+    assert "cuFFT is not installed" not in json.dumps(advice.to_dict())
+    assert {c.library for c in advice.candidates if c.installed is None} == {"cufft"}
+
+
+def test_a_broken_library_is_remembered_for_an_hour(monkeypatch, tmp_path):
+    FakeGpu().install(monkeypatch)
+    library = install_cufft(monkeypatch, tmp_path, source=None)
+    recommend()
+    library.unlink()  # The fingerprint does not see this.
+    assert naming("Cannot load cuFFT", recommend().findings)
+    monkeypatch.setattr("precadvisor.measure.machine._FAULT_LIFETIME", 0)
+    assert not naming("Cannot load cuFFT", recommend().findings)

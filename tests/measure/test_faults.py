@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import psutil
 import pytest
 
 import precadvisor
@@ -12,6 +11,7 @@ from precadvisor.question import parse_question
 from precadvisor.trials import OUT_OF_MEMORY, Plan, Setting, Trial
 from tests.fakes.packages import WORKING, write_scipy
 from tests.libraries.cases import local_device
+from tests.startup.apps import naming, recommend
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def fake_scipy(tmp_path, monkeypatch):
 
 
 def ask(libraries=("scipy", "numpy"), **keywords):
-    return precadvisor.recommend("fft1d", shape=256, libraries=libraries, precisions="fp32", **keywords)
+    return recommend(libraries=libraries, **keywords)
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,6 @@ def ask(libraries=("scipy", "numpy"), **keywords):
 )
 def test_a_broken_library_fails_alone(fake_scipy, code, cause):
     fake_scipy(code)
-    children = psutil.Process().children()
     advice = ask()
     assert (advice.library, advice.best.evidence, advice.best.error_evidence) == (
         "numpy",
@@ -47,27 +46,30 @@ def test_a_broken_library_fails_alone(fake_scipy, code, cause):
     [failed] = [candidate for candidate in advice.candidates if candidate.library == "scipy"]
     assert failed.status == "failed"
     assert cause in failed.findings[0].message
-    assert psutil.Process().children() == children
 
 
 def test_a_library_that_prints_disturbs_nothing(fake_scipy, capfd):
-    fake_scipy("import os; print('hello'); os.write(1, b'\\x80junk'); os.write(2, b'warning')\n" + WORKING)
+    fake_scipy(
+        "import os; print('hello', flush=True); os.write(1, b'\\x80junk'); os.write(2, b'warning')\n"
+        + WORKING
+    )
     assert ask("scipy").best.evidence == "measured"
     assert capfd.readouterr() == ("", "")
 
 
-def test_a_hang_ends_at_the_deadline_with_an_estimate(fake_scipy):
+def test_a_hang_ends_at_the_deadline_with_an_estimate(fake_scipy, monkeypatch):
+    monkeypatch.setattr("precadvisor.measure.machine.DISTURBED", "")
     fake_scipy("import time; time.sleep(600)")
-    children = psutil.Process().children()
-    advice = ask("scipy", timeout=4)
+    ask("scipy", effort="estimate")  # So that even a busy machine gets as far as the trial.
+    advice = ask("scipy", timeout=3)
     assert (advice.complete, advice.best.evidence) == (False, "estimated")
-    assert "measurement-incomplete" in [finding.rule for finding in advice.findings]
-    assert psutil.Process().children() == children
+    assert naming("The time ran out while trying scipy fp32", advice) == {"measurement-incomplete"}
 
 
 def test_no_time_at_all_still_gives_an_answer_and_calls_nothing_missing():
     advice = ask(timeout=0.001)
     assert (advice.complete, advice.best.evidence, advice.best.installed) == (False, "estimated", None)
+    assert [finding.rule for finding in advice.findings].count("measurement-incomplete") == 1
 
 
 @pytest.mark.usefixtures("keep_when_busy")
@@ -125,5 +127,5 @@ def test_a_crash_while_measuring_again_does_not_cost_the_stored_trial(fake_scipy
     fake_scipy(WORKING)
     seconds = ask("scipy").best.seconds
     (tmp_path / "scipy" / "fft.py").write_text("import os; os.abort()")
-    assert ask("scipy", refresh=True).best is None
+    assert precadvisor.recommend("fft1d", shape=256, libraries="scipy", refresh=True).best is None
     assert ask("scipy").best.seconds == seconds

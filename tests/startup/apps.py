@@ -9,10 +9,19 @@ from contextlib import suppress
 
 import psutil
 
+import precadvisor
 from tests.fakes.packages import write_scipy
 
 _PRELUDE = """
-import os, sys, precadvisor
+import atexit, os, sys, precadvisor
+
+@atexit.register
+def no_process_is_left():
+    try:
+        os.waitpid(-1, os.WNOHANG)
+    except ChildProcessError:
+        return
+    os.write(2, b"a process was left behind")
 
 def ask(libraries="numpy", **keywords):
     keywords = {"shape": 64, "precisions": "fp32", "timeout": 120} | keywords
@@ -25,8 +34,25 @@ machine.DISTURBED, trialling.worth_keeping = "", lambda trial: not trial.provisi
 """
 
 
+def recommend(**keywords):
+    """The public function, checked for what holds under every fault: an answer, and no process left."""
+    before = psutil.Process().children()
+    advice = precadvisor.recommend("fft1d", **{"shape": 256, "precisions": "fp32", "timeout": 120} | keywords)
+    assert psutil.Process().children() == before
+    assert advice.best, advice.headline
+    return advice
+
+
+def naming(cause, advice):
+    """The rules of the findings that name the cause."""
+    return {finding.rule for finding in advice.findings if cause in finding.message}
+
+
 class App:
-    """A script with no __main__ guard, in a folder of its own, with `ask` defined."""
+    """A script with no __main__ guard, in a folder of its own, with `ask` defined.
+
+    It fails if it prints to stderr, or leaves a process behind.
+    """
 
     def __init__(self, folder):
         self.folder, self.site = folder / "app", folder / "site"

@@ -1,18 +1,32 @@
 """Whatever kind of program asks, it gets its answer and is otherwise left as it was."""
 
-import json
 import sys
+from importlib.resources import files
 
 import pytest
 
-import precadvisor
+from precadvisor.resources import DATABASE, PROBES
 from tests.fakes.gpu import FakeGpu
 from tests.optional import require_module
+from tests.startup.apps import naming, recommend
+
+
+def test_a_script_with_no_main_guard_runs_once(app):
+    counting = "with open('runs', 'a') as file: file.write('once')"
+    assert app.run(counting, "print(ask().best.evidence)") == "measured"
+    assert (app.folder / "runs").read_text() == "once"
 
 
 def test_the_apps_own_modules_cannot_shadow_a_library(app):
     for name in ("numpy", "psutil", "database", "probes"):
         (app.folder / f"{name}.py").write_text("raise RuntimeError('the app has its own')")
+    assert app.run("print(ask().best.evidence)") == "measured"
+
+
+def test_workers_run_the_callers_copy_of_the_package(app):
+    (app.site / "precadvisor.py").write_text("raise RuntimeError('another release')")
+    for name, folder in {"precadvisor": files("precadvisor"), "database": DATABASE, "probes": PROBES}.items():
+        (app.folder / name).symlink_to(folder)
     assert app.run("print(ask().best.evidence)") == "measured"
 
 
@@ -103,18 +117,21 @@ def host_program(tmp_path, monkeypatch):
     assert not started.exists()
 
 
-def ask():
-    return precadvisor.recommend("fft1d", shape=64, libraries="numpy", precisions="fp32", timeout=120)
-
-
 @pytest.mark.usefixtures("host_program")
 def test_a_frozen_program_gets_an_estimate_and_the_reason(monkeypatch):
     monkeypatch.setattr(sys, "frozen", True, raising=False)
-    advice = ask()
+    advice = recommend(libraries="numpy")
     assert (advice.best.evidence, advice.complete) == ("estimated", False)
-    assert "this program is frozen" in json.dumps(advice.to_dict()["findings"])
+    assert naming("this program is frozen", advice) == {"measurement-incomplete"}
 
 
 @pytest.mark.usefixtures("host_program")
 def test_a_program_that_embeds_python_measures_with_that_python():
-    assert ask().best.evidence == "measured"
+    assert recommend(libraries="numpy").best.evidence == "measured"
+
+
+def test_a_python_that_does_not_start_is_no_librarys_fault(tmp_path, monkeypatch):
+    (tmp_path / "python").write_text("#!/bin/sh\necho 'No module named encodings' >&2; exit 1")
+    (tmp_path / "python").chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
+    assert naming("No module named encodings", recommend()) == {"measurement-incomplete"}

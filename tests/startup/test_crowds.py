@@ -1,23 +1,24 @@
 """Sixteen callers at once, on a cold store."""
 
+import math
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from threading import Barrier
 
 import pytest
 
-import precadvisor
 from precadvisor.measure.machine import Machine
 from precadvisor.store import Store
 from tests.fakes.gpu import FakeGpu
-from tests.startup.apps import KEEP_WHEN_BUSY, output_of
+from tests.startup.apps import KEEP_WHEN_BUSY, naming, output_of, recommend
 
 CALLERS = 16
 EACH_JOB_ONCE = {
     "detect cpu": 1,
     "detect gpu": 1,
-    "locate": 1,
+    "locate": 3,  # NumPy, SciPy and torch.
     "prepare_probe": 1,
     "probe": 1,
     "run_trials": 1,
@@ -86,15 +87,31 @@ def test_a_drivers_fault_is_found_once_for_all_who_are_asking_and_for_no_later_c
         assert [gpu.id for gpu in later.devices("gpu")] == ["cuda:0"]
 
 
-def test_nobody_times_anything_while_another_measures():
+def test_nobody_times_anything_while_another_measures(monkeypatch):
+    monkeypatch.setattr("precadvisor.measure.machine.DISTURBED", "")
+    ask = partial(recommend, device="cpu", libraries="numpy")
+    ask(effort="estimate")
     with closing(Store()) as store, store.measuring_lock(0):
-        advice = precadvisor.recommend("fft1d", shape=64, device="cpu", libraries="numpy", timeout=1)
+        with_peaks = ask(timeout=0.5)
+        store.forget("peaks", before=math.inf)
+        without = ask(timeout=0.5)
         assert store.entries("peaks") == store.entries("trial") == []
-    assert advice.best.evidence == "estimated"
-    assert any("another process was measuring" in finding.message for finding in advice.findings)
+    assert with_peaks.best.evidence == without.best.evidence == "estimated"
+    assert naming("Could not run trials: another process was measuring", with_peaks)
+    assert naming("Could not probe: another process was measuring", without)
+
+
+def test_a_caller_that_hangs_while_looking_holds_up_no_other_for_good():
+    with closing(Store()) as store, store.lock("looking", 0):
+        assert naming("The time ran out while waiting for another caller", recommend(timeout=0.5))
 
 
 def test_a_corrupt_store_is_replaced_once(store_folder):
     (store_folder / "store.sqlite").write_bytes(b"not a database" * 100)
-    together(lambda: Store().close())
+
+    def read():
+        with closing(Store()) as store:
+            return store.entries("trial"), store.problem and store.problem.rule
+
+    assert [rule for _, rule in together(read) if rule] == ["store-corrupt"]
     assert len(list(store_folder.glob("store.corrupt-*.sqlite"))) == 1

@@ -74,11 +74,18 @@ def test_ctrl_c_in_a_trial_reaches_the_caller_and_leaves_nothing(app, family):
 
 
 def test_ctrl_c_ends_the_wait_for_another_process(app):
-    waiting = "Store().measuring_lock(600).__enter__()"
     # The timer lets the wait begin before the signal comes.
-    alarm = "import threading; threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()"
+    alarm = """
+        import signal, threading
+
+        def at_the_lock(event, arguments):
+            if event == "sqlite3.connect" and str(arguments[0]).endswith("measuring.lock"):
+                threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+
+        sys.addaudithook(at_the_lock)
+    """
     with closing(Store()) as store, store.measuring_lock(0):
-        printed = app.run("from precadvisor.store import Store", CATCHING.format(f"{alarm}; {waiting}"))
+        printed = app.run(alarm, CATCHING.format("ask(timeout=600)"))
     assert printed == "interrupted, with children []"
 
 

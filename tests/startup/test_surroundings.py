@@ -1,4 +1,4 @@
-"""File systems that lack what is usually there."""
+"""Machines and file systems that lack what is usually there."""
 
 import json
 
@@ -20,6 +20,24 @@ def usual_folders(app):
             del app.environment[name]
 
 
+def test_without_a_driver_the_cpu_answers_and_nothing_is_wrong(app):
+    app.in_every_process("""
+        import sys
+
+        def hide(event, arguments):
+            if event == "ctypes.dlopen" and "libcuda" in str(arguments[0]):
+                raise OSError(f"{arguments[0]}: cannot open shared object file: No such file or directory")
+
+        sys.addaudithook(hide)
+    """)
+    asking = """
+        advice = ask(None, effort="estimate")
+        print(advice.device.id, advice.best.status, advice.complete)
+        print(*(finding.rule for finding in advice.findings if finding.rule.startswith("gpu")))
+    """
+    assert app.run(asking) == "cpu ok True"
+
+
 def test_without_proc_or_sys_it_still_measures(app):
     app.in_every_process("""
         import sys
@@ -37,12 +55,19 @@ def test_without_proc_or_sys_it_still_measures(app):
 
 
 @pytest.mark.usefixtures("usual_folders")
-def test_a_home_that_cannot_be_written_to(app, tmp_path):
-    (tmp_path / "file").touch()  # Unlike permissions, this stops root too.
-    app.environment["HOME"] = str(tmp_path / "file")
-    evidence, _, *messages = json.loads(app.run(REPORT))
+def test_a_read_only_home(app, tmp_path):
+    app.environment["HOME"] = str(tmp_path)
+    # Unlike permissions, this stops root too.
+    read_only = """
+        def refuse(event, arguments):
+            if event == "os.mkdir":
+                raise OSError(30, "Read-only file system")
+
+        sys.addaudithook(refuse)
+    """
+    evidence, _, *messages = json.loads(app.run(read_only, REPORT))
     assert evidence == "measured"
-    assert any("The store cannot be used (Not a directory)" in message for message in messages)
+    assert any("The store cannot be used (Read-only file system)" in message for message in messages)
 
 
 @pytest.mark.usefixtures("usual_folders")
@@ -53,6 +78,18 @@ def test_a_user_with_no_home_at_all(app):
     assert evidence == "measured"
     assert any("there is no home folder" in message for message in messages)
     assert [path.name for path in app.folder.iterdir()] == ["app.py"]
+
+
+def test_callers_take_turns_even_where_no_byte_can_be_written(app):
+    taking_turns = """
+        import resource
+        from precadvisor.store import Store
+
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+        with Store().measuring_lock(0) as first, Store().measuring_lock(0) as second:
+            print(first, second)
+    """
+    assert app.run(taking_turns) == "True False"
 
 
 def test_a_read_only_store_still_gives_its_measurements(app):
