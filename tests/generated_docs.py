@@ -138,16 +138,12 @@ def config_keys():
 
 
 def routes():
+    spec, *own = web_app().routes
     rows = []
-    for route in web_app().routes:
-        query = (
-            "".join(f"?{field.name}=" for field in route.dependant.query_params)
-            if route.path != "/openapi.json"
-            else ""
-        )
-        meaning = getattr(route, "description", "These routes and their parameters, in OpenAPI.")
-        rows.append((f"`{min(route.methods)} {route.path}{query}`", meaning))
-    return _table(("Route", "Gives"), rows)
+    for route in own:
+        query = "".join(f"?{field.name}={field.name.upper()}" for field in route.dependant.query_params)
+        rows += [(f"`{method} {route.path}{query}`", route.description) for method in sorted(route.methods)]
+    return _table(("Route", "Gives"), [*rows, (f"`GET {spec.path}`", "The routes in OpenAPI.")])
 
 
 def parameters():

@@ -83,7 +83,7 @@ def _add_questions(app: FastAPI, service: Service) -> None:
 
     @app.post("/v1/probe")
     async def probe(request: Request, device: str | None = None) -> Response:
-        """Measures the devices again, or one of them, and gives the profile."""
+        """The profile, measured again: of every device, or of the one named."""
         if (await _body(request)).strip() not in (b"", b"{}"):
             raise BadInput("a probe takes no body; to probe one device, use /v1/probe?device=cuda:0")
         answer = await answers.get(("probe", device), lambda: profile_job(device or None, refresh=True))
