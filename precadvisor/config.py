@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 from precadvisor.errors import BadInput
 from precadvisor.hardware.fingerprint import digest
+from precadvisor.reading import parse_json, read_bytes, read_text
 from precadvisor.resources import user_directory
 from precadvisor.store import store_directory
 from precadvisor.version import __version__
 
 _SYSTEM_FILE = Path("/etc/precadvisor/config.toml")
-_LARGEST_BYTES = 2**20
+LARGEST_BYTES = 2**20
 
 
 class Config(NamedTuple):
@@ -52,24 +53,22 @@ def _find_file() -> Path | None:
 def _read(path: Path) -> Config:
     try:
         with path.open("rb") as file:
-            contents = file.read(_LARGEST_BYTES + 1)
-        if len(contents) > _LARGEST_BYTES:
-            raise BadInput("it is larger than 1 MiB")
-        return Config(path, **_checked(contents))
+            contents = read_bytes(file, LARGEST_BYTES, "a config file")
+        return _checked(path, contents)
     except (OSError, BadInput) as error:
         reason = error.strerror if isinstance(error, OSError) else error
         raise BadInput(f"cannot use the config file {path}: {reason}") from None
 
 
-def _checked(contents: bytes) -> dict[str, Any]:
+def _checked(path: Path, contents: bytes) -> Config:
     """The outcome is remembered, as loading pydantic takes longer than the whole of a stored answer."""
     memo, key = store_directory() / "checked-config.json", digest(__version__, contents.hex())
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        return dict(json.loads(memo.read_bytes())[key])
+    with suppress(OSError, ValueError, LookupError, TypeError), memo.open("rb") as file:
+        return Config(path, **parse_json(read_text(file, LARGEST_BYTES, "a checked config"))[key])
     from precadvisor.config_schema import check_config
 
     settings = check_config(contents)
     with suppress(OSError):
         memo.parent.mkdir(parents=True, exist_ok=True)
         memo.write_text(json.dumps({key: settings}), encoding="utf-8")
-    return settings
+    return Config(path, **settings)

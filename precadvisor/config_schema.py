@@ -1,6 +1,6 @@
 """Checks the config file. Import it late: pydantic is slow to load."""
 
-import codecs
+import re
 import sys
 from collections.abc import Mapping
 from typing import Annotated, Any
@@ -10,12 +10,16 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, Va
 from precadvisor.errors import BadInput
 from precadvisor.libraries import LIBRARIES
 from precadvisor.precisions import parse_precision
+from precadvisor.reading import DEEPEST, check_depth, encoding_of, tidy_text, too_deep
 from precadvisor.units import join_words, quote
 
 if sys.version_info >= (3, 11):
     import tomllib
 else:
     import tomli as tomllib
+
+# tomllib needs time and memory as the square of the parts in a dotted key, so these are found beforehand.
+_DEEP_KEY = re.compile(rf"""(?:\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*){{{DEEPEST}}}""")
 
 
 def parse_library(text: str) -> str:
@@ -35,23 +39,33 @@ class _File(BaseModel):
 
 
 def check_config(contents: bytes) -> dict[str, Any]:
-    # Windows editors add a byte order mark, and PowerShell's > writes UTF-16.
-    wide = contents.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        table = tomllib.loads(contents.decode("utf-16" if wide else "utf-8-sig"))
-        settings = _File.model_validate(table).model_dump()
-    except UnicodeDecodeError:
-        raise BadInput("it is not UTF-8 text") from None
+        settings = _File.model_validate(_parse(contents)).model_dump()
     except ValidationError as error:
         raise BadInput(_problem(error.errors()[0])) from None
-    except (ValueError, RecursionError) as error:
-        raise BadInput(f"it is not valid TOML: {error}") from None
     # TOML gives a key to the table above it, so a ban at the end of the file would silently not hold.
     for workload in settings["workloads"]:
         for key in ("banned_precisions", "banned_libraries"):
             if key in workload:
                 raise BadInput(f"{key} must come before the first [[workloads]]")
     return settings
+
+
+def _parse(contents: bytes) -> dict[str, Any]:
+    try:
+        text = tidy_text(contents.decode(encoding_of(contents)))
+    except UnicodeDecodeError:
+        raise BadInput("it is not UTF-8 text") from None
+    if _DEEP_KEY.search(text):
+        raise too_deep()
+    try:
+        table: dict[str, Any] = tomllib.loads(text)
+    except RecursionError:
+        raise too_deep() from None
+    except ValueError as error:
+        raise BadInput(f"it is not valid TOML: {error}") from None
+    check_depth(table)
+    return table
 
 
 def _problem(error: Mapping[str, Any]) -> str:

@@ -3,8 +3,10 @@
 import math
 import operator
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import fields
+from itertools import islice
 from typing import Any, NamedTuple
 
 from precadvisor.config import load_config
@@ -20,7 +22,7 @@ DEFAULT_TOLERANCE = 1e-2
 DEFAULT_TIMEOUT = 30.0
 LARGEST_SIZE = 2**40
 LARGEST_MEMORY = 2**44  # 17.6 TB in FP32: over fifty times the largest GPU's memory.
-_NUMBER_RANGE = (1e-100, 1e100)
+WIDEST_NUMBER = 1e100
 
 
 class Question(NamedTuple):
@@ -138,13 +140,21 @@ def _shape(value: object, kind: type[Workload]) -> Shape:
     if isinstance(value, str):
         sizes = list(re.split(r"\s*[xX×*,]\s*|\s+", value.strip().strip("()[]").strip().removesuffix(",")))
     else:
-        sizes = list(value) if isinstance(value, Iterable) else [value]
+        sizes = list(islice(_each(value), len(kind.default_shape) + 1))
     example = "x".join(map(str, kind.default_shape))
     if len(sizes) != len(kind.default_shape):
         raise BadInput(
             f"the shape of {kind.name} is {kind.shape_meaning}, such as {example}, not {quote(value)}"
         )
     return tuple(_size(f"each size in a shape such as {example}", size) for size in sizes)
+
+
+def _each(value: Any) -> Iterator[object]:
+    """The items of a collection, or else the one value."""
+    with suppress(TypeError):  # Also from an array of no dimensions.
+        if isinstance(value, Iterable) and not isinstance(value, str | bytes):
+            return iter(value)
+    return iter([value])
 
 
 def _size(what: str, value: Any) -> int:
@@ -158,7 +168,7 @@ def _size(what: str, value: Any) -> int:
 
 
 def _switch(what: str, value: object) -> bool:
-    if value not in (True, False):
+    if getattr(value, "ndim", 0) or value not in (True, False):
         raise BadInput(f"{what} must be True or False, not {quote(value)}")
     return bool(value)
 
@@ -168,7 +178,7 @@ def _positive(what: str, value: Any) -> float:
         number = float(value)
     except (TypeError, ValueError, OverflowError):
         number = math.nan
-    if isinstance(value, bool) or not _NUMBER_RANGE[0] <= number <= _NUMBER_RANGE[1]:
+    if isinstance(value, bool) or not 1 / WIDEST_NUMBER <= number <= WIDEST_NUMBER:
         raise BadInput(f"{what} must be a positive number from 1e-100 to 1e100, not {quote(value)}")
     return number
 
@@ -193,6 +203,5 @@ def _several(values: object, parse: Callable[[object], str]) -> tuple[str, ...]:
     """One value, several, or a comma-separated list; in order and without repeats."""
     if values is None:
         return ()
-    listed = values if isinstance(values, list | tuple | set | frozenset) else [values]
-    parts = [part for value in listed for part in (value.split(",") if isinstance(value, str) else [value])]
+    parts = (part for v in _each(values) for part in (v.split(",") if isinstance(v, str) else [v]))
     return tuple(dict.fromkeys(map(parse, parts)))

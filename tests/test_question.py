@@ -35,6 +35,11 @@ def test_precisions_have_many_names(name):
     assert parse_question("fft2d", precisions=name).precisions == ("fp16",)
 
 
+def test_precisions_may_come_in_any_collection():
+    for given_as in (iter, np.array, dict.fromkeys):
+        assert parse_question("fft2d", precisions=given_as(["half", "fp32"])).precisions == ("fp16", "fp32")
+
+
 def test_limits_may_be_repeated_listed_or_given_by_title():
     question = parse_question("FFT-2D", libraries=["PyTorch,cuFFT", "torch"], language="C++")
     assert (question.workload.name, question.libraries, question.language) == (
@@ -54,6 +59,10 @@ def test_limits_may_be_repeated_listed_or_given_by_title():
         ("fft2d", {"shape": (16.5, 16)}, "not 16.5"),
         ("fft2d", {"shape": "9" * 5000 + "x2"}, "whole number"),
         ("fft2d", {"shape": (10**9, 10**9)}, "too large"),
+        ("fft2d", {"shape": range(1, 10**15)}, "the shape of fft2d is H×W"),
+        ("fft2d", {"shape": np.array(8)}, "the shape of fft2d is H×W"),
+        ("fft2d", {"real": np.ones(2)}, "True or False"),
+        ("fft1d", {"sample": "a\0.npy"}, "expected the path of a file"),
         ("fft2d", {"batch": -1}, "batch must be"),
         ("fft2d", {"batch": True}, "batch must be"),
         ("fft2d", {"kernel": 3}, "fft2d has no parameter 'kernel'; it takes shape, batch and real"),
@@ -155,8 +164,8 @@ def zipped(path):
 @pytest.mark.parametrize(
     ("write", "message"),
     [
-        (lambda path: None, "cannot read 'data.npy': No such file"),
-        (lambda path: path.mkdir(), "not a regular file"),
+        (lambda path: None, "cannot read .*data.npy: No such file"),
+        (lambda path: path.mkdir(), "is a folder"),
         (lambda path: path.touch(), "is empty"),
         (lambda path: np.save(path, np.ones((0, 4))), "is empty"),
         (truncated, "truncated"),

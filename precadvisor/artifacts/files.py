@@ -1,24 +1,17 @@
-"""Opens the user's files, whatever system saved them."""
+"""Opens the user's files for readers that seek in them."""
 
-import codecs
-import io
 import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import BinaryIO, TextIO
+from typing import BinaryIO
 
 from precadvisor.errors import BadInput
-from precadvisor.units import format_bytes, printable, quote
+from precadvisor.reading import encoding_of
+from precadvisor.units import printable, quote
 
 FilePath = str | os.PathLike[str]
 
-# UTF-32 first: its little-endian mark begins with UTF-16's.
-_BYTE_ORDER_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-    ((codecs.BOM_UTF8,), "utf-8-sig"),
-)
 _TEXT_CONTROLS = frozenset("\t\n\r\f\b\x1b\x1e\x1f")  # With colour codes, and TensorRT's own separators.
 
 
@@ -53,32 +46,11 @@ def read_at(stream: BinaryIO, offset: int, count: int) -> bytes:
     return stream.read(count)
 
 
-def check_size(size: int, limit: int, what: str) -> None:
-    if size > limit:
-        raise BadInput(f"{format_bytes(size)} is over the limit of {format_bytes(limit)} for {what}")
-
-
 def text_encoding(head: bytes) -> str | None:
-    """None for a binary file. Windows PowerShell redirects to UTF-16, and cutting a log can lose the mark."""
-    for marks, encoding in _BYTE_ORDER_MARKS:
-        if head.startswith(marks):
-            return encoding
-    for encoding in ("utf-8", "utf-16-le", "utf-16-be"):
-        text = head.decode(encoding, "replace")
-        controls = sum(c < " " and c not in _TEXT_CONTROLS for c in text)
-        if controls <= len(text) / 100 and sum(c.isascii() for c in text) > len(text) / 2:
-            return encoding
-    return None
-
-
-@contextmanager
-def as_text(stream: BinaryIO) -> Iterator[TextIO]:
-    encoding = text_encoding(read_at(stream, 0, 4096))
-    if encoding is None:
-        raise BadInput("it is a binary file, where text was expected")
-    stream.seek(0)
-    text = io.TextIOWrapper(stream, encoding, errors="replace")
-    try:
-        yield text
-    finally:
-        text.detach()
+    """None for a binary file."""
+    encoding = encoding_of(head)
+    text = head.decode(encoding, "replace")
+    controls = sum(c < " " and c not in _TEXT_CONTROLS for c in text)
+    plausible = controls <= len(text) / 100 and sum(c.isascii() for c in text) > len(text) / 2
+    has_mark = encoding in ("utf-8-sig", "utf-16", "utf-32")
+    return encoding if has_mark or plausible else None

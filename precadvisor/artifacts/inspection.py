@@ -93,7 +93,8 @@ def count(number: int, noun: str) -> str:
 
 def clean(name: str) -> str:
     """A name from a file, safe to print and of bounded length."""
-    return printable(name[:1000])
+    name = name[:1000]
+    return name.strip() if name.isprintable() else printable(name)
 
 
 def shorten(name: str, width: int = 60) -> str:

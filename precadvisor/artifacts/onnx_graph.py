@@ -4,6 +4,7 @@ import math
 import struct
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, BinaryIO
 
 from precadvisor.artifacts.files import FilePath, open_file
@@ -50,11 +51,10 @@ class Node:
     outputs: tuple[str, ...]
     attributes: Mapping[str, Any]  # int, float, str, Tensor, Graph or a tuple of one; None where not read.
 
-    @property
-    def subgraphs(self) -> Iterator["Graph"]:
-        for value in self.attributes.values():
-            items = value if isinstance(value, tuple) else (value,)
-            yield from (item for item in items if isinstance(item, Graph))
+    @cached_property  # A function's nodes are asked at every call.
+    def subgraphs(self) -> tuple["Graph", ...]:
+        lists = (value if isinstance(value, tuple) else (value,) for value in self.attributes.values())
+        return tuple(item for items in lists for item in items if isinstance(item, Graph))
 
 
 @dataclass(frozen=True)
@@ -221,7 +221,8 @@ def _tensor(reader: Reader, message: Value) -> Tensor:
     shape = _dims(reader, dims)
     dtype = DTYPES.get(integer(_last(data_type) or 0))
     count, values = math.prod(shape), None
-    if dtype in _STRUCT_CODES and count <= SMALL_TENSOR:
+    stored_bytes = sum(part.size for part in raw + floats + doubles if isinstance(part, Span))
+    if dtype in _STRUCT_CODES and count <= SMALL_TENSOR and stored_bytes <= 8 * SMALL_TENSOR:
         found = [
             v for part in raw + floats + doubles for v in _unpack(_STRUCT_CODES[dtype], reader.raw(part))
         ]

@@ -5,9 +5,11 @@ from typing import BinaryIO, NamedTuple
 
 from precadvisor.artifacts.files import read_at, size_of
 from precadvisor.errors import BadInput
+from precadvisor.reading import check_size
 
 MAX_FIELDS = 3_000_000
-MAX_TEXT_BYTES = 65_536
+MAX_READ_BYTES = 500_000_000
+_LONGEST_VALUE = 65_536  # The rest of a longer one is not read.
 _VARINT, _FIXED64, _SIZED, _FIXED32 = 0, 1, 2, 5
 
 
@@ -25,6 +27,7 @@ class Reader:
     def __init__(self, stream: BinaryIO) -> None:
         self._stream = stream
         self._fields_left = MAX_FIELDS
+        self._bytes_read = 0
         self.whole = Span(0, size_of(stream))
 
     def fields(self, message: Value) -> Iterator[tuple[int, Value]]:
@@ -54,7 +57,10 @@ class Reader:
 
     def raw(self, value: Value) -> bytes:
         start, size = _span(value)
-        return read_at(self._stream, start, min(size, MAX_TEXT_BYTES))
+        size = min(size, _LONGEST_VALUE)
+        self._bytes_read += size
+        check_size(self._bytes_read, MAX_READ_BYTES, "names and attributes")
+        return read_at(self._stream, start, size)
 
     def text(self, value: Value | None) -> str:
         return "" if value is None else self.raw(value).decode(errors="replace")

@@ -6,6 +6,7 @@ from typing import BinaryIO
 from precadvisor.artifacts.files import FilePath, open_file, read_at, text_encoding
 from precadvisor.artifacts.inspection import Inspection
 from precadvisor.errors import BadInput
+from precadvisor.reading import tidy_text
 
 _ACCEPTED = (
     "inspect reads TensorRT layer information, verbose TensorRT build logs, ONNX models, "
@@ -24,7 +25,7 @@ _UNREADABLE = (
 _ENGINE_MAGIC = (b"ftrt", b"ptrt")
 # Writers order fields by number, so a model begins with its IR version and one of the next fields' tags.
 _ONNX_START = re.compile(rb"\x08[\x01-\x7f][\x12\x1a\x22\x28\x32\x3a\x42]")
-_JSON_START = re.compile(r'\ufeff?\s*(\{\s*["}]|\[\s*([{\["\]]|$))')  # A log may begin with a bracket too.
+_JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*([{\["\]]|$))')  # A log may begin with a bracket too.
 
 
 def inspect(file: FilePath, *, times: FilePath | None = None) -> Inspection:
@@ -67,7 +68,7 @@ def _kind(stream: BinaryIO) -> str:
     encoding = text_encoding(head)
     if encoding is None:
         raise BadInput(f"it is an unknown kind of binary file; {_ACCEPTED}")
-    return "json" if _JSON_START.match(head.decode(encoding, "replace")) else "log"
+    return "json" if _JSON_START.match(tidy_text(head.decode(encoding, "replace"))) else "log"
 
 
 def _is_engine(stream: BinaryIO, head: bytes) -> bool:

@@ -11,26 +11,26 @@ from precadvisor.hardware.cpu_report import CpuReport, architecture_name, descri
 _MACHINES = r"x86_64|i[3-6]86|aarch64(_be)?|armv\d\w*|ppc64(le)?|riscv(32|64)|s390x|loongarch64|mips\w*"
 # ARM kernels print this where x86 has the product's name.
 _PLACEHOLDER_NAME = r"(ARMv\d\S*|AArch64|Apple) processor.*|-|unknown|\d+|"
-_MOST_PROCESSORS = 100_000
+MOST_PROCESSORS = 100_000
 
 
 class Fields:
     """The `key: value` lines of a text, in order. Keys are in lower case."""
 
     def __init__(self, text: str) -> None:
-        self.pairs: list[tuple[str, str]] = []
+        entries: list[tuple[str, list[str]]] = []
         in_flags = False
         for line in text.split("\n"):
             key, colon, value = line.partition(":" if ":" in line else " = ")
             if colon:
                 key = " ".join(key.lower().split())
-                self.pairs.append((key, value.strip()))
+                entries.append((key, [value.strip()]))
                 in_flags = key.endswith(("flags", "features"))
             elif in_flags and re.fullmatch(r"[\w. \t]+", line):  # A terminal wrapped the list.
-                key, value = self.pairs.pop()
-                self.pairs.append((key, f"{value} {line}"))
+                entries[-1][1].append(line)
             else:
                 in_flags = False
+        self.pairs = [(key, " ".join(parts)) for key, parts in entries]
 
     def every(self, *keys: str) -> list[str]:
         return [value for key, value in self.pairs if key in keys and value]
@@ -146,7 +146,7 @@ def read_sysctl(fields: Fields) -> CpuReport | None:
     )
 
 
-def _number(text: str, most: int = _MOST_PROCESSORS) -> int | None:
+def _number(text: str, most: int = MOST_PROCESSORS) -> int | None:
     return int(text) if re.fullmatch(r"[0-9]{1,19}", text) and 0 < int(text) <= most else None
 
 
@@ -209,5 +209,8 @@ def _lscpu_clusters(fields: Fields) -> list[tuple[str, int]]:
         elif key in ("core(s) per socket", "core(s) per cluster"):
             count = _number(value) or 0
         elif key in ("socket(s)", "cluster(s)"):
-            count = min(count * (_number(value) or 1), _MOST_PROCESSORS)
-    return [*clusters, (name, count)]
+            count = min(count * (_number(value) or 1), MOST_PROCESSORS)
+    clusters.append((name, count))
+    if sum(count for _, count in clusters) > MOST_PROCESSORS:
+        raise BadInput(f"it lists more cores than the limit of {MOST_PROCESSORS:,}")
+    return clusters

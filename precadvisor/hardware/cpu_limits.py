@@ -1,6 +1,6 @@
 """The processor time and memory that Linux's control groups allow this process."""
 
-import math
+import re
 from collections.abc import Callable, Iterator
 from pathlib import PurePosixPath
 
@@ -13,9 +13,9 @@ def thread_quota(read: ReadFile) -> int | None:
     for folder in _groups(read, "cpu"):
         old_style = f"{read(f'{folder}/cpu.cfs_quota_us')} {read(f'{folder}/cpu.cfs_period_us')}"
         match (read(f"{folder}/cpu.max") or old_style).split():
-            case [quota, period] if quota.isdecimal() and period.isdecimal() and int(period):
-                shares.append(int(quota) / int(period))
-    return max(1, math.floor(min(shares))) if shares else None
+            case [quota, period] if _is_number(quota) and _is_number(period) and int(period):
+                shares.append(int(quota) // int(period))
+    return max(1, min(shares)) if shares else None
 
 
 def memory_limit(read: ReadFile) -> int | None:
@@ -24,7 +24,11 @@ def memory_limit(read: ReadFile) -> int | None:
         for folder in _groups(read, "memory")
         for name in ("memory.max", "memory.limit_in_bytes")
     ]
-    return min((int(limit) for limit in limits if limit.isdecimal()), default=None)
+    return min((int(limit) for limit in limits if _is_number(limit)), default=None)
+
+
+def _is_number(text: str) -> bool:
+    return text.isdecimal() and len(text) <= 20
 
 
 def _groups(read: ReadFile, controller: str) -> Iterator[PurePosixPath]:
@@ -50,4 +54,9 @@ def _mounts(read: ReadFile, controller: str) -> list[tuple[PurePosixPath, PurePo
             case [_, _, _, root, point, *_, "-", "cgroup", _, options] if controller in options.split(","):
                 mounts.append((root, point, controller))
     usual = [("/", "/sys/fs/cgroup", ""), ("/", f"/sys/fs/cgroup/{controller}", controller)]
-    return [(PurePosixPath(root), PurePosixPath(point), key) for root, point, key in mounts or usual]
+    return [(_mount_path(root), _mount_path(point), key) for root, point, key in mounts or usual]
+
+
+def _mount_path(text: str) -> PurePosixPath:
+    """mountinfo writes spaces and backslashes in octal, and /proc/self/cgroup does not."""
+    return PurePosixPath(re.sub(r"\\(040|134)", lambda code: chr(int(code[1], 8)), text))

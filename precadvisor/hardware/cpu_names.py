@@ -6,10 +6,18 @@ from dataclasses import replace
 
 from precadvisor.devices import Cpu, Peak
 from precadvisor.facts.cpus import Chip, Cluster, Core, emulation, known_chips, known_cores
-from precadvisor.hardware.cpu_report import CpuReport, core_by_brand, describe_cpu, flag_family, squeeze
+from precadvisor.hardware.cpu_report import (
+    LONGEST_NAME,
+    CpuReport,
+    core_by_brand,
+    cores_by_name,
+    describe_cpu,
+    distance,
+    flag_family,
+    squeeze,
+)
 
 _MAKERS = r"\b(amazon|amd|arm|aws|broadcom|fujitsu|ibm|intel|nvidia|qualcomm|rockchip|samsung)\b"
-_LONGEST_NAME = 120
 # The feature without which a core's rate in that precision cannot be reached.
 _NEEDED_FEATURE = {"fp16": "fp16_arithmetic", "bf16": "bf16"}
 
@@ -21,13 +29,12 @@ def cpu_names() -> list[str]:
 def find_cpu(text: str) -> Cpu | None:
     """None unless the name is sure. Where only the core is known, the Cpu's name says what was assumed."""
     wanted = squeeze(re.sub(_MAKERS, "", text.lower()))
-    if not wanted or len(text) > _LONGEST_NAME:
+    if not wanted or len(text) > LONGEST_NAME:
         return None
     for chip in known_chips():
         if wanted in map(squeeze, (chip.name, *chip.aliases)):
             return _typical(chip.name, chip.clusters, chip.gb_per_second)
-    named = (core for core in known_cores().values() if wanted in map(squeeze, (core.name, *core.aliases)))
-    core = next(named, None) or core_by_brand(text)
+    core = cores_by_name().get(wanted) or core_by_brand(text)
     # Apple's chips are all listed, so a name that only resembles one is not one.
     if core is None or any(chip.name == core.name for chip in known_chips()):
         return None
@@ -72,7 +79,9 @@ def _cluster_of(core: Core, cpu: Cpu) -> Cluster:
 def _named_clusters(cpu: Cpu) -> list[Cluster]:
     """Detection puts the cores into the name: "(Zen 3)", or "4× Cortex-A55 + 4× Cortex-A76"."""
     cores = known_cores()
-    mixed = [(name.strip(), int(count)) for count, name in re.findall(r"(\d{1,6})× ([^+()]+)", cpu.name)]
+    mixed = [
+        (name.strip(), int(count)) for count, name in re.findall(r"\b([1-9][0-9]{0,5})× ([^+()]+)", cpu.name)
+    ]
     if known := [Cluster(cores[name], count, cores[name].ghz) for name, count in mixed if name in cores]:
         return known
     mentioned = [name for name in cores if re.search(rf"\b{re.escape(name)}\b", cpu.name)]
@@ -84,7 +93,8 @@ def _similar_cluster(cpu: Cpu) -> list[Cluster]:
     kin = [
         core for core in known_cores().values() if core.architecture == flag_family(cpu.architecture or "")
     ]
-    core = min(kin, key=lambda core: len(core.flags ^ set(cpu.flags)), default=None)
+    flags = frozenset(cpu.flags)
+    core = min(kin, key=lambda core: distance(core, flags), default=None)
     return [_cluster_of(core, cpu)] if core and cpu.flags else []
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from functools import cache
 from typing import NamedTuple
 
 from precadvisor.devices import Cpu
@@ -15,6 +16,7 @@ _ARCHITECTURES = {
     "aarch64": r"aarch64(_be)?|arm64",
     "arm": r"arm(v\d.*)?",
 }
+LONGEST_NAME = 120
 _EXYNOS_M3 = "0x53:0x002"
 
 
@@ -46,8 +48,10 @@ def squeeze(name: str) -> str:
 
 def describe_cpu(report: CpuReport) -> Cpu:
     known = known_flags(flag_family(report.architecture))
-    found = {identifier: _recognise(identifier, report) for identifier in set(report.ids)}
-    cores = [found[identifier] for identifier in report.ids] or [_recognise("", report)]
+    product = " ".join(printable((report.name or "")[: 10 * LONGEST_NAME]).split())[:LONGEST_NAME]
+    by_brand = core_by_brand(product)
+    found = {identifier: _recognise(identifier, report.flags) or by_brand for identifier in set(report.ids)}
+    cores = [found[identifier] for identifier in report.ids] or [by_brand]
     flags = _usable_flags(report, cores)
 
     def has(feature: str) -> bool | None:
@@ -57,7 +61,7 @@ def describe_cpu(report: CpuReport) -> Cpu:
         return True if proofs & flags else None if proofs & report.unsure else False
 
     return Cpu(
-        name=_name(report, cores),
+        name=_name(product, cores) or f"{report.architecture} CPU",
         architecture=report.architecture,
         flags=tuple(name for name in known if name in (flags or ())),
         features={feature: has(feature) for feature in FEATURES},
@@ -72,13 +76,23 @@ def core_by_brand(name: str) -> Core | None:
     return next(matching, None)
 
 
-def _recognise(identifier: str, report: CpuReport) -> Core | None:
-    wanted = squeeze(identifier)
-    named = [core for core in known_cores().values() if wanted in map(squeeze, (core.name, *core.aliases))]
-    cores = cores_with_id(identifier) or named
+@cache
+def cores_by_name() -> dict[str, Core]:
+    """Under each of their names, squeezed."""
+    cores = reversed(known_cores().values())  # Of two with one name, the first is meant.
+    return {squeeze(name): core for core in cores for name in (core.name, *core.aliases)}
+
+
+def _recognise(identifier: str, flags: frozenset[str] | None) -> Core | None:
+    listed = flags or frozenset()
     # Generations can share an id, as Skylake-SP and Cascade Lake do. Then the flags decide.
-    nearest = min(cores, key=lambda core: len(core.flags ^ (report.flags or frozenset())), default=None)
-    return nearest or core_by_brand(report.name or "")
+    nearest = min(cores_with_id(identifier), key=lambda core: distance(core, listed), default=None)
+    return nearest or cores_by_name().get(squeeze(identifier))
+
+
+def distance(core: Core, flags: frozenset[str]) -> int:
+    """The flags that only one of them has, counted without a pass over a list of any length."""
+    return len(core.flags) + len(flags) - 2 * len(core.flags & flags)
 
 
 def _usable_flags(report: CpuReport, cores: list[Core | None]) -> frozenset[str] | None:
@@ -93,12 +107,11 @@ def _usable_flags(report: CpuReport, cores: list[Core | None]) -> frozenset[str]
     return flags | {name for name, flag in known_flags(report.architecture).items() if flag.always}
 
 
-def _name(report: CpuReport, cores: list[Core | None]) -> str:
+def _name(product: str, cores: list[Core | None]) -> str:
     """The product and its cores, as in "Raspberry Pi 4 Model B (Cortex-A72)"."""
-    product = " ".join(printable(report.name or "").split())[:120]
     counts = Counter(core.name if core else "unknown core" for core in cores)
     if not any(cores):
-        return product or f"{report.architecture} CPU"
+        return product
     if len(counts) == 1:
         design = next(iter(counts))
     else:

@@ -3,9 +3,12 @@
 import re
 from pathlib import Path
 
+from precadvisor.errors import BadInput
 from precadvisor.facts.jetson_releases import jetpack_of, module_named_in
+from precadvisor.reading import read_text
 from precadvisor.units import printable
 
+LARGEST_BYTES = 2**20
 # The first links to the second, but a container may be given either alone.
 _DEVICE_TREES = ("proc/device-tree", "sys/firmware/devicetree/base")
 _GPU_NODE = re.compile(r"gpu(-gpc-0)?$|g[pvab]1[01]b$")
@@ -13,7 +16,7 @@ _L4T = re.compile(r"R(\d+) \(release\), REVISION: (\d+(?:\.\d+)*)")
 
 
 class Jetson:
-    """Reads the files under `root`. Whatever is missing or unreadable is None."""
+    """Reads the files under `root`. Whatever is missing, unreadable or too large is None."""
 
     def __init__(self, root: Path = Path("/")) -> None:
         self._root = root
@@ -35,7 +38,7 @@ class Jetson:
         if not found:
             return None
         number = int(found[1])
-        definition = rf"^\s*<\s*POWER_MODEL\s+ID={number}\s+NAME=([\w.-]+)"
+        definition = rf"^[ \t]*<\s*POWER_MODEL\s+ID={number}\s+NAME=([\w.-]+)"
         named = re.search(definition, self._text("etc/nvpmodel.conf"), re.MULTILINE)
         return named[1] if named else f"mode {number}"
 
@@ -77,9 +80,9 @@ class Jetson:
 
     def _text(self, path: str | Path) -> str:
         try:
-            # Buffered reads return None where sysfs answers "try again", as a sleeping GPU's sensor does.
-            return ((self._root / path).read_bytes() or b"").decode(errors="replace")
-        except OSError:
+            with (self._root / path).open("rb") as file:
+                return read_text(file, LARGEST_BYTES, "a system file")
+        except (OSError, BadInput):
             return ""
 
 

@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field, StringConstraints, TypeAdapter, Validatio
 
 from precadvisor.devices import Cpu, Device, Gpu, Peak
 from precadvisor.errors import BadInput
+from precadvisor.reading import parse_json, too_deep
 from precadvisor.results import SCHEMA_VERSION, Finding, Profile
 from precadvisor.trials import Trial
 from precadvisor.units import printable, quote
@@ -19,7 +20,6 @@ DEEPEST = 32
 MOST_DEVICES = 256
 MOST_ITEMS = 50_000
 LONGEST_TEXT = 2000
-_TOO_DEEP = f"the profile is nested more than {DEEPEST} deep"
 
 _T = TypeVar("_T")
 # The bounds keep every time and ratio that is worked out from a profile finite.
@@ -68,9 +68,9 @@ class _TrialLimits(BaseModel):
     spread: _Share | None = None
 
 
-class _Library(BaseModel):
+class _Library(BaseModel, extra="allow"):
     version: str
-    kinds: list[str] = []
+    kinds: list[str] = ["cpu", "gpu"]
 
 
 class _SavedProfile(BaseModel):
@@ -87,15 +87,9 @@ _DEVICES: dict[str, TypeAdapter[Any]] = {"cpu": TypeAdapter(Cpu), "gpu": TypeAda
 
 def profile_from_json(text: str, start: int) -> Profile:
     """Reads the object that begins at `start`. What follows it, such as a shell's prompt, is ignored."""
-    try:
-        data, _ = json.JSONDecoder().raw_decode(text, start)
-    except RecursionError:
-        raise BadInput(_TOO_DEEP) from None
-    except json.JSONDecodeError as error:
-        raise BadInput(f"its JSON is broken at line {error.lineno}: {error.msg}") from None
-    except ValueError:
-        raise BadInput("its JSON holds a number with thousands of digits") from None
-    return profile_from_data(data)
+    return profile_from_data(
+        parse_json(text, lambda _: json.JSONDecoder().raw_decode(text, start)[0], DEEPEST)
+    )
 
 
 def profile_from_data(data: object) -> Profile:
@@ -114,7 +108,7 @@ def profile_from_data(data: object) -> Profile:
     return Profile(
         devices=devices,
         versions=saved.versions,
-        libraries=plain.get("libraries", {}),
+        libraries=saved.model_dump(include={"libraries"})["libraries"],
         trials=tuple(_trial(trial, f"trials.{i}.") for i, trial in enumerate(plain.get("trials", ()))),
         findings=tuple(saved.findings),
     )
@@ -133,7 +127,7 @@ def _check_version(version: object) -> None:
 def _cleaned(value: object, depth: int) -> Any:
     """A copy of plain JSON values that are safe to print and to compute with."""
     if depth > DEEPEST:
-        raise BadInput(_TOO_DEEP)
+        raise too_deep(DEEPEST)
     if isinstance(value, Mapping | list | tuple) and len(value) > MOST_ITEMS:
         raise BadInput(f"the profile has a list or object of more than {MOST_ITEMS:,} items")
     if isinstance(value, Mapping):
@@ -143,9 +137,8 @@ def _cleaned(value: object, depth: int) -> Any:
     if isinstance(value, str):
         return printable(value[:LONGEST_TEXT])
     if isinstance(value, float) and math.isfinite(value):
-        return (
-            int(value) if value.is_integer() and abs(value) < 2**53 else value
-        )  # Some tools write 8 as 8.0.
+        # Some tools write 8 as 8.0.
+        return int(value) if value.is_integer() and abs(value) < 2**53 else value
     if value is None or (isinstance(value, int) and abs(value) < 2**63):
         return value
     raise BadInput(f"the profile holds {quote(value)}, which is not a usable JSON value")

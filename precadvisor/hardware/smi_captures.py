@@ -59,7 +59,8 @@ def smi_failure(text: str) -> str | None:
 
 
 def _bytes(text: str) -> int | None:
-    mebibytes = re.fullmatch(r"(\d{1,8})(?:[.,]0+)? ?(?:Mi?B)?", text.replace(",", "").strip())
+    """A spreadsheet saves 15360 as "15,360" or "15360,0"."""
+    mebibytes = re.fullmatch(r"(\d{1,8})(?:[.,]0+)? ?(?:Mi?B)?", re.sub(r",(?=\d{3})", "", text).strip())
     return int(mebibytes[1]) * 2**20 or None if mebibytes else None
 
 
@@ -85,7 +86,7 @@ def _pci_device_id(text: str) -> int | None:
 
 def _xml_fields(text: str) -> list[tuple[str, str]]:
     """Each element as it opens, and again with its text as it closes."""
-    start, end = text.find("<nvidia_smi_log"), text.find("</nvidia_smi_log>")
+    start = text.find("<nvidia_smi_log")
     if start < 0:
         return []
     fields: list[tuple[str, str]] = []
@@ -106,7 +107,7 @@ def _xml_fields(text: str) -> list[tuple[str, str]]:
     parser.StartElementHandler, parser.EndElementHandler = opened, closed
     parser.CharacterDataHandler = lambda data: contents[-1].append(data)
     # Starting at the root leaves out the DOCTYPE, so that no entity can be declared.
-    body = text[start:] if end < 0 else text[start:end] + "</nvidia_smi_log>"
+    body = "".join(text[start:].partition("</nvidia_smi_log>")[:2])
     try:
         parser.Parse(body.encode(errors="replace"), True)
     except expat.ExpatError as error:

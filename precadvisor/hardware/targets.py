@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 from precadvisor.devices import Cpu, Device, Gpu
@@ -17,12 +16,14 @@ from precadvisor.hardware.cpu_names import cpu_names, find_cpu, with_estimated_p
 from precadvisor.hardware.described_gpus import Described, Sighting, describe_capability, describe_gpu
 from precadvisor.hardware.gpu_names import products_within, search_products
 from precadvisor.hardware.name_words import OPTIONAL, read_words, slug, squash
-from precadvisor.hardware.saved_text import check_size, read_text, tidy_text
 from precadvisor.hardware.smi_captures import LONGEST_NAME, parse_smi_capture, smi_failure
+from precadvisor.reading import check_size, read_text, tidy_text
 from precadvisor.results import Finding, Profile
 from precadvisor.units import join_words, printable, quote
 
+LARGEST_BYTES = 16 * 2**20
 MOST_LINES = 200_000
+_LIMITED = "a profile or capture"
 _LIKE_A_PATH = re.compile(r"(?i)^[~.]|[/\\](?!pcie|sse2)|\.(json|txt|csv|xml|log|out)$")
 _JSON_START = re.compile(r'^[ \t]*(\{)\s*["}]|\A\s*(\[)\s*[\[{"]', re.MULTILINE)
 _OTHER_MAKERS = re.compile(r"(?i)radeon|instinct|\b(rx|mi) ?\d{2,4}|\barc\b|\biris\b|\bmali\b|adreno|\btpu")
@@ -42,9 +43,14 @@ def resolve_target(text: str) -> Target:
     path = os.path.expanduser(text) if "\0" not in text else ""
     if os.path.exists(path) and not os.path.isdir(path):
         try:
-            return _from_contents(read_text(Path(path)))
-        except BadInput as error:
-            raise BadInput(f"cannot use {_shown(text)} as a device: {error}") from None
+            with open(path, "rb") as file:  # It may be a pipe, as from `<(nvidia-smi -q)`.
+                contents = read_text(file, LARGEST_BYTES, _LIMITED)
+            if "\0" in contents:
+                raise BadInput("it is a binary file, not text")
+            return _from_contents(contents)
+        except (OSError, BadInput) as error:
+            reason = f"it cannot be read: {error.strerror}" if isinstance(error, OSError) else error
+            raise BadInput(f"cannot use {_shown(text)} as a device: {reason}") from None
     if not _is_pasted(text) and _LIKE_A_PATH.search(text.strip()):
         problem = "is a folder" if os.path.isdir(path) else "does not exist"
         raise BadInput(f"{_shown(text)} {problem}; a device file is {_FORMATS}")
@@ -55,8 +61,8 @@ def resolve_name(text: str) -> Target:
     """For a product's name, a compute capability or a pasted capture. It never touches a path."""
     if _is_pasted(text):
         try:
-            check_size(len(text))
-            return _from_contents(text)
+            check_size(len(text), LARGEST_BYTES, _LIMITED)
+            return _from_contents(tidy_text(text))
         except BadInput as error:
             raise BadInput(f"cannot use the pasted text as a device: {error}") from None
     name = " ".join(printable(tidy_text(text[: 2 * LONGEST_NAME])).strip("\"'").split())
@@ -141,8 +147,7 @@ def _unknown(name: str) -> str:
     )
 
 
-def _from_contents(contents: str) -> Target:
-    text = tidy_text(contents)
+def _from_contents(text: str) -> Target:
     if not text.strip():
         raise BadInput("it is empty")
     if start := _JSON_START.search(text):

@@ -1,10 +1,12 @@
 """The caller's end of a daemon. It uses no proxy and follows no redirect, so the token goes only there."""
 
 import json
-import math
 import os
+import socket
+import sys
+import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Any
 from urllib.parse import urlencode, urlsplit
@@ -12,13 +14,14 @@ from urllib.parse import urlencode, urlsplit
 from precadvisor.devices import Device
 from precadvisor.errors import BadInput
 from precadvisor.question import Question
+from precadvisor.reading import parse_json, read_text
 from precadvisor.remote import LONGEST_TIMEOUT, DaemonUnavailable, can_travel, is_url, wire
 from precadvisor.results import SCHEMA_VERSION, Advice, Finding, Profile
 from precadvisor.units import describe_exception, printable, quote
 
 _PROMPT_SECONDS = 3.0  # To connect, or to give the status.
 _GRACE_SECONDS = 10.0
-_LARGEST_REPLY = 2**25
+LARGEST_REPLY = 32 * 2**20
 
 
 class Daemon:
@@ -63,7 +66,9 @@ class Daemon:
         from precadvisor.hardware.targets import parse_profile
 
         with self._reading():
-            return parse_profile(self._request(method, path, LONGEST_TIMEOUT))
+            plain = self._request(method, path, LONGEST_TIMEOUT)
+        with self._blamed():
+            return parse_profile(plain)
 
     def _read_status(self) -> None:
         with self._reading():
@@ -80,9 +85,19 @@ class Daemon:
         except wire.DAMAGE:
             raise DaemonUnavailable(f"{self.url} does not answer as a precadvisor daemon does") from None
 
+    @contextmanager
+    def _blamed(self) -> Iterator[None]:
+        """What would be bad input in a user's file is, in a reply, the daemon's fault."""
+        try:
+            yield
+        except BadInput as error:
+            message = f"{self.url} does not answer as a precadvisor daemon does: {error}"
+            raise DaemonUnavailable(message) from None
+
     def _request(self, method: str, path: str, seconds: float, body: object = None) -> Any:
         status, reply = self._exchange(method, path, seconds, body)
-        plain = json.loads(reply, parse_constant=_finite, parse_float=_finite)
+        with self._blamed():
+            plain = _harmless(parse_json(reply))
         if status != 200:
             detail = printable(plain["detail"][:1000])
             if status == 400:
@@ -92,7 +107,7 @@ class Daemon:
             raise DaemonUnavailable(f"{self.url} runs a newer precadvisor; upgrade this one")
         return plain
 
-    def _exchange(self, method: str, path: str, seconds: float, body: object) -> tuple[int, bytes]:
+    def _exchange(self, method: str, path: str, seconds: float, body: object) -> tuple[int, str]:
         headers = {"Content-Type": "application/json"}
         if token := os.environ.get("PRECADVISOR_TOKEN", "").strip():
             if not (token.isascii() and token.isprintable()):
@@ -104,15 +119,44 @@ class Daemon:
                 connection.connect()
                 connection.sock.settimeout(seconds)
                 sent = None if body is None else json.dumps(body)
-                connection.request(method, self._place.path + path, sent, headers)
-                response = connection.getresponse()
-                return response.status, response.read(_LARGEST_REPLY)
+                with _deadline(connection.sock, seconds):
+                    connection.request(method, self._place.path + path, sent, headers)
+                    with connection.getresponse() as response, self._blamed():
+                        return response.status, read_text(response, LARGEST_REPLY, "a reply")
         except (OSError, HTTPException) as error:
             reason = getattr(error, "strerror", None) or describe_exception(error)
             raise DaemonUnavailable(f"{self.url} cannot be reached ({reason})") from None
 
 
-def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise ValueError(text)
-    return number
+@contextmanager
+def _deadline(channel: socket.socket, seconds: float) -> Iterator[None]:
+    """A socket's timeout starts afresh with each byte, so it never ends a reply that trickles."""
+    expired = threading.Event()
+
+    def hang_up() -> None:
+        expired.set()
+        with suppress(OSError):
+            channel.shutdown(socket.SHUT_RDWR)
+
+    timer = threading.Timer(seconds, hang_up)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
+        if expired.is_set():
+            raise TimeoutError("timed out")
+
+
+def _harmless(value: Any) -> Any:
+    """A copy that is safe to compute with and to print. Line ends stay, for the snippet."""
+    if isinstance(value, dict):
+        return {_harmless(key): _harmless(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_harmless, value))
+    if isinstance(value, str) and not value.isprintable():
+        return "".join(c if c.isprintable() or c == "\n" else " " for c in value)
+    if isinstance(value, int | float) and not abs(value) <= sys.float_info.max:
+        raise BadInput(f"it holds the number {quote(value)}")
+    return value

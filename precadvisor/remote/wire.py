@@ -11,7 +11,7 @@ from precadvisor.results import Advice, Candidate, Finding
 from precadvisor.store.forms import field_types, fits
 from precadvisor.workloads.network import Network
 
-DAMAGE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)  # What a bad reply raises.
+DAMAGE = (ValueError, LookupError, TypeError, AttributeError)  # What a bad reply raises.
 
 
 def question_to_dict(question: Question) -> dict[str, Any]:
@@ -52,21 +52,29 @@ def read_findings(listed: list[Any]) -> tuple[Finding, ...]:
 def read_advice(plain: Mapping[str, Any], devices: Mapping[str, Device]) -> Advice:
     """The JSON only names the device, so the rest of it comes from `devices`."""
     named = Device(**_typed(Device, plain["device"]))
+    if not isinstance(plain["workload"].get("batch", 1), int):
+        raise TypeError("not a batch")
     simple = ("headline", "workload", "tolerance", "complete", "snippet", "casts")
     return Advice(
         **_typed(Advice, {name: plain[name] for name in simple}),
         device=devices.get(named.id, named),
-        best=plain["best"] and _candidate(plain["best"]),
-        baseline=plain["baseline"] and _candidate(plain["baseline"]),
-        best_by_library={name: best and _candidate(best) for name, best in plain["best_by_library"].items()},
+        best=_optional(plain["best"]),
+        baseline=_optional(plain["baseline"]),
+        best_by_library={name: _optional(best) for name, best in plain["best_by_library"].items()},
         candidates=tuple(map(_candidate, plain["candidates"])),
         findings=read_findings(plain["findings"]),
     )
 
 
+def _optional(plain: Mapping[str, Any] | None) -> Candidate | None:
+    return None if plain is None else _candidate(plain)
+
+
 def _candidate(plain: Mapping[str, Any]) -> Candidate:
     known = _typed(Candidate, plain)
-    if known.get("speedup_range"):
+    if known.get("speedup") is not None and known["speedup"] <= 0:
+        raise ValueError("not a speedup")
+    if known.get("speedup_range") is not None:
         low, high = map(float, known["speedup_range"])
         known["speedup_range"] = low, high
     known["findings"] = read_findings(plain["findings"])

@@ -7,13 +7,15 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from precadvisor.errors import BadInput
+from precadvisor.reading import check_size
 from precadvisor.units import printable, quote
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _CHUNK_VALUES = 1 << 22
-_WIDEST_MAGNITUDE = 1e60  # Errors are sums of squares of products, which must stay within FP64.
+LONGEST_HEADER = 10_000  # NumPy's own limit, which it applies only after reading up to 4 GB.
+WIDEST_MAGNITUDE = 1e60  # Errors are sums of squares of products, which must stay within FP64.
 _NPY_MAGIC = b"\x93NUMPY"
 _OTHER_FILES = {
     b"PK": "is a zip archive (.npz, or a torch file); save one array with numpy.save",
@@ -65,7 +67,7 @@ def _read_operand(given: object, name: str | None, takes_zeros: bool) -> Operand
     max_abs, digest = _scan(values, label, name)
     if max_abs == 0 and not takes_zeros:
         raise BadInput(f"{label} is all zeros, so no relative error can be measured on it")
-    if max_abs and not 1 / _WIDEST_MAGNITUDE <= max_abs <= _WIDEST_MAGNITUDE:
+    if max_abs and not 1 / WIDEST_MAGNITUDE <= max_abs <= WIDEST_MAGNITUDE:
         raise BadInput(
             f"{label} reaches {max_abs:.0e}; its largest value must be from 1e-60 to 1e60, so scale it"
         )
@@ -92,26 +94,29 @@ def _as_array(given: Any) -> NDArray[Any]:
 def _map_file(path: str) -> NDArray[Any]:
     import numpy as np
 
-    label = quote(os.path.basename(path))
-    try:
-        if os.path.exists(path) and not os.path.isfile(path):
-            raise BadInput(f"{label} is not a regular file; give a .npy file")
-        with open(path, "rb") as file:
-            start = file.read(len(_NPY_MAGIC))
-    except OSError as error:
-        raise BadInput(f"cannot read {label}: {error.strerror}") from None
-    if not start:
-        raise BadInput(f"{label} is empty")
-    if start != _NPY_MAGIC:
-        known = (problem for magic, problem in _OTHER_FILES.items() if start.startswith(magic))
-        raise BadInput(f"{label} {next(known, 'is not a .npy file; save the array with numpy.save')}")
-    try:
-        values: NDArray[Any] = np.load(path, mmap_mode="r", allow_pickle=False)
-    except Exception as error:  # A damaged header fails in many ways, from EOFError to TokenError.
-        if "Python objects" in str(error):
-            raise BadInput(f"{label} holds pickled objects, which are never loaded; save numbers") from None
-        raise BadInput(f"{label} is truncated or damaged: {printable(str(error))[:120]}") from None
+    from precadvisor.artifacts.files import open_file
+
+    with open_file(path) as stream:
+        _check_start(stream.read(12))
+        try:
+            with np.errstate(all="ignore"):  # The product of a damaged shape may overflow.
+                values: NDArray[Any] = np.load(path, mmap_mode="r", allow_pickle=False)
+        except OSError as error:
+            raise BadInput(f"it cannot be mapped into memory ({error.strerror}); give a part of it") from None
+        except Exception as error:  # A damaged header fails in many ways, from EOFError to TokenError.
+            if "Python objects" in str(error):
+                raise BadInput("it holds pickled objects, which are never loaded; save numbers") from None
+            raise BadInput(f"it is truncated or damaged: {printable(str(error))[:120]}") from None
     return values
+
+
+def _check_start(start: bytes) -> None:
+    """After the magic come two bytes of version, and the header's length."""
+    if not start.startswith(_NPY_MAGIC):
+        known = (problem for magic, problem in _OTHER_FILES.items() if start.startswith(magic))
+        raise BadInput(f"it {next(known, 'is not a .npy file; save the array with numpy.save')}")
+    length = start[8:10] if start[6:7] == b"\x01" else start[8:12]
+    check_size(int.from_bytes(length, "little"), LONGEST_HEADER, "the header of a .npy file")
 
 
 def _scan(values: NDArray[Any], label: str, name: str | None) -> tuple[float, str]:

@@ -53,7 +53,7 @@ def test_a_long_table_keeps_the_slowest_layers(tmp_path):
     ).stdout
     assert "layer299." in output
     assert "layer99." not in output
-    assert "the other 100" in output
+    assert " 100" in output.splitlines()[-1]
 
 
 def test_the_command_line_loads_no_decoder():

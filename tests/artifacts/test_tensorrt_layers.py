@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from precadvisor import reading
 from precadvisor.artifacts import inspect
 from precadvisor.artifacts.tensorrt import json_text, layers
 from precadvisor.errors import BadInput
@@ -167,7 +168,7 @@ def test_bad_profiles(tmp_path, text, cause):
         ('{"hidden_size": 768}', "no list of Layers"),
         ('[{"count": 1}, {"name": "a", "averageMs": 1}]', "give it as --times"),
         ('{"Layers": [\n{"Name": "a', "cut short, at line 2"),
-        ("[" * 200_000, "nested too deeply"),
+        ("[" * 200_000, "nested more than 100 deep"),
     ],
     ids=lambda value: value[:20],
 )
@@ -178,7 +179,7 @@ def test_bad_layer_information(tmp_path, text, cause):
 
 
 @pytest.mark.parametrize(
-    ("module", "limit"), [(json_text, "MAX_BYTES"), (json_text, "MAX_VALUES"), (layers, "MAX_LAYERS")]
+    ("module", "limit"), [(json_text, "MAX_BYTES"), (reading, "MOST_VALUES"), (layers, "MAX_LAYERS")]
 )
 def test_limits(tmp_path, monkeypatch, module, limit):
     monkeypatch.setattr(module, limit, 4)

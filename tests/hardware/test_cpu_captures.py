@@ -10,6 +10,7 @@ from precadvisor.errors import BadInput
 from precadvisor.hardware.cpu_captures import parse_cpu_capture
 from precadvisor.hardware.cpu_names import with_estimated_peaks
 from precadvisor.hardware.cpu_report import FEATURES
+from tests.artifacts.support import seeded
 from tests.hardware.cpu_samples import AVX2, AVX512, arm_cpuinfo, present, x86_cpuinfo
 
 REAL = Path(__file__).parents[3] / "shared" / "captures" / "cpuinfo"
@@ -153,6 +154,7 @@ DAMAGED_LINES = st.builds(
 )
 
 
+@seeded
 @given(st.lists(st.sampled_from(LINES) | DAMAGED_LINES, max_size=25))
 def test_damaged_captures_give_a_cpu_or_a_clear_error(lines):
     with suppress(BadInput):

@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 
 from precadvisor.devices import Cpu, Gpu, Peak
 from precadvisor.errors import BadInput
+from precadvisor.facts.gpus import products
+from precadvisor.hardware.cpu_names import cpu_names
 from precadvisor.hardware.targets import parse_profile, resolve_name, resolve_target
 from precadvisor.results import Finding, Profile
 from precadvisor.trials import Trial
@@ -60,6 +62,13 @@ def paths_in(value, path=()):
 
 def test_a_round_trip():
     assert parse_profile(json.loads(json.dumps(PROFILE.to_dict()))) == PROFILE
+
+
+@settings(derandomize=True, deadline=None, max_examples=40)
+@given(st.sampled_from([*products(), *sorted(set(cpu_names()) - {"K10"})]))
+def test_the_profile_of_any_known_device_survives_a_round_trip(name):
+    profile = resolve_name(name).profile
+    assert resolve_name(json.dumps(profile.to_dict(), allow_nan=False)).profile == profile
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
@@ -127,7 +136,7 @@ def test_a_faulty_field_is_named(path, value, message):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{\n"schema_version": 1,\n"devices": [', "JSON is broken at line 3"),
+        ('{\n"schema_version": 1,\n"devices": [', "cut short, at line 3"),
         ('{"schema_version": 1, "best": null}', "it has no devices"),
         ('[\n{"name": "T4"}]', "a JSON object with a schema_version"),
         ('{"a":' * 100_000, "nested more than 32"),

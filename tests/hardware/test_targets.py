@@ -6,8 +6,7 @@ import pytest
 from precadvisor.errors import BadInput
 from precadvisor.facts.gpus import products
 from precadvisor.hardware.cpu_names import cpu_names
-from precadvisor.hardware.saved_text import LARGEST_BYTES
-from precadvisor.hardware.targets import resolve_name, resolve_target
+from precadvisor.hardware.targets import LARGEST_BYTES, resolve_name, resolve_target
 from tests.hardware.smi_samples import LIST
 
 CPUINFO = """\
@@ -76,7 +75,7 @@ def test_only_a_profile_counts_as_saved():
     [
         (b"", "it is empty"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "binary file"),
-        (b" " * (LARGEST_BYTES + 1), "larger than 16 MiB"),
+        (b" " * (LARGEST_BYTES + 1), "over the limit of 16 MiB"),
     ],
     ids=["empty", "binary", "huge"],
 )

@@ -8,8 +8,9 @@ from typing import Any, BinaryIO, NamedTuple
 from elftools.elf.constants import SH_FLAGS
 from elftools.elf.elffile import ELFFile
 
-from precadvisor.artifacts.files import check_size, read_at, size_of
+from precadvisor.artifacts.files import read_at, size_of
 from precadvisor.errors import BadInput
+from precadvisor.reading import check_size
 from precadvisor.units import describe_exception, printable
 
 MAX_CODE_BYTES = 500_000_000
@@ -110,12 +111,22 @@ def _headers(stream: BinaryIO) -> tuple[str, bool, list[dict[str, Any]]]:
             raise BadInput(f"it is {elf.elfclass}-bit ELF for {name}; only x86-64 and aarch64 code is read")
         if elf.num_sections() > MAX_SECTIONS:
             raise BadInput(f"it has more sections than the limit of {MAX_SECTIONS:,}")
-        headers = [{**section.header, "name": section.name[:100]} for section in elf.iter_sections()]
-        return machine, elf["e_type"] == "ET_REL", headers
+        return machine, elf["e_type"] == "ET_REL", _section_headers(elf, stream)
     except BadInput:
         raise
     except Exception as error:  # On a damaged file pyelftools raises many types beside its own.
         raise BadInput(f"this ELF file is cut short or damaged ({describe_exception(error)})") from None
+
+
+def _section_headers(elf: ELFFile, stream: BinaryIO) -> list[dict[str, Any]]:
+    """pyelftools' own sections would parse whole hash tables, and follow each name however long it is."""
+    layout = elf.structs.Elf_Shdr
+    places = (elf["e_shoff"] + index * elf["e_shentsize"] for index in range(elf.num_sections()))
+    headers = [dict(layout.parse(read_at(stream, place, layout.sizeof()))) for place in places]
+    for header in headers:
+        name = read_at(stream, headers[elf.get_shstrndx()]["sh_offset"] + header["sh_name"], 100)
+        header["name"] = name.partition(b"\0")[0].decode(errors="replace")
+    return headers
 
 
 def _is_code(header: dict[str, Any]) -> bool:

@@ -4,13 +4,13 @@ from typing import Any, BinaryIO
 
 from precadvisor.artifacts.tensorrt.commands import FOR_LAYER_INFO
 from precadvisor.artifacts.tensorrt.engine import Engine
-from precadvisor.artifacts.tensorrt.json_text import fields, parse, read_text
+from precadvisor.artifacts.tensorrt.json_text import fields, json_text, parse
 from precadvisor.artifacts.tensorrt.layers import Operand, RawLayer, check_layer_count, operand, type_in
 from precadvisor.errors import BadInput
 
 
 def read_layer_info(stream: BinaryIO) -> Engine:
-    root = parse(read_text(stream))
+    root = parse(json_text(stream))
     entries = root if isinstance(root, list) else fields(root).get("layers")
     if "layertype" in fields(root):  # The inspector was asked for one layer.
         entries = [root]

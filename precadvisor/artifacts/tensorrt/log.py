@@ -1,15 +1,17 @@
 """Reads verbose build logs: the only route on TensorRT 7 and 8.0."""
 
+import io
 import re
 from collections.abc import Iterator
-from typing import BinaryIO, TextIO
+from typing import BinaryIO
 
-from precadvisor.artifacts.files import as_text, check_size, read_at, size_of
+from precadvisor.artifacts.files import read_at, size_of
 from precadvisor.artifacts.inspection import count
 from precadvisor.artifacts.tensorrt.commands import FOR_LAYER_INFO, FOR_LOG
 from precadvisor.artifacts.tensorrt.engine import Engine
 from precadvisor.artifacts.tensorrt.layers import Operand, RawLayer, check_layer_count, operand, type_in
 from precadvisor.errors import BadInput
+from precadvisor.reading import check_size, encoding_of, tidy_text
 from precadvisor.results import Finding
 
 MAX_BYTES = 2_000_000_000
@@ -18,7 +20,6 @@ MAX_KERNELS = 1_000_000
 _MAX_WRAPS = 40
 _SMALLEST_UNIQUE_TACTIC = 0x10000  # Smaller ids are numbered afresh for each type of layer.
 
-_COLOUR = re.compile(r"\x1b\[[0-9;]{0,20}m")
 _ID = r"(0x[0-9a-fA-F]{1,16}|-?[0-9]{1,20})"
 _LAYER = re.compile(r"\bLayer\((\w{1,100})\): ?")
 _TACTIC = re.compile(rf", ?Tactic: ?{_ID}?")
@@ -37,11 +38,13 @@ _DETAILED_KERNEL = re.compile(r"TacticName: ([^\s,]{1,1000})")
 
 def read_log(stream: BinaryIO) -> Engine:
     check_size(size_of(stream), MAX_BYTES, "a log")
-    log = _Log()
-    with as_text(stream) as text:
+    head, log = read_at(stream, 0, 4096), _Log()
+    encoding = encoding_of(head)
+    stream.seek(0)
+    with io.TextIOWrapper(stream, encoding, errors="replace") as text:
         for line in _unwrapped(_lines(text)):
             log.read(line)
-    if not log.layers and b'"Layers"' in read_at(stream, 0, 4096):
+    if not log.layers and '"Layers"' in head.decode(encoding, "replace"):
         raise BadInput("it has other text in front of its JSON; keep only the part from the opening brace")
     if not log.layers:
         raise BadInput(
@@ -51,11 +54,12 @@ def read_log(stream: BinaryIO) -> Engine:
     return Engine("tensorrt-log", log.layers, tuple(log.findings()), log.allowed)
 
 
-def _lines(text: TextIO) -> Iterator[str]:
+def _lines(text: io.TextIOBase) -> Iterator[str]:
     while line := text.readline(MAX_LINE + 1):
         if len(line) > MAX_LINE:
             raise BadInput(f"it has a line longer than the limit of {MAX_LINE:,} characters")
-        yield _COLOUR.sub("", line.rstrip("\n")).replace("\xa0", " ")  # As copied from a web page.
+        if line != "\n":  # Line ends that were converted twice would part a kernel's name from its id.
+            yield tidy_text(line.rstrip("\n"))
 
 
 def _unwrapped(lines: Iterator[str]) -> Iterator[str]:

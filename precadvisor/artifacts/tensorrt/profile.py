@@ -6,12 +6,13 @@ from typing import Any
 
 from precadvisor.artifacts.files import FilePath, open_file
 from precadvisor.artifacts.tensorrt.commands import FOR_PROFILE
-from precadvisor.artifacts.tensorrt.json_text import fields, parse, read_text
+from precadvisor.artifacts.tensorrt.json_text import fields, json_text, parse
 from precadvisor.artifacts.tensorrt.layers import check_layer_count
 from precadvisor.errors import BadInput
 from precadvisor.units import quote
 
 _LONGEST_MS = 1e12
+_TIMED_LINE = re.compile(r'^.*"timeMs".*', re.MULTILINE)
 _NAME_START = re.compile(r'"name"\s*:\s*"')
 _NAME_END = re.compile(r'"\s*,\s*"timeMs"')
 
@@ -19,7 +20,7 @@ _NAME_END = re.compile(r'"\s*,\s*"timeMs"')
 def read_profile(path: FilePath) -> dict[str, float]:
     """Seconds per run, by layer name."""
     with open_file(path) as stream:
-        root = _parse_profile(read_text(stream))
+        root = _parse_profile(json_text(stream))
         entries = root if isinstance(root, list) else []
         check_layer_count(len(entries))
         rows = [fields(entry) for entry in entries]
@@ -39,7 +40,7 @@ def _parse_profile(text: str) -> Any:
         return parse(text)
     except BadInput:
         # trtexec does not escape names, so a quote or a backslash in one breaks its JSON.
-        return parse("\n".join(map(_escape_name, text.split("\n"))))
+        return parse(_TIMED_LINE.sub(lambda line: _escape_name(line[0]), text))
 
 
 def _escape_name(line: str) -> str:

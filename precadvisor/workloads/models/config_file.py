@@ -3,11 +3,11 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import Any
 
-from precadvisor.artifacts.files import as_text, check_size, open_file, size_of
+from precadvisor.artifacts.files import open_file
 from precadvisor.errors import BadInput
 from precadvisor.facts.models import Stage, config_terms
+from precadvisor.reading import parse_json, read_text
 from precadvisor.units import printable, quote
 from precadvisor.workloads.models.base import DEFAULT_IMAGE, Input, Model, Use, total_weights, with_recipe
 from precadvisor.workloads.models.convolutional import convolutional_layers
@@ -20,31 +20,19 @@ from precadvisor.workloads.models.transformer import (
     whole_number,
 )
 
-_LARGEST_FILE = 20_000_000  # Label tables make up the large ones.
-_MOST_BLOCKS = 2000
+LARGEST_BYTES = 20_000_000  # Label tables make up the large ones.
+MOST_BLOCKS = 2000
 
 
 def config_model(path: Path, use: Use) -> Model:
     with open_file(path) as stream:
-        check_size(size_of(stream), _LARGEST_FILE, "a config.json")
-        with as_text(stream) as text:
-            config = _parse(text.read())
+        config = parse_json(read_text(stream, LARGEST_BYTES, "a config.json"))
+        if not isinstance(config, dict):
+            raise BadInput("a config.json holds one JSON object, with keys such as hidden_size")
         name = printable(str(config.get("model_type") or config.get("architecture") or path.stem))[:60]
         model = _model(name, config, use)
     digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:24]
     return model._replace(origin="config", digest=digest, trained_in=trained_in(config) or model.trained_in)
-
-
-def _parse(text: str) -> dict[str, Any]:
-    try:
-        config = json.loads(text)
-    except json.JSONDecodeError as error:
-        raise BadInput(f"it is not valid JSON: {error.msg} at line {error.lineno}") from None
-    except (RecursionError, ValueError):
-        raise BadInput("it is nested too deeply, or holds a number too long to read") from None
-    if not isinstance(config, dict):
-        raise BadInput("a config.json holds one JSON object, with keys such as hidden_size")
-    return config
 
 
 def _model(name: str, config: Config, use: Use) -> Model:
@@ -72,9 +60,9 @@ def _numbers(config: Config, key: str) -> list[int]:
 def _staged_cnn(name: str, block: str, config: Config, use: Use) -> Model:
     """ResNet and ConvNeXt: a stem that quarters the image, then stages that each halve it."""
     widths, depths = _numbers(config, "hidden_sizes"), _numbers(config, "depths")
-    if not widths or len(widths) != len(depths) or sum(depths) > _MOST_BLOCKS:
+    if not widths or len(widths) != len(depths) or sum(depths) > MOST_BLOCKS:
         raise BadInput(
-            f"hidden_sizes and depths must be equally long, with up to {_MOST_BLOCKS} blocks in all"
+            f"hidden_sizes and depths must be equally long, with up to {MOST_BLOCKS} blocks in all"
         )
     shape, channels = use.shape_or(DEFAULT_IMAGE), whole_number(config.get("num_channels", 3), "num_channels")
     if len(shape) != 2:

@@ -24,6 +24,7 @@ from precadvisor.workloads.models.base import (
     shape_of,
 )
 
+MOST_ELEMENTS = 2**100  # Far beyond any workload. It keeps the sums and products of sizes finite.
 _STORED = {"float16": "fp16", "bfloat16": "bf16", "int8": "int8", "uint8": "int8"}
 _NO_DATA = ("Shape", "Size", "ConstantOfShape", "Range")
 _FREE = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Dropout")
@@ -48,6 +49,9 @@ def onnx_model(path: Path, use: Use) -> Model:
     if not fed:
         raise BadInput(f"{name} has no input")
     inputs = _inputs(fed, use, name)
+    for tensor in (*graph.inputs, *graph.initializers.values()):
+        _check_elements(math.prod(filter(None, _sizes(tensor))))
+    cached = [tensor for tensor in graph.inputs if use.decoding and "past" in tensor.name]
     shape = use.shape or (DEFAULT_CONTEXT,) if use.decoding else shape_of((1, *inputs[0].shape))
     if use.shape and len(use.shape) == len(shape):
         use.agreed_shape(shape, "the sample" if use.sample else name)
@@ -62,7 +66,7 @@ def onnx_model(path: Path, use: Use) -> Model:
         shape=shape,
         layers=tuple(_layers(graph, inputs)),
         parameters=sizes.total(),
-        cache_values=sum(math.prod(_sizes(tensor)) for tensor in graph.inputs if tensor not in fed),
+        cache_values=sum(math.prod(_sizes(tensor)) for tensor in cached),
         vocabulary=max((_sizes(table)[0] for table in tables if table and _sizes(table)), default=0),
         inputs=inputs,
         fixed_batch=batch if isinstance(batch, int) and batch > 0 else None,
@@ -77,6 +81,11 @@ def _sizes(tensor: Tensor) -> Shape:
     return tuple(size for size in tensor.shape or () if isinstance(size, int))
 
 
+def _check_elements(count: float) -> None:
+    if count > MOST_ELEMENTS:
+        raise BadInput("a tensor of the ONNX model is over the limit of 2^100 elements")
+
+
 def _digest(path: Path) -> str:
     """Of sizes and times, with any external weights beside the file: reading gigabytes would be slow."""
     files = sorted(path.parent.glob(f"{glob.escape(path.name)}*"))
@@ -88,7 +97,8 @@ def _inputs(tensors: list[Tensor], use: Use, name: str) -> tuple[Input, ...]:
     names = [tensor.name for tensor in tensors]
     given = {operand.name or known: operand.shape for operand, known in zip(use.sample, names, strict=False)}
     if len(use.sample) > len(names) or given.keys() - set(names):
-        raise BadInput(f"the sample does not suit {name}, whose inputs are {join_words(map(quote, names))}")
+        listed = [*map(quote, names[:10]), *["others"] * (len(names) > 10)]
+        raise BadInput(f"the sample does not suit {name}, whose inputs are {join_words(listed)}")
     usual = use.shape_or(DEFAULT_IMAGE if use.convolutional else (DEFAULT_TOKENS,))
     inputs = []
     for tensor in tensors:
@@ -119,6 +129,7 @@ def _layers(graph: Graph, inputs: tuple[Input, ...]) -> Iterator[Layer]:
     weights = {name: _sizes(tensor) for name, tensor in graph.initializers.items()}
     flows = {}
     for given in inputs:
+        _check_elements(math.prod(filter(None, given.shape)))
         positions = max(1, math.prod(shape_of((1, *given.shape))))
         flows[given.name] = _Flow(positions, max(1, math.prod(given.shape) / positions))
     for node in graph.nodes:
@@ -128,6 +139,7 @@ def _layers(graph: Graph, inputs: tuple[Input, ...]) -> Iterator[Layer]:
             weights |= dict.fromkeys(node.outputs, weight)
         elif node.op_type not in _NO_DATA:
             layer, flow = _step(node, operands, weight if all(weight) else ())
+            _check_elements(flow.values)
             flows |= dict.fromkeys(node.outputs[: None if node.op_type == "Split" else 1], flow)
             if node.op_type not in _FREE:
                 yield layer
@@ -138,6 +150,7 @@ def _step(node: Node, operands: list[_Flow], weight: Shape) -> tuple[Layer, _Flo
     inputs, count = sum(operand.values for operand in operands), math.prod(weight)
     strides = node.attributes.get("strides")
     stride = max(1, math.prod(s for s in strides if isinstance(s, int))) if isinstance(strides, tuple) else 1
+    _check_elements(stride)
     if "Conv" in op and len(weight) >= 3:
         transposed = "Transpose" in op
         positions = flow.positions * stride if transposed else max(1, flow.positions / stride)
