@@ -100,6 +100,8 @@ QUESTIONS = st.sampled_from(
         {"workload": "conv2d", "kernel": 7},
         {"workload": "elementwise"},
         {"workload": "attention"},
+        {"workload": "cnn", "batch": 32},
+        {"workload": "llm-decode"},
     ]
 )
 DEVICES = st.sampled_from(
@@ -130,3 +132,28 @@ def test_invariants(question, device, exponent, tighter_by):
     if tight.best:
         assert accuracy_rank(tight.precision) <= accuracy_rank(loose.precision)
         assert tight.tolerance > 1e-5 or tight.precision in ("fp32", "fp64")
+
+
+TRIALS = st.builds(
+    Trial,
+    seconds=st.sampled_from([1.0, 1.05, 1.12, 1.2, 3.0]),  # Either side of a tie.
+    error=st.integers(-9, 0).map(lambda exponent: 3 * 10.0**exponent),
+    finite=st.sampled_from([True, True, False]),
+) | st.just(Trial(failure="broken"))
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(
+    st.fixed_dictionaries({f"cublas {p}": TRIALS for p in PRECISIONS}), st.integers(-6, 0), st.integers(1, 3)
+)
+def test_invariants_whatever_was_measured(trials, exponent, tighter_by):
+    loose, tight = (
+        advise("gemm", trials, libraries="cublas", installed=["cublas"], tolerance=10.0**e)
+        for e in (exponent, exponent - tighter_by)
+    )
+    for advice in (loose, tight):
+        json.dumps(advice.to_dict(), allow_nan=False)
+        assert advice.best is None or (advice.best.status == "ok" and advice.best.error <= advice.tolerance)
+    if loose.best and tight.best:  # On some data, a narrower type has the smaller error.
+        as_wide = accuracy_rank(tight.precision) <= accuracy_rank(loose.precision)
+        assert as_wide or tight.best.error < loose.best.error
