@@ -26,7 +26,7 @@ from tests.hardware.cpu_samples import arm_cpuinfo, x86_cpuinfo
 from tests.inputs import samples
 from tests.inputs.samples import field, graph, node, onnx
 
-WORST_RATIO = 25  # In step is 10, a busy machine adds up to 8, and the square is 100.
+WORST_RATIO = 25  # In step is 10 and the square is 100. Caches and a busy machine can double a time.
 
 
 def saved(contents, name="input"):
