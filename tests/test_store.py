@@ -52,6 +52,15 @@ def test_a_damaged_schema_is_corruption_too(store_folder, good, bad):
     assert [path.read_bytes() for path in store_folder.glob("store.corrupt-*")] == [damaged]
 
 
+def test_a_store_that_another_caller_has_replaced_is_not_set_aside_too(store_folder):
+    with closing(Store()) as first, closing(Store()) as second:
+        assert first.entries("note") == second.entries("note") == []
+        first.path.write_bytes(b"not a database" * 100)
+        first.put("note", "gpu", "key", 1)
+        assert second.get("note", "gpu", "key").value == 1
+    assert len(list(store_folder.glob("store.corrupt-*"))) == 1
+
+
 def test_a_newer_releases_store_is_left_untouched(store_folder):
     path = store_folder / "store.sqlite"
     with closing(sqlite3.connect(path)) as db:

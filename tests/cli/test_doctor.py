@@ -7,7 +7,7 @@ from precadvisor.cli import doctor
 from precadvisor.facts.records import user_folder
 from precadvisor.libraries import LIBRARIES
 from tests.fakes.gpu import FakeGpu
-from tests.fakes.packages import BROKEN_CUFFTS, install_cufft, write_scipy
+from tests.fakes.packages import NVIDIA_FAULTS, install_nvidia, write_scipy
 
 
 @pytest.fixture
@@ -49,14 +49,24 @@ def test_a_library_that_does_not_import_is_broken_alone(examine, monkeypatch, tm
     assert checks["scipy"]["fix"] == "pip install --force-reinstall scipy"
 
 
-@pytest.mark.parametrize("cause", ["libgone.so", "died (Killed"])
-def test_a_library_of_nvidias_that_does_not_load_is_broken_not_missing(examine, monkeypatch, tmp_path, cause):
+@pytest.mark.parametrize(
+    ("name", "file", "cause", "package"),
+    [
+        ("cufft", "libcufft.so.12", "died (Killed", "nvidia-cufft-cu12"),
+        ("cublas", "libcublas.so.13", "libgone.so", "nvidia-cublas-cu12"),
+        ("cudnn", "libcudnn.so.9", "file too short", "nvidia-cudnn-cu12"),
+        ("npp", "libnppif.so.13", "libgone.so", "nvidia-npp-cu12"),
+    ],
+)
+def test_a_library_of_nvidias_that_does_not_load_is_broken_not_missing(
+    examine, monkeypatch, tmp_path, name, file, cause, package
+):
     FakeGpu(cuda_version=12040).install(monkeypatch)
-    install_cufft(monkeypatch, tmp_path, **BROKEN_CUFFTS[cause])
-    status, checks = examine("cufft", "numpy")
-    assert (status, checks["cufft"]["status"], checks["numpy"]["status"]) == (1, "broken", "found")
-    assert cause in checks["cufft"]["detail"]
-    assert checks["cufft"]["fix"] == "pip install --force-reinstall nvidia-cufft-cu12"
+    install_nvidia(monkeypatch, tmp_path, file=file, **NVIDIA_FAULTS[cause])
+    status, checks = examine(name, "numpy")
+    assert (status, checks[name]["status"], checks["numpy"]["status"]) == (1, "broken", "found")
+    assert cause in checks[name]["detail"]
+    assert checks[name]["fix"] == f"pip install --force-reinstall {package}"
 
 
 def test_a_driver_that_crashes_comes_with_its_command(examine, monkeypatch):

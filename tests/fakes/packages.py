@@ -1,4 +1,4 @@
-"""A made-up SciPy and cuFFT, for libraries that misbehave."""
+"""Libraries that misbehave: a made-up SciPy, and damaged ones of NVIDIA's."""
 
 import os
 import subprocess
@@ -6,9 +6,10 @@ import textwrap
 
 WORKING = "import numpy\ndef fftn(x, axes, workers):\n    return numpy.fft.fftn(x, axes=axes)\n"
 # By the words that name the cause.
-BROKEN_CUFFTS = {
+NVIDIA_FAULTS = {
     "file too short": {"source": None},
-    "invalid ELF header": {"source": None, "content": "text" * 100, "wheel": False},
+    "invalid ELF header": {"source": None, "content": "text" * 100, "place": "LD_LIBRARY_PATH"},
+    "libcufft.so.12: file too short": {"source": None, "place": "CUDA_HOME"},
     "libgone.so": {"source": "int cufftGetProperty() { return 0; }", "needs": "libgone.so"},
     "undefined symbol: cufftGetProperty": {"source": ""},
     "died (Killed": {"source": "#include <signal.h>\n__attribute__((constructor)) void f() { raise(9); }"},
@@ -26,10 +27,10 @@ def write_scipy(folder, code, version="1.0"):
     (folder / f"scipy-{version}.dist-info" / "METADATA").write_text(f"Name: scipy\nVersion: {version}\n")
 
 
-def install_cufft(monkeypatch, folder, source, content="", needs=None, wheel=True):
-    """Makes it the only one of NVIDIA's wheels, or else puts it on the library path. `source` is C."""
+def install_nvidia(monkeypatch, folder, source, file="libcufft.so.12", content="", needs=None, place="wheel"):
+    """As the only wheel of NVIDIA's, or where the variable `place` points. `source` is C."""
     site = folder / "site"
-    library = (site / "nvidia" / "cu13" / "lib" if wheel else folder / "lib") / "libcufft.so.12"
+    library = (site / "nvidia" / "cu13" if place == "wheel" else folder) / "lib" / file
     site.mkdir()
     library.parent.mkdir(parents=True)
     library.write_text(content)
@@ -42,13 +43,20 @@ def install_cufft(monkeypatch, folder, source, content="", needs=None, wheel=Tru
     # The machine's own copies, such as a toolkit's, must not stand in for it.
     (site / "sitecustomize.py").write_text(
         textwrap.dedent(f"""
-            import ctypes.util, site
+            import ctypes.util, site, sys
             site.getsitepackages, ctypes.util.find_library = lambda: [{str(site)!r}], lambda name: None
+
+            def hide(event, arguments):
+                path = str(arguments[0]) if event == "ctypes.dlopen" else ""
+                if path.startswith("/") and "/{file.split(".")[0]}." in path and path != {str(library)!r}:
+                    raise OSError("this copy is hidden")
+
+            sys.addaudithook(hide)
         """)
     )
     for name in ("CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
-    if not wheel:
-        monkeypatch.setenv("LD_LIBRARY_PATH", str(library.parent), prepend=os.pathsep)
+    if place != "wheel":
+        monkeypatch.setenv(place, str(folder if place == "CUDA_HOME" else library.parent), prepend=os.pathsep)
     return library

@@ -7,7 +7,7 @@ import pytest
 
 import precadvisor
 from tests.fakes.gpu import FakeGpu
-from tests.fakes.packages import BROKEN_CUFFTS, install_cufft
+from tests.fakes.packages import NVIDIA_FAULTS, install_nvidia
 from tests.startup import apps
 
 UNUSABLE = {
@@ -73,7 +73,7 @@ def test_a_gpu_that_cannot_be_measured_gets_an_estimate(cause, monkeypatch):
 def test_a_mended_driver_is_noticed_at_once(monkeypatch):
     UNUSABLE["does not match"].install(monkeypatch)
     assert [device.id for device in precadvisor.probe().devices] == ["cpu"]
-    FakeGpu().install(monkeypatch)
+    monkeypatch.setenv("FAKE_FAIL", "")  # The fingerprint does not see this.
     assert recommend().device.id == "cuda:0"
 
 
@@ -99,10 +99,10 @@ def test_a_driver_that_hangs_or_crashes_is_contained(fail, cause, monkeypatch):
     assert "Run nvidia-smi" in finding.fix
 
 
-@pytest.mark.parametrize("cause", BROKEN_CUFFTS)
+@pytest.mark.parametrize("cause", NVIDIA_FAULTS)
 def test_a_library_of_nvidias_that_does_not_load_is_named_and_costs_no_other(cause, monkeypatch, tmp_path):
     FakeGpu().install(monkeypatch)
-    install_cufft(monkeypatch, tmp_path, **BROKEN_CUFFTS[cause])
+    install_nvidia(monkeypatch, tmp_path, **NVIDIA_FAULTS[cause])
     advice = recommend()
     [finding] = naming(cause, advice.findings)
     assert (finding.rule, finding.fix) == ("library-broken", "pip install --force-reinstall nvidia-cufft")
@@ -113,7 +113,7 @@ def test_a_library_of_nvidias_that_does_not_load_is_named_and_costs_no_other(cau
 
 def test_a_broken_library_is_remembered_for_an_hour(monkeypatch, tmp_path):
     FakeGpu().install(monkeypatch)
-    library = install_cufft(monkeypatch, tmp_path, source=None)
+    library = install_nvidia(monkeypatch, tmp_path, source=None)
     recommend()
     library.unlink()  # The fingerprint does not see this.
     assert naming("Cannot load cuFFT", recommend().findings)

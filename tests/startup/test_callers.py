@@ -75,14 +75,19 @@ def test_nothing_is_printed_changed_or_sent(app, tmp_path):
         import logging, random, signal, threading, warnings
         import numpy, psutil, torch
 
+        loggers = [logging.getLogger(name) for name in ("precadvisor", *logging.root.manager.loggerDict)]
+
         def state():
             return {
                 "logging": (logging.root.level, logging.root.handlers[:], logging.root.manager.disable),
+                "loggers": [(logger.level, logger.handlers[:], logger.propagate) for logger in loggers],
                 "warnings": warnings.filters[:],
                 "numpy": (numpy.geterr(), numpy.get_printoptions(), numpy.random.get_state()[1].tolist()),
                 "torch": (
                     torch.get_default_dtype(), torch.get_num_threads(), torch.get_rng_state().tolist(),
                     torch.get_float32_matmul_precision(), torch.is_grad_enabled(),
+                    torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark,
+                    torch.are_deterministic_algorithms_enabled(), torch.is_autocast_enabled("cpu"),
                 ),
                 "random": random.getstate(),
                 "signals": [signal.getsignal(number) for number in signal.valid_signals()],
