@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from precadvisor.devices import Device, Gpu
@@ -41,6 +41,16 @@ class Crew:
             self.activity = activity
             if self._progress:
                 self._progress(activity)
+
+    @contextmanager
+    def hurried(self, share: float) -> Iterator[None]:
+        """Inside, the deadline comes after that share of the time left."""
+        deadline = self.deadline
+        self.deadline -= (1 - share) * max(self.seconds_left, 0)
+        try:
+            yield
+        finally:
+            self.deadline = deadline
 
     def take_turn(self) -> bool:
         """Waits until no other process measures. Look in the store again afterwards."""

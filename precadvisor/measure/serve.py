@@ -36,13 +36,21 @@ def serve(uses_cuda: bool, ordinal: int | None) -> None:
     threading.Thread(target=_receive, args=(requests, waiting), daemon=True).start()
     while True:
         job, arguments = waiting.get()
+        begun = False
         try:
             for result in getattr(jobs, job)(*arguments):
+                begun = True
                 reply("result", result)
         except Exception as error:
-            reply("raised", describe_exception(error))
+            reply("raised" if begun or not _is_drivers(error) else "unable", describe_exception(error))
         else:
             reply("done")
+
+
+def _is_drivers(error: Exception) -> bool:
+    from precadvisor.hardware.driver import BrokenDriverError, CudaError, NoDriverError
+
+    return isinstance(error, (BrokenDriverError, CudaError, NoDriverError))
 
 
 def _start_cuda(ordinal: int | None) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from precadvisor.devices import Device
 from precadvisor.errors import DeadlineError, WorkerError
 from precadvisor.hardware.fingerprint import device_identity, digest
+from precadvisor.measure.crew import CannotStartError
 from precadvisor.measure.machine import Machine
 from precadvisor.measure.order import Order
 from precadvisor.question import Question
@@ -18,6 +19,8 @@ from precadvisor.trials import OUT_OF_MEMORY, Installation, Plan, Setting, Trial
 _FAILURE_LIFETIME = 3600
 # Workers aim to finish this far into the time left; the rest is for what they misjudge.
 _WORKING_SHARE = 0.8
+# A library that hangs is ended after this much of the time left, unless more is its due.
+_HANGING_SHARE = 2 / 3
 
 
 def worth_keeping(trial: Trial) -> bool:
@@ -72,16 +75,20 @@ class Trials:
         waiting, references = plan_trials(), plan_references()
         # CPU libraries get a process each: one's idle threads spin, and slow the next.
         groups = [list(group) for _, group in groupby(waiting, self._tenant)]
-        try:
-            for done, group in enumerate(groups):
-                self._machine.crew.reserve(self._device.kind, self._tenant(group[0]))
-                self._run_group(group, references, share=len(group) / sum(map(len, groups[done:])))
-        except DeadlineError:
-            untried = sum(plan.setting not in self.known for plan in waiting)
-            within = (
-                f"{self._question.timeout:g} s ran out with {untried} of {len(waiting)} candidates untried"
-            )
-            self._machine.note_failure("finish the trials", within)
+        machine = self._machine
+        for done, group in enumerate(groups):
+            machine.crew.reserve(self._device.kind, self._tenant(group[0]))
+            share = len(group) / sum(map(len, groups[done:]))
+            allowed = max(share, _HANGING_SHARE)
+            try:
+                with machine.crew.hurried(allowed):
+                    self._run_group(group, references, share / allowed)
+            except DeadlineError as error:
+                machine.note_failure("finish the trials", error)
+            except CannotStartError as error:
+                machine.note_failure("run trials", error)
+                machine.store.forget("devices", before=time.time())  # The GPU may be gone, so look again.
+                return
 
     def _tenant(self, plan: Plan) -> str:
         return "any" if self._device.kind == "gpu" else plan.setting.library
@@ -105,7 +112,7 @@ class Trials:
                     self._keep(setting, trial)
                     if not trial.provisional:
                         finished.add(setting)
-            except DeadlineError:
+            except (DeadlineError, CannotStartError):
                 raise
             except WorkerError as error:
                 crew.dismiss(self._device.kind)

@@ -112,6 +112,8 @@ class Worker:
                 return
             elif kind == "raised":
                 raise WorkerError(value)
+            elif kind == "unable":
+                raise CannotStartError(value)
             else:
                 self._replies.put((kind, value))  # Jobs queued behind this one meet the same end.
                 raise (WorkerError if self._greeted else CannotStartError)(self._cause_of_death())

@@ -8,6 +8,7 @@ import pytest
 import precadvisor
 from tests.fakes.gpu import FakeGpu
 from tests.fakes.packages import NVIDIA_FAULTS, install_nvidia
+from tests.libraries.cases import require_library
 from tests.startup import apps
 
 UNUSABLE = {
@@ -68,6 +69,26 @@ def test_a_gpu_that_cannot_be_measured_gets_an_estimate(cause, monkeypatch):
     assert naming(cause, advice.findings)
     assert advice.device.id == "cuda:0"
     assert advice.best.evidence != "measured"
+
+
+@pytest.mark.parametrize("cause", ["another process holds it", "OUT_OF_MEMORY"])
+def test_a_gpu_that_cannot_be_opened_for_trials_is_no_librarys_fault(cause, monkeypatch):
+    UNMEASURABLE[cause].install(monkeypatch)
+    require_library("cufft", "gpu")
+    advice = recommend(effort="quick", libraries="cufft")
+    assert naming(cause, advice.findings)
+    assert naming("Could not run trials", advice.findings)
+    assert (advice.library, advice.best.evidence != "measured") == ("cufft", True)
+
+
+def test_a_gpu_that_fails_after_it_was_stored_is_estimated_once_and_then_left_out(monkeypatch):
+    FakeGpu().install(monkeypatch)
+    require_library("cufft", "gpu")
+    recommend()
+    monkeypatch.setenv("FAKE_FAIL", " cuInit=999")  # The fingerprint does not see this.
+    advice = recommend(effort="quick", libraries="cufft")
+    assert (advice.complete, len(naming("CUDA_ERROR_UNKNOWN", advice.findings))) == (False, 1)
+    assert recommend().device.id == "cpu"
 
 
 def test_a_mended_driver_is_noticed_at_once(monkeypatch):

@@ -66,6 +66,14 @@ def test_a_hang_ends_at_the_deadline_with_an_estimate(fake_scipy, monkeypatch):
     assert naming("The time ran out while trying scipy fp32", advice) == {"measurement-incomplete"}
 
 
+def test_a_library_that_hangs_leaves_time_for_the_others(fake_scipy, monkeypatch):
+    monkeypatch.setattr(trialling, "_HANGING_SHARE", 0.5)
+    fake_scipy("import time; time.sleep(600)")
+    advice = ask(timeout=10)
+    assert (advice.complete, advice.library, advice.best.evidence) == (False, "numpy", "measured")
+    assert naming("The time ran out while trying scipy fp32", advice)
+
+
 def test_no_time_at_all_still_gives_an_answer_and_calls_nothing_missing():
     advice = ask(timeout=0.001)
     assert (advice.complete, advice.best.evidence, advice.best.installed) == (False, "estimated", None)
