@@ -28,6 +28,8 @@ from precadvisor.version import __version__
 if TYPE_CHECKING:
     from precadvisor.hardware.targets import Target
 
+PROBE_TIMEOUT = 2 * DEFAULT_TIMEOUT
+
 
 def recommend(
     workload: str,
@@ -182,7 +184,7 @@ def make_profile(device: str | None, progress: Progress | None = None) -> Profil
     own_daemon = OwnDaemon()
     if profile := own_daemon.probe(name):
         return profile
-    with closing(Machine(DEFAULT_TIMEOUT * 2, refresh=True, progress=progress)) as machine:
+    with closing(Machine(PROBE_TIMEOUT, refresh=True, progress=progress)) as machine:
         profile = profile_here(machine, name)
     return replace(profile, findings=(*profile.findings, *own_daemon.findings))
 

@@ -11,11 +11,11 @@ from precadvisor.api import advise_elsewhere, adviser, find_target
 from precadvisor.errors import BadInput
 from precadvisor.measure.crew import Progress
 from precadvisor.measure.machine import is_local_device
-from precadvisor.precisions import TIE, accuracy_rank
+from precadvisor.precisions import PRECISIONS, TIE, accuracy_rank
 from precadvisor.question import Question, parse_question
 from precadvisor.remote import is_url
 from precadvisor.remote.fleet import ask_fleet
-from precadvisor.results import SCHEMA_VERSION, Advice, Candidate, Finding, setting_of
+from precadvisor.results import SCHEMA_VERSION, Advice, Finding, find_candidate, setting_of
 from precadvisor.trials import Setting
 
 _CHOOSE = "Choose at start-up, on each device."
@@ -93,18 +93,14 @@ def _side_by_side(question: Question, answers: Sequence[Advice]) -> Comparison:
     return Comparison(tuple(answers), common, tuple(findings))
 
 
-def find_candidate(advice: Advice, setting: Setting) -> Candidate | None:
-    return next((candidate for candidate in advice.candidates if setting_of(candidate) == setting), None)
-
-
 def _slowdowns(question: Question, advice: Advice) -> dict[Setting, float]:
     """Each usable setting's time over that of the device's own pick."""
     best = advice.best
     if not (best and best.seconds):
         return {}
-    usable = [
-        c for c in contenders(question, advice.candidates) if c.installed is not False or not best.installed
-    ]
+    # A daemon of a later release may know precisions that this one cannot rank.
+    known = [candidate for candidate in advice.candidates if candidate.precision in PRECISIONS]
+    usable = [c for c in contenders(question, known) if c.installed is not False or not best.installed]
     return {setting_of(candidate): (candidate.seconds or 0) / best.seconds for candidate in usable}
 
 
@@ -114,7 +110,7 @@ def _reversals(answers: Sequence[Advice]) -> Iterator[Finding]:
             continue
         setting = setting_of(winner.best)
         for other in answers:
-            there = find_candidate(other, setting)
+            there = find_candidate(other.candidates, setting)
             if other is winner or there is None or there == other.best:
                 continue
             if there.status != "ok":

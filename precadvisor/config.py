@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from precadvisor.errors import BadInput
 from precadvisor.hardware.fingerprint import digest
 from precadvisor.reading import parse_json, read_bytes, read_text
-from precadvisor.resources import user_directory
+from precadvisor.resources import replace_file, user_directory
 from precadvisor.store import store_directory
 from precadvisor.version import __version__
 
@@ -70,5 +70,5 @@ def _checked(path: Path, contents: bytes) -> Config:
     settings = check_config(contents)
     with suppress(OSError):
         memo.parent.mkdir(parents=True, exist_ok=True)
-        memo.write_text(json.dumps({key: settings}), encoding="utf-8")
+        replace_file(memo, json.dumps({key: settings}))
     return Config(path, **settings)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, ValidationError
 
 from precadvisor.errors import BadInput
-from precadvisor.libraries import LIBRARIES
+from precadvisor.libraries import parse_library
 from precadvisor.precisions import parse_precision
 from precadvisor.reading import DEEPEST, check_depth, encoding_of, tidy_text, too_deep
 from precadvisor.units import join_words, quote
@@ -20,13 +20,6 @@ else:
 
 # tomllib needs time and memory as the square of the parts in a dotted key, so these are found beforehand.
 _DEEP_KEY = re.compile(rf"""(?:\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*){{{DEEPEST}}}""")
-
-
-def parse_library(text: str) -> str:
-    for library in LIBRARIES.values():
-        if text.strip().lower() in (library.name, library.title.lower()):
-            return library.name
-    raise BadInput(f"unknown library {quote(text)}; choose from {', '.join(LIBRARIES)}")
 
 
 class _File(BaseModel):

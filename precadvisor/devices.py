@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
+# A GPU's state when it was last looked at.
+LIVE_FIELDS = ("clock_hz", "power_watts", "temperature_celsius", "utilisation", "throttle_reasons")
+
 
 class Peak(NamedTuple):
     """The most operations per second that one kind of unit reached. A multiply-add counts as two."""

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from precadvisor.config import load_config
 from precadvisor.errors import BadInput
-from precadvisor.libraries import LIBRARIES, libraries_for
+from precadvisor.libraries import libraries_for, parse_library
 from precadvisor.precisions import parse_precision
 from precadvisor.units import format_shape, join_words, quote
 from precadvisor.workloads import WORKLOADS
@@ -191,12 +191,10 @@ def _one_of(what: str, value: object, choices: Iterable[str]) -> str:
 
 
 def _library(value: object, workload: Workload) -> str:
-    typed = str(value).strip().lower()
-    name = next((library.name for library in LIBRARIES.values() if typed == library.title.lower()), typed)
     offering = [library.name for library in libraries_for(workload)]
-    if name in LIBRARIES and name not in offering:
+    if (name := parse_library(value, offering)) not in offering:
         raise BadInput(f"{name} does not offer {workload.describe()}; choose from {', '.join(offering)}")
-    return _one_of("library", name, offering)
+    return name
 
 
 def _several(values: object, parse: Callable[[object], str]) -> tuple[str, ...]:

@@ -2,8 +2,10 @@
 
 import codecs
 import json
+import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Protocol
 
 from precadvisor.errors import BadInput
@@ -11,7 +13,9 @@ from precadvisor.units import format_bytes
 
 DEEPEST = 100
 MOST_VALUES = 5_000_000  # Each takes far more memory than its text.
+LARGEST_SYSTEM_FILE = 16 * 2**20
 _MIB = 2**20
+_PIECE_BYTES = 2**16  # The kernel allocates this much for each read of a file in /proc/sys.
 # UTF-32 first: its little-endian mark begins with UTF-16's.
 _BYTE_ORDER_MARKS = (
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
@@ -34,7 +38,8 @@ def check_size(size: int, limit: int, what: str) -> None:
 def read_bytes(source: Source, limit: int, what: str) -> bytes:
     """It counts as it goes, since a pipe, a device or a reply states no size that can be trusted."""
     pieces, size = [], 0
-    while piece := source.read(_MIB):  # None where sysfs says "try again", as a sleeping GPU's sensor does.
+    # A read gives None where sysfs says "try again", as a sleeping GPU's sensor does.
+    while piece := source.read(_PIECE_BYTES):
         size += len(piece)
         check_size(size, limit, what)
         pieces.append(piece)
@@ -49,6 +54,13 @@ def read_text(source: Source, limit: int, what: str) -> str:
     except UnicodeDecodeError:
         text = data.decode("cp1252" if encoding == "utf-8" else encoding, errors="replace")
     return tidy_text(text).rstrip("\0\x1a")  # Padding, and the end mark of DOS's `copy`.
+
+
+def read_system_file(path: str | os.PathLike[str]) -> str:
+    """Empty if it is missing, unreadable or too large."""
+    with suppress(OSError, BadInput), open(path, "rb") as file:
+        return read_text(file, LARGEST_SYSTEM_FILE, "a system file")
+    return ""
 
 
 def encoding_of(data: bytes) -> str:

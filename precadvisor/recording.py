@@ -1,21 +1,21 @@
 """Turns a profile's trials into records, which then inform estimates for other shapes and devices."""
 
 import json
-import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from precadvisor.devices import Device, Gpu
+from precadvisor.devices import LIVE_FIELDS, Device, Gpu
 from precadvisor.errors import BadInput, Error
-from precadvisor.facts.records import FORMAT_VERSION
+from precadvisor.facts.records import FORMAT_VERSION, read_lines
 from precadvisor.hardware.described_gpus import Sighting, describe_gpu
 from precadvisor.hardware.fingerprint import digest
+from precadvisor.resources import replace_file
 from precadvisor.results import Profile
 from precadvisor.workloads import WORKLOADS
 
-_PASSING_STATE = ("uuid", "clock_hz", "power_watts", "temperature_celsius", "utilisation", "throttle_reasons")
+_PASSING_STATE = ("uuid", *LIVE_FIELDS)
 
 
 def save_records(profile: Profile, folder: Path, source: str) -> dict[Path, int]:
@@ -78,9 +78,7 @@ def _rows(profile: Profile, device: Device) -> Iterator[dict[str, Any]]:
 def _merge(path: Path, header: dict[str, Any], rows: list[dict[str, Any]]) -> int:
     merged: dict[str, dict[str, Any]] = {}
     try:
-        old_header, *old_rows = (
-            map(json.loads, path.read_text("utf-8-sig").splitlines()) if path.exists() else [header]
-        )
+        old_header, *old_rows = read_lines(path) if path.exists() else [header]
         if old_header["schema_version"] > FORMAT_VERSION:
             raise ValueError("a newer release of precadvisor wrote it")
         if old_header["source"] != header["source"]:
@@ -91,9 +89,7 @@ def _merge(path: Path, header: dict[str, Any], rows: list[dict[str, Any]]) -> in
             merged[key] = row | {"times": list(times.values())}
         lines = [json.dumps(line, separators=(",", ":")) + "\n" for line in (header, *merged.values())]
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{os.getpid()}.draft")
-        draft.write_text("".join(lines), encoding="utf-8")
-        draft.replace(path)
+        replace_file(path, "".join(lines))
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror}") from None
     except (ValueError, LookupError, TypeError) as error:

@@ -1,4 +1,4 @@
-"""Finds and reads the data folders that ship with the package, and finds the user's."""
+"""Finds and reads the data folders that ship with the package, and finds and writes the user's."""
 
 import os
 import sys
@@ -40,3 +40,15 @@ def read_toml(path: Path) -> dict[str, Any]:
 
     table: dict[str, Any] = tomllib.loads(path.read_text(encoding="utf-8"))
     return table
+
+
+def replace_file(path: Path, text: str) -> None:
+    """Through a hidden draft beside it, so that no reader ever finds half of it."""
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    try:
+        with draft.open("x", encoding="utf-8", newline="\n") as file:
+            file.write(text)
+        draft.replace(path)
+    finally:
+        with suppress(OSError):
+            draft.unlink()

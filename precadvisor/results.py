@@ -1,6 +1,6 @@
 """What callers get back. `to_dict` gives the JSON that the command line prints."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from importlib import import_module
 from typing import Any
@@ -62,6 +62,10 @@ class Candidate:
 
 def setting_of(candidate: Candidate) -> Setting:
     return Setting(candidate.library, candidate.precision, candidate.variant)
+
+
+def find_candidate(candidates: Iterable[Candidate], setting: Setting) -> Candidate | None:
+    return next((candidate for candidate in candidates if setting_of(candidate) == setting), None)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -151,6 +155,11 @@ class Advice:
             "snippet": self.snippet,
             "casts": dict(self.casts),
         }
+
+
+def findings_of(advice: Advice) -> list[Finding]:
+    """Those of the answer as a whole, then those of its pick."""
+    return [*advice.findings, *(advice.best.findings if advice.best else ())]
 
 
 @dataclass(frozen=True, kw_only=True)

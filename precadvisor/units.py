@@ -26,6 +26,14 @@ def format_rate(ops_per_second: float) -> str:
     return _with_prefix(ops_per_second, [(1e12, "Top/s"), (1e9, "Gop/s"), (1e6, "Mop/s")])
 
 
+def format_speed(speedup: float | None) -> str:
+    if speedup is None:
+        return ""
+    if speedup < 0.1:
+        return f"1/{1 / speedup:.0f}×"
+    return f"{speedup:.2f}×" if speedup < 10 else f"{speedup:.0f}×"
+
+
 def format_shape(shape: Iterable[int]) -> str:
     return "×".join(map(str, shape))
 
@@ -33,6 +41,15 @@ def format_shape(shape: Iterable[int]) -> str:
 def join_words(words: Iterable[str], last: str = "and") -> str:
     *rest, final = words
     return f"{', '.join(rest)} {last} {final}" if rest else final
+
+
+def squash(name: str) -> str:
+    """For comparing whole names, whatever their case, spacing, punctuation and trade marks."""
+    return re.sub(r"\((r|tm)\)|[\W_]", "", name.lower()).removeprefix("nvidia")
+
+
+def version_numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")))
 
 
 def printable(text: str) -> str:

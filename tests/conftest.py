@@ -37,7 +37,9 @@ def store_folder(tmp_path_factory, monkeypatch):
 @pytest.fixture
 def keep_when_busy(monkeypatch):
     """A test machine is often busy, and tests of the store need their trials kept all the same."""
-    worth_keeping = trialling.worth_keeping
-    monkeypatch.setattr(
-        trialling, "worth_keeping", lambda trial: worth_keeping(trial._replace(disturbance=None))
-    )
+    keep = trialling.Trials._keep
+
+    def undisturbed(trials, setting, trial):
+        keep(trials, setting, trial._replace(disturbance=None))
+
+    monkeypatch.setattr(trialling.Trials, "_keep", undisturbed)

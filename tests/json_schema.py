@@ -8,8 +8,7 @@ from typing import TypedDict, Union, get_args, get_origin, get_type_hints
 from precadvisor import Advice, Candidate, Comparison, Finding, Inspection, Profile, Sweep
 from precadvisor.artifacts import Layer
 from precadvisor.cli.doctor import Check
-from precadvisor.daemon.live import LIVE_FIELDS
-from precadvisor.devices import Cpu, Device, Gpu, Peak
+from precadvisor.devices import LIVE_FIELDS, Cpu, Device, Gpu, Peak
 from precadvisor.sweeps.result import Ceiling, Point, Roofline, Rung, Stretch
 from precadvisor.trials import Setting, Trial
 from precadvisor.workloads import WORKLOADS

@@ -13,10 +13,10 @@ import pytest
 from precadvisor.config_schema import check_config
 from precadvisor.daemon import DEFAULT_PORT
 from precadvisor.daemon.asking import read_question
-from precadvisor.facts.schemas.gpus import Product
 from tests.artifacts import engines
 from tests.cli.running import run
 from tests.daemon.running import daemon
+from tests.facts.schemas.gpus import Product
 from tests.generated_docs import DOCS, FILES, current
 from tests.hardware.cpu_samples import x86_cpuinfo
 from tests.optional import require, require_module

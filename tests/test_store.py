@@ -75,7 +75,7 @@ def test_a_newer_releases_store_is_left_untouched(store_folder):
 def test_with_nowhere_to_write_it_works_from_memory(store_folder, monkeypatch):
     (store_folder / "file").touch()
     monkeypatch.setenv("PRECADVISOR_CACHE_DIR", str(store_folder / "file" / "below"))
-    with closing(Store()) as store, store.measuring_lock(0) as free:
+    with closing(Store()) as store, store.lock("measuring", 0) as free:
         store.put("note", "gpu", "key", 1)
         assert (free, store.get("note", "gpu", "key").value) == (True, 1)
         assert store.problem.rule == "store-unavailable"
@@ -122,9 +122,9 @@ def test_a_full_disk_loses_nothing_that_was_stored():
 
 def test_one_process_measures_at_a_time():
     with closing(Store()) as first, closing(Store()) as second:
-        with first.measuring_lock(0) as held, second.measuring_lock(0.05) as also_held:
+        with first.lock("measuring", 0) as held, second.lock("measuring", 0.05) as also_held:
             assert (held, also_held) == (True, False)
-        with second.measuring_lock(0) as held_later:
+        with second.lock("measuring", 0) as held_later:
             assert held_later
 
 

@@ -76,16 +76,24 @@ def _table_order(candidate: Candidate) -> tuple[object, ...]:
     return status, candidate.installed is False, candidate.seconds or 0, accuracy_rank(candidate.precision)
 
 
+def describe_pick(pick: Candidate) -> str:
+    return f"{LIBRARIES[pick.library].title} in {pick.precision}" + (
+        f" ({pick.variant})" if pick.variant else ""
+    )
+
+
+def describe_subject(work: str, device: str) -> str:
+    return f"{work}{',' if ',' in work else ''} on {device}"
+
+
 def _headline(case: Case, outcome: Outcome) -> str:
     best, question = outcome.best, case.question
-    work = case.workload.describe()
-    subject = f"{work}{',' if ',' in work else ''} on {case.device.name}"
+    subject = describe_subject(case.workload.describe(), case.device.name)
     if best is None:
         if any(candidate.status == "inaccurate" for candidate in outcome.candidates):
             return f"Nothing that was allowed is accurate to {question.tolerance:g} for {subject}."
         return f"Nothing that was allowed can run {subject}."
-    variant = f" ({best.variant})" if best.variant else ""
-    headline = f"Use {LIBRARIES[best.library].title} in {best.precision}{variant} for {subject}"
+    headline = f"Use {describe_pick(best)} for {subject}"
     if best.safe_max_abs and not (question.sample or question.max_abs):
         headline += (
             f", with input magnitudes under {best.safe_max_abs:.{3 if best.safe_max_abs < 1000 else 5}g}"

@@ -34,6 +34,8 @@ class Layer:
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Inspection:
+    """What precision one file runs in."""
+
     kind: str  # "tensorrt-layers", "tensorrt-log", "onnx" or "elf"
     headline: str
     dominant_precision: str | None

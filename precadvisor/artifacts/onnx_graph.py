@@ -11,9 +11,9 @@ from precadvisor.artifacts.files import FilePath, open_file
 from precadvisor.artifacts.protobuf import Reader, Span, Value, integer
 from precadvisor.errors import BadInput
 
-MAX_NESTING = 64
-MAX_RANK = 64
-MAX_ENTRIES = 500_000  # Of one list, such as a graph's nodes.
+DEEPEST = 64
+MOST_DIMENSIONS = 64
+MOST_ENTRIES = 500_000  # Of one list, such as a graph's nodes.
 SMALL_TENSOR = 64  # Up to this many elements, values are kept: shapes, axes and scales.
 LONG_LIST = 4096  # Longer attributes are weights in all but name, as in tree ensembles.
 
@@ -104,8 +104,8 @@ def _grouped(reader: Reader, message: Value, *numbers: int) -> list[list[Value]]
     for number, value in reader.fields(message):
         if number in groups:
             groups[number].append(value)
-            if len(groups[number]) > MAX_ENTRIES:
-                raise BadInput(f"a list of nodes or tensors is longer than the limit of {MAX_ENTRIES:,}")
+            if len(groups[number]) > MOST_ENTRIES:
+                raise BadInput(f"a list of nodes or tensors is longer than the limit of {MOST_ENTRIES:,}")
     return list(groups.values())
 
 
@@ -123,8 +123,8 @@ def _domain(reader: Reader, value: Value | None) -> str:
 
 
 def _graph(reader: Reader, message: Value, depth: int) -> Graph:
-    if depth > MAX_NESTING:
-        raise BadInput(f"its subgraphs nest deeper than the limit of {MAX_NESTING}")
+    if depth > DEEPEST:
+        raise BadInput(f"its subgraphs nest deeper than the limit of {DEEPEST}")
     nodes, name, dense, inputs, outputs, infos, sparse = _grouped(reader, message, 1, 2, 5, 11, 12, 13, 15)
     initializers = _by_name(_tensor(reader, value) for value in dense)
     initializers |= _by_name(_sparse_tensor(reader, value) for value in sparse)
@@ -202,8 +202,8 @@ def _unpack(code: str, data: bytes) -> list[Any]:
 
 
 def _check_rank(rank: int) -> None:
-    if rank > MAX_RANK:
-        raise BadInput(f"a tensor has more dimensions than the limit of {MAX_RANK}")
+    if rank > MOST_DIMENSIONS:
+        raise BadInput(f"a tensor has more dimensions than the limit of {MOST_DIMENSIONS}")
 
 
 def _dims(reader: Reader, entries: list[Value]) -> tuple[int, ...]:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from precadvisor.artifacts.inspection import Layer, clean
-from precadvisor.artifacts.onnx_graph import DTYPES, MAX_NESTING, Graph, Node, Tensor
+from precadvisor.artifacts.onnx_graph import DEEPEST, DTYPES, Graph, Node, Tensor
 from precadvisor.errors import BadInput
 
-MAX_STEPS = 2_000_000  # Nodes and their tensors, with every call of a function expanded.
+MOST_STEPS = 2_000_000  # Nodes and their tensors, with every call of a function expanded.
 WEIGHT_ONLY = "quantised weights, float arithmetic"
 BETWEEN_QDQ = "between quantise and dequantise nodes"
 
@@ -71,16 +71,16 @@ _Scope = ChainMap[str, _Value]
 
 def layers_of(model: Graph) -> list[Layer]:
     """Every node, with those of subgraphs and called functions in place."""
-    if _expanded_size(model, model, {}, 0) > MAX_STEPS:
-        raise BadInput(f"with its functions expanded, it is over the limit of {MAX_STEPS:,} nodes and edges")
+    if _expanded_size(model, model, {}, 0) > MOST_STEPS:
+        raise BadInput(f"with its functions expanded, it is over the limit of {MOST_STEPS:,} nodes and edges")
     walk = _Walk(model)
     walk.graph(model, (), ChainMap(), "", 0)
     return walk.layers
 
 
 def _check_depth(depth: int) -> None:
-    if depth > MAX_NESTING:
-        raise BadInput(f"its functions and subgraphs nest deeper than the limit of {MAX_NESTING}")
+    if depth > DEEPEST:
+        raise BadInput(f"its functions and subgraphs nest deeper than the limit of {DEEPEST}")
 
 
 def _expanded_size(graph: Graph, model: Graph, known: dict[int, int], depth: int) -> int:

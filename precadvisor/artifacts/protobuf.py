@@ -7,8 +7,8 @@ from precadvisor.artifacts.files import read_at, size_of
 from precadvisor.errors import BadInput
 from precadvisor.reading import check_size
 
-MAX_FIELDS = 3_000_000
-MAX_READ_BYTES = 500_000_000
+MOST_FIELDS = 3_000_000
+MOST_READ_BYTES = 500_000_000
 _LONGEST_VALUE = 65_536  # The rest of a longer one is not read.
 _VARINT, _FIXED64, _SIZED, _FIXED32 = 0, 1, 2, 5
 
@@ -26,7 +26,7 @@ Value = int | Span
 class Reader:
     def __init__(self, stream: BinaryIO) -> None:
         self._stream = stream
-        self._fields_left = MAX_FIELDS
+        self._fields_left = MOST_FIELDS
         self._bytes_read = 0
         self.whole = Span(0, size_of(stream))
 
@@ -59,7 +59,7 @@ class Reader:
         start, size = _span(value)
         size = min(size, _LONGEST_VALUE)
         self._bytes_read += size
-        check_size(self._bytes_read, MAX_READ_BYTES, "names and attributes")
+        check_size(self._bytes_read, MOST_READ_BYTES, "names and attributes")
         return read_at(self._stream, start, size)
 
     def text(self, value: Value | None) -> str:
@@ -79,7 +79,7 @@ class Reader:
     def _spend(self, fields: int) -> None:
         self._fields_left -= fields
         if self._fields_left < 0:
-            raise BadInput(f"it is over the limit of {MAX_FIELDS:,} fields, weights apart")
+            raise BadInput(f"it is over the limit of {MOST_FIELDS:,} fields, weights apart")
 
 
 def integer(value: Value) -> int:

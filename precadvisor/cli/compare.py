@@ -15,10 +15,9 @@ from precadvisor.cli.output import (
     table,
 )
 from precadvisor.cli.question import question_from, takes_question
-from precadvisor.comparing import Comparison, compare_devices, find_candidate
-from precadvisor.results import Advice, Candidate, Finding, setting_of
-from precadvisor.sweeps.wording import findings_of, format_speed
-from precadvisor.units import format_seconds, join_words, printable
+from precadvisor.comparing import Comparison, compare_devices
+from precadvisor.results import Advice, Candidate, Finding, find_candidate, findings_of, setting_of
+from precadvisor.units import format_seconds, format_speed, join_words, printable
 
 
 @takes_question
@@ -26,7 +25,7 @@ def compare(
     *,
     device: Annotated[
         list[str] | None,
-        typer.Option(metavar="DEVICE", help="Repeat it, with anything that recommend takes."),
+        typer.Option("--device", metavar="DEVICE", help="Repeat it, with anything that recommend takes."),
     ] = None,
     as_json: JsonFlag = False,
     **flags: Any,
@@ -52,7 +51,7 @@ def render_comparison(comparison: Comparison, work: str) -> str:
     )
     rows = [("device", "best", "time", "speed", "evidence", "with the common setting")]
     for advice, urls in zip(comparison.advice, comparison.urls, strict=True):
-        best, shared = advice.best, find_candidate(advice, common) if common else None
+        best, shared = advice.best, find_candidate(advice.candidates, common) if common else None
         pick = (
             (str(setting_of(best)), _time(best), format_speed(best.speedup), best.evidence)
             if best

@@ -10,10 +10,9 @@ from precadvisor.facts.gpus import Product, products
 from precadvisor.hardware.cpu_names import cpu_names, find_cpu
 from precadvisor.hardware.described_gpus import product_gpu
 from precadvisor.hardware.gpu_names import search_products
-from precadvisor.hardware.name_words import squash
 from precadvisor.hardware.targets import resolve_target
 from precadvisor.results import Finding
-from precadvisor.units import format_bytes, format_rate
+from precadvisor.units import format_bytes, format_rate, squash
 
 _Row = tuple[Device, Product | None]
 

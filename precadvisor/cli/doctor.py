@@ -9,16 +9,17 @@ from typing import NamedTuple
 
 import typer
 
-from precadvisor.cli.output import JsonFlag, bold, paragraph, print_json, progress_line
+from precadvisor.cli.output import JsonFlag, bold, join_blocks, paragraph, print_json, progress_line
 from precadvisor.config import load_config
 from precadvisor.devices import Device, Gpu
 from precadvisor.errors import BadInput, WorkerError
 from precadvisor.facts.records import DAMAGE, read_records, user_folder
+from precadvisor.hardware.gpu_faults import NO_DRIVER
 from precadvisor.libraries import LIBRARIES
 from precadvisor.libraries.base import Library
 from precadvisor.libraries.locate import reinstall_command
 from precadvisor.measure.machine import Machine
-from precadvisor.results import SCHEMA_VERSION, Finding
+from precadvisor.results import Finding
 from precadvisor.units import describe_exception
 from precadvisor.version import __version__
 
@@ -42,7 +43,7 @@ def doctor(as_json: JsonFlag = False) -> None:
     ):
         checks = list(_checks(machine))
     if as_json:
-        print_json({"schema_version": SCHEMA_VERSION, "checks": [check._asdict() for check in checks]})
+        print_json({"checks": [check._asdict() for check in checks]})
     else:
         print(_render(checks))
     if any(check.status == "broken" for check in checks):
@@ -57,10 +58,10 @@ def _render(checks: list[Check]) -> str:
             if check.status == status:
                 lines.append(paragraph(f"{check.name}: {check.detail}", "  ", "    "))
                 lines += [paragraph(check.fix, "    → ", "      ")] if check.fix else []
-        blocks += ["\n".join([bold(heading), *lines])] if lines else []
+        blocks += [[bold(heading), *lines]] if lines else []
     if all(check.status != "broken" for check in checks):
-        blocks.append("Nothing is broken.")
-    return "\n\n".join(blocks)
+        blocks.append(["Nothing is broken."])
+    return join_blocks(blocks)
 
 
 def _checks(machine: Machine) -> Iterator[Check]:
@@ -71,8 +72,6 @@ def _checks(machine: Machine) -> Iterator[Check]:
     yield from (Check(device.id, "found", _describe(device)) for device in devices)
     machine.store.entries("trial")  # Damage shows only when it is read.
     yield from map(_from_finding, machine.findings)
-    if not gpus and all(finding == machine.store.problem for finding in machine.findings):
-        yield Check("gpu", "missing", "there is no NVIDIA driver, so only the CPU can be measured")
     if not machine.store.problem:
         yield Check("store", "found", str(machine.store.path))
     for module in _MEASURING_PACKAGES:
@@ -107,6 +106,8 @@ def _describe(device: Device) -> str:
 
 
 def _from_finding(finding: Finding) -> Check:
+    if finding == NO_DRIVER:
+        return Check("gpu", "missing", finding.message)
     status = "found" if finding.severity == "info" else "broken"
     return Check(finding.rule, status, finding.message, finding.fix)
 

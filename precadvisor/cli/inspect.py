@@ -20,7 +20,7 @@ from precadvisor.cli.output import (
 from precadvisor.precisions import parse_precision
 from precadvisor.units import format_seconds, printable
 
-_MAX_ROWS = 200
+_MOST_ROWS = 200
 
 
 def inspect(
@@ -75,7 +75,7 @@ def _layers(inspection: Inspection) -> list[str]:
     if not layers:
         return []
     ranked = sorted(range(len(layers)), key=lambda index: _interest(layers[index]), reverse=True)
-    shown = [layers[index] for index in sorted(ranked[:_MAX_ROWS])]
+    shown = [layers[index] for index in sorted(ranked[:_MOST_ROWS])]
     heading = ("precision", "time", "instructions", "tensor cores", "type", "name", "")
     lines = table([heading, *map(_row, shown)], "  ")
     legend = ["~ marks what is inferred."] if any(layer.inferred for layer in shown) else []

@@ -22,7 +22,10 @@ from precadvisor.units import format_bytes, format_rate, format_seconds, printab
 
 def probe(
     device: Annotated[
-        str | None, typer.Option(metavar="DEVICE", help="Only this one, as recommend names it. Default: all.")
+        str | None,
+        typer.Option(
+            "--device", metavar="DEVICE", help="Only this one, as recommend names it. Default: all."
+        ),
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:

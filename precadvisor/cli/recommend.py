@@ -19,8 +19,7 @@ from precadvisor.cli.output import (
 )
 from precadvisor.cli.question import question_from, takes_question
 from precadvisor.results import Advice, Candidate, setting_of
-from precadvisor.sweeps.wording import format_speed
-from precadvisor.units import format_seconds, join_words, printable
+from precadvisor.units import format_seconds, format_speed, join_words, printable
 
 
 @takes_question

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from precadvisor.api import advise_for_target, advise_here, profile_here
+from precadvisor.api import PROBE_TIMEOUT, advise_for_target, advise_here, profile_here
 from precadvisor.config import Config
 from precadvisor.daemon.workshop import Job
 from precadvisor.errors import BadInput
@@ -16,13 +16,13 @@ from precadvisor.libraries import LIBRARIES
 from precadvisor.measure.machine import is_local_device
 from precadvisor.precisions import PRECISIONS
 from precadvisor.question import DEFAULT_TIMEOUT, Question, parse_question
+from precadvisor.reading import encoding_of, parse_json
 from precadvisor.remote import LONGEST_TIMEOUT
 from precadvisor.remote.wire import question_to_dict
 from precadvisor.units import quote
 from precadvisor.workloads import WORKLOADS
 from precadvisor.workloads.models import ModelName
 
-PROBE_TIMEOUT = 2 * DEFAULT_TIMEOUT
 _LONGEST_NAME = 200
 _NOT_A_NAME = re.compile(r"(?i)^[~./{]|\\|://|[\r\n\0]|\.\.|\.(json|onnx|txt|csv|xml|log|out)$")
 _KEYWORDS = {"libraries": "library", "precisions": "precision"}  # Python's spellings.
@@ -88,8 +88,8 @@ def from_query(pairs: Iterable[tuple[str, str]]) -> dict[str, Any]:
 
 def from_json(body: bytes) -> dict[str, Any]:
     try:
-        plain = json.loads(body)
-    except (ValueError, RecursionError) as error:
+        plain = parse_json(body.decode(encoding_of(body)))
+    except ValueError as error:
         raise BadInput(f"the body is not JSON: {error}") from None
     if not isinstance(plain, dict):
         raise BadInput('the body must be a JSON object, such as {"workload": "gemm"}')

@@ -1,15 +1,14 @@
 """Node labels, as a feature file of Kubernetes' node-feature-discovery."""
 
 import os
-import tempfile
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 
 from precadvisor.errors import BadInput
 from precadvisor.precisions import PRECISIONS
 from precadvisor.question import Question, parse_question
+from precadvisor.resources import replace_file
 from precadvisor.results import Advice
 
 _PREFIX = "feature.node.kubernetes.io/precadvisor."
@@ -40,23 +39,14 @@ def feature_file(labels: Mapping[str, str]) -> str:
 
 
 def write_labels(path: Path, labels: Mapping[str, str], *, lifetime: float | None = None) -> None:
-    """Through a hidden file, which node-feature-discovery skips, so it never reads half of one."""
     text = feature_file(labels)
     if lifetime:
-        text = (
-            time.strftime("# +expiry-time=%Y-%m-%dT%H:%M:%SZ\n", time.gmtime(time.time() + lifetime)) + text
-        )
+        expiry = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time.time() + lifetime))
+        text = f"# +expiry-time={expiry}\n{text}"
     if os.path.exists(path) and not os.path.isfile(path):
         raise BadInput(f"cannot write the labels to {path}: it is not a plain file")
-    hidden = None
     try:
-        descriptor, hidden = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)
-        with open(descriptor, "w", encoding="ascii", newline="\n") as file:
-            file.write(text)
-        os.chmod(hidden, 0o644)
-        os.replace(hidden, path)
+        replace_file(path, text)
+        path.chmod(0o644)
     except OSError as error:
-        if hidden:
-            with suppress(OSError):
-                os.unlink(hidden)
         raise BadInput(f"cannot write the labels to {path}: {error.strerror}") from None

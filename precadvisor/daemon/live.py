@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from precadvisor.devices import Device, Gpu
+from precadvisor.devices import LIVE_FIELDS, Device, Gpu
 from precadvisor.hardware import nvml
 from precadvisor.hardware.fingerprint import device_identity, machine_fingerprint
 from precadvisor.hardware.gpu_state import gpu_state
 
-LIVE_FIELDS = ("clock_hz", "power_watts", "temperature_celsius", "utilisation", "throttle_reasons")
 _CPU_SENSORS = ("coretemp", "k10temp", "cpu_thermal")
 
 

@@ -19,6 +19,7 @@ from precadvisor.daemon.asking import standing_jobs
 from precadvisor.daemon.guard import access_for, is_loopback
 from precadvisor.daemon.service import Service
 from precadvisor.errors import BadInput
+from precadvisor.reading import read_text
 from precadvisor.units import quote
 
 _TICKS_PER_WATCHDOG = 10  # uvicorn ticks ten times a second.
@@ -110,10 +111,12 @@ def _read_token(path: Path | None) -> str | None:
     source, token = "PRECADVISOR_TOKEN", os.environ.get("PRECADVISOR_TOKEN", "").strip()
     if path:
         try:
-            with path.open(encoding="utf-8-sig", errors="replace") as file:
-                source, token = f"the token in {path}", file.read(_LONGEST_TOKEN + 1).strip()
-        except OSError as error:
-            raise BadInput(f"cannot read the token from {path}: {error.strerror}") from None
+            with path.open("rb") as file:
+                source, token = f"the token in {path}", read_text(file, 2 * _LONGEST_TOKEN, "a token").strip()
+        except (OSError, BadInput) as error:
+            raise BadInput(
+                f"cannot read the token from {path}: {getattr(error, 'strerror', error)}"
+            ) from None
     elif not token:
         return None
     if not (0 < len(token) < _LONGEST_TOKEN and token.isascii() and token.isprintable()):

@@ -8,14 +8,14 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from precadvisor.api import profile_here
+from precadvisor.api import PROBE_TIMEOUT, profile_here
 from precadvisor.daemon import history
-from precadvisor.daemon.asking import PROBE_TIMEOUT, advice_job
+from precadvisor.daemon.asking import advice_job
 from precadvisor.daemon.labels import label_question, labels_of, write_labels
-from precadvisor.daemon.live import LIVE_FIELDS, Live, read_live
+from precadvisor.daemon.live import Live, read_live
 from precadvisor.daemon.machines import NeedsWorker, Stopping
 from precadvisor.daemon.workshop import Job, Workshop
-from precadvisor.devices import Device, Gpu
+from precadvisor.devices import LIVE_FIELDS, Device, Gpu
 from precadvisor.errors import Error
 from precadvisor.hardware.fingerprint import device_identity
 from precadvisor.hardware.gpu_faults import lost_gpu

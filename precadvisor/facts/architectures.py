@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from precadvisor.resources import DATABASE, read_toml
+from precadvisor.units import version_numbers
 
 _PATH = DATABASE / "architectures.toml"
 
@@ -31,10 +32,6 @@ def _rows() -> dict[str, dict[str, Any]]:
     return {row["compute_capability"]: row for row in read_toml(_PATH)["architecture"]}
 
 
-def _numbers(compute_capability: str) -> tuple[int, ...]:
-    return tuple(map(int, compute_capability.split(".")))
-
-
 def architecture_names() -> dict[str, str]:
     """Every known compute capability, oldest first, with its architecture."""
     return {capability: row["name"] for capability, row in _rows().items()}
@@ -42,8 +39,12 @@ def architecture_names() -> dict[str, str]:
 
 def nearest_capability(compute_capability: str) -> str:
     """The newest known capability that is not newer than this one: features are seldom taken away."""
-    known = sorted(_rows(), key=_numbers)
-    older = [capability for capability in known if _numbers(capability) <= _numbers(compute_capability)]
+    known = sorted(_rows(), key=version_numbers)
+    older = [
+        capability
+        for capability in known
+        if version_numbers(capability) <= version_numbers(compute_capability)
+    ]
     return older[-1] if older else known[0]
 
 

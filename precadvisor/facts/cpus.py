@@ -29,7 +29,6 @@ class Core(NamedTuple):
     thread_gb_per_second: float
     source: str
     matrix: Mapping[str, float] = {}
-    compiler_name: str | None = None
     aliases: Sequence[str] = ()
     ids: Sequence[str] = ()
     brand: str | None = None

@@ -12,7 +12,7 @@ _FAMILIES = DATABASE / "gpu_families.toml"
 
 
 class Product(NamedTuple):
-    """A row of gpus.jsonl. `schemas/gpus.py` says what each field means."""
+    """A row of gpus.jsonl. tests/facts/schemas/gpus.py says what each field means."""
 
     name: str
     compute_capability: str

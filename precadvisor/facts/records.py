@@ -63,6 +63,11 @@ def read_records(path: Path) -> Iterator[Record]:
     return _parse(_text(path), "")
 
 
+def read_lines(path: Path) -> list[Any]:
+    """Each line's JSON as it stands, with any fields of a later release."""
+    return [parse_json(line) for line in _text(path).split("\n") if line.strip()]
+
+
 def _text(path: Path) -> str:
     if not path.is_file():  # Opening a pipe can block for ever.
         raise BadInput("it is not a regular file")

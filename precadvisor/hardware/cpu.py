@@ -9,6 +9,7 @@ from precadvisor.hardware.cpu_captures import Fields, read_cpuinfo, read_sysctl
 from precadvisor.hardware.cpu_host import Host
 from precadvisor.hardware.cpu_limits import memory_limit, thread_quota
 from precadvisor.hardware.cpu_report import CpuReport, architecture_name, describe_cpu, flag_family
+from precadvisor.results import Finding
 
 _AT_HWCAP = {1: 16, 2: 26}
 # A Windows that is older than a feature's number answers that the CPU lacks it.
@@ -25,6 +26,14 @@ def detect_cpu(host: Host | None = None) -> Cpu:
             memory_bytes=_least(host.memory_bytes(), memory_limit(host.read)),
         )
     )
+
+
+def blind_spots() -> list[Finding]:
+    host = Host()
+    if host.system != "linux" or host.read("/proc/stat"):
+        return []
+    message = "/proc cannot be read, so a busy CPU or a container's limits would go unnoticed."
+    return [Finding("cpu-unwatched", "info", message, "Mount /proc and /sys.")]
 
 
 def _least(*limits: int | None) -> int | None:

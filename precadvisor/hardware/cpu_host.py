@@ -8,6 +8,8 @@ import sys
 from collections.abc import Mapping
 from contextlib import suppress
 
+from precadvisor.reading import read_system_file
+
 
 class Host:
     @property
@@ -26,9 +28,7 @@ class Host:
         return narrow.get(machine, machine) if struct.calcsize("P") == 4 else machine
 
     def read(self, path: str) -> str:
-        with suppress(OSError), open(path, encoding="utf-8", errors="replace") as file:
-            return file.read()
-        return ""
+        return read_system_file(path)
 
     def sysctl(self) -> str:
         import subprocess

@@ -14,8 +14,8 @@ from precadvisor.hardware.cpu_report import (
     describe_cpu,
     distance,
     flag_family,
-    squeeze,
 )
+from precadvisor.units import squash
 
 _MAKERS = r"\b(amazon|amd|arm|aws|broadcom|fujitsu|ibm|intel|nvidia|qualcomm|rockchip|samsung)\b"
 # The feature without which a core's rate in that precision cannot be reached.
@@ -28,11 +28,11 @@ def cpu_names() -> list[str]:
 
 def find_cpu(text: str) -> Cpu | None:
     """None unless the name is sure. Where only the core is known, the Cpu's name says what was assumed."""
-    wanted = squeeze(re.sub(_MAKERS, "", text.lower()))
+    wanted = squash(re.sub(_MAKERS, "", text.lower()))
     if not wanted or len(text) > LONGEST_NAME:
         return None
     for chip in known_chips():
-        if wanted in map(squeeze, (chip.name, *chip.aliases)):
+        if wanted in map(squash, (chip.name, *chip.aliases)):
             return _typical(chip.name, chip.clusters, chip.gb_per_second)
     core = cores_by_name().get(wanted) or core_by_brand(text)
     # Apple's chips are all listed, so a name that only resembles one is not one.
@@ -40,12 +40,6 @@ def find_cpu(text: str) -> Cpu | None:
         return None
     name = f"{core.name} (a typical {core.cores}-core chip)"
     return _typical(name, [Cluster(core, core.cores, core.ghz)], core.gb_per_second)
-
-
-def cores_of(cpu: Cpu) -> list[Core]:
-    """The cores that were recognised in a detected, captured or named CPU. Each has its compiler name."""
-    chip = _chip_of(cpu)
-    return [cluster.core for cluster in (chip.clusters if chip else _named_clusters(cpu))]
 
 
 def with_estimated_peaks(cpu: Cpu) -> Cpu:

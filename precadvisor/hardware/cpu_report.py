@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from precadvisor.devices import Cpu
 from precadvisor.facts.cpus import Core, cores_with_id, known_cores, known_flags
-from precadvisor.units import printable
+from precadvisor.units import printable, squash
 
 FEATURES = ("fp16_convert", "fp16_arithmetic", "bf16", "int8_dot", "amx")
 _ARCHITECTURES = {
@@ -39,11 +39,6 @@ def architecture_name(machine: str) -> str:
 def flag_family(architecture: str) -> str:
     """The architecture under which the database lists this one's flags."""
     return {"x86": "x86_64", "ppc64": "ppc64le", "riscv32": "riscv64"}.get(architecture, architecture)
-
-
-def squeeze(name: str) -> str:
-    """A name without case, spacing, punctuation and trade marks."""
-    return re.sub(r"\((r|tm)\)|[\W_]", "", name.lower())
 
 
 def describe_cpu(report: CpuReport) -> Cpu:
@@ -78,16 +73,16 @@ def core_by_brand(name: str) -> Core | None:
 
 @cache
 def cores_by_name() -> dict[str, Core]:
-    """Under each of their names, squeezed."""
+    """Under each of their names, squashed."""
     cores = reversed(known_cores().values())  # Of two with one name, the first is meant.
-    return {squeeze(name): core for core in cores for name in (core.name, *core.aliases)}
+    return {squash(name): core for core in cores for name in (core.name, *core.aliases)}
 
 
 def _recognise(identifier: str, flags: frozenset[str] | None) -> Core | None:
     listed = flags or frozenset()
     # Generations can share an id, as Skylake-SP and Cascade Lake do. Then the flags decide.
     nearest = min(cores_with_id(identifier), key=lambda core: distance(core, listed), default=None)
-    return nearest or cores_by_name().get(squeeze(identifier))
+    return nearest or cores_by_name().get(squash(identifier))
 
 
 def distance(core: Core, flags: frozenset[str]) -> int:
@@ -116,6 +111,6 @@ def _name(product: str, cores: list[Core | None]) -> str:
         design = next(iter(counts))
     else:
         design = " + ".join(f"{count}× {name}" for name, count in counts.items())
-    if not product or squeeze(product) == squeeze(design):
+    if not product or squash(product) == squash(design):
         return design
     return product if design in product else f"{product} ({design})"

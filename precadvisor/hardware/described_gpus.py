@@ -10,9 +10,9 @@ from precadvisor.facts.architectures import architecture_names, nearest_capabili
 from precadvisor.facts.gpus import Family, Product, family_of_chip, typical_product
 from precadvisor.hardware.gpu_models import identify
 from precadvisor.hardware.gpu_names import Clues, Match, find_product, guess_product, stand_in
-from precadvisor.hardware.name_words import read_words, slug, squash
+from precadvisor.hardware.name_words import read_words, slug
 from precadvisor.results import Finding
-from precadvisor.units import join_words, quote
+from precadvisor.units import join_words, quote, squash
 
 _GIB = 2**30
 _MIG_NAME = re.compile(r"(?i)\s*\bMIG[ -](?:\dc\.)?([1-8])g\.([1-9]\d{0,2})gb\S*")

@@ -5,6 +5,7 @@ import os
 import sys
 
 from precadvisor.devices import Device
+from precadvisor.reading import read_system_file
 from precadvisor.version import __version__
 
 try:  # hashlib gives this same function, but first loads OpenSSL, which a stored answer would notice.
@@ -69,7 +70,7 @@ def machine_fingerprint() -> str:
     return digest(
         __version__,
         sys.executable,
-        [_contents(path) for path in _WATCHED_CONTENTS],
+        [read_system_file(path) for path in _WATCHED_CONTENTS],
         [(path, modified(path)) for path in (*folders, *_WATCHED_TIMES)],
         [os.environ.get(name) for name in _SEARCH_VARIABLES],
         sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
@@ -89,12 +90,4 @@ def _absolute(path: str) -> str | None:
     try:
         return os.path.abspath(path)
     except OSError:  # The working directory has been deleted.
-        return None
-
-
-def _contents(path: str) -> str | None:
-    try:
-        with open(path, encoding="utf-8", errors="replace") as file:
-            return file.read(4096)
-    except OSError:
         return None

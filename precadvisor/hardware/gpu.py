@@ -35,6 +35,7 @@ def detect_gpus(jetson: Jetson = THIS_JETSON) -> Iterator[Gpu | Finding]:
         driver = open_driver()
         count = driver.call("cuDeviceGetCount")
     except NoDriverError:
+        yield gpu_faults.NO_DRIVER
         return
     except (CudaError, BrokenDriverError) as error:
         yield gpu_faults.driver_fault(error)
@@ -62,7 +63,10 @@ def _examine(driver: Driver, ordinal: int, jetson: Jetson) -> Iterator[Gpu | Fin
         gpu = _describe(driver, ordinal, bus_id)
         if compute_mode == _EXCLUSIVE:
             yield gpu_faults.exclusive_gpu(gpu_id, taken=_is_taken(driver, ordinal))
-        yield gpu_state(_with_jetson(gpu, jetson) if gpu.integrated else gpu, jetson)
+        gpu = gpu_state(_with_jetson(gpu, jetson) if gpu.integrated else gpu, jetson)
+        yield gpu
+        if gpu.throttle_reasons is None:
+            yield gpu_faults.unwatched_gpu(gpu_id)
 
 
 def _describe(driver: Driver, ordinal: int, bus_id: str | None) -> Gpu:

@@ -31,6 +31,7 @@ _CAUSES = {
     803: _MISMATCH,
     804: _MISMATCH,
 }
+NO_DRIVER = Finding("no-gpu-driver", "info", "There is no NVIDIA driver, so only the CPU can be measured.")
 
 
 def driver_fault(error: CudaError | BrokenDriverError) -> Finding:
@@ -62,6 +63,11 @@ def lost_gpu(gpu_id: str, reason: object) -> Finding:
     message = f"{gpu_id} is lost and cannot be used: {reason}."
     fix = "Look for Xid errors in the kernel log, check the card's power and cooling, and reboot."
     return Finding("gpu-lost", "warning", message, fix)
+
+
+def unwatched_gpu(gpu_id: str) -> Finding:
+    message = f"NVML does not say whether {gpu_id} is throttled, so throttling would go unnoticed."
+    return Finding("gpu-unwatched", "info", message)
 
 
 def prohibited_gpu(gpu_id: str) -> Finding:

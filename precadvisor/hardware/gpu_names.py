@@ -9,9 +9,9 @@ from precadvisor.errors import BadInput
 from precadvisor.facts.architectures import architecture_names
 from precadvisor.facts.gpus import Family, Product, family_of_name, is_too_old, products
 from precadvisor.hardware.gpu_models import identify
-from precadvisor.hardware.name_words import BRANDS, OPTIONAL, Words, read_words, squash
+from precadvisor.hardware.name_words import BRANDS, OPTIONAL, Words, read_words
 from precadvisor.results import Finding
-from precadvisor.units import join_words, quote
+from precadvisor.units import join_words, quote, squash
 
 _CUT_SHORT = ("...", "…")  # nvidia-smi's table does this to long names.
 _MOST_LISTED = 6

@@ -3,12 +3,10 @@
 import re
 from pathlib import Path
 
-from precadvisor.errors import BadInput
 from precadvisor.facts.jetson_releases import jetpack_of, module_named_in
-from precadvisor.reading import read_text
+from precadvisor.reading import read_system_file
 from precadvisor.units import printable
 
-LARGEST_BYTES = 2**20
 # The first links to the second, but a container may be given either alone.
 _DEVICE_TREES = ("proc/device-tree", "sys/firmware/devicetree/base")
 _GPU_NODE = re.compile(r"gpu(-gpc-0)?$|g[pvab]1[01]b$")
@@ -79,11 +77,7 @@ class Jetson:
         return int(text) / per_unit if re.fullmatch(r"[0-9]{1,18}", text) else None
 
     def _text(self, path: str | Path) -> str:
-        try:
-            with (self._root / path).open("rb") as file:
-                return read_text(file, LARGEST_BYTES, "a system file")
-        except (OSError, BadInput):
-            return ""
+        return read_system_file(self._root / path)
 
 
 THIS_JETSON = Jetson()

@@ -54,11 +54,6 @@ def read_words(name: str) -> Words:
     return Words(" ".join(words), frozenset(words) - _NOISE, next(filter(None, sizes), None))
 
 
-def squash(name: str) -> str:
-    """For comparing whole names, whatever their case, spacing and punctuation."""
-    return re.sub(r"[^a-z0-9]", "", name.lower()).removeprefix("nvidia")
-
-
 def slug(name: str) -> str:
     words = re.findall(r"[a-z0-9]+", name.lower())
     dropped = ("nvidia", "geforce", "gpu", "generation", "edition")

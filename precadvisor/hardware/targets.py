@@ -15,11 +15,11 @@ from precadvisor.hardware.cpu_captures import parse_cpu_capture
 from precadvisor.hardware.cpu_names import cpu_names, find_cpu, with_estimated_peaks
 from precadvisor.hardware.described_gpus import Described, Sighting, describe_capability, describe_gpu
 from precadvisor.hardware.gpu_names import products_within, search_products
-from precadvisor.hardware.name_words import OPTIONAL, read_words, slug, squash
+from precadvisor.hardware.name_words import OPTIONAL, read_words, slug
 from precadvisor.hardware.smi_captures import LONGEST_NAME, parse_smi_capture, smi_failure
 from precadvisor.reading import check_size, read_text, tidy_text
 from precadvisor.results import Finding, Profile
-from precadvisor.units import join_words, printable, quote
+from precadvisor.units import join_words, printable, quote, squash
 
 LARGEST_BYTES = 16 * 2**20
 MOST_LINES = 200_000
@@ -35,7 +35,6 @@ _FORMATS = (
 class Target(NamedTuple):
     profile: Profile
     findings: tuple[Finding, ...] = ()  # What was assumed on the way.
-    saved: bool = False  # The profile's libraries and trials are those of a real machine.
 
 
 def resolve_target(text: str) -> Target:
@@ -102,7 +101,7 @@ def saved_target(profile: Profile) -> Target:
         elif isinstance(device, Cpu):
             device = with_estimated_peaks(device)
         devices.append(device)
-    return Target(replace(profile, devices=tuple(devices)), tuple(dict.fromkeys(findings)), saved=True)
+    return Target(replace(profile, devices=tuple(devices)), tuple(dict.fromkeys(findings)))
 
 
 def _nearest_names(text: str) -> list[str]:

@@ -1,5 +1,8 @@
 """The libraries that can be put on trial, a file for each."""
 
+from collections.abc import Iterable
+
+from precadvisor.errors import BadInput
 from precadvisor.libraries import (
     cublas,
     cuda,
@@ -16,11 +19,20 @@ from precadvisor.libraries import (
     tvm,
 )
 from precadvisor.libraries.base import Library
+from precadvisor.units import quote
 from precadvisor.workloads.base import Workload
 
 # Trials run in this order, so the libraries that load quickly come first.
 _MODULES = (cufft, cublas, cuda, npp, cudnn, opencv, scipy, numpy, cupy, onnxruntime, torch, tensorrt, tvm)
 LIBRARIES: dict[str, Library] = {module.LIBRARY.name: module.LIBRARY for module in _MODULES}
+
+
+def parse_library(value: object, choices: Iterable[str] = LIBRARIES) -> str:
+    """Takes a name or a title. `choices` are for the message."""
+    for library in LIBRARIES.values():
+        if str(value).strip().lower() in (library.name, library.title.lower()):
+            return library.name
+    raise BadInput(f"unknown library {quote(value)}; choose from {', '.join(choices)}")
 
 
 def libraries_for(workload: Workload, kind: str | None = None) -> list[Library]:

@@ -1,6 +1,5 @@
 """What NVIDIA's C libraries share: type codes, and the names that snippets use."""
 
-import struct
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -53,19 +52,6 @@ def ordinal(device: Device) -> int:
 
 def template_for(name: str, request: SnippetRequest) -> str:
     return f"{name}.cu" if request.language == "cpp" else f"{name}.py"
-
-
-def tensor_precisions(device: Device) -> tuple[str, ...]:
-    return device.tensor_precisions if isinstance(device, Gpu) else ()
-
-
-def read_values(array: Array) -> tuple[float, ...]:
-    """Copies a small floating-point array from the GPU."""
-    raw = array.owner.read(0, array.nbytes)
-    if array.precision == "bf16":  # The top half of a float32.
-        return tuple(struct.unpack("<f", b"\0\0" + half)[0] for (half,) in struct.iter_unpack("2s", raw))
-    code = {"fp64": "d", "fp32": "f", "fp16": "e"}[array.precision]
-    return struct.unpack(f"<{array.size}{code}", raw)
 
 
 def zeroed(array: Array) -> Array:

@@ -56,7 +56,7 @@ class Crew:
         """Waits until no other process measures. Look in the store again afterwards."""
         if not self._has_turn:
             self.report("waiting for another measurement")
-            self._has_turn = self._lock.enter_context(self._store.measuring_lock(self.seconds_left))
+            self._has_turn = self._lock.enter_context(self._store.lock("measuring", self.seconds_left))
         self.report("preparing to measure")
         return self._has_turn
 

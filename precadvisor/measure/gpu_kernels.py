@@ -6,6 +6,7 @@ from typing import NamedTuple
 from precadvisor.devices import Gpu, Peak
 from precadvisor.measure.ptx_templates import expand
 from precadvisor.resources import PROBES, read_toml
+from precadvisor.units import version_numbers
 
 _MANIFEST = PROBES / "gpu" / "kernels.toml"
 
@@ -21,7 +22,7 @@ class Needs(NamedTuple):
 
     @property
     def driver_version(self) -> int:
-        major, minor = _numbers(read_toml(_MANIFEST)["cuda_for_ptx"][self.ptx])
+        major, minor = version_numbers(read_toml(_MANIFEST)["cuda_for_ptx"][self.ptx])
         return 1000 * major + 10 * minor
 
     def met_by(self, gpu: Gpu, driver_version: int) -> bool:
@@ -75,16 +76,12 @@ def kernels_for(gpu: Gpu, driver_version: int) -> list[Kernel]:
 
 def module_source(kernels: Sequence[Kernel]) -> str:
     """One module, under the lowest PTX version and target that cover the kernels."""
-    version = max((kernel.needs.ptx for kernel in kernels), key=_numbers)
+    version = max((kernel.needs.ptx for kernel in kernels), key=version_numbers)
     target = max((kernel.needs.capability, kernel.needs.target) for kernel in kernels)[1]
     return f".version {version}\n.target {target}\n.address_size 64\n" + "".join(
         expand(kernel.template, {"name": kernel.name, "instruction": kernel.instruction, **kernel.values})
         for kernel in kernels
     )
-
-
-def _numbers(version: str) -> list[int]:
-    return [int(part) for part in version.split(".")]
 
 
 def _is_among(gpu: Gpu, capabilities: Sequence[str]) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -15,20 +15,20 @@ if TYPE_CHECKING:
 
 def detect(kind: str) -> Iterator[Device | Finding]:
     if kind == "cpu":
-        from precadvisor.hardware.cpu import detect_cpu
+        from precadvisor.hardware.cpu import blind_spots, detect_cpu
 
         yield detect_cpu()
+        yield from blind_spots()
     else:
         from precadvisor.hardware.gpu import detect_gpus
 
         yield from detect_gpus()
 
 
-def locate(names: Sequence[str]) -> Iterator[tuple[str, Installation | None]]:
+def locate(name: str) -> Iterator[Installation | None]:
     from precadvisor.libraries import LIBRARIES
 
-    for name in names:
-        yield name, LIBRARIES[name].locate()
+    yield LIBRARIES[name].locate()
 
 
 def import_package(module: str) -> Iterator[None]:

@@ -186,16 +186,15 @@ class Machine:
         self.crew.report(f"looking for {LIBRARIES[name].title}")
         row: dict[str, Any] = dict.fromkeys(Installation._fields)
         try:
-            found = dict(self.crew.start(role, "locate", [name]))
+            [installation] = self.crew.start(role, "locate", name)
         except (DeadlineError, CannotStartError):
             raise
         except WorkerError as error:
-            found, row["fault"] = {}, str(error)
+            installation, row["fault"] = None, str(error)
             self._note_broken(name, row["fault"])
-        if installation := found.get(name):
-            row = installation._asdict()
+        row = installation._asdict() if installation else row
         self.store.put("library", self.fingerprint, name, row | {"modified": modified(row["path"])})
-        return found
+        return {} if "fault" in row else {name: installation}
 
     def _note_broken(self, name: str, cause: str) -> None:
         # Which package to install depends on the GPU, but that is not worth a worker.

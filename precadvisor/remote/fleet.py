@@ -6,7 +6,7 @@ from typing import NamedTuple
 from precadvisor.errors import BadInput
 from precadvisor.question import Question
 from precadvisor.remote import DaemonUnavailable, connect
-from precadvisor.results import Advice, Finding, setting_of
+from precadvisor.results import Advice, Finding, find_candidate, setting_of
 from precadvisor.trials import Setting
 from precadvisor.units import format_seconds
 
@@ -85,5 +85,5 @@ def _slow_ones(members: dict[str, Advice], typical: Advice) -> Iterator[Finding]
 
 
 def _measured_seconds(advice: Advice, setting: Setting) -> float | None:
-    measured = (candidate for candidate in advice.candidates if candidate.evidence == "measured")
-    return next((candidate.seconds for candidate in measured if setting_of(candidate) == setting), None)
+    found = find_candidate(advice.candidates, setting)
+    return found.seconds if found and found.evidence == "measured" else None

@@ -5,7 +5,7 @@ import math
 import sqlite3
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -85,9 +85,6 @@ class Store:
         self._run("VACUUM")
         if self.problem and self.problem.rule == "store-unavailable":
             raise Error(self.problem.message)
-
-    def measuring_lock(self, wait_seconds: float) -> AbstractContextManager[bool]:
-        return self.lock("measuring", wait_seconds)
 
     @contextmanager
     def lock(self, name: str, wait_seconds: float) -> Iterator[bool]:

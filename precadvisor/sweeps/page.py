@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from precadvisor.precisions import PRECISIONS
-from precadvisor.results import Finding
+from precadvisor.results import Finding, findings_of
 from precadvisor.sweeps.chart import Markup, marker, tag
 from precadvisor.sweeps.figures import roofline_chart, speedup_chart
 from precadvisor.sweeps.result import GRADES, Point, Roofline, Rung, Stretch, Sweep
@@ -12,7 +12,6 @@ from precadvisor.sweeps.wording import (
     bar_share,
     caveat_of,
     evidence_of,
-    findings_of,
     library_of,
     remarks_on,
     speed_legend,

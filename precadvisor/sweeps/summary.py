@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from precadvisor.advice.conclude import describe_pick, describe_subject
 from precadvisor.devices import Device
-from precadvisor.libraries import LIBRARIES
 from precadvisor.precisions import PRECISIONS, TIE
 from precadvisor.question import Question
-from precadvisor.results import Advice, Candidate, Finding, setting_of
+from precadvisor.results import Advice, Finding, find_candidate, findings_of, setting_of
 from precadvisor.sweeps.ladder import growing_axes
 from precadvisor.sweeps.result import GRADES, Ceiling, Roofline, Rung, Stretch, Sweep, weakest
-from precadvisor.sweeps.wording import findings_of
 from precadvisor.units import format_shape, join_words
 from precadvisor.workloads.base import Workload
 
@@ -18,8 +17,7 @@ from precadvisor.workloads.base import Workload
 def summarise(question: Question, rungs: Sequence[Rung], opening: Advice) -> Sweep:
     """`opening` is the estimate that found the device: only it knows if that was cut short."""
     device = next(rung.advice.device for rung in rungs if rung.given)
-    work = _without_size(question.workload)
-    subject = f"{work}{',' if ',' in work else ''} on {join_words(_device_names(rungs))}"
+    subject = describe_subject(_without_size(question.workload), join_words(_device_names(rungs)))
     stretches = _stretches(rungs)
     return Sweep(
         headline=_headline(subject, rungs, stretches),
@@ -51,17 +49,13 @@ def _stretches(rungs: Sequence[Rung]) -> tuple[Stretch, ...]:
     return tuple(_stretch(rungs, first, end - 1) for first, end in zip(starts, ends, strict=True))
 
 
-def _same_setting(pick: Candidate, advice: Advice) -> Candidate | None:
-    return next((c for c in advice.candidates if setting_of(c) == setting_of(pick)), None)
-
-
 def _still_holds(earlier: Advice, later: Advice) -> bool:
     """Two libraries that run neck and neck swap places by chance, which is no flip."""
     if earlier.best is None or later.best is None:
         return earlier.best is later.best
     if (earlier.device.id, earlier.best.precision) != (later.device.id, later.best.precision):
         return False
-    kept = _same_setting(earlier.best, later)
+    kept = find_candidate(later.candidates, setting_of(earlier.best))
     if not (kept and kept.status == "ok" and kept.seconds and later.best.seconds):
         return False
     return kept.seconds <= later.best.seconds * TIE
@@ -70,11 +64,11 @@ def _still_holds(earlier: Advice, later: Advice) -> bool:
 def _stretch(rungs: Sequence[Rung], first: int, last: int) -> Stretch:
     opening = rungs[first].advice
     pick = opening.best
-    along = [c for rung in rungs[first : last + 1] if pick and (c := _same_setting(pick, rung.advice))]
+    spanned = [rung.advice.candidates for rung in rungs[first : last + 1]]
+    along = [c for candidates in spanned if pick and (c := find_candidate(candidates, setting_of(pick)))]
     answer = "nothing that was allowed"
     if pick:
-        answer = f"{LIBRARIES[pick.library].title} in {pick.precision}"
-        answer += f" ({pick.variant})" if pick.variant else ""
+        answer = describe_pick(pick)
         answer += f" on the {opening.device.kind.upper()}" if len(_device_names(rungs)) > 1 else ""
     return Stretch(
         first=first,

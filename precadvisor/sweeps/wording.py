@@ -1,21 +1,8 @@
-"""What the commands and the sweep's page show alike."""
+"""What a sweep's text and its page show alike."""
 
-from precadvisor.results import DISTURBED, Advice, Finding, setting_of
+from precadvisor.results import DISTURBED, setting_of
 from precadvisor.sweeps.result import Point, Rung, Stretch, Sweep
-from precadvisor.units import join_words
-
-
-def findings_of(advice: Advice) -> list[Finding]:
-    """Those of the answer as a whole, then those of its pick."""
-    return [*advice.findings, *(advice.best.findings if advice.best else ())]
-
-
-def format_speed(speedup: float | None) -> str:
-    if speedup is None:
-        return ""
-    if speedup < 0.1:
-        return f"1/{1 / speedup:.0f}×"
-    return f"{speedup:.2f}×" if speedup < 10 else f"{speedup:.0f}×"
+from precadvisor.units import format_speed, join_words
 
 
 def library_of(point: Point) -> str:

@@ -135,7 +135,7 @@ def test_invariants(question, device, exponent, tighter_by):
 
 
 TRIALS = st.builds(
-    Trial,
+    lambda **fields: Trial(**fields),  # Given the class, Hypothesis would make up its other fields too.
     seconds=st.sampled_from([1.0, 1.05, 1.12, 1.2, 3.0]),  # Either side of a tie.
     error=st.integers(-9, 0).map(lambda exponent: 3 * 10.0**exponent),
     finite=st.sampled_from([True, True, False]),
@@ -157,3 +157,9 @@ def test_invariants_whatever_was_measured(trials, exponent, tighter_by):
     if loose.best and tight.best:  # On some data, a narrower type has the smaller error.
         as_wide = accuracy_rank(tight.precision) <= accuracy_rank(loose.precision)
         assert as_wide or tight.best.error < loose.best.error
+
+
+def test_a_scale_that_was_edited_in_a_profile_is_not_advised():
+    edited = {"cublas fp16": Trial(seconds=1, finite=False, scale=-1, scaled_error=0)}
+    [half] = advise("gemm", edited, libraries="cublas", precisions="fp16", installed=["cublas"]).candidates
+    assert (half.status, half.scale) == ("inaccurate", None)

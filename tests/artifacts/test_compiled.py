@@ -150,7 +150,7 @@ def test_objects_that_cannot_be_judged(build, flags, cause):
         inspect(build(X86, FLOAT_AXPY, flags))
 
 
-@pytest.mark.parametrize("limit", ["MAX_CODE_BYTES", "MAX_TABLE_BYTES", "MAX_SECTIONS"])
+@pytest.mark.parametrize("limit", ["MOST_CODE_BYTES", "MOST_TABLE_BYTES", "MOST_SECTIONS"])
 def test_limits(build, monkeypatch, limit):
     monkeypatch.setattr(elf, limit, 1)
     with pytest.raises(BadInput, match="the limit of"):

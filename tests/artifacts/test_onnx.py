@@ -179,9 +179,9 @@ def test_a_function_that_calls_itself_is_refused(model):
 @pytest.mark.parametrize(
     ("module", "limit"),
     [
-        *((onnx_graph, limit) for limit in ("MAX_NESTING", "MAX_RANK", "MAX_ENTRIES")),
-        (protobuf, "MAX_FIELDS"),
-        (onnx_types, "MAX_STEPS"),
+        *((onnx_graph, limit) for limit in ("DEEPEST", "MOST_DIMENSIONS", "MOST_ENTRIES")),
+        (protobuf, "MOST_FIELDS"),
+        (onnx_types, "MOST_STEPS"),
     ],
 )
 def test_limits(model, monkeypatch, module, limit):

@@ -179,7 +179,7 @@ def test_bad_layer_information(tmp_path, text, cause):
 
 
 @pytest.mark.parametrize(
-    ("module", "limit"), [(json_text, "MAX_BYTES"), (reading, "MOST_VALUES"), (layers, "MAX_LAYERS")]
+    ("module", "limit"), [(json_text, "LARGEST_BYTES"), (reading, "MOST_VALUES"), (layers, "MOST_LAYERS")]
 )
 def test_limits(tmp_path, monkeypatch, module, limit):
     monkeypatch.setattr(module, limit, 4)

@@ -43,6 +43,34 @@ def test_a_kernel_family_as_the_type_states_the_precision(read):
     assert (layer.role, layer.precision, layer.inferred) == ("matrix", "int8", False)
 
 
+def test_version_7_through_an_apps_own_logger(read):
+    """Made up in the form of a TensorRT 7.0 log in https://github.com/pytorch/TensorRT/issues/93."""
+    conv, pool = (f"%y.1 : Tensor = aten::{op}(%3, %w) # net.py:7:0" for op in ("conv2d", "avg_pool2d"))
+    lines = [
+        "Engine Layer Information:",
+        f"Layer(i8816cudnn): {conv}, Tactic: -12345678901234567, 3[Int8(32,4,4)] -> 4[Int8(32,4,4)]",
+        f"Layer(FusedConvActDirect): {conv}, Tactic: 9, 4[Int8(32,4,4)] -> 5[Int8(32,4,4)]",
+        f"Layer(Reformat): {pool} input reformatter 0, Tactic: 0, 5[Int8(32,4,4)] -> {pool}[Float(32,4,4)]",
+        f"Layer(PoolingTiled): {pool}, Tactic: 123456, {pool}[Float(32,4,4)] -> y.1[Float(32,1,1)]",
+    ]
+    layers = read("".join(f"DEBUG: [An App] - {line}\n" for line in lines)).layers
+    assert [(x.precision, x.inferred, x.tensor_cores, x.note) for x in layers] == [
+        ("int8", False, True, None),
+        ("int8", True, None, None),
+        (None, False, None, "int8 to fp32"),
+        ("fp32", True, None, None),
+    ]
+
+
+def test_version_7_lists_kernels_that_it_does_not_then_time(read):
+    """As in https://github.com/NVIDIA/TensorRT/issues/875. Only a name right before a time has that id."""
+    names = "".join(f"c (scudnn) Set Tactic Name: maxwell_scudnn_128x{n}_relu_nn_v1\n" for n in (32, 64))
+    timing = "--------------- Timing Runner: c (FusedConvActConvolution)\nTactic: 123456 time 0.4\n"
+    layer = "Layer(FusedConvActDirect): c, Tactic: 123456, x[Half(8,4,4)] -> y[Half(8,4,4)]"
+    [found] = read(names + timing + HEADING + layer).layers
+    assert (found.precision, found.inferred, found.tactic) == ("fp16", True, None)
+
+
 def test_tf32_shows_only_through_the_timing_runs(read):
     bare = read(HEADING + FP32_LAYER)
     assert (bare.dominant_precision, bare.inferred) == ("fp32", True)
@@ -131,7 +159,7 @@ def test_a_log_that_is_not_verbose_gets_the_command(read):
         read("[01/02/2024-10:00:00] [I] Engine built in 3 sec.\n")
 
 
-@pytest.mark.parametrize("limit", ["MAX_BYTES", "MAX_LINE", "MAX_KERNELS"])
+@pytest.mark.parametrize("limit", ["LARGEST_BYTES", "LONGEST_LINE", "MOST_KERNELS"])
 def test_limits(read, monkeypatch, limit):
     monkeypatch.setattr(log, limit, 1)
     with pytest.raises(BadInput, match="the limit of"):

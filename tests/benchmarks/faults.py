@@ -2,8 +2,8 @@
 
 python -m tests.benchmarks.faults [TIMEOUT]
 
-Each fault gets a new process and a cold store. The clock covers the call. The import that the first
-mention of `precadvisor.recommend` sets off comes before the call, and is shown apart.
+Each fault gets a new process and a cold store. The clock covers the call, and the import that the first
+mention of `precadvisor.recommend` sets off.
 """
 
 import json
@@ -33,7 +33,7 @@ TIMED = """
     def timed(_):
         start = time.monotonic()
         advice = ask(None, timeout={timeout})
-        seconds = time.monotonic() - start
+        seconds = time.monotonic() - start + importing
         assert advice.best
         return seconds, importing, next((f.message for f in advice.findings if "ran out" in f.message), "")
 
@@ -120,7 +120,7 @@ def main(timeout=2.0):
     for name in ("CUDA_VISIBLE_DEVICES", "PRECADVISOR_URL"):
         os.environ.pop(name, None)
     os.environ["PRECADVISOR_CONFIG"] = ""
-    print(f"Seconds past a timeout of {timeout:g} s; seconds of import; the fault; what was cut short")
+    print(f"Seconds past a timeout of {timeout:g} s; of which importing; the fault; what was cut short")
     worst = 0
     for name, scenario in FAULTS.items():
         seconds, importing, warning = slowest(*scenario, timeout)

@@ -65,7 +65,7 @@ def test_equal_questions_share_and_overflow_is_told_to_retry(pool):
     with daemon() as service, closing(Store()) as store:
         service.settle()
         stored = service.ask(**SMALL)
-        with store.measuring_lock(5):  # As another process that measures would.
+        with store.lock("measuring", 5):  # As another process that measures would.
             spellings = [SMALL | {"shape": shape, "refresh": True} for shape in (64, "64", [64], " 64")]
             equal = [pool.submit(service.ask, **question) for question in spellings]
             wait_for(lambda: service.status()["measuring"] == "elementwise 64")
@@ -84,7 +84,7 @@ def test_equal_questions_share_and_overflow_is_told_to_retry(pool):
 def test_a_question_that_waits_too_long_gets_an_estimate(pool):
     with daemon() as service, closing(Store()) as store:
         service.settle()
-        with store.measuring_lock(5):
+        with store.lock("measuring", 5):
             ahead = pool.submit(service.post, "/v1/recommend", SMALL)
             wait_for(lambda: service.status()["measuring"] == "elementwise 4096")
             advice = service.ask(**SMALL | {"shape": 64, "timeout": 0.1})
@@ -182,7 +182,7 @@ def test_killing_the_daemon_in_mid_write_loses_nothing(store_folder, pool):
         wait_for(lambda: not any(map(is_running, workers)))
 
     # With the lock held nothing can be measured, so the answer is the stored one.
-    with closing(Store()) as store, store.measuring_lock(5), daemon() as service:
+    with closing(Store()) as store, store.lock("measuring", 5), daemon() as service:
         assert service.get("/readyz").status == 200
         assert service.ask(**SMALL | {"timeout": 0.5})["best"] == first["best"]
     assert stored_times() == before

@@ -6,9 +6,9 @@ from pydantic import ValidationError
 
 from precadvisor.facts.architectures import architecture_names, nearest_capability, rates_of
 from precadvisor.facts.gpus import Product, family_of_name, products, typical_product
-from precadvisor.facts.schemas import gpus as schemas
 from precadvisor.hardware.name_words import read_words, slug
 from precadvisor.resources import DATABASE, read_toml
+from tests.facts.schemas import gpus as schemas
 
 ROWS = [json.loads(line) for line in (DATABASE / "gpus.jsonl").read_text(encoding="utf-8").splitlines()]
 

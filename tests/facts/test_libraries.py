@@ -1,7 +1,7 @@
 from precadvisor.facts.libraries import Efficiency, Situation
-from precadvisor.facts.schemas import libraries as schemas
 from precadvisor.libraries import LIBRARIES
 from precadvisor.resources import DATABASE, read_toml
+from tests.facts.schemas import libraries as schemas
 
 
 def test_efficiencies_fit_their_schema():

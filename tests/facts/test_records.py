@@ -4,10 +4,10 @@ import pytest
 
 from precadvisor.advice.neighbours import Neighbour
 from precadvisor.facts.records import read_records
-from precadvisor.facts.schemas.records import Header, Row
 from precadvisor.hardware.targets import resolve_name
 from precadvisor.libraries import LIBRARIES
 from precadvisor.resources import DATABASE
+from tests.facts.schemas.records import Header, Row
 
 
 @pytest.mark.parametrize("path", sorted((DATABASE / "records").iterdir()), ids=lambda path: path.stem)

@@ -5,11 +5,11 @@ from pydantic import ValidationError
 
 from precadvisor.devices import Cpu, Peak
 from precadvisor.facts.cpus import known_chips, known_cores, known_flags
-from precadvisor.facts.schemas.cpus import Cpus, Flags
 from precadvisor.hardware.cpu_captures import parse_cpu_capture
-from precadvisor.hardware.cpu_names import cores_of, cpu_names, find_cpu, with_estimated_peaks
-from precadvisor.hardware.cpu_report import squeeze
+from precadvisor.hardware.cpu_names import cpu_names, find_cpu, with_estimated_peaks
 from precadvisor.resources import DATABASE, read_toml
+from precadvisor.units import squash
+from tests.facts.schemas.cpus import Cpus, Flags
 from tests.hardware.cpu_samples import AVX512, arm_cpuinfo, x86_cpuinfo
 
 
@@ -36,7 +36,7 @@ def test_a_cores_rates_match_its_flags(core):
 
 @pytest.mark.parametrize("rows", [known_cores().values(), known_chips()], ids=["cores", "chips"])
 def test_no_name_means_two_things(rows):
-    uses = Counter(squeeze(name) for row in rows for name in (row.name, *row.aliases))
+    uses = Counter(squash(name) for row in rows for name in (row.name, *row.aliases))
     assert max(uses.values()) == 1
 
 
@@ -50,21 +50,21 @@ def test_every_name_gives_estimates_and_nothing_measured(name):
 
 
 @pytest.mark.parametrize(
-    ("text", "compiler_name"),
+    ("text", "name"),
     [
-        ("ARM cortex a53", "cortex-a53"),
-        ("A76", "cortex-a76"),
-        ("rpi4", "cortex-a72"),
-        ("AWS Graviton 3", "neoverse-v1"),
-        ("NVIDIA Carmel", "carmel"),
-        ("m2 max", "apple-m2"),
-        ("zen4", "znver4"),
-        ("AMD EPYC 9654", "znver4"),
-        ("Intel(R) Xeon(R) Platinum 8480+", "sapphirerapids"),
+        ("ARM cortex a53", "Cortex-A53"),
+        ("A76", "Cortex-A76"),
+        ("rpi4", "Raspberry Pi 4"),
+        ("AWS Graviton 3", "Graviton3"),
+        ("NVIDIA Carmel", "Carmel"),
+        ("m2 max", "M2 Max"),
+        ("zen4", "Zen 4"),
+        ("AMD EPYC 9654", "Zen 4"),
+        ("Intel(R) Xeon(R) Platinum 8480+", "Sapphire Rapids"),
     ],
 )
-def test_names_as_people_type_them(text, compiler_name):
-    assert [core.compiler_name for core in cores_of(find_cpu(text))] == [compiler_name]
+def test_names_as_people_type_them(text, name):
+    assert name in find_cpu(text).name
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_what_a_hypervisor_hides_is_not_promised():
 
 def test_an_unknown_core_borrows_from_one_with_like_flags():
     cpu = with_estimated_peaks(parse_cpu_capture(arm_cpuinfo("fp asimd fphp asimdhp asimddp", "0x99:0x999")))
-    assert cores_of(cpu) == []
+    assert cpu.name == "aarch64 CPU"
     assert cpu.peak("fp16").ops_per_second == 2 * cpu.peak("fp32").ops_per_second
 
 

@@ -4,6 +4,7 @@ import pytest
 
 from precadvisor.devices import Gpu
 from precadvisor.hardware.driver import CtypesRoute, NoDriverError
+from precadvisor.hardware.gpu_faults import NO_DRIVER
 from tests.fakes.gpu import FakeGpu, evaluate
 
 DETECT = "from precadvisor.hardware.gpu import detect_gpus\nlist(detect_gpus())"
@@ -68,7 +69,8 @@ def test_the_pci_id_tells_turing_without_tensor_cores():
 
 @pytest.mark.parametrize("fail", [{"nvmlInit": 18}, {"nvml*": 3}, {"nvml*": 4}])
 def test_cuda_alone_is_enough(fail):
-    [gpu] = FakeGpu(fail=fail).evaluate(DETECT)
+    gpu, finding = FakeGpu(fail=fail).evaluate(DETECT)
+    assert (finding.rule, finding.severity) == ("gpu-unwatched", "info")
     assert (gpu.uuid, gpu.sm_count, gpu.power_watts, gpu.throttle_reasons) == (FIRST_UUID, 8, None, None)
 
 
@@ -93,12 +95,12 @@ def test_a_damaged_library_is_not_taken_for_an_absent_one(tmp_path):
     assert "is broken (libcuda.so.1: " in finding.message
 
 
-def test_no_driver_means_no_finding_and_no_heavy_import():
+def test_no_driver_means_a_remark_and_no_heavy_import():
     try:
         CtypesRoute()
     except NoDriverError:
         code = f"import sys\n{DETECT}, [name for name in ('cuda.bindings', 'pynvml') if name in sys.modules]"
-        assert evaluate(code) == ([], [])
+        assert evaluate(code) == ([NO_DRIVER], [])
     else:
         pytest.skip("this machine has a driver")
 

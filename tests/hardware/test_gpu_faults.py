@@ -60,6 +60,7 @@ def test_without_nvmls_fields_the_gpu_is_still_probed(monkeypatch):
     advice = recommend()
     assert (advice.complete, advice.device.id, advice.device.power_watts) == (True, "cuda:0", None)
     assert advice.device.peak("fp32").evidence == "measured"
+    assert apps.naming("NVML does not say", advice) == {"gpu-unwatched"}
 
 
 @pytest.mark.parametrize("cause", UNMEASURABLE)

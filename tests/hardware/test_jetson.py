@@ -1,9 +1,9 @@
 import pytest
 
 from precadvisor.facts.jetson_releases import jetpack_of, module_named_in
-from precadvisor.facts.schemas.jetson_releases import JetsonReleases
 from precadvisor.hardware.jetson import Jetson
 from precadvisor.resources import DATABASE, read_toml
+from tests.facts.schemas.jetson_releases import JetsonReleases
 from tests.fakes.gpu import FakeGpu
 
 XAVIER = {
@@ -53,7 +53,7 @@ def readings(jetson):
 
 
 def detect(root, fake):
-    [gpu] = fake.evaluate(f"""
+    gpu, *_ = fake.evaluate(f"""
 from pathlib import Path
 from precadvisor.hardware.gpu import Jetson, detect_gpus
 list(detect_gpus(Jetson(Path({str(root)!r}))))

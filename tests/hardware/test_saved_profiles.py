@@ -76,7 +76,6 @@ def test_measured_peaks_become_recorded_and_the_rest_is_kept(tmp_path, encoding)
     text = f"$ precadvisor probe --json\n{json.dumps(PROFILE.to_dict(), indent=2)}\n$ "
     (tmp_path / "jetson.json").write_bytes(text.replace("\n", "\r\n").encode(encoding))
     target = resolve_target(str(tmp_path / "jetson.json"))
-    assert target.saved
     assert [peak.evidence for peak in target.profile.devices[1].peaks] == ["recorded", "estimated"]
     assert replace(target.profile, devices=PROFILE.devices) == PROFILE
 

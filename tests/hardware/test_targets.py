@@ -65,11 +65,6 @@ def test_one_file_may_hold_gpus_and_a_cpu(tmp_path):
     assert {peak.evidence for peak in cpu.peaks} == {"estimated"}
 
 
-def test_only_a_profile_counts_as_saved():
-    assert not resolve_target("Tesla T4").saved
-    assert not resolve_target(LIST).saved
-
-
 @pytest.mark.parametrize(
     ("contents", "message"),
     [

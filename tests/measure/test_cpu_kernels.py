@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from precadvisor.devices import Cpu
-from precadvisor.facts.cpus import known_cores
 from precadvisor.hardware.cpu_names import find_cpu
 from precadvisor.hardware.cpu_report import architecture_name
 from precadvisor.measure.cpu_bandwidth import memory_ir
@@ -105,14 +104,3 @@ def test_each_cpu_gets_its_best_kernels():
     assert chosen("Carmel")["fp16_vector"].native
     assert "fp16_matrix" in chosen("Granite Rapids", 16).keys() - chosen("Granite Rapids", 15).keys()
     assert kernels_for(Cpu(name="?", architecture="riscv64"), LLVM_VERSION) == []
-
-
-@pytest.mark.skipif(LLVM_VERSION < 20, reason="an older LLVM does not know the newest cores")
-def test_llvm_knows_every_compiler_name(capfd):
-    machine_for("x86_64-linux-gnu")
-    for core in known_cores().values():
-        if core.compiler_name and core.architecture in TRIPLES:
-            llvm.Target.from_triple(TRIPLES[core.architecture][0]).create_target_machine(core.compiler_name)
-    assert capfd.readouterr().err == ""
-    llvm.Target.from_triple("aarch64-linux-gnu").create_target_machine("cortex-a0")
-    assert "not a recognized processor" in capfd.readouterr().err

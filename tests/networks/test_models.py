@@ -6,10 +6,10 @@ import pytest
 
 from precadvisor import BadInput
 from precadvisor.facts.models import KnownCnn, known_models, outline_named
-from precadvisor.facts.schemas.models import Models, NetworkLibraries, Toolchains
 from precadvisor.question import parse_question
 from precadvisor.resources import DATABASE, read_toml
 from precadvisor.workloads.models.named import find_known
+from tests.facts.schemas.models import Models, NetworkLibraries, Toolchains
 from tests.networks.support import save_cnn
 from tests.optional import require_module
 

@@ -91,7 +91,7 @@ def test_nobody_times_anything_while_another_measures(monkeypatch):
     monkeypatch.setattr("precadvisor.measure.machine.DISTURBED", "")
     ask = partial(recommend, device="cpu", libraries="numpy")
     ask(effort="estimate")
-    with closing(Store()) as store, store.measuring_lock(0):
+    with closing(Store()) as store, store.lock("measuring", 0):
         with_peaks = ask(timeout=0.5)
         store.forget("peaks", before=math.inf)
         without = ask(timeout=0.5)

@@ -84,7 +84,7 @@ def test_ctrl_c_ends_the_wait_for_another_process(app):
 
         sys.addaudithook(at_the_lock)
     """
-    with closing(Store()) as store, store.measuring_lock(0):
+    with closing(Store()) as store, store.lock("measuring", 0):
         printed = app.run(alarm, CATCHING.format("ask(timeout=600)"))
     assert printed == "interrupted, with children []"
 

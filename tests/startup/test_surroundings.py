@@ -20,7 +20,7 @@ def usual_folders(app):
             del app.environment[name]
 
 
-def test_without_a_driver_the_cpu_answers_and_nothing_is_wrong(app):
+def test_without_a_driver_the_cpu_answers_and_says_so(app):
     app.in_every_process("""
         import sys
 
@@ -33,9 +33,9 @@ def test_without_a_driver_the_cpu_answers_and_nothing_is_wrong(app):
     asking = """
         advice = ask(None, effort="estimate")
         print(advice.device.id, advice.best.status, advice.complete)
-        print(*(finding.rule for finding in advice.findings if finding.rule.startswith("gpu")))
+        print(*((f.rule, f.severity) for f in advice.findings if "driver" in f.message))
     """
-    assert app.run(asking) == "cpu ok True"
+    assert app.run(asking) == "cpu ok True\n('no-gpu-driver', 'info')"
 
 
 def test_without_proc_or_sys_it_still_measures(app):
@@ -52,6 +52,7 @@ def test_without_proc_or_sys_it_still_measures(app):
     evidence, _, *messages = json.loads(app.run(REPORT))
     assert evidence == "measured"
     assert not any("Could not" in message for message in messages)
+    assert any("/proc cannot be read" in message for message in messages)
 
 
 @pytest.mark.usefixtures("usual_folders")
@@ -86,7 +87,7 @@ def test_callers_take_turns_even_where_no_byte_can_be_written(app):
         from precadvisor.store import Store
 
         resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
-        with Store().measuring_lock(0) as first, Store().measuring_lock(0) as second:
+        with Store().lock("measuring", 0) as first, Store().lock("measuring", 0) as second:
             print(first, second)
     """
     assert app.run(taking_turns) == "True False"

@@ -5,12 +5,11 @@ from functools import cache
 from importlib import import_module
 
 from precadvisor.advice.case import Case
-from precadvisor.advice.rules import accuracy, convolution, fft, general, matrix, resources
+from precadvisor.advice.rules import accuracy, convolution, fft, general, matrix, resources  # noqa: F401
 from precadvisor.advice.rules.base import ANSWER_RULES, CANDIDATE_RULES, Outcome, Rule
 from precadvisor.results import Candidate, Finding
 from precadvisor.trials import Trial
 
-TOPICS = (fft, matrix, convolution, accuracy, resources, general)
 # By family: topics that load only when needed, as every stored answer pays for an import.
 _LATE_TOPICS = {"network": ("networks", "toolchains")}
 _SEVERITIES = ("error", "warning", "info")

@@ -22,7 +22,7 @@ def _scale_advice(scale: float) -> str:
 def _cure(case: Case, trial: Trial | None) -> float | None:
     """The scale factor, if a trial has shown that it brings the error within the tolerance."""
     cured = trial and trial.scaled_error is not None and trial.scaled_error <= case.question.tolerance
-    return trial.scale if trial and cured else None
+    return trial.scale if trial and cured and (trial.scale or 0) > 0 else None
 
 
 def _largest_input(case: Case, candidate: Candidate, precisions: Sequence[str] = ("fp16",)) -> float | None:

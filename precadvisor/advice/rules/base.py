@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from precadvisor.advice.case import Case
 from precadvisor.libraries import LIBRARIES
-from precadvisor.results import Candidate, Finding, setting_of
+from precadvisor.results import Candidate, Finding
 from precadvisor.trials import Trial
 
 
@@ -22,9 +22,6 @@ class Outcome(NamedTuple):
     contenders: Sequence[Candidate]
     best: Candidate | None
     baseline: Candidate | None
-
-    def find(self, library: str, precision: str, variant: str | None) -> Candidate | None:
-        return next((c for c in self.candidates if setting_of(c) == (library, precision, variant)), None)
 
     def fastest(self, precision: str, library: str | None = None) -> Candidate | None:
         timed = [

@@ -11,7 +11,7 @@ from precadvisor.advice.rules.base import (
     unsupported,
 )
 from precadvisor.devices import tensor_precisions
-from precadvisor.results import Candidate
+from precadvisor.results import Candidate, find_candidate, setting_of
 from precadvisor.trials import Trial
 from precadvisor.units import format_seconds
 from precadvisor.workloads.conv2d import Conv2d
@@ -35,7 +35,7 @@ def layout(case: Case, outcome: Outcome) -> Verdict | None:
     best = outcome.best
     if not (best and best.seconds and best.variant == "nhwc"):
         return None
-    other = outcome.find(best.library, best.precision, "nchw")
+    other = find_candidate(outcome.candidates, setting_of(best)._replace(variant="nchw"))
     gain = f", and is {other.seconds / best.seconds:.1f}× as fast as NCHW" if other and other.seconds else ""
     return Verdict(
         f"The pick needs its data with the channels last{gain}.",

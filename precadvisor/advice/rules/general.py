@@ -37,7 +37,7 @@ def trial_failed(case: Case, candidate: Candidate, trial: Trial | None) -> Verdi
     """The library refused the work, raised an error or crashed. The others are tried all the same."""
     if trial is None or candidate.status != "failed":
         return None
-    return Verdict(f"{title(candidate)} failed: {trial.failure}", "error")
+    return Verdict(f"{title(candidate)} failed: {str(trial.failure).removesuffix('.')}.", "error")
 
 
 @candidate_rule("partial-trial", source=OUR_METHOD)

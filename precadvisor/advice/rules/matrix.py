@@ -11,7 +11,7 @@ from precadvisor.advice.rules.base import (
 )
 from precadvisor.devices import has_fast, tensor_precisions
 from precadvisor.precisions import HALVES, QUANTISED
-from precadvisor.results import Candidate
+from precadvisor.results import Candidate, find_candidate, setting_of
 from precadvisor.trials import Trial
 from precadvisor.units import format_shape
 from precadvisor.workloads.gemm import Gemm
@@ -77,7 +77,7 @@ def alignment(case: Case, outcome: Outcome) -> Verdict | None:
     message = "N or K is not a multiple of 8, which keeps the fastest tensor-core kernels out."
     best = outcome.best
     if best and best.seconds and best.variant == "padded":
-        plain = outcome.find(best.library, best.precision, None)
+        plain = find_candidate(outcome.candidates, setting_of(best)._replace(variant=None))
         if plain and plain.seconds:
             message += f" Padding is {plain.seconds / best.seconds:.1f}× as fast, even with its copies."
     return Verdict(message, fix=f"Keep the matrices at {format_shape(gemm.padded('fp16').shape)} if you can.")

@@ -13,9 +13,9 @@ from precadvisor.errors import BadInput
 from precadvisor.reading import check_size
 from precadvisor.units import describe_exception, printable
 
-MAX_CODE_BYTES = 500_000_000
-MAX_TABLE_BYTES = 500_000_000
-MAX_SECTIONS = 60_000
+MOST_CODE_BYTES = 500_000_000
+MOST_TABLE_BYTES = 500_000_000
+MOST_SECTIONS = 60_000
 _MACHINES = {"EM_X86_64": "x86-64", "EM_AARCH64": "aarch64"}
 _TABLES = ("SHT_SYMTAB", "SHT_DYNSYM", "SHT_STRTAB", "SHT_RELA")
 # pyelftools takes a hundred times longer per entry, and large libraries have millions.
@@ -61,8 +61,8 @@ def read_elf(stream: BinaryIO) -> Binary:
     machine, is_object, headers = _headers(stream)
     code = {index: header for index, header in enumerate(headers) if _is_code(header)}
     tables = {index: header for index, header in enumerate(headers) if header["sh_type"] in _TABLES}
-    check_size(sum(header["sh_size"] for header in code.values()), MAX_CODE_BYTES, "machine code")
-    check_size(sum(header["sh_size"] for header in tables.values()), MAX_TABLE_BYTES, "symbol tables")
+    check_size(sum(header["sh_size"] for header in code.values()), MOST_CODE_BYTES, "machine code")
+    check_size(sum(header["sh_size"] for header in tables.values()), MOST_TABLE_BYTES, "symbol tables")
     size = size_of(stream)
     if any(header["sh_offset"] + header["sh_size"] > size for header in (code | tables).values()):
         raise BadInput("this ELF file is cut short or damaged: a section runs past its end")
@@ -109,8 +109,8 @@ def _headers(stream: BinaryIO) -> tuple[str, bool, list[dict[str, Any]]]:
         if machine is None:
             name = printable(str(elf["e_machine"])).removeprefix("EM_")
             raise BadInput(f"it is {elf.elfclass}-bit ELF for {name}; only x86-64 and aarch64 code is read")
-        if elf.num_sections() > MAX_SECTIONS:
-            raise BadInput(f"it has more sections than the limit of {MAX_SECTIONS:,}")
+        if elf.num_sections() > MOST_SECTIONS:
+            raise BadInput(f"it has more sections than the limit of {MOST_SECTIONS:,}")
         return machine, elf["e_type"] == "ET_REL", _section_headers(elf, stream)
     except BadInput:
         raise

@@ -8,7 +8,7 @@ from precadvisor.artifacts.files import read_at, text_encoding
 from precadvisor.errors import BadInput
 from precadvisor.reading import parse_json, read_text
 
-MAX_BYTES = 100_000_000
+LARGEST_BYTES = 100_000_000
 _VALUE_START = re.compile(r"[^\s,\x1a]")
 
 
@@ -16,7 +16,7 @@ def json_text(stream: BinaryIO) -> str:
     if text_encoding(read_at(stream, 0, 4096)) is None:
         raise BadInput("it is a binary file, where text was expected")
     stream.seek(0)
-    return read_text(stream, MAX_BYTES, "JSON")
+    return read_text(stream, LARGEST_BYTES, "JSON")
 
 
 def parse(text: str) -> Any:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from precadvisor.artifacts.inspection import Layer, clean
 from precadvisor.errors import BadInput
 
-MAX_LAYERS = 200_000
+MOST_LAYERS = 200_000
 INDEX = "index"  # Integers and booleans that carry shapes, indices or masks.
 OPAQUE = "fused subgraph; its inside may differ"
 STORAGE_ONLY = "fp16 tensors, fp32 arithmetic"
@@ -63,8 +63,8 @@ class RawLayer(NamedTuple):
 
 
 def check_layer_count(layers: int) -> None:
-    if layers > MAX_LAYERS:
-        raise BadInput(f"it has more layers than the limit of {MAX_LAYERS:,}")
+    if layers > MOST_LAYERS:
+        raise BadInput(f"it has more layers than the limit of {MOST_LAYERS:,}")
 
 
 def type_in(description: str) -> str | None:

@@ -14,10 +14,10 @@ from precadvisor.errors import BadInput
 from precadvisor.reading import check_size, encoding_of, tidy_text
 from precadvisor.results import Finding
 
-MAX_BYTES = 2_000_000_000
-MAX_LINE = 1_000_000
-MAX_KERNELS = 1_000_000
-_MAX_WRAPS = 40
+LARGEST_BYTES = 2_000_000_000
+LONGEST_LINE = 1_000_000
+MOST_KERNELS = 1_000_000
+_MOST_WRAPS = 40
 _SMALLEST_UNIQUE_TACTIC = 0x10000  # Smaller ids are numbered afresh for each type of layer.
 
 _ID = r"(0x[0-9a-fA-F]{1,16}|-?[0-9]{1,20})"
@@ -37,7 +37,7 @@ _DETAILED_KERNEL = re.compile(r"TacticName: ([^\s,]{1,1000})")
 
 
 def read_log(stream: BinaryIO) -> Engine:
-    check_size(size_of(stream), MAX_BYTES, "a log")
+    check_size(size_of(stream), LARGEST_BYTES, "a log")
     head, log = read_at(stream, 0, 4096), _Log()
     encoding = encoding_of(head)
     stream.seek(0)
@@ -55,9 +55,9 @@ def read_log(stream: BinaryIO) -> Engine:
 
 
 def _lines(text: io.TextIOBase) -> Iterator[str]:
-    while line := text.readline(MAX_LINE + 1):
-        if len(line) > MAX_LINE:
-            raise BadInput(f"it has a line longer than the limit of {MAX_LINE:,} characters")
+    while line := text.readline(LONGEST_LINE + 1):
+        if len(line) > LONGEST_LINE:
+            raise BadInput(f"it has a line longer than the limit of {LONGEST_LINE:,} characters")
         if line != "\n":  # Line ends that were converted twice would part a kernel's name from its id.
             yield tidy_text(line.rstrip("\n"))
 
@@ -74,7 +74,7 @@ def _unwrapped(lines: Iterator[str]) -> Iterator[str]:
             yield line
             continue
         pending, wraps = pending + line, wraps + 1 if pending else 0
-        if (pending.rstrip().endswith((")]", "])")) and "->" in pending) or wraps == _MAX_WRAPS:
+        if (pending.rstrip().endswith((")]", "])")) and "->" in pending) or wraps == _MOST_WRAPS:
             yield pending
             pending = ""
     yield pending
@@ -126,8 +126,8 @@ class _Log:
     def _name_kernel(self, tactic: str, kernel: str) -> None:
         if (number := _tactic_number(tactic)) >= _SMALLEST_UNIQUE_TACTIC:
             self._kernel_by_id[number] = kernel
-        if len(self._kernel_by_id) > MAX_KERNELS:
-            raise BadInput(f"it names more kernels than the limit of {MAX_KERNELS:,}")
+        if len(self._kernel_by_id) > MOST_KERNELS:
+            raise BadInput(f"it names more kernels than the limit of {MOST_KERNELS:,}")
 
     def _brief_layer(self, kind: str, rest: str) -> RawLayer | None:
         tactic = _TACTIC.search(rest)

@@ -6,7 +6,7 @@ from functools import cache
 
 from precadvisor.errors import BadInput
 from precadvisor.facts.models import KnownCnn, KnownTransformer, config_terms, known_models, outline_named
-from precadvisor.units import join_words, quote
+from precadvisor.units import join_words, quote, squash
 from precadvisor.workloads.models.base import (
     Input,
     Model,
@@ -22,22 +22,18 @@ from precadvisor.workloads.models.transformer import transformer_model, transfor
 Known = KnownCnn | KnownTransformer
 
 
-def _squeezed(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.lower())
-
-
 @cache
 def _by_spelling() -> dict[str, Known]:
-    return {_squeezed(name): row for row in known_models() for name in (row.name, *row.aliases)}
+    return {squash(name): row for row in known_models() for name in (row.name, *row.aliases)}
 
 
 def find_known(text: str) -> Known | None:
     """Leaves out a hub's owner, timm's tag of weights, and endings that change no size, such as -instruct."""
     name = re.sub(r"^.*/(?=\D)|\.\w*(in1k|in2[12]k)\w*$", "", text.strip().lower()[:200])
     ending = re.compile(rf"[-_ .]({'|'.join(config_terms().same_size_endings)})$")
-    while _squeezed(name) not in _by_spelling() and ending.search(name):
+    while squash(name) not in _by_spelling() and ending.search(name):
         name = ending.sub("", name)
-    return _by_spelling().get(_squeezed(name))
+    return _by_spelling().get(squash(name))
 
 
 def named_model(text: str, use: Use) -> Model:
@@ -60,13 +56,11 @@ def named_model(text: str, use: Use) -> Model:
 
 
 def _nearest(text: str, use: Use) -> list[str]:
-    asked = _squeezed(text.rpartition("/")[2])[:100]
+    asked = squash(text.rpartition("/")[2])[:100]
     suitable = [row for row in known_models() if isinstance(row, KnownCnn) == use.convolutional]
 
     def likeness(row: Known) -> float:
-        return max(
-            difflib.SequenceMatcher(None, asked, _squeezed(n)).ratio() for n in (row.name, *row.aliases)
-        )
+        return max(difflib.SequenceMatcher(None, asked, squash(n)).ratio() for n in (row.name, *row.aliases))
 
     return [row.name for row in sorted(suitable, key=likeness, reverse=True)[:4]]
 

@@ -2,14 +2,12 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat
+from pydantic import PositiveFloat
 
-from precadvisor.facts.schemas.gpus import Precision, Share, Text
+from tests.facts.schemas.common import Precision, Share, Sourced, Text
 
 
-class Efficiency(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class Efficiency(Sourced):
     library: list[Text] | None = None
     family: list[Text] | None = None
     kind: list[Literal["cpu", "gpu"]] | None = None
@@ -22,5 +20,3 @@ class Efficiency(BaseModel):
     memory: Share | None = None
     threaded: bool | None = None
     computes_in_fp32: bool | None = None
-    source: Text
-    confirmed: bool = True

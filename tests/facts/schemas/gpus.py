@@ -1,11 +1,9 @@
 """architectures.toml, gpus.jsonl and gpu_families.toml."""
 
 from re import Pattern
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import (
-    BaseModel,
-    ConfigDict,
     Field,
     NonNegativeFloat,
     PositiveFloat,
@@ -13,19 +11,13 @@ from pydantic import (
     model_validator,
 )
 
-Precision = Literal["fp64", "fp32", "tf32", "fp16", "bf16", "int8", "fp8"]
-Capability = Annotated[str, Field(pattern=r"^\d{1,2}\.\d$")]
-Text = Annotated[str, Field(min_length=1)]
-Share = Annotated[float, Field(gt=0, le=1)]
+from tests.facts.schemas.common import Capability, Precision, Share, Sourced, Strict, Text
+
 PciDeviceId = Annotated[int, Field(ge=0, le=0xFFFF)]
 Factors = dict[Precision, NonNegativeFloat]
 
 
-class _Row(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-
-class Architecture(_Row):
+class Architecture(Strict):
     compute_capability: Capability
     name: Text
     vector: dict[Precision, PositiveInt]
@@ -42,7 +34,7 @@ class Architecture(_Row):
         return self
 
 
-class FamilyException(_Row):
+class FamilyException(Sourced):
     reason: Text
     compute_capabilities: list[Capability]
     names: Pattern[str] | None = None
@@ -50,16 +42,14 @@ class FamilyException(_Row):
     vector: Factors = {}
     matrix: Factors = {}
     emulated: dict[Precision, Share] = {}
-    source: Text
-    confirmed: bool = True
 
 
-class Architectures(_Row):
+class Architectures(Strict):
     architecture: list[Architecture]
     exception: list[FamilyException]
 
 
-class Product(_Row):
+class Product(Sourced):
     name: Text  # As drivers print it, without "NVIDIA".
     aliases: list[Text] = []  # Several products may share one.
     compute_capability: Capability
@@ -75,33 +65,30 @@ class Product(_Row):
     mig_slices: PositiveInt = 7
     vector: Factors = {}  # Factors on the architecture's rates.
     matrix: Factors = {}
-    source: Text
     confirmed: bool  # False where the figures were recalled.
     unconfirmed: list[str] = []  # The fields of a confirmed row that its source does not give.
 
     @model_validator(mode="after")
-    def _honestly_marked(self) -> "Product":
-        if self.confirmed and self.source == "recalled":
-            raise ValueError("a recalled row is not confirmed")
+    def _unconfirmed_fields_exist(self) -> "Product":
         if unknown := set(self.unconfirmed) - self.model_fields_set:
             raise ValueError(f"the row has no {sorted(unknown)}")
         return self
 
 
-class Family(_Row):
+class Family(Strict):
     name: Text
     pattern: Pattern[str]
     like: Text
 
 
-class Chip(_Row):
+class Chip(Strict):
     name: Text
     first: PciDeviceId
     last: PciDeviceId
     like: Text
 
 
-class Families(_Row):
+class Families(Strict):
     source: Text
     too_old: Pattern[str]
     families: list[Family]

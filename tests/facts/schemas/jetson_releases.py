@@ -1,23 +1,20 @@
 """The form of database/jetson_releases.toml."""
 
-from pydantic import BaseModel, Field
+from pydantic import Field
+
+from tests.facts.schemas.common import Sourced, Strict
 
 
-class _Row(BaseModel, extra="forbid"):
-    source: str = Field(min_length=5)
-    confirmed: bool = True
-
-
-class Release(_Row):
+class Release(Sourced):
     l4t: str = Field(pattern=r"^\d+(\.\d+){0,2}$")
     jetpack: str = Field(pattern=r"^\d+(\.\d+)*(\.x)?$")
 
 
-class Module(_Row):
+class Module(Sourced):
     part: str = Field(pattern=r"^p\d{4}(-\d{4})?$")
     name: str = Field(pattern=r"^Jetson ")
 
 
-class JetsonReleases(BaseModel, extra="forbid"):
+class JetsonReleases(Strict):
     release: list[Release]
     module: list[Module]

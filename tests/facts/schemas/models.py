@@ -3,8 +3,6 @@
 from typing import Literal
 
 from pydantic import (
-    BaseModel,
-    ConfigDict,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
@@ -12,54 +10,39 @@ from pydantic import (
     model_validator,
 )
 
-from precadvisor.facts.schemas.gpus import Capability, Precision, Share, Text
+from tests.facts.schemas.common import Capability, Precision, Share, Sourced, Strict, Text
 
 Config = dict[str, str | int | float | bool | list[int]]
 
 
-class _Row(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-
-class _Sourced(_Row):
-    source: Text
-    confirmed: bool = True
-
-    @model_validator(mode="after")
-    def _honestly_marked(self) -> "_Sourced":
-        if self.confirmed and ("recalled" in self.source or "guess" in self.source):
-            raise ValueError("a recalled or guessed row is not confirmed")
-        return self
-
-
-class Terms(_Sourced):
+class Terms(Sourced):
     keys: dict[str, list[Text]]
     decoders: list[Text]
     convolutional_blocks: dict[str, Text]
     same_size_endings: list[Text]
 
 
-class Convolution(_Row):
+class Convolution(Strict):
     kernel: PositiveInt
     width: PositiveFloat = 1
     expand: PositiveFloat | None = None
     depthwise: bool = False
 
 
-class Block(_Row):
+class Block(Strict):
     convolutions: list[Convolution] = []
     pointwise: NonNegativeInt = 2
     residual: bool = False
     projects: bool = False
 
 
-class Outline(_Row):
+class Outline(Strict):
     stages: list[tuple[Text, NonNegativeInt, NonNegativeInt, PositiveFloat]]
     classifier: list[PositiveInt] = []
     approximate: bool = False
 
 
-class _Known(_Sourced):
+class _Known(Sourced):
     name: Text
     aliases: list[Text] = []
     million_parameters: PositiveFloat
@@ -81,7 +64,7 @@ class Transformer(_Known):
     runs_in_fp16: bool = False
 
 
-class Models(_Row):
+class Models(Strict):
     terms: Terms
     block: dict[str, Block]
     outline: dict[str, Outline]
@@ -96,7 +79,7 @@ class Models(_Row):
         return self
 
 
-class Cost(_Sourced):
+class Cost(Sourced):
     libraries: list[Literal["torch", "onnxruntime", "tensorrt", "tvm"]]
     kind: Literal["cpu", "gpu"]
     precisions: list[Precision] = []
@@ -119,17 +102,17 @@ class Cost(_Sourced):
     activations_in: Precision | None = None
 
 
-class NetworkLibraries(_Row):
+class NetworkLibraries(Strict):
     cost: list[Cost]
 
 
-class LastTensorrt(_Sourced):
+class LastTensorrt(Sourced):
     capabilities: list[Capability]
     last: Text
     why: Text
 
 
-class Level(_Row):
+class Level(Strict):
     needs: list[Text]
     gcc: Text
     mcpu: Text | None = None
@@ -137,7 +120,7 @@ class Level(_Row):
     mattr: list[Text] = []
 
 
-class Target(_Sourced):
+class Target(Sourced):
     triple: Text
     levels: list[Level]
     extensions: dict[str, tuple[Text, Text]] = {}
@@ -149,6 +132,6 @@ class Target(_Sourced):
         return self
 
 
-class Toolchains(_Row):
+class Toolchains(Strict):
     tensorrt: list[LastTensorrt]
     target: dict[str, Target]

@@ -2,23 +2,19 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat
+from pydantic import Field, PositiveFloat
 
-from precadvisor.facts.schemas.gpus import Precision, Text
+from tests.facts.schemas.common import Precision, Strict, Text
 
 
-class Header(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class Header(Strict):
     schema_version: Literal[1]
     source: Text
     product: Text | None
     device: dict[str, Any]
 
 
-class Row(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class Row(Strict):
     family: Text
     workload: dict[str, Any]
     times: list[tuple[Text, Precision, Text | None, PositiveFloat]] = Field(min_length=1)

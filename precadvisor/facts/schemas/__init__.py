@@ -1,1 +1,0 @@
-"""The form of each file in database/. Only tests import these: pydantic is slow to load."""
