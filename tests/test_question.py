@@ -185,3 +185,12 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, write, message):
 
 def test_one_digit_is_a_gpus_number_and_more_are_a_products_name():
     assert [parse_question("gemm", device=device).device for device in (1, "1080")] == ["cuda:1", "1080"]
+
+
+@pytest.mark.parametrize("kind", ["<U0", "|V0", "<f4"])
+def test_a_npy_file_with_a_negative_size_is_refused(kind, tmp_path):
+    with (tmp_path / "x.npy").open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, {"descr": kind, "fortran_order": False, "shape": (-1,)})
+        file.write(bytes(64))
+    with pytest.raises(BadInput, match="negative size"):
+        parse_question("fft1d", sample=tmp_path / "x.npy")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 from precadvisor.errors import BadInput
 from precadvisor.reading import check_size
@@ -98,16 +98,30 @@ def _map_file(path: str) -> NDArray[Any]:
 
     with open_file(path) as stream:
         _check_start(stream.read(12))
+        stream.seek(0)
         try:
+            _check_header(stream)
             with np.errstate(all="ignore"):  # The product of a damaged shape may overflow.
                 values: NDArray[Any] = np.load(path, mmap_mode="r", allow_pickle=False)
+        except BadInput:
+            raise
         except OSError as error:
             raise BadInput(f"it cannot be mapped into memory ({error.strerror}); give a part of it") from None
         except Exception as error:  # A damaged header fails in many ways, from EOFError to TokenError.
-            if "Python objects" in str(error):
-                raise BadInput("it holds pickled objects, which are never loaded; save numbers") from None
             raise BadInput(f"it is truncated or damaged: {printable(str(error))[:120]}") from None
     return values
+
+
+def _check_header(stream: BinaryIO) -> None:
+    """Given a size of -1 and items of no bytes, NumPy would divide by zero, and end the process."""
+    from numpy.lib import format as npy
+
+    major, _ = npy.read_magic(stream)
+    shape, _, dtype = (npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0)(stream)
+    if dtype.hasobject:
+        raise BadInput("it holds pickled objects, which are never loaded; save numbers")
+    if any(size < 0 for size in shape):
+        raise BadInput("it is damaged: its shape has a negative size")
 
 
 def _check_start(start: bytes) -> None:

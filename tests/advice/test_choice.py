@@ -124,8 +124,11 @@ def test_invariants(question, device, exponent, tighter_by):
     loose, tight = (
         advise(**question, on=device, tolerance=10.0**e) for e in (exponent, exponent - tighter_by)
     )
-    assert loose.best.status == "ok"
-    assert loose.best.error <= loose.tolerance
+    if loose.best:
+        assert loose.best.status == "ok"
+        assert loose.best.error <= loose.tolerance
+    else:  # Only a whole model has no FP64 to fall back on.
+        assert ("model" in loose.workload, loose.tolerance < 1e-6, tight.best) == (True, True, None)
     assert {c.precision for c in loose.candidates} == set(PRECISIONS)
     assert all(c.findings for c in loose.candidates if c.status != "ok")
     assert json.loads(json.dumps(loose.to_dict(), allow_nan=False)) == loose.to_dict()
