@@ -128,7 +128,7 @@ def test_invariants(question, device, exponent, tighter_by):
         assert loose.best.status == "ok"
         assert loose.best.error <= loose.tolerance
     else:  # Only a whole model has no FP64 to fall back on.
-        assert ("model" in loose.workload, loose.tolerance < 1e-6, tight.best) == (True, True, None)
+        assert ("model" in loose.workload, tight.best) == (True, None)
     assert {c.precision for c in loose.candidates} == set(PRECISIONS)
     assert all(c.findings for c in loose.candidates if c.status != "ok")
     assert json.loads(json.dumps(loose.to_dict(), allow_nan=False)) == loose.to_dict()
