@@ -192,7 +192,7 @@ def _one_of(what: str, value: object, choices: Iterable[str]) -> str:
 
 def _library(value: object, workload: Workload) -> str:
     offering = [library.name for library in libraries_for(workload)]
-    if (name := parse_library(value, offering)) not in offering:
+    if (name := parse_library(value, choices=offering)) not in offering:
         raise BadInput(f"{name} does not offer {workload.describe()}; choose from {', '.join(offering)}")
     return name
 

@@ -48,7 +48,7 @@ def replace_file(path: Path, text: str) -> None:
     try:
         with draft.open("x", encoding="utf-8", newline="\n") as file:
             file.write(text)
-        draft.replace(path)
+        os.replace(draft, path)
     finally:
         with suppress(OSError):
             draft.unlink()

@@ -27,7 +27,7 @@ _MODULES = (cufft, cublas, cuda, npp, cudnn, opencv, scipy, numpy, cupy, onnxrun
 LIBRARIES: dict[str, Library] = {module.LIBRARY.name: module.LIBRARY for module in _MODULES}
 
 
-def parse_library(value: object, choices: Iterable[str] = LIBRARIES) -> str:
+def parse_library(value: object, *, choices: Iterable[str] = LIBRARIES) -> str:
     """Takes a name or a title. `choices` are for the message."""
     for library in LIBRARIES.values():
         if str(value).strip().lower() in (library.name, library.title.lower()):

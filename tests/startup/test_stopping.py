@@ -79,7 +79,7 @@ def test_ctrl_c_ends_the_wait_for_another_process(app):
         import signal, threading
 
         def at_the_lock(event, arguments):
-            if event == "sqlite3.connect" and str(arguments[0]).endswith("measuring.lock"):
+            if event == "sqlite3.connect" and os.fsdecode(arguments[0]).endswith("measuring.lock"):
                 threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
 
         sys.addaudithook(at_the_lock)
