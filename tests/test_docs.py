@@ -124,9 +124,12 @@ def test_a_command_runs_and_prints_what_is_shown(words, shown, monkeypatch):
         if code.startswith("import precadvisor")  # Others are fragments.
     ],
 )
-def test_a_python_example_runs_and_prints(code, capsys):
+def test_a_python_example_runs_and_prints(code, capsys, monkeypatch):
+    if "import torch" in code:
+        require_module("torch")
+        monkeypatch.setenv("PRECADVISOR_CONFIG", "")
     exec(code, {})
-    assert "fp" in capsys.readouterr().out
+    assert re.search("(fp|tf|bf)(16|32)", capsys.readouterr().out)
 
 
 @pytest.mark.usefixtures("own_files")

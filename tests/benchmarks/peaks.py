@@ -92,6 +92,8 @@ def show_cpu_goals(runs: list[Cpu]) -> None:
     sgemm = float(subprocess.check_output([sys.executable, "-c", SGEMM], env=one_thread))
     fp32 = median_peak(runs, "fp32")
     show_goal(f"one thread's fp32 over SGEMM's {sgemm / 1e9:.0f} Gop/s", fp32 / sgemm, 1)
+    if not runs[0].features["amx"]:
+        return
     show_goal("fp16 over fp32 (about 2)", median_peak(runs, "fp16") / fp32, 1.8)
     show_goal("matrix bf16 over fp32", median_peak(runs, "bf16", "matrix") / fp32, 8)
 
