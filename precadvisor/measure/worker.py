@@ -1,5 +1,6 @@
 """The caller's end of a worker process, which contains every crash, hang and CUDA context."""
 
+import os
 import pickle
 import queue
 import shutil
@@ -30,7 +31,8 @@ spec.loader.exec_module(sys.modules.setdefault("precadvisor", util.module_from_s
 from precadvisor.measure.serve import serve
 serve(%r, %r)
 """
-_SECONDS_TO_DIE = 0.6  # It comes out of the one second that a call may take past its timeout.
+# These come out of the one second that a call may take past its timeout.
+_SECONDS_TO_DIE, _SECONDS_FOR_THREADS = 0.6, 0.1
 
 
 def _python() -> str:
@@ -43,6 +45,13 @@ def _python() -> str:
     if found := shutil.which(name, path=Path(sys.exec_prefix, "bin")) or shutil.which(name):
         return found
     raise CannotStartError(f"this program embeds Python, and there is no {name} on PATH to measure with")
+
+
+def _join(thread: threading.Thread, deadline: float) -> None:
+    thread.join(max(deadline - time.monotonic(), 0))
+    # Before Python 3.13 the system's thread outlives the join, and a fork just then draws a warning.
+    while os.path.exists(f"/proc/self/task/{thread.native_id}") and time.monotonic() < deadline:
+        time.sleep(1e-4)
 
 
 class Worker:
@@ -96,8 +105,9 @@ class Worker:
         self._closed = True
         with suppress(subprocess.TimeoutExpired):  # A process stuck in a driver call cannot be reaped.
             self._process.wait(_SECONDS_TO_DIE)
+        deadline = time.monotonic() + _SECONDS_FOR_THREADS
         for thread in self._threads:
-            thread.join(0.05)
+            _join(thread, deadline)
 
     def _results(self, deadline: float) -> Iterator[Any]:
         while True:

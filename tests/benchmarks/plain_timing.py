@@ -8,6 +8,7 @@ Arrays come from torch, times from CUDA events, and NVIDIA's libraries are calle
 import ctypes as c
 import json
 import math
+import random
 import statistics
 import sys
 from functools import cache, partial
@@ -263,7 +264,9 @@ def time_question(workload, **parameters):
     builders = {"gemm": gemm, "conv2d": conv2d, "elementwise": elementwise, "attention": attention}
     calls = dict(builders.get(workload, fft)(**parameters))
     repeats = {key: math.ceil(BURST_SECONDS / burst(key, call, 2)) for key, call in calls.items()}
-    rounds = [{key: burst(key, call, repeats[key]) for key, call in calls.items()} for _ in range(ROUNDS)]
+    # A GPU's clock depends on what it has just run, so no call keeps the same predecessor.
+    orders = [random.Random(seed).sample(list(calls), len(calls)) for seed in range(ROUNDS)]
+    rounds = [{key: burst(key, calls[key], repeats[key]) for key in order} for order in orders]
     return [[*key, statistics.median(times[key] for times in rounds)] for key in calls]
 
 

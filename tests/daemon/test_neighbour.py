@@ -57,7 +57,7 @@ def test_idle_it_has_no_worker_and_has_never_loaded_cuda(shared):
     shared.settle()
     loaded = " ".join(part.path for part in psutil.Process(shared.process.pid).memory_maps())
     assert "libnvidia-ml" in loaded
-    assert not any(name in loaded for name in ("libcuda", "numpy", "torch", "llvmlite"))
+    assert not any(name in loaded for name in ("/libcuda.", "/numpy/", "/libtorch", "/llvmlite/"))
     assert shared.workers() == []
 
 

@@ -1,8 +1,11 @@
 """Libraries that misbehave: a made-up SciPy, and damaged ones of NVIDIA's."""
 
+import ctypes.util
 import os
 import subprocess
 import textwrap
+
+import pytest
 
 WORKING = "import numpy\ndef fftn(x, axes, workers):\n    return numpy.fft.fftn(x, axes=axes)\n"
 # By the words that name the cause.
@@ -29,6 +32,8 @@ def write_scipy(folder, code, version="1.0"):
 
 def install_nvidia(monkeypatch, folder, source, file="libcufft.so.12", content="", needs=None, place="wheel"):
     """As the only wheel of NVIDIA's, or where the variable `place` points. `source` is C."""
+    if ctypes.util.find_library(file.removeprefix("lib").split(".")[0]):
+        pytest.skip(f"the system's own {file} would be found first")
     site = folder / "site"
     library = (site / "nvidia" / "cu13" if place == "wheel" else folder) / "lib" / file
     site.mkdir()
