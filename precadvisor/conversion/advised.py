@@ -8,6 +8,7 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from precadvisor.conversion.copies import copy_module
+from precadvisor.conversion.masks import DenseMasks
 from precadvisor.conversion.tf32 import use_tf32_backward, using_tf32
 from precadvisor.conversion.variants import AUTOCAST, CHANNELS_LAST, CUDA_GRAPH, variant_parts
 from precadvisor.precisions import FORMATS
@@ -134,7 +135,7 @@ class AdvisedModule(torch.nn.Module):  # type: ignore[misc]
         ]
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
+        with torch.cuda.stream(stream), DenseMasks():
             for _ in range(_WARM_UP_CALLS):
                 outputs = self._run(inputs, structure, device)
             if not all(

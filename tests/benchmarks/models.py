@@ -24,21 +24,40 @@ CASES = (
     "mobilenetv2_100:1",
     "mobilenetv2_100:128",
     "bert:8",
+    "padded-bert:8",
+    "torch-encoder:8",
 )
 GOAL, TOLERANCE, ROUNDS, BURST_SECONDS = 1.10, 1e-2, 5, 0.02
 TYPES = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
+class Padded(torch.nn.Module):
+    """BERT as it is usually called, with a mask for the padding."""
+
+    def __init__(self, bert):
+        super().__init__()
+        self.bert = bert
+
+    def forward(self, tokens):
+        return self.bert(tokens, attention_mask=tokens != 0)
+
+
 def build(name, batch):
     torch.manual_seed(0)
-    if name == "bert":
+    if name == "torch-encoder":
+        layer = torch.nn.TransformerEncoderLayer(768, 12, 3072, batch_first=True)
+        return "transformer", torch.nn.TransformerEncoder(layer, 12), torch.randn(batch, 128, 768)
+    if name.endswith("bert"):
         import transformers
 
         model = transformers.BertModel(transformers.BertConfig(use_cache=False))
-        return "transformer", model.eval().cuda(), torch.randint(30522, (batch, 128)).cuda()
+        tokens = torch.randint(30522, (batch, 128))
+        if name == "padded-bert":
+            model, tokens[::2, 100:] = Padded(model), 0
+        return "transformer", model, tokens
     import timm
 
-    return "cnn", timm.create_model(name).eval().cuda(), torch.randn(batch, 3, 224, 224).cuda()
+    return "cnn", timm.create_model(name), torch.randn(batch, 3, 224, 224)
 
 
 def first_output(result):
@@ -107,6 +126,7 @@ def interleaved(calls):
 def measure(case):
     name, batch = case.split(":")
     workload, model, x = build(name, int(batch))
+    model, x = model.eval().cuda(), x.cuda()
     start = time.perf_counter()
     advice = precadvisor.recommend(workload, model=model, sample=x, device="cuda:0")
     asked = time.perf_counter() - start

@@ -37,6 +37,24 @@ def test_an_applied_module_keeps_its_types(torch):
     assert net.weight.dtype == torch.float32
 
 
+def test_a_mask_that_is_broadcast_along_the_keys_is_made_dense(torch):
+    from precadvisor.conversion.masks import DenseMasks
+
+    strides = []
+
+    class Spy(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            strides.extend(mask.stride()[-2:] for mask in (kwargs or {}).values())
+            return function(*args, **(kwargs or {}))
+
+    x, true = torch.randn(1, 1, 4, 8), torch.ones(4, dtype=torch.bool)
+    attend = torch.nn.functional.scaled_dot_product_attention
+    with Spy(), DenseMasks():
+        outputs = [attend(x, x, x, attn_mask=mask.expand(4, 4)) for mask in (true[:, None], true[None])]
+    assert strides == [(4, 1), (0, 1)]
+    torch.testing.assert_close(outputs, [attend(x, x, x)] * 2)
+
+
 def test_dtype_is_the_librarys_own_best_plain_cast(torch):
     assert (
         precadvisor.recommend("cnn", device="Tesla T4", batch=64, tolerance=0.1).dtype("torch")

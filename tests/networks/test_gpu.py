@@ -38,6 +38,22 @@ def test_a_launch_bound_model_gets_a_graph_that_follows_its_input():
     torch.testing.assert_close(output.float().cpu(), net(inputs[0]), rtol=1e-2, atol=1e-2)
 
 
+def test_a_graph_keeps_attention_on_a_fused_kernel():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 6, "num_attention_heads": 2}
+    net = transformers.BertModel(transformers.BertConfig(vocab_size=99, use_cache=False, **sizes))
+    net, x = net.eval().cuda(), torch.randint(99, (2, 32)).cuda()
+    advice = precadvisor.recommend("transformer", model=net, sample=x, precisions="fp16", **PATIENT)
+    assert "cuda_graph" in advice.variant
+    kernels = torch.nn.attention.SDPBackend
+    with torch.nn.attention.sdpa_kernel(
+        [kernels.CUDNN_ATTENTION, kernels.FLASH_ATTENTION, kernels.EFFICIENT_ATTENTION]
+    ):
+        outputs = [run(x)[0].float() for run in (advice.apply(net), run_snippet(advice)["prepare"](net, x))]
+    for output in outputs:
+        torch.testing.assert_close(output, net(x)[0], rtol=2e-2, atol=2e-2)
+
+
 def test_a_model_that_cannot_be_captured_still_gets_measured_advice():
     class Branching(torch.nn.Linear):
         def forward(self, x):

@@ -87,7 +87,7 @@ class TorchNetworkRunner(NetworkRunner):
         floating = around_quantised if precision in QUANTISED else precision
         return render(
             f"torch_{template}.py",
-            when=[precision, request.device.kind, *variant_parts(variant)],
+            when=[precision, workload.name, request.device.kind, *variant_parts(variant)],
             device=device_name(request.device),
             kind="cpu" if request.device.kind == "cpu" else "cuda",
             dtype=FORMATS[floating].type_name,
