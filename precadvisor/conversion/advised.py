@@ -1,18 +1,19 @@
 """The module that `Advice.apply` returns. Trials time this same class."""
 
 import threading
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from precadvisor.conversion.copies import copy_module
-from precadvisor.conversion.masks import DenseMasks
+from precadvisor.conversion.masks import dense_masks
 from precadvisor.conversion.tf32 import use_tf32_backward, using_tf32
 from precadvisor.conversion.variants import AUTOCAST, CHANNELS_LAST, CUDA_GRAPH, variant_parts
 from precadvisor.precisions import FORMATS
 
+_HEED_TF32 = ("fp32", "tf32")
 _MOST_GRAPHS = 4  # Each keeps its own activations, so further shapes run eagerly.
 _WARM_UP_CALLS = 2
 _REPLAYING = threading.Lock()  # A graph has one set of buffers.
@@ -40,8 +41,7 @@ class AdvisedModule(torch.nn.Module):  # type: ignore[misc]
         parts = variant_parts(variant)
         floats = (t.dtype for t in (*module.parameters(), *module.buffers()) if t.is_floating_point())
         self._outer_type = next(floats, torch.float32)
-        self._for_training = training
-        self._tf32 = {"fp32": False, "tf32": True}.get(precision)  # No other type heeds the switches.
+        self._precision, self._for_training = precision, training
         chosen_type = getattr(torch, FORMATS[precision].type_name)
         self._autocast_type = chosen_type if AUTOCAST in parts else None
         self._inner_type = torch.float32 if AUTOCAST in parts else chosen_type
@@ -106,17 +106,15 @@ class AdvisedModule(torch.nn.Module):  # type: ignore[misc]
         args, kwargs = tree_unflatten(converted, structure)
         with self._arithmetic(device):
             outputs = self.module(*args, **kwargs)
-        if self._for_training and self._tf32 is not None:
-            use_tf32_backward(tree_leaves(outputs), self._tf32)
+        if self._for_training and self._precision in _HEED_TF32:
+            use_tf32_backward(tree_leaves(outputs), self._precision == "tf32")
         return outputs
 
-    def _arithmetic(self, device: Any) -> AbstractContextManager[Any]:
+    def _arithmetic(self, device: Any) -> Any:
         if self._autocast_type is None:
-            return nullcontext() if self._tf32 is None else using_tf32(self._tf32)
+            return using_tf32(self._precision == "tf32") if self._precision in _HEED_TF32 else nullcontext()
         # A graph must not point into autocast's cache, which is freed on leaving.
-        autocast: AbstractContextManager[Any]
-        autocast = torch.autocast(device.type, self._autocast_type, cache_enabled=not self._graphed)
-        return autocast
+        return torch.autocast(device.type, self._autocast_type, cache_enabled=not self._graphed)
 
     def _graph(self, leaves: list[Any], structure: Any, names: tuple[str, ...], device: Any) -> _Graph | None:
         shapes = [(leaf.shape, leaf.dtype) if torch.is_tensor(leaf) else leaf for leaf in leaves]
@@ -135,7 +133,7 @@ class AdvisedModule(torch.nn.Module):  # type: ignore[misc]
         ]
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream), DenseMasks():
+        with torch.cuda.stream(stream), dense_masks(self.module):
             for _ in range(_WARM_UP_CALLS):
                 outputs = self._run(inputs, structure, device)
             if not all(

@@ -38,7 +38,11 @@ def test_an_applied_module_keeps_its_types(torch):
 
 
 def test_a_mask_that_is_broadcast_along_the_keys_is_made_dense(torch):
-    from precadvisor.conversion.masks import DenseMasks
+    from precadvisor.conversion.masks import dense_masks
+
+    theirs = type("Model", (torch.nn.Module,), {"__module__": "transformers.models.bert"})()
+    with dense_masks(torch.nn.TransformerEncoderLayer(8, 1)):
+        assert not torch.overrides.has_torch_function([torch.ones(1)])  # As its fast path demands.
 
     strides = []
 
@@ -49,7 +53,7 @@ def test_a_mask_that_is_broadcast_along_the_keys_is_made_dense(torch):
 
     x, true = torch.randn(1, 1, 4, 8), torch.ones(4, dtype=torch.bool)
     attend = torch.nn.functional.scaled_dot_product_attention
-    with Spy(), DenseMasks():
+    with Spy(), dense_masks(torch.nn.Sequential(theirs)):
         outputs = [attend(x, x, x, attn_mask=mask.expand(4, 4)) for mask in (true[:, None], true[None])]
     assert strides == [(4, 1), (0, 1)]
     torch.testing.assert_close(outputs, [attend(x, x, x)] * 2)
