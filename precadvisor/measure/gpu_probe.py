@@ -25,6 +25,7 @@ _RESULT_BYTES = 512 * _THREADS
 _BLOCKS_PER_SM = 4  # Turing holds no more than 1024 threads on an SM.
 _CHECKED_PASSES = 3  # BF16 counts exactly only up to 256.
 _BURST_SECONDS = 2e-3
+_MOST_START_UP_SHARE = 0.1
 _SAMPLES = 5
 _WARM_UP_SECONDS = 0.03
 _INTEGRATED_WARM_UP_SECONDS = 0.3  # A Jetson's governor raises the clock in steps, as it sees load.
@@ -50,7 +51,9 @@ def _kernel_failure(kernel: Kernel, reason: object) -> Finding:
 
 def _without_start_up(burst: Burst, one_pass_seconds: float, passes: int) -> float:
     """Launching a kernel, loading its operands and storing its sums take about 2% of a burst."""
-    return max(burst(passes + 1) - one_pass_seconds, 0)
+    seconds = burst(passes + 1)
+    # A rival's turn may have swollen the one pass, and taking all that off would leave little or nothing.
+    return max(seconds - one_pass_seconds, (1 - _MOST_START_UP_SHARE) * seconds * passes / (passes + 1))
 
 
 def _then_rest(burst: Burst, passes: int) -> float:

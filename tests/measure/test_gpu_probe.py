@@ -1,8 +1,11 @@
+from functools import partial
+
 import pytest
 
 import precadvisor
 from precadvisor.devices import Gpu
 from precadvisor.facts.architectures import rates_of
+from precadvisor.measure import gpu_probe
 from precadvisor.results import Finding
 from tests.fakes.gpu import FakeGpu, evaluate
 
@@ -92,3 +95,13 @@ len(kernels), list(GpuProbe(gpus[0], kernels).measure())
     for peak in gpu.peaks:
         if per_clock := getattr(rates, peak.unit).get(peak.precision):
             assert peak.ops_per_second < 1.3 * per_clock * gpu.sm_count * gpu.max_clock_hz
+
+
+@pytest.mark.parametrize("pass_seconds", [5e-7, 3e-3])
+@pytest.mark.parametrize(("rivals_turn", "within"), [(0, 1e-6), (1e-3, 0.1), (5e-3, 0.1)])
+def test_a_rival_during_the_one_pass_run_cannot_blow_up_a_peak(pass_seconds, rivals_turn, within):
+    def burst(passes):
+        return 4e-5 + passes * pass_seconds
+
+    [timing] = gpu_probe._sample(partial(gpu_probe._without_start_up, burst, burst(1) + rivals_turn))
+    assert timing.seconds == pytest.approx(pass_seconds, rel=within)
