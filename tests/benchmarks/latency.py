@@ -10,14 +10,16 @@ import subprocess
 import sys
 import tempfile
 import time
+from importlib.util import find_spec
 
 import precadvisor
 
 STORED = "import precadvisor; precadvisor.recommend('fft2d', shape=(2048, 2048), batch=16).precision"
 THIRD_PARTY = (
     "precadvisor.cli, cuda.bindings.driver, cuda.pathfinder, pynvml, psutil, llvmlite.binding, tomllib, "
-    "importlib.metadata, ctypes.util, statistics, scipy.fft, torch"
+    "importlib.metadata, ctypes.util, statistics, numpy"
 )
+OPTIONAL = ("scipy.fft", "torch", "cupy")
 GPU_QUESTIONS = [
     "fft2d --shape 128x128 --batch 256",
     "fft2d --shape 1024x512 --batch 8",
@@ -68,7 +70,8 @@ def compile_bytecode(folder):
     if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
         os.environ["PYTHONPYCACHEPREFIX"] = f"{folder}/bytecode"
         timed("-m", "compileall", "-q", "-j0", os.path.dirname(precadvisor.__file__))
-        timed("-c", f"import {THIRD_PARTY}" + ("" if "--cpu" in sys.argv else ", cupy"))
+        present = [name for name in OPTIONAL if find_spec(name.partition(".")[0])]
+        timed("-c", f"import {', '.join([THIRD_PARTY, *present])}")
 
 
 def main(folder):
