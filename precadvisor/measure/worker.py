@@ -47,6 +47,15 @@ def _python() -> str:
     raise CannotStartError(f"this program embeds Python, and there is no {name} on PATH to measure with")
 
 
+def _working_directory() -> str | None:
+    """The caller's, unless it has been deleted: libraries, and Python 3.13.0 itself, fail in such a one."""
+    try:
+        os.getcwd()
+    except OSError:
+        return os.sep
+    return None
+
+
 def _join(thread: threading.Thread, deadline: float) -> None:
     thread.join(max(deadline - time.monotonic(), 0))
     # Before Python 3.13 the system's thread outlives the join, and a fork just then draws a warning.
@@ -64,6 +73,7 @@ class Worker:
         try:
             self._process = subprocess.Popen(
                 [_python(), "-c", _BOOTSTRAP % (uses_cuda, ordinal), *library_search_path(), package_parent],
+                cwd=_working_directory(),
                 stdin=pipe,
                 stdout=pipe,
                 stderr=pipe,

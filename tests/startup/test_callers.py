@@ -7,6 +7,7 @@ import pytest
 
 from precadvisor.resources import DATABASE, PROBES
 from tests.fakes.gpu import FakeGpu
+from tests.fakes.packages import WORKING
 from tests.optional import require_module
 from tests.startup.apps import naming, recommend
 
@@ -107,7 +108,8 @@ def test_nothing_is_printed_changed_or_sent(app, tmp_path):
 
 def test_a_deleted_working_directory(app):
     leaving = "os.mkdir('gone'); os.chdir('gone'); os.rmdir('../gone'); sys.path.append('plugins')"
-    assert app.run(leaving, "print(ask().best.evidence)") == "measured"
+    app.with_scipy("import os; os.getcwd()\n" + WORKING)
+    assert app.run(leaving, "print(ask('scipy').best.evidence)") == "measured"
 
 
 @pytest.fixture
