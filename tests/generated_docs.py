@@ -13,8 +13,8 @@ from pathlib import Path
 import typer
 
 import precadvisor
+from precadvisor import cli
 from precadvisor.advice.rules import all_rules
-from precadvisor.cli import app
 from precadvisor.config_schema import _File as ConfigFile
 from precadvisor.daemon.app import make_app
 from precadvisor.daemon.guard import Access
@@ -40,7 +40,7 @@ _CONFIG_MEANINGS = {
 def commands():
     """By name, such as "service systemd"."""
     found = {}
-    for name, command in typer.main.get_command(app).commands.items():
+    for name, command in typer.main.get_command(cli.make_app()).commands.items():
         inner = getattr(command, "commands", None)
         found |= {f"{name} {word}": each for word, each in inner.items()} if inner else {name: command}
     return found

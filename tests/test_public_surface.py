@@ -11,7 +11,7 @@ import typer
 from jsonschema import Draft202012Validator
 
 import precadvisor
-from precadvisor.cli import app
+from precadvisor import cli
 from precadvisor.daemon.metrics import make_registry
 from precadvisor.daemon.service import Service
 from precadvisor.libraries import LIBRARIES
@@ -75,7 +75,7 @@ def _http():
 def surface():
     return {
         **_python(),
-        "command": _flags(typer.main.get_command(app)),
+        "command": _flags(typer.main.get_command(cli.make_app())),
         **{f"command {name}": _flags(command) for name, command in commands().items()},
         **_http(),
         **{f"json {name}": list(found["properties"]) for name, found in schema()["$defs"].items()},

@@ -1,54 +1,55 @@
 """The command line: a thin front end over api.py."""
 
+import atexit
 import errno
+import gc
 import os
 import sys
+from importlib import import_module
 
 import typer
 
-from precadvisor.cli import (
-    cache,
-    compare,
-    devices,
-    doctor,
-    inspect,
-    probe,
-    recommend,
-    records,
-    rules,
-    service,
-    sweep,
-)
 from precadvisor.errors import BadInput, Error
 from precadvisor.units import printable
 from precadvisor.version import __version__
 
-app = typer.Typer(
-    help="Which precision and which library should a workload use on a device?",
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for command in (
-    recommend.recommend,
-    sweep.sweep,
-    compare.compare,
-    probe.probe,
-    inspect.inspect,
-    devices.devices,
-    records.records,
-    rules.rules,
-    doctor.doctor,
-    cache.cache,
-    service.serve,
-    service.labels,
-):
-    # Left to itself, click cuts each summary short at the end of the line.
-    app.command(short_help=command.__doc__)(command)
-app.add_typer(service.service, name="service")
+# The module that holds each command, in the order of the help.
+_HOMES = {
+    "recommend": "recommend",
+    "sweep": "sweep",
+    "compare": "compare",
+    "probe": "probe",
+    "inspect": "inspect",
+    "devices": "devices",
+    "records": "records",
+    "rules": "rules",
+    "doctor": "doctor",
+    "cache": "cache",
+    "serve": "service",
+    "labels": "service",
+    "service": "service",
+}
 
 
-@app.callback(invoke_without_command=True)
+def make_app(first_word: str = "") -> typer.Typer:
+    """If the word is a command, the others are left out, as loading them would slow every answer."""
+    app = typer.Typer(
+        help="Which precision and which library should a workload use on a device?",
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback(invoke_without_command=True)(_start)
+    for name in [first_word] if first_word in _HOMES else _HOMES:
+        command = getattr(import_module(f"precadvisor.cli.{_HOMES[name]}"), name)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            # Left to itself, click cuts each summary short at the end of the line.
+            app.command(short_help=command.__doc__)(command)
+    return app
+
+
 def _start(
     context: typer.Context, version: bool = typer.Option(False, "--version", help="Print the version.")
 ) -> None:
@@ -58,11 +59,12 @@ def _start(
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # Collecting garbage on the way out only keeps the user waiting.
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # A legacy code page lacks × and µ.
             stream.reconfigure(errors="replace")
     try:
-        status = app(prog_name="precadvisor", standalone_mode=False)
+        status = make_app(*sys.argv[1:2])(prog_name="precadvisor", standalone_mode=False)
         print(end="", flush=True)  # Now, so that a full disk is reported here and not at exit.
     except Error as error:
         status = _fail(str(error), 2 if isinstance(error, BadInput) else 1)

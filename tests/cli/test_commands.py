@@ -121,3 +121,13 @@ def test_a_full_disk_is_one_line_and_status_1():
 def test_a_legacy_code_page_does_not_crash_the_output():
     command = [sys.executable, "-m", "precadvisor", "recommend", "--workload", "gemm", "--device", "T4"]
     assert b"cublas" in subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+
+
+def test_a_command_loads_no_other():
+    code = (
+        "import atexit, sys; from precadvisor.cli import main;"
+        "atexit.register(lambda: print(*(name for name in sys.modules if '.cli.' in name), file=sys.stderr));"
+        "main()"
+    )
+    loaded = subprocess.run([sys.executable, "-c", code, *SMALL], capture_output=True, text=True, check=True)
+    assert {name.rpartition(".")[2] for name in loaded.stderr.split()} == {"recommend", "question", "output"}
