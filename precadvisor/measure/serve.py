@@ -5,13 +5,15 @@ import pickle
 import queue
 import signal
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import IO, Any
 
 from precadvisor.units import describe_exception
 
 GREETING = b"precadvisor worker\n"
+_SECONDS_OF_GRACE = 3
 
 
 def serve(uses_cuda: bool, ordinal: int | None) -> None:
@@ -31,20 +33,32 @@ def serve(uses_cuda: bool, ordinal: int | None) -> None:
         replies.write(pickle.dumps((kind, value)))
         replies.flush()
 
-    waiting: queue.SimpleQueue[tuple[str, tuple[Any, ...]]] = queue.SimpleQueue()
+    waiting: queue.SimpleQueue[tuple[str, tuple[Any, ...], float]] = queue.SimpleQueue()
     jobs = import_module("precadvisor.measure.jobs")
     threading.Thread(target=_receive, args=(requests, waiting), daemon=True).start()
     while True:
-        job, arguments = waiting.get()
+        job, arguments, seconds = waiting.get()
         begun = False
         try:
-            for result in getattr(jobs, job)(*arguments):
-                begun = True
-                reply("result", result)
+            with _dying_after(seconds + _SECONDS_OF_GRACE):
+                for result in getattr(jobs, job)(*arguments):
+                    begun = True
+                    reply("result", result)
         except Exception as error:
             reply("raised" if begun or not _is_drivers(error) else "unable", describe_exception(error))
         else:
             reply("done")
+
+
+@contextmanager
+def _dying_after(seconds: float) -> Iterator[None]:
+    """If the caller is killed while a library hangs with the interpreter's lock, only the kernel can act."""
+    alarm = getattr(signal, "alarm", lambda seconds: 0)  # Windows has none.
+    alarm(int(min(max(seconds, 1), 2**31 - 1)))
+    try:
+        yield
+    finally:
+        alarm(0)
 
 
 def _is_drivers(error: Exception) -> bool:

@@ -103,7 +103,8 @@ class Worker:
 
     def start(self, job: str, *arguments: object, deadline: float) -> Iterator[Any]:
         """Sends the job now. Read the results to their end before reading a later job's."""
-        self._requests.put(pickle.dumps((job, arguments), pickle.HIGHEST_PROTOCOL))
+        seconds = deadline - time.monotonic()
+        self._requests.put(pickle.dumps((job, arguments, seconds), pickle.HIGHEST_PROTOCOL))
         return self._results(deadline)
 
     def close(self) -> None:
@@ -124,8 +125,11 @@ class Worker:
             try:
                 kind, value = self._replies.get(timeout=min(max(deadline - time.monotonic(), 0), 86400))
             except queue.Empty:
+                kind, value = "late", None
+            # If this process was suspended, the worker has ended itself, and no library has crashed.
+            if kind == "late" or (kind == "died" and time.monotonic() > deadline):
                 self.close()
-                raise DeadlineError("the time ran out") from None
+                raise DeadlineError("the time ran out")
             if kind == "result":
                 yield value
             elif kind == "done":

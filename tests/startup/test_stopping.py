@@ -2,16 +2,20 @@
 
 import os
 import signal
+import time
 from contextlib import closing, suppress
 
 import pytest
 
 import precadvisor
+from precadvisor.errors import DeadlineError
+from precadvisor.measure.worker import Worker
 from precadvisor.store import Store
 from tests.fakes.packages import WORKING
 from tests.startup.apps import eventually, has_ended, output_of
 
 HANG = "import time; time.sleep(600)"
+HANG_WITH_THE_LOCK = "import ctypes; ctypes.PyDLL(None).sleep(600)"
 CATCHING = """
     import signal
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it ignored.
@@ -97,3 +101,24 @@ def test_a_caller_that_is_killed_leaves_no_process_and_no_lock(app, family):
         process.kill()
     assert family.has_ended()
     assert precadvisor.recommend("fft1d", shape=64, libraries="numpy", precisions="fp32").complete
+
+
+def test_a_hang_that_holds_the_interpreter_does_not_outlast_a_killed_caller(app, family):
+    app.run("ask()")  # With the probe stored, a short timeout reaches the trial.
+    app.with_scipy(family.code + HANG_WITH_THE_LOCK)
+    app.write("ask('scipy', timeout=10)")
+    with app.start() as process:
+        assert eventually(family.pids)
+        process.kill()
+    assert eventually(lambda: has_ended(family.pids()[0]))
+
+
+def test_a_worker_that_ends_itself_while_the_caller_is_suspended_is_no_crash(tmp_path, monkeypatch):
+    (tmp_path / "hanging.py").write_text(HANG)
+    monkeypatch.syspath_prepend(tmp_path)
+    with closing(Worker()) as worker:
+        results = worker.start("import_package", "hanging", deadline=time.monotonic())
+        assert eventually(lambda: not worker.alive)
+        time.sleep(0.2)  # Lets the news of its death arrive.
+        with pytest.raises(DeadlineError):
+            list(results)
