@@ -16,8 +16,8 @@ import precadvisor
 
 STORED = "import precadvisor; precadvisor.recommend('fft2d', shape=(2048, 2048), batch=16).precision"
 THIRD_PARTY = (
-    "precadvisor.cli, cuda.bindings.driver, cuda.pathfinder, pynvml, psutil, llvmlite.binding, tomllib, "
-    "importlib.metadata, ctypes.util, statistics, numpy"
+    "precadvisor.cli.recommend, cuda.bindings.driver, cuda.pathfinder, pynvml, psutil, llvmlite.binding, "
+    "tomllib, importlib.metadata, ctypes.util, statistics, numpy"
 )
 OPTIONAL = ("scipy.fft", "torch", "cupy")
 GPU_QUESTIONS = [
