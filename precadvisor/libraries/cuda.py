@@ -71,7 +71,7 @@ class FilterRunner(ImageFilterRunner):
     def handles(self, workload: Conv2d) -> bool:
         return workload.is_image_filter and workload.kernel <= _LARGEST_KERNEL
 
-    def precompile(self, workload: Conv2d, option: Option, device: Gpu) -> None:
+    def compile(self, workload: Conv2d, option: Option, device: Gpu) -> None:
         compile_kernel(workload.kernel, option.precision, device.capability)
 
     def prepare(self, workload: Conv2d, option: Option, operands: Sequence[Array], memory: Memory) -> Run:

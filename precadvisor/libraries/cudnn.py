@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
 
-from precadvisor.devices import Device, Gpu
+from precadvisor.devices import Device
 from precadvisor.libraries.base import Array, Library, Memory, Option, Run, Runner, SnippetRequest
 from precadvisor.libraries.locate import cuda_major, locate_nvidia, version_properties
 from precadvisor.libraries.matrix_options import convolution_default, convolution_options
@@ -62,7 +62,7 @@ class ConvRunner(Runner[Conv2d]):
     def default(self, workload: Conv2d, device: Device) -> Option:
         return convolution_default(workload, device)
 
-    def precompile(self, workload: Conv2d, option: Option, device: Gpu) -> None:
+    def preload(self, workload: Conv2d, option: Option, memory: Memory) -> None:
         plan_convolution(workload, option)
 
     def prepare(self, workload: Conv2d, option: Option, operands: Sequence[Array], memory: Memory) -> Run:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from functools import partial
 
-from precadvisor.devices import Gpu
 from precadvisor.libraries.base import Array, Library, Memory, Option, Run, Runner, SnippetRequest
 from precadvisor.libraries.fft_snippets import render_fft
 from precadvisor.libraries.locate import (
@@ -62,7 +61,7 @@ class FftRunner(Runner[Fft]):
     precisions = ("fp64", "fp32", "fp16", "bf16")
     languages = ("python", "cpp")
 
-    def precompile(self, workload: Fft, option: Option, device: Gpu) -> None:
+    def preload(self, workload: Fft, option: Option, memory: Memory) -> None:
         _Plan(workload, option.precision, with_workspace=False)
 
     def prepare(self, workload: Fft, option: Option, operands: Sequence[Array], memory: Memory) -> Run:

@@ -5,6 +5,7 @@ copies the image into a frame of zeros.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -57,6 +58,15 @@ def _stream_context(device: Device) -> Any:
 class FilterRunner(ImageFilterRunner):
     precisions = ("fp64", "fp32", "fp16")
     languages = ("python", "cpp")
+
+    def preload(self, workload: Conv2d, option: Option, memory: Memory) -> None:
+        from precadvisor.hardware.driver import open_driver
+
+        small = replace(workload, shape=(workload.kernel, workload.kernel), batch=1)
+        operands = [zeroed(memory.empty(shape, option.precision)) for shape in small.operand_shapes]
+        run = self.prepare(small, option, operands, memory)
+        run.call()
+        open_driver().synchronize()  # The kernel must not outlive its arrays.
 
     def prepare(self, workload: Conv2d, option: Option, operands: Sequence[Array], memory: Memory) -> Run:
         from ctypes import c_int, c_void_p

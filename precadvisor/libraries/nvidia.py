@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from precadvisor.devices import Device, Gpu
 from precadvisor.errors import Error
-from precadvisor.libraries.base import Array, Option, SnippetRequest
+from precadvisor.libraries.base import Array, Memory, Option, SnippetRequest
 
 
 class CudaType(NamedTuple):
@@ -27,10 +27,18 @@ CUDA_TYPES = {
 
 
 @runtime_checkable
-class Precompiling(Protocol):
-    """A runner whose kernels take long to compile or load. That is done for all its options side by side."""
+class Compiling(Protocol):
+    """A runner that compiles its kernels. That is done for all its options side by side."""
 
-    def precompile(self, workload: Any, option: Option, device: Gpu) -> None:
+    def compile(self, workload: Any, option: Option, device: Gpu) -> None:
+        """Runs in a thread of its own, with no CUDA context, and leaves `prepare` less to do."""
+
+
+@runtime_checkable
+class Preloading(Protocol):
+    """A runner whose kernels take long to load. That too is done side by side."""
+
+    def preload(self, workload: Any, option: Option, memory: Memory) -> None:
         """Runs in a thread of its own, and leaves `prepare` less to do. It takes no large memory."""
 
 

@@ -25,15 +25,14 @@ class Bench(Contest):
     slow_call_samples = 3
 
     def __init__(self, order: Order) -> None:
-        super().__init__(order)
-        self._workload = order.question.workload
-        self._checker = Checker(order, self.memory)
-        self._compile_seconds: dict[Setting, float] = {}
+        self._workload, precompiler = order.question.workload, None
         if isinstance(order.device, Gpu):
-            from precadvisor.measure.precompile import precompile
+            from precadvisor.measure.precompile import Precompiler
 
-            settings = [plan.setting for plan in order.plans]
-            self._compile_seconds = precompile(self._workload, settings, order.device)
+            precompiler = Precompiler(self._workload, [plan.setting for plan in order.plans], order.device)
+        super().__init__(order)
+        self._checker = Checker(order, self.memory)
+        self._compile_seconds = precompiler.finish(self.memory) if precompiler else {}
 
     def must_wait(self, plan: Plan) -> bool:
         return self._footprint(self._workload, plan.setting) > self.memory.free_bytes()

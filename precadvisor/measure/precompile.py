@@ -2,36 +2,56 @@
 
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from precadvisor.devices import Gpu
 from precadvisor.hardware.driver import open_driver
 from precadvisor.libraries import LIBRARIES
-from precadvisor.libraries.base import Option
-from precadvisor.libraries.nvidia import Precompiling
+from precadvisor.libraries.base import Memory, Option
+from precadvisor.libraries.nvidia import Compiling, Preloading
 from precadvisor.trials import Setting
 from precadvisor.workloads.base import Workload
 
 
-def precompile(workload: Workload, settings: list[Setting], gpu: Gpu) -> dict[Setting, float]:
-    """Returns the seconds that each took. It ends before any timing starts."""
-    driver, seconds = open_driver(), {}
+class Precompiler:
+    """What needs no CUDA context starts at once, while the context is still being made."""
 
-    def work(runner: Precompiling, setting: Setting) -> None:
-        start = time.perf_counter()
-        with suppress(Exception):  # The trial meets the same fault, and reports it.
-            driver.activate(gpu.ordinal)
-            runner.precompile(workload, Option(setting.precision, setting.variant), gpu)
-        seconds[setting] = time.perf_counter() - start
+    def __init__(self, workload: Workload, settings: list[Setting], gpu: Gpu) -> None:
+        self._workload, self._gpu = workload, gpu
+        self._runners = {setting: LIBRARIES[setting.library].runner(workload) for setting in settings}
+        self._threads: list[threading.Thread] = []
+        self._seconds: dict[Setting, float] = {}
+        for name in {setting.library for setting in settings}:
+            if LIBRARIES[name].direct:
+                self._start(LIBRARIES[name].locate)  # Which loads it.
+        for setting, runner in self._runners.items():
+            if isinstance(runner, Compiling):
+                option = Option(setting.precision, setting.variant)
+                self._start(partial(runner.compile, workload, option, gpu), setting)
 
-    runners = {setting: LIBRARIES[setting.library].runner(workload) for setting in settings}
-    threads = [
-        threading.Thread(target=work, args=(runner, setting))
-        for setting, runner in runners.items()
-        if isinstance(runner, Precompiling)
-    ]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    return seconds
+    def finish(self, memory: Memory) -> dict[Setting, float]:
+        """Returns the seconds that each setting took. Call it before any timing starts."""
+
+        def preload(runner: Preloading, setting: Setting) -> None:
+            open_driver().activate(self._gpu.ordinal)
+            runner.preload(self._workload, Option(setting.precision, setting.variant), memory)
+
+        for setting, runner in self._runners.items():
+            if isinstance(runner, Preloading):
+                self._start(partial(preload, runner, setting), setting)
+        for thread in self._threads:
+            thread.join()
+        return self._seconds
+
+    def _start(self, work: Callable[[], object], setting: Setting | None = None) -> None:
+        def timed() -> None:
+            start = time.perf_counter()
+            with suppress(Exception):  # The trial meets the same fault, and reports it.
+                work()
+            if setting:
+                self._seconds[setting] = time.perf_counter() - start
+
+        self._threads.append(threading.Thread(target=timed, daemon=True))
+        self._threads[-1].start()

@@ -114,11 +114,16 @@ class Worker:
         self._process.kill()
         self._requests.put(None)
         self._closed = True
-        with suppress(subprocess.TimeoutExpired):  # A process stuck in a driver call cannot be reaped.
-            self._process.wait(_SECONDS_TO_DIE)
+        self._reap(_SECONDS_TO_DIE)  # No longer, as a process stuck in a driver call never ends.
         deadline = time.monotonic() + _SECONDS_FOR_THREADS
         for thread in self._threads:
             _join(thread, deadline)
+
+    def _reap(self, seconds: float) -> None:
+        """Popen.wait sleeps for up to 50 ms at a time, which every new answer would notice."""
+        deadline = time.monotonic() + seconds
+        while self._process.poll() is None and time.monotonic() < deadline:
+            time.sleep(1e-3)
 
     def _results(self, deadline: float) -> Iterator[Any]:
         while True:
@@ -143,8 +148,7 @@ class Worker:
                 raise (WorkerError if self._greeted else CannotStartError)(self._cause_of_death())
 
     def _cause_of_death(self) -> str:
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(0.5)
+        self._reap(0.5)
         self.close()
         status = self._process.returncode
         cause = (status and status < 0 and signal.strsignal(-status)) or f"exit status {status}"

@@ -6,6 +6,7 @@ import pytest
 from precadvisor.libraries import LIBRARIES
 from precadvisor.libraries.base import Option, SnippetRequest
 from precadvisor.libraries.matrix_options import HALF_SUMS
+from precadvisor.libraries.nvidia import Preloading
 from precadvisor.measure.contest import open_memory
 from precadvisor.precisions import FORMATS, QUANTISED
 from precadvisor.workloads.gemm import Gemm
@@ -28,9 +29,10 @@ def test_output_matches_the_definition(workload, library, kind):
         ]
         stored = "fp32" if precision == "tf32" else precision
         arrays = [memory.cast(memory.upload(x), stored, s) for x, s in zip(operands, scales, strict=True)]
-        run = (
-            LIBRARIES[library].runner(workload).prepare(workload, Option(precision, variant), arrays, memory)
-        )
+        runner, option = LIBRARIES[library].runner(workload), Option(precision, variant)
+        if isinstance(runner, Preloading):  # The worker would hide its errors.
+            runner.preload(workload, option, memory)
+        run = runner.prepare(workload, option, arrays, memory)
         run.activate()
         run.call()
         output = run.output(run.call())  # A second call must find its buffers as the first did.
