@@ -18,6 +18,7 @@ from precadvisor.trials.starter import Starter
 from precadvisor.workloads.base import Workload
 
 _LOSER_RATIO = 3  # This much slower than the best so far, a candidate's exact time decides nothing.
+_BEHIND_RATIO = 1.5
 # The longest call that a loser gets: in seconds for a part, and as a share of the timeout for a whole model.
 _LOSER_PART_SECONDS, _LOSER_SHARE = 0.25, 1 / 300
 _SLOW_CALL_SECONDS = 0.05
@@ -160,10 +161,10 @@ class Bench:
 
     def _time(self, rivals: list[_Rival]) -> Iterator[tuple[Setting, Trial]]:
         share = self._seconds_left / max(len(rivals), 1)
-        budget = min(self._data.sampling_seconds[self._question.effort], share / 2)
+        budgets = [min(self._data.sampling_seconds[self._effort_for(rival)], share / 2) for rival in rivals]
         subjects = [
             Subject(burst, budget, self._least_samples(rival, share), min(_NOISY_EFFORT * budget, share / 2))
-            for rival in rivals
+            for rival, budget in zip(rivals, budgets, strict=True)
             for burst in (rival.burst, rival.copy_burst)
             if burst
         ]
@@ -178,6 +179,11 @@ class Bench:
                 rival.setting,
                 trial._replace(disturbance=disturbance or noise(rival.setting, timing.spread)),
             )
+
+    def _effort_for(self, rival: _Rival) -> str:
+        """More samples would not bring back a model's setting that is far behind."""
+        behind = (rival.trial.seconds or 0) > _BEHIND_RATIO * self._fastest
+        return "quick" if behind and self._question.workload.is_model else self._question.effort
 
     def _least_samples(self, rival: _Rival, share: float) -> int:
         seconds, samples = rival.trial.seconds or 0, self._data.slow_call_samples

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from precadvisor.core.devices import figure
 from precadvisor.core.errors import CannotStartError, DeadlineError, WorkerError
+from precadvisor.core.precisions import QUANTISED
 from precadvisor.core.setting import Setting
 from precadvisor.core.trial import EXPORT_FAILED, Plan, Trial
 from precadvisor.core.units import format_seconds, join_words
@@ -19,7 +20,7 @@ _CORES_PER_BUILD = 2
 
 
 class Race(Trials):
-    """Each library gets a process, and so does each slow build."""
+    """Each library gets a process, and each slow build a deadline of its own."""
 
     _fraction: float | None = None
     _exported = _built = False
@@ -54,7 +55,12 @@ class Race(Trials):
         return 1 + self._slow(plan) / _SECONDS_PER_TRIAL
 
     def _process_of(self, plan: Plan) -> str:
-        return plan.setting.library
+        """A quantiser changes the compiler's settings for its whole process."""
+        setting = plan.setting
+        apart = setting.precision in QUANTISED and self._runners[setting.library].compiles_when_called(
+            setting
+        )
+        return setting.library + " quantised" * apart
 
     def _shares_a_reference(self) -> bool:
         return True

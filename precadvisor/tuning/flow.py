@@ -127,6 +127,8 @@ class Tuning:
         must_go_low = self._job.precisions and widest(subject.own) not in self._job.precisions
         if subject.is_timed(precision) and not must_go_low:
             plans += subject.cheaper(lowered(needed), wide)
+        if needed and overflowing and precision == "fp16" and not self._only_labels:
+            plans += subject.with_more_range(lowered(needed), needed)
         for plan in plans:
             self._enter(plan, useless=useless)
         return lowered(needed)

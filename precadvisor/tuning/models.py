@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from precadvisor.core.errors import BadInput
-from precadvisor.core.precisions import PRECISIONS, widest
+from precadvisor.core.precisions import PRECISIONS
 from precadvisor.core.results import Step
 from precadvisor.core.setting import Setting
 from precadvisor.core.units import printable
@@ -42,8 +42,8 @@ class ModelSubject(Subject):
         return {part: math.inf if s.out_of_range(precision) else s.growth for part, s in symptoms.items()}
 
     def setting(self, plan: Plan) -> Setting:
-        lowest = min(plan, key=lambda precision: PRECISIONS[precision].bits)
-        parts = self.lowerable(lowest) if lowest != widest(plan) else ()
+        lowest = min(set(plan), key=lambda precision: (PRECISIONS[precision].bits, -plan.count(precision)))
+        parts = self.lowerable(lowest) if len(set(plan)) > 1 else ()
         return Setting(
             self.library, lowest, (), tuple((self.names[p], plan[p]) for p in parts if plan[p] != lowest)
         )

@@ -79,6 +79,10 @@ class Subject(ABC):
         """Other plans worth timing, which keep more parts as in `wide`, to spare casts."""
         return []
 
+    def with_more_range(self, plan: Plan, kept: frozenset[int]) -> list[Plan]:
+        """Other plans worth timing, in which the parts that FP16 cannot hold are still in 16 bits."""
+        return []
+
     @abstractmethod
     def build(self, plan: Plan) -> Built: ...
 

@@ -157,6 +157,11 @@ class ModuleSubject(ModelSubject):
             self._ranges[name]["weights"] = max(spreads, default=Spread())
         return [self._ranges[name]["weights"]]
 
+    def with_more_range(self, plan: Plan, kept: frozenset[int]) -> list[Plan]:
+        if "bf16" in self.job.banned or not self.gains_from("bf16") or 2 * len(kept) >= len(plan):
+            return []
+        return [tuple("bf16" if part in kept else own for part, own in enumerate(plan))]
+
     def build(self, plan: Plan) -> Built:
         advised = AdvisedModule(self._module, self.setting(plan), self._place, False)
         entry = advised if self._method == "forward" else getattr(advised, self._method)

@@ -152,6 +152,10 @@ def measure(case):
     for finding in advice.findings:
         if finding.severity != "info":
             print(f"{case:20} {finding.message}")
+    for c in (c for c in advice.candidates if c.evidence == "measured" and c.build_seconds):
+        print(
+            f"{case:20} {c.precision} {c.variant}: {c.seconds * 1e3:.3f} ms, built in {c.build_seconds:.0f} s"
+        )
     applied = advice.function()
     calls = {"applied": lambda: first_output(applied(x)), **dict(every_setting(model, x))}
     exact = first_output(copy.deepcopy(model).double()(x.double() if x.is_floating_point() else x))

@@ -11,6 +11,8 @@ import torch
 import transformers
 
 import precadvisor
+from precadvisor.core.setting import Setting
+from precadvisor.libraries.torch.apply import convert
 from tests.benchmarks.models import by_hand, interleaved
 
 LAYER, GAIN, GOAL, TOLERANCE = "encoder.layer.5", 2**16, 1.10, 1e-2
@@ -28,17 +30,19 @@ def main():
     advice = precadvisor.tune(model, samples, tolerance=TOLERANCE, precisions="fp16", libraries="torch")
     print(f"{advice.headline}\n{advice.findings[0].message}\nIt took {time.perf_counter() - start:.0f} s.")
     print(f"Of {len(advice.steps)} steps, these are wide: {', '.join(advice.best.overrides)}")
-    tuned = advice.function()
+    tuned, uniform = advice.function(), Setting.parse("torch", "fp16", "cuda_graph")
+    graphed = convert(model, uniform, "cuda:0", False)
     calls = {
         "tuned": lambda: tuned(fresh)[0],
         "fp32": by_hand(model, fresh, "fp32", False, False, False),
         "fp16": by_hand(model, fresh, "fp16", False, False, False),
         "fp16 in a graph": by_hand(model, fresh, "fp16", False, False, True),
+        "fp16 in our graph": lambda: graphed(fresh)[0],  # Which keeps the fused attention kernel.
     }
     exact, times = calls["fp32"](), interleaved(calls)
     errors = {name: float((call() - exact).norm() / exact.norm()) for name, call in calls.items()}
     for name in calls:
-        print(f"  {name:16}{times[name] * 1e3:7.3f} ms, error {errors[name]:.1e}")
+        print(f"  {name:18}{times[name] * 1e3:7.3f} ms, error {errors[name]:.1e}")
     ratio = times["tuned"] / min(seconds for name, seconds in times.items() if "fp16" in name)
     print(f"{ratio:.2f}× the time of all FP16 (goal {GOAL})")
     return not (ratio <= GOAL and errors["tuned"] <= TOLERANCE and LAYER in advice.findings[0].message)

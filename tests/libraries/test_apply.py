@@ -37,26 +37,26 @@ def test_an_applied_module_keeps_its_types(torch):
     assert net.weight.dtype == torch.float32
 
 
-def test_a_mask_that_is_broadcast_along_the_keys_is_made_dense(torch):
-    from precadvisor.libraries.torch.masks import dense_masks
+def test_a_mask_that_hides_no_key_is_dropped(torch):
+    from precadvisor.libraries.torch.masks import mask_dropper
 
     theirs = type("Model", (torch.nn.Module,), {"__module__": "transformers.models.bert"})()
-    with dense_masks(torch.nn.TransformerEncoderLayer(8, 1)):
+    with mask_dropper(torch.nn.TransformerEncoderLayer(8, 1))():
         assert not torch.overrides.has_torch_function([torch.ones(1)])  # As its fast path demands.
 
-    strides = []
+    dropped = []
 
     class Spy(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
-            strides.extend(mask.stride()[-2:] for mask in (kwargs or {}).values())
+            dropped.extend(mask is None for mask in (kwargs or {}).values())
             return function(*args, **(kwargs or {}))
 
-    x, true = torch.randn(1, 1, 4, 8), torch.ones(4, dtype=torch.bool)
-    attend = torch.nn.functional.scaled_dot_product_attention
-    with Spy(), dense_masks(torch.nn.Sequential(theirs)):
-        outputs = [attend(x, x, x, attn_mask=mask.expand(4, 4)) for mask in (true[:, None], true[None])]
-    assert strides == [(4, 1), (0, 1)]
-    torch.testing.assert_close(outputs, [attend(x, x, x)] * 2)
+    x, attend = torch.randn(1, 1, 4, 8), torch.nn.functional.scaled_dot_product_attention
+    masks = torch.ones(4, 1, dtype=torch.bool).expand(4, 4), (torch.arange(4) < 3).expand(4, 4)
+    with Spy(), mask_dropper(torch.nn.Sequential(theirs))():
+        outputs = [attend(x, x, x, attn_mask=mask) for mask in masks]
+    assert dropped == [True, False]
+    torch.testing.assert_close(outputs, [attend(x, x, x, attn_mask=mask) for mask in masks])
 
 
 def test_dtype_is_the_librarys_own_best_plain_cast(torch):

@@ -62,7 +62,7 @@ def test_a_model_that_cannot_be_captured_still_gets_measured_advice():
 
     net, x = Branching(64, 64).cuda(), torch.randn(4, 64).cuda()
     advice = precadvisor.recommend("transformer", model=net, sample=x, precisions="fp32,fp16", **PATIENT)
-    for candidate in (c for c in advice.candidates if c.library == "torch"):
+    for candidate in (c for c in advice.candidates if "compiled" not in (c.variant or "")):
         expected = "failed" if "cuda_graph" in (candidate.variant or "") else "ok"
         assert (candidate.status, candidate.evidence) == (expected, "measured"), candidate
 

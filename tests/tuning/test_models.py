@@ -126,7 +126,18 @@ def test_a_modules_mixed_setting_joins_the_race():
     network, samples = _network(), list(map(torch.from_numpy, inputs(1000)))
     advice = precadvisor.tune(network, samples, precisions=["fp16"], libraries=["torch"], device="cpu")
     assert (problems(advice), advice.steps[1].max_abs > 65504) == ({"layers.1": "overflow"}, True)
-    assert next(c for c in advice.candidates if c.overrides).overrides == {"layers.1": "fp32"}
+    assert {"layers.1": "fp32"} in [c.overrides for c in advice.candidates if c.status == "ok"]
+
+
+@pytest.mark.parametrize(("device", "wide"), [("A100", {"fp32", "bf16"}), ("Tesla T4", {"fp32"})])
+def test_a_step_that_lacks_only_range_is_also_tried_in_bf16_where_that_is_fast(device, wide):
+    require_module("torch")
+    import torch
+
+    samples = list(map(torch.from_numpy, inputs(1000)))
+    advice = precadvisor.tune(_network(), samples, precisions=["fp16"], device=device)
+    assert {c.overrides["layers.1"] for c in advice.candidates if c.overrides and c.status == "ok"} == wide
+    assert advice.best.overrides == {"layers.1": "fp32"}  # With no times, the more accurate.
 
 
 def test_a_bound_method_is_tuned_with_its_other_arguments():

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 
 from precadvisor.core.precisions import PRECISIONS
 from precadvisor.core.setting import Setting
-from precadvisor.libraries.torch.masks import dense_masks
+from precadvisor.libraries.torch.masks import mask_dropper
 from precadvisor.libraries.torch.mixed import ROOT, mix
 from precadvisor.libraries.torch.tf32 import use_tf32_backward, using_tf32
 from precadvisor.libraries.torch.variants import (
@@ -76,6 +76,7 @@ class AdvisedModule(torch.nn.Module):  # type: ignore[misc]
         self.compiles = is_compiled(setting)
         if Way.COMPILED in parts and getattr(self.module, "generation_config", None):
             self.module.generation_config.cache_implementation = "static"  # `generate` then compiles.
+        self._dropping_masks = mask_dropper(module)
         self._compiled: list[Any] = []  # In a list, so that it is no submodule.
         self._anchor = [next(iter((*self.module.parameters(), *self.module.buffers())), None)]
         if not training:
@@ -146,7 +147,8 @@ class AdvisedModule(torch.nn.Module):  # type: ignore[misc]
     def _run(self, leaves: list[Any], structure: Any, device: Any, method: Any = None) -> Any:
         converted = [self._converted(leaf, device) if torch.is_tensor(leaf) else leaf for leaf in leaves]
         args, kwargs = tree_unflatten(converted, structure)
-        with self._arithmetic(device):
+        traced = method is None and (self.compiles or self._graphed or torch.compiler.is_compiling())
+        with self._arithmetic(device), self._dropping_masks() if traced else nullcontext():
             outputs = (method or self._pass())(*args, **kwargs)
         if self._for_training and self._precision in _HEED_TF32:
             use_tf32_backward(tree_leaves(outputs), self._precision == "tf32")
@@ -180,7 +182,7 @@ class AdvisedModule(torch.nn.Module):  # type: ignore[misc]
         ]
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream), nullcontext() if self.compiles else dense_masks(self.module):
+        with torch.cuda.stream(stream):
             for _ in range(_WARM_UP_CALLS):
                 outputs = self._run(inputs, structure, device)
             if not all(

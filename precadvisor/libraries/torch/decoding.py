@@ -1,6 +1,7 @@
 """One step of decoding, which can be called again and again at the same depth."""
 
 from collections.abc import Callable
+from itertools import count
 from typing import Any
 
 import torch
@@ -23,16 +24,17 @@ def compiled_step(model: Any, context: Any) -> Callable[[], Any]:
     import transformers
 
     context = context.to(model.device)
-    cache = transformers.StaticCache(config=model.config, max_cache_len=context.shape[1] + 1)
+    size = context.shape[1] + 1
+    cache, places = transformers.StaticCache(config=model.config, max_cache_len=size), count(size - 1)
     with torch.no_grad():
         model(context, past_key_values=cache, use_cache=True, logits_to_keep=1)
     call, token = model.get_compiled_call(None), context[:, -1:].clone()
 
     def step() -> Any:
+        if next(places) % size == 0:  # A step reads the whole of a static cache, however full it is.
+            cache.reset()
         with torch.no_grad():
-            logits = call(token, past_key_values=cache, use_cache=True).logits
-        cache.crop(-1)
-        return logits
+            return call(token, past_key_values=cache, use_cache=True).logits
 
     for _ in range(_WARM_UP_CALLS):
         step()
