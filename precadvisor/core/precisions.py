@@ -72,8 +72,8 @@ def parse_precision(value: object) -> str:
 
 
 def stored_as(precision: str) -> str:
-    """TF32 is a way to multiply, and its arrays are FP32."""
-    return "fp32" if precision == "tf32" else precision
+    """TF32 is a way to multiply, and its arrays are FP32. An INT4 product packs its weights itself."""
+    return {"tf32": "fp32", "int4": "bf16"}.get(precision, precision)
 
 
 def widest(precisions: Iterable[str]) -> str:

@@ -107,7 +107,7 @@ class Runners(dict[str, Runner[Any]]):
     def wrapped(self, setting: Setting) -> Setting | None:
         """The setting of the library that does this one's work, if this one is only a wrapper."""
         inner = wrapped_library(setting.library, self.workload.family, self.device.kind)
-        if inner is None:
+        if inner is None or not self[setting.library].goes_through_wrapped(setting):
             return None
         same = setting._replace(library=inner)
         return same if self.offer(same) else same._replace(options=())

@@ -94,6 +94,10 @@ class Runner(Generic[W]):
         """False where there is advice to give, but no way to run it."""
         return True
 
+    def goes_through_wrapped(self, setting: Setting) -> bool:
+        """False where it has a kernel of its own, and does not call the library that it `wraps`."""
+        return True
+
     def needs_trial(self, setting: Setting) -> bool:
         """True for a setting that only a trial can show to work, so that no estimate promises it."""
         return False

@@ -6,7 +6,7 @@ from typing import Any
 
 from precadvisor.backends.arrays import Array
 from precadvisor.backends.memory import Memory
-from precadvisor.core.precisions import PRECISIONS, QUANTISED
+from precadvisor.core.precisions import EIGHT_BIT, PRECISIONS
 from precadvisor.libraries.base import Runner
 from precadvisor.workloads.base import Shape, Workload
 from precadvisor.workloads.sample import Operand, Sample
@@ -43,7 +43,7 @@ class Operands:
     def usual_scales(self, runner: Runner[Any], precision: str) -> Sequence[float]:
         """The factors that the snippet applies. Their product multiplies the output."""
         part: Workload = runner.workload
-        if precision in QUANTISED:
+        if precision in EIGHT_BIT:
             indices = range(len(part.operand_shapes))
             return [PRECISIONS[precision].largest / self.max_abs(part, index) for index in indices]
         if precision == "fp16" and runner.scales_fp16 and not self._sample:

@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
+from itertools import islice
 
+from precadvisor.backends import HOST
 from precadvisor.core.devices import figure
 from precadvisor.core.errors import CannotStartError, DeadlineError, WorkerError
 from precadvisor.core.precisions import QUANTISED
@@ -11,20 +14,27 @@ from precadvisor.core.trial import EXPORT_FAILED, Plan, Trial
 from precadvisor.core.units import format_seconds, join_words
 from precadvisor.libraries import EXPORTER
 from precadvisor.libraries.network import NetworkRunner
+from precadvisor.trials.detection import select_device
 from precadvisor.trials.request import TrialRequest
 from precadvisor.trials.scheduling import HANGING_SHARE, WORKING_SHARE, Trials
 
 _CALLS_PER_TRIAL = 8  # The check, the warm-up and the samples.
 _SECONDS_PER_TRIAL = 3  # What a trial weighs, beside a slow build.
-_CORES_PER_BUILD = 2
+_CORES_PER_BUILD, _COPIES_PER_BUILD = 2, 3
+_BUILDING_SHARE = 0.6  # Of the time left, for builds that run side by side.
 
 
 class Race(Trials):
     """Each library gets a process, and each slow build a deadline of its own."""
 
     _fraction: float | None = None
-    _exported = _built = False
+    _exported = False
     _export_failure: Trial | None = None
+
+    @cached_property
+    def _built_in(self) -> dict[Setting, float]:
+        """The seconds of each build that was made ahead, and 0 for those that were passed over."""
+        return {}
 
     def _is_outdated(self, setting: Setting, trial: Trial) -> bool:
         """An earlier release calibrated one scale for a whole tensor, and noted no build time."""
@@ -115,21 +125,36 @@ class Race(Trials):
         return self._export_failure
 
     def _build_side_by_side(self, plans: list[Plan]) -> None:
-        """Where a CPU's cores allow, and before any is timed. On a GPU, builds would time each other."""
-        workers, cores = self._machine.workers, figure(self._device, "threads") or 0
-        groups: dict[str, list[Plan]] = {}
-        for plan in plans:
-            runner = self._runners[plan.setting.library]
-            ready = not runner.needs_export or (self._exported and not self._export_failure)
-            if ready and not runner.compiles_when_called(plan.setting):
-                groups.setdefault(plan.setting.library, []).append(plan)
-        if self._built or len(groups) < 2 or cores < _CORES_PER_BUILD * len(groups):
+        """Where the cores and the memory allow, and before any is timed."""
+        workers, groups = self._machine.workers, dict[str, list[Plan]]()
+        for plan in (plan for plan in plans if plan.setting not in self._built_in):
+            setting, runner = plan.setting, self._runners[plan.setting.library]
+            if runner.compiles_when_called(setting):  # Its variants share what is compiled.
+                groups.setdefault(f"{setting.library} in {setting.precision}", [plan])
+            elif not runner.needs_export or (self._exported and not self._export_failure):
+                groups.setdefault(setting.library, []).append(plan)
+        self._built_in |= {plan.setting: 0 for plan in plans if plan.setting not in self._built_in}
+        groups = dict(islice(groups.items(), self._most_builds()))
+        if len(groups) < 2:
             return
-        self._built = True
         workers.report(f"building for {join_words(groups)}")
-        with workers.limited_to(1 / 2):
-            tasks = [workers.start(name, "build_models", self._request(own)) for name, own in groups.items()]
+        with workers.limited_to(_BUILDING_SHARE):
+            tasks = [
+                workers.start(name, "build_models", self._request(own), device=self._device)
+                for name, own in groups.items()
+            ]
             for name, results in zip(groups, tasks, strict=True):
                 with suppress(WorkerError):  # The trial meets the same fault, and reports it.
-                    list(results)
+                    self._built_in.update(results)
                 workers.dismiss(name)
+
+    def _most_builds(self) -> int:
+        cores = figure(select_device(self._machine, HOST.kind), "threads") or 0
+        each = _COPIES_PER_BUILD * self._question.workload.memory("fp32")
+        return int(min(cores // _CORES_PER_BUILD, (self._device.memory_bytes or 0) // each))
+
+    def _keep(self, setting: Setting, trial: Trial) -> None:
+        """What was compiled ahead comes from the compiler's cache, in a fraction of the time."""
+        if trial.build_seconds:
+            trial = trial._replace(build_seconds=max(trial.build_seconds, self._built_in.get(setting, 0)))
+        super()._keep(setting, trial)

@@ -149,7 +149,8 @@ class SumOfProducts(Workload):
 
     def expected_error(self, precision: str) -> float:
         if precision in QUANTISED:
-            return {"int8": 0.017, "fp8": 0.038}[precision]  # With one scale for each whole operand.
+            # In 8 bits each whole operand has one scale, and in 4 bits each group of weights.
+            return {"int8": 0.017, "fp8": 0.038, "int4": 0.1}[precision]
         # Rounding the operands and the output, and then what a long sum adds.
         accumulator = "fp64" if precision == "fp64" else "fp32"
         return math.hypot(

@@ -1,7 +1,8 @@
 """Is the pick for decoding on a GPU as fast as the best setting by hand? python tests/benchmarks/decoding.py
 
 Needs transformers and torchao. The model is Llama 3.2 1B with random weights. By hand, each setting has a
-process of its own and is timed through `generate`. They compile side by side, and are then timed in turn.
+process of its own, and decodes greedily with a static cache. They compile side by side, and are then timed in
+turn. The question comes afterwards, and may find their kernels in the compiler's cache.
 """
 
 import multiprocessing
@@ -9,9 +10,10 @@ import statistics
 import sys
 import time
 
-import precadvisor
+from precadvisor.api.advising import advise
+from precadvisor.api.question import parse_question
 
-CONTEXT, FEW, MANY, ROUNDS, GOAL = 512, 8, 72, 5, 1.10
+CONTEXT, TOKENS, ROUNDS, GOAL = 512, 64, 5, 1.10
 SIZES = {
     "hidden_size": 2048,
     "intermediate_size": 8192,
@@ -19,6 +21,8 @@ SIZES = {
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
     "vocab_size": 128256,
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-5,
     "tie_word_embeddings": True,
 }
 QUANTISERS = {
@@ -37,20 +41,26 @@ def by_hand(precision, pipe):
 
     with torch.device("cuda"):
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES)).bfloat16().eval()
-        prompt = torch.randint(1000, (1, CONTEXT - MANY // 2))
+        prompt = torch.randint(1000, (1, CONTEXT - TOKENS))
     if quantiser := QUANTISERS[precision]:
         quantization.quantize_(model, quantiser(quantization))
+    cache = transformers.StaticCache(config=model.config, max_cache_len=CONTEXT + 1)
+    step = model.get_compiled_call(None)
 
-    def seconds(tokens):
+    @torch.no_grad()
+    def token_seconds():
+        cache.reset()
+        token = model(prompt, past_key_values=cache, use_cache=True, logits_to_keep=1).logits.argmax(-1)
         torch.cuda.synchronize()
         start = time.perf_counter()
-        model.generate(prompt, min_new_tokens=tokens, max_new_tokens=tokens, cache_implementation="static")
+        for _ in range(TOKENS):
+            token = step(token, past_key_values=cache, use_cache=True).logits.argmax(-1)
         torch.cuda.synchronize()
-        return time.perf_counter() - start
+        return (time.perf_counter() - start) / TOKENS
 
-    seconds(MANY)
+    print(f"By hand, {precision} compiled in {token_seconds() * TOKENS:.0f} s", flush=True)
     while pipe.recv():
-        pipe.send((seconds(MANY) - seconds(FEW)) / (MANY - FEW))
+        pipe.send(token_seconds())
 
 
 def times_by_hand():
@@ -73,17 +83,20 @@ def times_by_hand():
 
 
 def main():
-    start = time.perf_counter()
+    times = times_by_hand()
+    print("By hand:", ", ".join(f"{name} {seconds * 1e3:.2f} ms" for name, seconds in times.items()))
     limits = {"libraries": "torch", "precisions": list(QUANTISERS), "effort": "thorough", "timeout": 600}
-    advice = precadvisor.recommend("llm-decode", model="llama-3.2-1b", shape=CONTEXT, **limits)
+    question = parse_question("llm-decode", model="llama-3.2-1b", shape=CONTEXT, **limits)
+    start = time.perf_counter()
+    advice = advise(
+        question, lambda doing: print(f"  {time.perf_counter() - start:4.0f} s: {doing}", flush=True)
+    )
     print(f"{advice.headline}\nIt took {time.perf_counter() - start:.0f} s.")
     for c in advice.candidates:
         stated = (
             f"{c.seconds * 1e3:.2f} ms, built in {c.build_seconds or 0:.0f} s" if c.seconds else c.findings
         )
         print(f"  {c.precision} {c.variant or ''}: {c.status}, {c.evidence}, {stated}", flush=True)
-    times = times_by_hand()
-    print("By hand:", ", ".join(f"{name} {seconds * 1e3:.2f} ms" for name, seconds in times.items()))
     ratio = times[advice.precision] / min(times.values())
     print(f"The pick takes {ratio:.2f}× the best time (goal {GOAL}).")
     return ratio > GOAL or "compiled" not in advice.variant

@@ -113,10 +113,10 @@ def beyond_fp32(case: Case, candidate: Candidate, trial: Trial | None) -> Verdic
 )
 def four_bit_weights_only(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict | None:
     """A 4-bit type holds a weight only beside its group's scale, in a layout that is packed beforehand. We
-    advise on it for whole language models, and not for single operations or other networks."""
-    if candidate.precision not in FOUR_BIT or candidate.status != "unsupported" or case.fit:
+    advise on it for whole language models, and on int4 for a single product in PyTorch."""
+    if candidate.precision not in FOUR_BIT or case.fit or case.runners.offer(setting_of(candidate)):
         return None
-    return unsupported("4-bit types are advised on only for the weights of language models.")
+    return unsupported("4-bit types are for language models, and int4 for one product in PyTorch.")
 
 
 def _excused(case: Case, candidate: Candidate) -> bool:

@@ -44,6 +44,8 @@ def _trial_command(case: Case, *candidates: Candidate) -> str:
         words += [f"--{name.replace('_', '-')}", *[str(value)] * (value is not True)]
     for library in dict.fromkeys(candidate.library for candidate in candidates):
         words += ["--library", library]
+    for precision in question.precisions:
+        words += ["--precision", precision]
     return shlex.join(words + ["--device", "cpu"] * (not case.on_accelerator))
 
 

@@ -5,7 +5,7 @@ from precadvisor.advice.rules.other_gpus import lacking
 from precadvisor.advice.rules.registry import answer_rule, candidate_rule, title
 from precadvisor.catalog.facts.architectures import first_capability
 from precadvisor.core.devices import has_cuda, has_fast, kind_in_words, lacks, tensor_precisions
-from precadvisor.core.precisions import HALVES, QUANTISED
+from precadvisor.core.precisions import EIGHT_BIT, HALVES
 from precadvisor.core.results import Candidate, find_candidate, setting_of
 from precadvisor.core.trial import Trial
 from precadvisor.core.units import format_shape
@@ -38,7 +38,7 @@ def eight_bit_requirements(case: Case, candidate: Candidate, trial: Trial | None
     than 16 rows) and compute capability 6.1. Both need a scale for each operand, and on a GPU a
     transposed B. Neither competes unless you ask for it or give a tolerance."""
     precision, (m, n, k) = candidate.precision, case.workload.shape
-    if precision not in QUANTISED or candidate.status == "unsupported":
+    if precision not in EIGHT_BIT or candidate.status == "unsupported":
         return None
     if case.on_accelerator:
         if precision == "int8" and lacks(case.device, "int8"):

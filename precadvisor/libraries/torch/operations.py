@@ -65,22 +65,45 @@ class FftRunner(OnTorch, ArrayFft):
         return routine._replace(inverse=lambda: Routine(inverse, scale=fft.points))
 
 
+@rule("int4-product", "gemm", source="behaviour of PyTorch 2.11 and 2.13")
+def int4_product(runner: "GemmRunner", setting: Setting) -> Verdict | None:
+    """PyTorch multiplies a BF16 matrix by 4-bit weights, which it unpacks as it reads them. That pays only
+    for a few rows. It needs K in multiples of 128, N in multiples of 16, and on a GPU compute capability
+    8.0. It competes only if you name int4, and its error of 0.1 needs a tolerance."""
+    if setting.precision != "int4" or setting not in runner.settings():
+        return None
+    limit, (_, n, k) = library_limit("torch_int4"), runner.workload.shape
+    if runner.older_than(limit["from_version"]):
+        return unsupported(f"It needs PyTorch {limit['from_version']}.")
+    if runner.on_nvidia and "bf16" not in tensor_precisions(runner.device):
+        return unsupported(f"It needs a GPU of compute capability {first_capability('bf16')} or later.")
+    if k % limit["group"] or n % limit["columns"]:
+        needs = f"int4 needs K in multiples of {limit['group']}, and N of {limit['columns']}."
+        return unsupported(needs, "Pad the matrices.")
+    return Verdict("Only B is in 4 bits. It is packed once, and that is not in the time.")
+
+
 class GemmRunner(OnTorch, ArrayGemm):
     precisions = _FLOATS
     template = "torch_gemm"
     wraps = "cublas"
+    candidate_rules = (torch_build, int4_product)
 
     def settings(self) -> Sequence[Setting]:
+        single = self.workload.batch == 1
         if self.on_nvidia:
-            return gpu_gemm_settings(self)
+            return [*gpu_gemm_settings(self), *[self.setting("int4")] * single]
         if not self.on_accelerator:
-            return [*super().settings(), *[self.setting("int8")] * (self.workload.batch == 1)]
+            return [*super().settings(), *[self.setting("int8"), self.setting("int4")] * single]
         beyond_floats = _ON_MATRIX_UNITS.get(self.device.kind, ())
         offered = {*_FLOATS, *(p for p in beyond_floats if p in tensor_precisions(self.device))}
         return [setting for setting in gpu_gemm_settings(self) if setting.precision in offered]
 
     def can_try(self, setting: Setting) -> bool:
         return super().can_try(setting) and not self._has_own_fp8(setting)
+
+    def goes_through_wrapped(self, setting: Setting) -> bool:
+        return setting.precision != "int4"
 
     def _has_own_fp8(self, setting: Setting) -> bool:
         """The MI300's FP8 has another bias than that of our arrays."""
@@ -90,6 +113,7 @@ class GemmRunner(OnTorch, ArrayGemm):
         import torch
         from torch.nn.functional import pad
 
+        from precadvisor.libraries.torch.int4 import Int4Product
         from precadvisor.libraries.torch.tf32 import multiplying_with_tf32
 
         precision, (_, n, k) = setting.precision, self.workload.shape
@@ -107,6 +131,8 @@ class GemmRunner(OnTorch, ArrayGemm):
                 a.contiguous(), b.t().contiguous().t(), one, one, out_dtype=torch.bfloat16
             )
 
+        if precision == "int4":
+            return Routine(Int4Product(library_limit("torch_int4")["group"]))
         if precision == "int8":
             return Routine(int8, output_precision="int32")
         if self._has_own_fp8(setting):
@@ -124,7 +150,8 @@ class GemmRunner(OnTorch, ArrayGemm):
         stack, snippet = "batch, " if self.workload.batch > 1 else "", super().snippet(setting, language)
         fp8 = {"dtype": "float8_e4m3fnuz", "largest": 240} if self._has_own_fp8(setting) else {"largest": 448}
         tags = ["stacked"] * bool(stack) + ["gpu"] * self.on_rocm
-        return snippet.adding(*tags, stack=stack, wide=wide, deep=deep, **fp8)
+        group = library_limit("torch_int4")["group"]
+        return snippet.adding(*tags, stack=stack, wide=wide, deep=deep, group=group, **fp8)
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
         if setting.options or setting.precision in QUANTISED:

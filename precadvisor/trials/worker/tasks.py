@@ -79,15 +79,20 @@ def export_model(request: TrialRequest) -> Iterator[str | None]:
         yield failed_trial(error).failure
 
 
-def build_models(request: TrialRequest) -> Iterator[None]:
-    """Builds ahead of the trials, which meet any fault again and report it."""
+def build_models(request: TrialRequest) -> Iterator[tuple[Setting, float]]:
+    """Builds ahead of the trials, which meet any fault again and report it. Yields each one's seconds."""
+    from precadvisor.trials.model_data import ModelData
     from precadvisor.trials.starter import Starter
 
     starter = Starter(request)
     for setting, _ in request.plans:
         with suppress(Exception):
-            starter.build(starter.load(setting.library, request.question.workload), setting, ())
-        yield None
+            runner = starter.load(setting.library, request.question.workload)
+            if runner.compiles_when_called(setting):
+                part, _ = (data := ModelData(request, starter)).largest_part(setting)
+                yield setting, starter.start(setting, part, data.operands(setting, part)).build_seconds or 0
+            else:
+                yield setting, starter.build(runner, setting, ()).seconds
 
 
 def tune(job: Job) -> Iterator[object]:

@@ -19,10 +19,16 @@ class CudnnAttention(Sourced):
     most_batch_or_heads: int
 
 
+class PackedProduct(FromVersion):
+    group: int
+    columns: int
+
+
 class LibraryLimits(Strict):
     numpy_fp32_fft: FromVersion
     cupy_bf16: FromVersion
     torch_compile: FromCapability
+    torch_int4: PackedProduct
     cudnn_attention: CudnnAttention
     cudnn_attention_preferred: FromVersion
 
