@@ -33,6 +33,13 @@ def design_name(device: Device) -> str:
     return str(figure(device, "compute_capability") or device.architecture)
 
 
+def outline_of(workload: Workload) -> list[str]:
+    """A network that is only named has rough layers, which its timings on any GPU correct."""
+    if isinstance(workload, Network) and workload.model.origin in ("name", "typical"):
+        return [workload.model.name]
+    return []
+
+
 def _shape_traits(workload: Workload, setting: Setting) -> Iterator[str]:
     """What makes a library take other kernels. None changes as the work merely grows."""
     if is_unaligned(workload, setting):
@@ -68,6 +75,7 @@ def traits(roofline: Roofline) -> dict[str, float]:
     ]
     if not roofline.overlapped:
         return dict.fromkeys(names, 1.0)
+    names += [f"outline {name}" for name in outline_of(workload)]
     names += ["host embedded", "class embedded", f"class embedded {path}"] * bool(
         figure(device, "integrated")
     )

@@ -4,10 +4,11 @@ import math
 from typing import NamedTuple
 
 from precadvisor.core.precisions import HALVES
-from precadvisor.estimates.factors import design_name, fit_for, model_name
+from precadvisor.estimates.factors import design_name, fit_for, model_name, outline_of
 from precadvisor.estimates.roofline import Roofline, Timing
 
 _LESS_KNOWN = 1.25  # On the width, for each of the design and the precision that the fit has not seen.
+_UNTIMED_NETWORK = 1.45  # On the width: the errors grow so much where no network has factors of its own.
 
 
 class Doubt(NamedTuple):
@@ -53,4 +54,7 @@ def doubt_of(roofline: Roofline, timing: Timing) -> Doubt:
     seconds = width("seconds", UNRECORDED.seconds)
     if model and work:
         seconds = min(seconds, width("same_model", seconds))
+    timed = any(f"outline {name}" in fit.factors for name in outline_of(roofline.workload))
+    if roofline.workload.is_model and roofline.overlapped and not timed:
+        seconds = max(seconds, min(seconds * _UNTIMED_NETWORK, UNRECORDED.seconds))
     return Doubt(seconds, width("ratio", min(seconds, UNRECORDED.ratio)))

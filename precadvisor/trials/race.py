@@ -24,6 +24,11 @@ _CORES_PER_BUILD, _COPIES_PER_BUILD = 2, 3
 _BUILDING_SHARE = 0.6  # Of the time left, for builds that run side by side.
 
 
+def _compiler_of(plan: Plan) -> str:
+    """The name of the worker that compiles it ahead, and is kept for its trial."""
+    return f"{plan.setting.library} in {plan.setting.precision}"
+
+
 class Race(Trials):
     """Each library gets a process, and each slow build a deadline of its own."""
 
@@ -85,6 +90,10 @@ class Race(Trials):
             return False
         if self._slow(group[0]):
             self._build_side_by_side([plan for each in (group, *later) for plan in each])
+            # A compiler's cache does not spare another process the tuning of its kernels.
+            self._machine.workers.promote(
+                _compiler_of(group[0]), self._device.kind, self._process_of(group[0])
+            )
         return True
 
     def _cut_short(self, group: list[Plan], seconds: float, error: DeadlineError) -> None:
@@ -130,7 +139,7 @@ class Race(Trials):
         for plan in (plan for plan in plans if plan.setting not in self._built_in):
             setting, runner = plan.setting, self._runners[plan.setting.library]
             if runner.compiles_when_called(setting):  # Its variants share what is compiled.
-                groups.setdefault(f"{setting.library} in {setting.precision}", [plan])
+                groups.setdefault(_compiler_of(plan), [plan])
             elif not runner.needs_export or (self._exported and not self._export_failure):
                 groups.setdefault(setting.library, []).append(plan)
         self._built_in |= {plan.setting: 0 for plan in plans if plan.setting not in self._built_in}
@@ -146,7 +155,8 @@ class Race(Trials):
             for name, results in zip(groups, tasks, strict=True):
                 with suppress(WorkerError):  # The trial meets the same fault, and reports it.
                     self._built_in.update(results)
-                workers.dismiss(name)
+                if name != _compiler_of(groups[name][0]):
+                    workers.dismiss(name)
 
     def _most_builds(self) -> int:
         cores = figure(select_device(self._machine, HOST.kind), "threads") or 0
@@ -154,7 +164,7 @@ class Race(Trials):
         return int(min(cores // _CORES_PER_BUILD, (self._device.memory_bytes or 0) // each))
 
     def _keep(self, setting: Setting, trial: Trial) -> None:
-        """What was compiled ahead comes from the compiler's cache, in a fraction of the time."""
+        """What was compiled ahead takes its trial only a fraction of that time."""
         if trial.build_seconds:
             trial = trial._replace(build_seconds=max(trial.build_seconds, self._built_in.get(setting, 0)))
         super()._keep(setting, trial)

@@ -42,6 +42,7 @@ PRIORS = {
     "balance": {"arithmetic": 0.15},
     "design": {"arithmetic": 0.05, "memory": 0.03, "launch": 0.1},
     "model": {"arithmetic": 0.05, "memory": 0.03},
+    "outline": {"arithmetic": 0.1, "memory": 0.25, "launch": 0.15, "host": 0.15},
     "machine": {"host": 0.15},
 }
 MEMORY_BOUND = ("fft", "elementwise")  # On every recorded GPU, so their records say nothing of arithmetic.

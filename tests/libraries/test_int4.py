@@ -25,6 +25,7 @@ def test_it_is_timed_and_packs_each_weight_once_until_that_changes(device, monke
     exec(advice.snippet, names := {})
     a, b, multiply, packings, pack = names["a"], names["b"], advice.function(), [], int4.pack
     assert is_near(names["c"], a, b)
+    assert names["codes"].is_contiguous()  # Only the GPU's packing demands it.
     monkeypatch.setattr(int4, "pack", lambda *given: packings.append(1) or pack(*given))
     other = torch.randn_like(b)
     assert all(is_near(multiply(a, weights), a, weights) for weights in (b, other, b, other))

@@ -8,7 +8,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 def pack(b: Any, group: int) -> tuple[Any, Any]:
     """Sixteen even steps between the least and the largest of each group in a column."""
-    groups = b.t().float().reshape(b.shape[1], -1, group)
+    groups = b.t().contiguous().float().reshape(b.shape[1], -1, group)
     low, high = groups.aminmax(dim=-1, keepdim=True)
     step = ((high - low) / 15).clamp(min=1e-30)
     codes = ((groups - low) / step).round().flatten(1).int()

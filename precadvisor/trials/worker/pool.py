@@ -94,6 +94,12 @@ class Workers:
             self.dismiss(kind)
         self._libraries[kind] = library
 
+    def promote(self, name: str, kind: str, library: str) -> None:
+        """Makes the worker of that name, if there is one, the worker for that kind of device."""
+        if worker := self._workers.pop(name, None):
+            self.dismiss(kind)
+            self._workers[kind], self._libraries[kind] = worker, library
+
     def dismiss(self, kind: str) -> None:
         if worker := self._workers.pop(kind, None):
             worker.close()
