@@ -81,7 +81,9 @@ class _Runner(OnnxRunner):
 
     def settings(self) -> Sequence[Setting]:
         types = [name for name in _TYPES if name != "bf16" or not self.on_accelerator]
-        around = (None, Around.BF16) if "bf16" in types and has_fast(self.device, "bf16") else (None,)
+        # With AVX-512 alone it emulates BF16, which can still pay between layers of INT8.
+        has_bf16 = has_fast(self.device, "bf16") or "avx512bw" in (figure(self.device, "flags") or ())
+        around = (None, Around.BF16) if "bf16" in types and has_bf16 else (None,)
         if self.workload.model.stored_in == "int8":
             return [self.setting("int8", option) for option in around]
         quantised = [self.setting("int8", Quantisation.STATIC, option) for option in around]
@@ -95,6 +97,9 @@ class _Runner(OnnxRunner):
 
     def can_try(self, setting: Setting) -> bool:
         return super().can_try(setting) and (not self.calibrates(setting) or bool(find_spec("nncf")))
+
+    def needs_trial(self, setting: Setting) -> bool:
+        return Around.BF16 in setting.options and not has_fast(self.device, "bf16")
 
     def slow_build_seconds(self, setting: Setting) -> float:
         return _QUANTISING_SECONDS * self.calibrates(setting)

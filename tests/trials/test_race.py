@@ -64,6 +64,7 @@ def race(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PRECADVISOR_CACHE_DIR", str(folder))
         patch.setenv("PRECADVISOR_CONFIG", "")
+        patch.setattr("precadvisor.trials.race._CORES_PER_BUILD", 1)  # So that two cores build side by side.
         # torch.compile would otherwise spend a minute on probing the compiler and on its headers.
         patch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")
         patch.setenv("TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS", "0")
