@@ -115,4 +115,9 @@ def _foreseen_error(case: Case, setting: Setting) -> float | None:
         return case.runners[setting.library].expected_error(setting)
     if not case.fit or metric not in TEXT_METRICS:
         return None
-    return float(getattr(case.fit.network.nearest_scheme(setting), metric.name))
+    # What is made from a quantised checkpoint keeps that one's loss too.
+    network, given = case.fit.network, case.fit.structure.scheme
+    inherited = [given] if given and not network.comes_in(setting) else []
+    return sum(
+        float(getattr(scheme, metric.name)) for scheme in (network.nearest_scheme(setting), *inherited)
+    )

@@ -76,6 +76,7 @@ def test_a_quantised_checkpoint_runs_as_it_comes(device, setting, unpacked, tmp_
     assert advice.best == candidate(advice, setting)
     assert ("only unpacked" in rules_of(advice.best)["only-unpacked"].message) == unpacked
     assert "comes-quantised" in rules_of(candidate(advice, "torch bf16"))
+    assert candidate(advice, "llama.cpp int8 Q8_0").error > advice.best.error  # It would be made from fp8.
     assert decode(path, "GTX 1080 Ti").variant == "Q8_0"
     compile(advice.snippet, device, "exec")
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, model_validator
 
-Precision = Literal["fp64", "fp32", "tf32", "fp16", "bf16", "int8", "fp8"]
+Precision = Literal["fp64", "fp32", "tf32", "fp16", "bf16", "int8", "fp8", "int4"]
 Capability = Annotated[str, Field(pattern=r"^\d{1,2}\.\d$")]
 Text = Annotated[str, Field(min_length=1)]
 Share = Annotated[float, Field(gt=0, le=1)]
