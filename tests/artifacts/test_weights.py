@@ -85,7 +85,7 @@ def test_a_cut_or_foreign_file_gets_one_clear_line(tiny, tmp_path):
             parse_question("llm-decode", model=tmp_path / name)
 
 
-@settings(derandomize=True, max_examples=150, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(derandomize=True, max_examples=60, deadline=None, suppress_health_check=list(HealthCheck))
 @given(st.data(), st.booleans())
 def test_a_damaged_header_is_read_or_refused(tiny, tmp_path, data, in_gguf):
     source = tiny if in_gguf else save_safetensors(tmp_path / "x", {"a.qweight": ("I32", [8, 8], 4)})

@@ -71,6 +71,7 @@ def test_the_first_layer_to_overflow_is_named_and_the_module_is_untouched(torch)
     before = copy.deepcopy(net.state_dict())
     advice = precadvisor.recommend("transformer", model=net, sample=x, **PATIENT)
     halves = [c for c in advice.candidates if (c.library, c.precision) == ("torch", "fp16")]
+    halves = [c for c in halves if "compiled" not in (c.variant or "")]  # Only where FP16 is fast.
     assert [c.status for c in halves] == ["inaccurate"] * 2
     assert all("loud (Linear)" in finding(c, "overflow-layer") for c in halves)
 

@@ -67,6 +67,7 @@ def race(tmp_path_factory):
         patch.setattr("precadvisor.trials.race._CORES_PER_BUILD", 1)  # So that two cores build side by side.
         # torch.compile would otherwise spend a minute on probing the compiler and on its headers.
         patch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")
+        patch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
         patch.setenv("TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS", "0")
         patch.setattr(scheduling.Trials, "_keep", lambda t, s, x: keep(t, s, x._replace(disturbance=None)))
         return folder, model, question, precadvisor.recommend("transformer", **question)
