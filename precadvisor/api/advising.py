@@ -179,6 +179,7 @@ def _advise_on(machine: Machine, device: Device, question: Question) -> Advice:
     # refinements of a model's leading precision.
     if machine.complete and (question.workload.is_model or any(t.failure for t in trials.known.values())):
         trials.run(partial(plan_trials, case), partial(plan_references, case))
+    trials.repeat_close_rivals()
     findings = (*machine.findings, *_bans(question))
     return conclude(case, findings, complete=machine.complete, handover=handover(question, installations))
 

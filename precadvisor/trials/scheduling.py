@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
@@ -28,6 +29,7 @@ _FAILURE_LIFETIME = 3600
 WORKING_SHARE = 0.8
 # A library that hangs is ended after this much of the time left, unless more is its due.
 HANGING_SHARE = 2 / 3
+_CLOSE_RATIO = 1.5  # How far a shared host's speed drifts between two processes.
 _FILE_TIME_SLACK = 0.02  # Files are stamped by a coarser clock.
 
 
@@ -60,6 +62,7 @@ class Trials:
         self._runners = Runners(question.workload, device, installed)
         self.known: dict[Setting, Trial] = {}
         self._references: Sequence[Plan] = ()
+        self._turns: dict[Plan, int] = {}  # Those of one turn were timed together.
         self._builds_after = time.time() - _FILE_TIME_SLACK if question.refresh else 0
 
     def recall(self, settings: Iterable[Setting]) -> None:
@@ -95,10 +98,43 @@ class Trials:
             for done, group in enumerate(groups):
                 if self._is_ready(group, groups[done + 1 :]):
                     costs = [sum(map(self._cost, each)) for each in groups[done:]]
+                    self._turns |= dict.fromkeys(group, len(self._turns))
                     self._run_in_time(group, costs[0] / sum(costs))
         except CannotStartError as error:
             machine.note_failure("run trials", error)
             machine.store.forget("devices", before=time.time())  # The GPU may be gone, so look again.
+
+    def repeat_close_rivals(self) -> None:
+        """On the host, leaders that were timed apart are timed again, and each keeps its better time."""
+        if self._question.effort != "thorough" or backend_of(self._device).accelerator:
+            return
+        times = {s: t.seconds for s, t in self.known.items() if t.seconds and self._is_accurate(t)}
+        limit = _CLOSE_RATIO * min(times.values(), default=0)
+        close = [plan for plan in self._turns if times.get(plan.setting, math.inf) <= limit]
+        if len({self._turns[plan] for plan in close}) < 2:
+            return
+        for _, group in groupby(sorted(close, key=self._process_of), self._process_of):
+            plans = list(group)
+            with suppress(WorkerError), self._machine.workers.limited_to(HANGING_SHARE):
+                self._repeat(plans, len(plans) / len(close))
+
+    def _is_accurate(self, trial: Trial) -> bool:
+        return trial.finite and (trial.error or 0) <= self._question.tolerance
+
+    def _repeat(self, plans: list[Plan], share: float) -> None:
+        workers, kind = self._machine.workers, self._device.kind
+        workers.reserve(kind, self._process_of(plans[0]))
+        workers.report(f"timing {plans[0].setting.library} again")
+        request = self._request(plans, share)
+        for setting, trial in workers.start(kind, "run_trials", request, device=self._device):
+            earlier = self.known[setting]
+            if not trial or trial.provisional or trial.part != earlier.part:
+                continue
+            if (trial.seconds or math.inf) < (earlier.seconds or 0):
+                doubt = earlier.disturbance and trial.disturbance
+                self._keep(
+                    setting, earlier._replace(seconds=trial.seconds, spread=trial.spread, disturbance=doubt)
+                )
 
     def _grouped(self, plans: Sequence[Plan]) -> list[list[Plan]]:
         return [list(group) for _, group in groupby(plans, self._process_of)]

@@ -7,10 +7,12 @@ import pytest
 import precadvisor
 from precadvisor.api.question import parse_question
 from precadvisor.backends.sampler import Timing
+from precadvisor.core.errors import WorkerError
 from precadvisor.core.setting import Setting
 from precadvisor.core.trial import OUT_OF_MEMORY, Plan, Trial
 from precadvisor.trials import bench, scheduling
 from precadvisor.trials.request import TrialRequest
+from precadvisor.trials.worker.pool import Workers
 from tests.fakes.packages import WORKING, write_scipy
 from tests.libraries.cases import local_device
 from tests.startup.apps import naming, recommend
@@ -160,3 +162,35 @@ def test_a_trial_whose_times_stay_noisy_is_doubted(monkeypatch):
     monkeypatch.setattr("precadvisor.backends.cpu.state.CpuWatch.disturbance", lambda watch: None)
     trial = run_bench(parse_question("fft1d", shape=64), seconds=60)
     assert trial.disturbance == "the times of numpy fp32 varied by 120%"
+
+
+@pytest.mark.parametrize(
+    ("effort", "turns", "stated"),
+    [
+        ("thorough", {"numpy": [1.0, 1.2], "scipy": [1.4, 0.7]}, {"numpy": 1.0, "scipy": 0.7}),
+        ("thorough", {"numpy": [1.0, 0.9], "scipy": [1.4, None]}, {"numpy": 0.9, "scipy": 1.4}),
+        ("thorough", {"numpy": [1.0], "scipy": [2.0]}, {"numpy": 1.0, "scipy": 2.0}),
+        ("quick", {"numpy": [1.0], "scipy": [1.4]}, {"numpy": 1.0, "scipy": 1.4}),
+    ],
+    ids=["drift", "crash", "far apart", "quick"],
+)
+def test_close_rivals_on_the_host_keep_the_better_of_two_turns(
+    fake_scipy, monkeypatch, effort, turns, stated
+):
+    fake_scipy(WORKING)
+    start = Workers.start
+
+    def scripted(workers, kind, task, *arguments, **keywords):
+        if task != "run_trials":
+            return start(workers, kind, task, *arguments, **keywords)
+        [(setting, _)] = arguments[0].plans
+        if (seconds := turns[setting.library].pop(0)) is None:
+            raise WorkerError("the worker process died")
+        return [(setting, Trial(seconds=seconds, error=1e-7, thorough=effort == "thorough"))]
+
+    monkeypatch.setattr(Workers, "start", scripted)
+    for _ in ("measured", "stored"):
+        advice = ask(effort=effort)
+        assert {c.library: c.seconds for c in advice.candidates} == stated
+        assert (advice.library, advice.complete) == (min(stated, key=stated.get), True)
+    assert not any(turns.values())
