@@ -41,7 +41,7 @@ def _leading_precisions(case: Case, library: str) -> set[str]:
         setting: trial.seconds
         for setting, trial in case.trials.items()
         if setting.library == library and trial.seconds and not runner.slow_build_seconds(setting)
-        if setting.precision in refinable and trial.finite and (trial.error or 0) <= tolerance
+        if setting.precision in refinable and trial.meets(tolerance)
     }
     ranked = sorted(times, key=times.__getitem__)
     close = [setting.precision for setting in ranked if times[setting] <= TIE * times[ranked[0]]]

@@ -49,6 +49,10 @@ class Trial(NamedTuple):
     memory_bytes: int | None = None  # The most that a model added while it was loaded and first run.
     gradient_error: float | None = None  # Of a training step, in L2.
     remark: str | None = None  # What the library says that it really ran.
+    likely_error: float | None = None  # On fresh inputs, where too few rows were counted for `top1`.
+
+    def meets(self, tolerance: float) -> bool:
+        return self.finite and max(self.error or 0, self.likely_error or 0) <= tolerance
 
 
 def failed_trial(error: Exception) -> Trial:

@@ -91,8 +91,7 @@ class Bench:
         except Exception as error:
             return failed_trial(error)
         trial = rivals[-1].trial
-        accurate = trial.finite and (trial.error or 0) <= self._question.tolerance
-        if accurate and plan.setting.precision not in ("fp64", *QUANTISED):
+        if trial.meets(self._question.tolerance) and plan.setting.precision not in ("fp64", *QUANTISED):
             self._fastest = min(self._fastest, trial.seconds or 0)
         return trial._replace(provisional=True)
 

@@ -10,6 +10,9 @@ import numpy as np
 from precadvisor.core.errors import Error
 from precadvisor.workloads.metric import Metric
 
+_ENOUGH_ROWS = 500  # With more, the count of changed rows speaks for itself.
+_RUNNERS_UP = 7
+
 
 class Compared(NamedTuple):
     """One sample's floating-point outputs."""
@@ -98,6 +101,30 @@ def error_of(metric: Metric, samples: Sequence[Compared]) -> float | None:
         if len(values := np.concatenate([[], *(each(*pair) for pair in pairs if pair[0].size)])):
             errors.append(float(together(values)))
     return max(errors, default=None)
+
+
+def likely_error(metric: Metric, samples: Sequence[Compared]) -> float | None:
+    """The `top1` to expect on fresh inputs, where a count of so few rows is much a matter of luck."""
+    if metric != Metric("top1"):
+        return None
+    shares = []
+    for pairs in zip(*(sample.pairs() for sample in samples), strict=False):
+        rows = [(_rows(reference), _rows(output)) for reference, output in pairs if reference.size]
+        if 0 < sum(len(reference) for reference, _ in rows) <= _ENOUGH_ROWS:
+            shares.append(_crossed_share(rows))
+    return max(shares, default=None)
+
+
+def _crossed_share(rows: Sequence[tuple[Any, Any]]) -> float:
+    """Tries each row's error on each row's lead over its runners-up."""
+    width, leads, losses = min(_RUNNERS_UP + 1, *(pair[0].shape[1] for pair in rows)), [], []
+    with np.errstate(invalid="ignore"):  # Logits that are masked with infinity never take the lead.
+        for pair in rows:
+            ranks = np.argpartition(-pair[0], range(width), axis=1)[:, :width]
+            before, after = (np.take_along_axis(x, ranks, axis=1) for x in pair)
+            leads.append(before[:, :1] - before[:, 1:])
+            losses.append(leads[-1] - (after[:, :1] - after[:, 1:]))
+        return float((np.concatenate(losses) > np.concatenate(leads)[:, None]).any(axis=-1).mean())
 
 
 def _by_function(function: Callable[[Any, Any], Any], sample: Compared) -> float:

@@ -15,7 +15,7 @@ from precadvisor.core.trial import Plan, Trial
 from precadvisor.libraries.network import Arguments, NetworkRunner
 from precadvisor.trials.arguments import at_own_size, calibrating_samples, make_arguments, uncalibrated_items
 from precadvisor.trials.data import TrialData
-from precadvisor.trials.metrics import Compared, error_of
+from precadvisor.trials.metrics import Compared, error_of, likely_error
 from precadvisor.trials.request import TrialRequest
 from precadvisor.trials.starter import Started, Starter
 from precadvisor.workloads.base import Workload
@@ -118,6 +118,8 @@ class ModelData(TrialData):
         ]
         finite = all(sample.finite for sample in samples)
         error = error_of(self.request.question.judged_by, samples) if finite and samples else None
+        if error is not None:
+            trial = trial._replace(likely_error=likely_error(self.request.question.judged_by, samples))
         # An activation such as tanh can turn infinity into a finite, wrong number.
         wrong = not finite or (error or 0) > self.request.question.tolerance
         layer = None

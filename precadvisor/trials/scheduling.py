@@ -108,7 +108,8 @@ class Trials:
         """On the host, leaders that were timed apart are timed again, and each keeps its better time."""
         if self._question.effort != "thorough" or backend_of(self._device).accelerator:
             return
-        times = {s: t.seconds for s, t in self.known.items() if t.seconds and self._is_accurate(t)}
+        tolerance = self._question.tolerance
+        times = {s: t.seconds for s, t in self.known.items() if t.seconds and t.meets(tolerance)}
         limit = _CLOSE_RATIO * min(times.values(), default=0)
         close = [plan for plan in self._turns if times.get(plan.setting, math.inf) <= limit]
         if len({self._turns[plan] for plan in close}) < 2:
@@ -117,9 +118,6 @@ class Trials:
             plans = list(group)
             with suppress(WorkerError), self._machine.workers.limited_to(HANGING_SHARE):
                 self._repeat(plans, len(plans) / len(close))
-
-    def _is_accurate(self, trial: Trial) -> bool:
-        return trial.finite and (trial.error or 0) <= self._question.tolerance
 
     def _repeat(self, plans: list[Plan], share: float) -> None:
         workers, kind = self._machine.workers, self._device.kind

@@ -58,6 +58,18 @@ def test_openvino_is_not_credited_with_a_type_that_it_would_not_run():
     ]
 
 
+def test_a_setting_that_met_the_tolerance_by_luck_is_ruled_out(file):
+    trials = {
+        "onnxruntime fp32": Trial(3, error=0.0),
+        "openvino bf16": Trial(1, error=0.03, likely_error=0.11),
+    }
+    advice = advise("cnn", trials, libraries="onnxruntime,openvino", tolerance=0.05, **file)
+    lucky = candidate(advice, "openvino bf16")
+    assert (lucky.status, lucky.error) == ("inaccurate", 0.03)
+    assert "about 11.0% of fresh ones" in rules_of(lucky)["too-few-rows"].message
+    assert advise("cnn", trials, tolerance=0.12, **file).precision == "bf16"
+
+
 def test_lost_gradients_rule_out_a_training_step():
     trials = {
         "torch fp16 autocast": Trial(1, error=1e-3, gradient_error=1.0),

@@ -3,7 +3,7 @@ import pytest
 
 import precadvisor
 from precadvisor.core.setting import Setting
-from precadvisor.trials.metrics import Compared, error_of
+from precadvisor.trials.metrics import Compared, error_of, likely_error
 from precadvisor.workloads.metric import parse_metric
 from tests.optional import require_module
 from tests.workloads.networks import finding, run_snippet, save_cnn
@@ -34,6 +34,28 @@ def test_each_metric(metric, value):
 def test_a_share_is_of_all_the_samples_rows_and_a_distance_is_the_worst_samples():
     samples = Compared([REFERENCE], [OUTPUT]), Compared([np.ones((6, 2))], [np.ones((6, 2))])
     assert (error("top1", *samples), error("cosine", *samples)) == (1 / 8, 1)
+
+
+def test_few_rows_seldom_meet_top1_by_luck():
+    random, top1 = np.random.default_rng(0), parse_metric("top1")
+
+    def noisy(rows, noise):
+        logits = random.normal(size=(rows, 100))
+        return Compared([logits], [logits + random.normal(0, noise, logits.shape)])
+
+    truth, few = error("top1", noisy(20_000, 0.08)), [noisy(32, 0.08) for _ in range(300)]
+    counted, likely = (np.array([f(top1, [each]) for each in few]) for f in (error_of, likely_error))
+    assert truth > 0.1
+    assert likely.mean() == pytest.approx(truth, rel=0.1)
+    assert (likely <= 0.05).sum() < (counted <= 0.05).sum() / 3
+    assert likely_error(top1, [noisy(32, 1e-6)]) == 0
+    assert likely_error(top1, [noisy(501, 0.08)]) is None
+    assert likely_error(parse_metric("l2"), few) is None
+
+
+@pytest.mark.parametrize("logits", [[[1.0, -np.inf, 2.0]], [[1.0], [2.0]], [[1.0, 1.0]], 3.0])
+def test_the_same_logits_are_not_likely_to_change(logits):
+    assert likely_error(parse_metric("top1"), [Compared([np.array(logits)], [np.array(logits)])]) == 0
 
 
 def test_padding_does_not_count():

@@ -31,6 +31,20 @@ def gradients(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict 
     return Verdict(f"Its gradients have a relative error of {trial.gradient_error:.1e}.")
 
 
+@candidate_rule(
+    "too-few-rows", "network", source=OUR_METHOD, fix="Give over 500 rows to judge on, or raise --tolerance."
+)
+def too_few_rows(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict | None:
+    """On few rows, a setting can meet `top1` by luck. So with 500 rows or fewer, each row's error is also
+    tried on every other row. The setting is ruled out if it then changes more than the tolerance allows."""
+    if not (trial and (trial.error or 0) <= case.question.tolerance < (trial.likely_error or 0)):
+        return None
+    return inaccurate(
+        f"It changed {trial.error:.1%} of the few rows given, but errors of its size should change about "
+        f"{trial.likely_error:.1%} of fresh ones, which is over the tolerance of {case.question.tolerance:g}."
+    )
+
+
 @answer_rule("export-to-onnx", "network", source=OUR_METHOD, fix="Export it yourself, and give the file.")
 def export_to_onnx(case: Case, outcome: Outcome) -> Verdict | None:
     """A torch module reaches the other runtimes as an ONNX file. If that cannot be made, they all lose."""
