@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import groupby
 from typing import Any
@@ -30,6 +30,7 @@ WORKING_SHARE = 0.8
 # A library that hangs is ended after this much of the time left, unless more is its due.
 HANGING_SHARE = 2 / 3
 _CLOSE_RATIO = 1.5  # How far a shared host's speed drifts between two processes.
+_STEADY_RATIO, _MOST_REPEATS = 1.1, 3
 _FILE_TIME_SLACK = 0.02  # Files are stamped by a coarser clock.
 
 
@@ -105,34 +106,38 @@ class Trials:
             machine.store.forget("devices", before=time.time())  # The GPU may be gone, so look again.
 
     def repeat_close_rivals(self) -> None:
-        """On the host, leaders that were timed apart are timed again, and each keeps its better time."""
+        """On the host, leaders that were timed apart get more turns, for as long as their times move."""
         if self._question.effort != "thorough" or backend_of(self._device).accelerator:
             return
+        for _ in range(_MOST_REPEATS):
+            close, ratios = self._close_rivals(), list[float]()
+            for plans in (list(group) for _, group in groupby(close, self._process_of)):
+                with suppress(WorkerError), self._machine.workers.limited_to(HANGING_SHARE):
+                    ratios += self._repeat(plans, len(plans) / len(close))
+            if all(1 / _STEADY_RATIO <= ratio <= _STEADY_RATIO for ratio in ratios):
+                return
+
+    def _close_rivals(self) -> list[Plan]:
         tolerance = self._question.tolerance
         times = {s: t.seconds for s, t in self.known.items() if t.seconds and t.meets(tolerance)}
         limit = _CLOSE_RATIO * min(times.values(), default=0)
         close = [plan for plan in self._turns if times.get(plan.setting, math.inf) <= limit]
-        if len({self._turns[plan] for plan in close}) < 2:
-            return
-        for _, group in groupby(sorted(close, key=self._process_of), self._process_of):
-            plans = list(group)
-            with suppress(WorkerError), self._machine.workers.limited_to(HANGING_SHARE):
-                self._repeat(plans, len(plans) / len(close))
+        return sorted(close, key=self._process_of) if len({self._turns[plan] for plan in close}) > 1 else []
 
-    def _repeat(self, plans: list[Plan], share: float) -> None:
+    def _repeat(self, plans: list[Plan], share: float) -> Iterator[float]:
+        """Each keeps its better time. Yields the new time over the earlier one."""
         workers, kind = self._machine.workers, self._device.kind
         workers.reserve(kind, self._process_of(plans[0]))
         workers.report(f"timing {plans[0].setting.library} again")
         request = self._request(plans, share)
         for setting, trial in workers.start(kind, "run_trials", request, device=self._device):
             earlier = self.known[setting]
-            if not trial or trial.provisional or trial.part != earlier.part:
+            if not (trial and trial.seconds) or trial.provisional or trial.part != earlier.part:
                 continue
-            if (trial.seconds or math.inf) < (earlier.seconds or 0):
-                doubt = earlier.disturbance and trial.disturbance
-                self._keep(
-                    setting, earlier._replace(seconds=trial.seconds, spread=trial.spread, disturbance=doubt)
-                )
+            yield (ratio := trial.seconds / earlier.seconds)
+            if ratio < 1:
+                better = earlier._replace(seconds=trial.seconds, spread=trial.spread)
+                self._keep(setting, better._replace(disturbance=earlier.disturbance and trial.disturbance))
 
     def _grouped(self, plans: Sequence[Plan]) -> list[list[Plan]]:
         return [list(group) for _, group in groupby(plans, self._process_of)]

@@ -167,16 +167,15 @@ def test_a_trial_whose_times_stay_noisy_is_doubted(monkeypatch):
 @pytest.mark.parametrize(
     ("effort", "turns", "stated"),
     [
-        ("thorough", {"numpy": [1.0, 1.2], "scipy": [1.4, 0.7]}, {"numpy": 1.0, "scipy": 0.7}),
-        ("thorough", {"numpy": [1.0, 0.9], "scipy": [1.4, None]}, {"numpy": 0.9, "scipy": 1.4}),
+        ("thorough", {"numpy": [1.0, 1.3, 1.05], "scipy": [1.4, 1.4, 1.35]}, {"numpy": 1.0, "scipy": 1.35}),
+        ("thorough", {"numpy": [1.0, 2, 2, 2], "scipy": [1.4, 2, 2, 0.7]}, {"numpy": 1.0, "scipy": 0.7}),
+        ("thorough", {"numpy": [1.0, 0.95], "scipy": [1.4, None]}, {"numpy": 0.95, "scipy": 1.4}),
         ("thorough", {"numpy": [1.0], "scipy": [2.0]}, {"numpy": 1.0, "scipy": 2.0}),
         ("quick", {"numpy": [1.0], "scipy": [1.4]}, {"numpy": 1.0, "scipy": 1.4}),
     ],
-    ids=["drift", "crash", "far apart", "quick"],
+    ids=["settles", "drifts", "crash", "far apart", "quick"],
 )
-def test_close_rivals_on_the_host_keep_the_better_of_two_turns(
-    fake_scipy, monkeypatch, effort, turns, stated
-):
+def test_close_rivals_on_the_host_keep_their_best_turn(fake_scipy, monkeypatch, effort, turns, stated):
     fake_scipy(WORKING)
     start = Workers.start
 
