@@ -16,7 +16,7 @@ from pathlib import Path
 import precadvisor
 from tests.language_models import save_gguf
 
-SCHEMES, CONTEXTS = ("F16", "Q8_0", "Q4_K_M"), (64, 65, 66)  # Each is a new question, with the same builds.
+SCHEMES, CONTEXTS = ("F16", "Q8_0", "Q4_K_M"), range(64, 75)  # Each is a new question, with the same builds.
 
 
 def convert(folder):
