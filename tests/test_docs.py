@@ -107,6 +107,8 @@ def test_a_command_runs_and_prints_what_is_shown(words, shown, monkeypatch):
     for name, write in (("model.onnx", _write_model), ("kernels.so", _write_kernels)):
         if name in words:
             write()
+    if {"model.onnx", "--save"} <= set(words):
+        require_module("onnxruntime")  # Without a runtime, there is advice but nothing to save.
     if "--device" in words:
         monkeypatch.setenv("PRECADVISOR_CONFIG", "")
     status, out, err = run(*words)
