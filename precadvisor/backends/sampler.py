@@ -1,6 +1,7 @@
 """Times rivals in turn, so that drift in clocks or load hits them all alike."""
 
 import math
+import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -33,12 +34,19 @@ def summarise(samples: Sequence[float]) -> Timing:
     if len(samples) < 2 or median <= 0:
         return Timing(median, None)
     low, _, high = statistics.quantiles(samples, method="inclusive")
-    spread, limit = (high - low) / median, _QUIET_MARGIN * min(samples)
-    quiet = [seconds for seconds in samples if seconds <= limit]  # Other work only ever adds time.
-    held_up = spread > _NOISY_SPREAD or len(quiet) < len(samples) / 2
-    return Timing(
-        statistics.median(quiet) if held_up and len(quiet) >= _ENOUGH_QUIET_SAMPLES else median, spread
-    )
+    spread, quiet = (high - low) / median, _quiet(samples)
+    by_quiet = _is_noisy(samples, spread) and len(quiet) >= _ENOUGH_QUIET_SAMPLES
+    return Timing(statistics.median(quiet) if by_quiet else median, spread)
+
+
+def _quiet(samples: Sequence[float]) -> list[float]:
+    limit = _QUIET_MARGIN * min(samples)  # Other work only ever adds time.
+    return [seconds for seconds in samples if seconds <= limit]
+
+
+def _is_noisy(samples: Sequence[float], spread: float) -> bool:
+    """Samples that each lost one time slice agree with each other, and only a quiet one shows it."""
+    return spread > _NOISY_SPREAD or len(_quiet(samples)) < len(samples) / 2
 
 
 def wall_clock_burst(call: Callable[[], object], synchronize: Callable[[], None]) -> Callable[[int], float]:
@@ -70,9 +78,9 @@ class _Series:
         if len(self.samples) < self.subject.least_samples:
             return False
         spread, budget = summarise(self.samples).spread or 0, self.subject.budget_seconds
-        if spread > _NOISY_SPREAD:
+        if noisy := _is_noisy(self.samples, spread):
             budget = max(budget, self.subject.noisy_budget_seconds)
-        steady = len(self.samples) >= _ENOUGH_SAMPLES and spread < _STEADY_SPREAD
+        steady = len(self.samples) >= _ENOUGH_SAMPLES and spread < _STEADY_SPREAD and not noisy
         return steady or self.spent + self.call_seconds * self.repeats > budget
 
     def add_sample(self) -> None:
@@ -85,8 +93,9 @@ class _Series:
 
 def sample(subjects: Sequence[Subject], burst_seconds: float = BURST_SECONDS) -> list[Timing]:
     """Seconds per call for each subject. Each drops out once it is steady or has spent its budget."""
-    everyone = [_Series(subject, burst_seconds) for subject in subjects]
+    everyone, chance = [_Series(subject, burst_seconds) for subject in subjects], random.Random(0)
     while running := [series for series in everyone if not series.finished()]:
+        chance.shuffle(running)  # Else a time slice as long as a round would always end in the same rival.
         for series in running:
             series.add_sample()
     return [summarise(series.samples) for series in everyone]

@@ -26,9 +26,9 @@ def test_short_calls_are_timed_in_bursts_and_rivals_take_turns():
     log = []
     timings = sample([Subject(made_up([1e-5], log, "a"), 1), Subject(made_up([1e-4], log, "b"), 1)])
     assert [timing.seconds for timing in timings] == pytest.approx([1e-5, 1e-4])
-    bursts = [(name, repeats) for name, repeats in log if repeats > 1][-6:]
-    assert [name for name, _ in bursts] == ["a", "b"] * 3
-    assert bursts[0][1] >= 140
+    names = [name for name, repeats in log if repeats > 1][-6:]
+    assert [sorted(names[i : i + 2]) for i in (0, 2, 4)] == [["a", "b"]] * 3
+    assert dict(log)["a"] >= 140
 
 
 def test_a_steady_subject_stops_early_and_a_noisy_one_spends_its_budget():
@@ -49,3 +49,16 @@ def test_samples_that_a_neighbour_held_up_do_not_move_the_time():
     [timing] = sample([Subject(made_up(held_up), 0.1, 5, noisy_budget_seconds=3)])
     assert timing.seconds == pytest.approx(0.0305, abs=6e-4)
     assert timing.spread > 0.5
+
+
+def test_samples_that_agree_are_not_steady_if_another_was_far_faster():
+    mostly_held_up = [0.09, 0.03, 0.09, 0.09, 0.09, 0.09, 0.09]
+    [timing] = sample([Subject(made_up(mostly_held_up), 0.7, 5, noisy_budget_seconds=3.5)])
+    assert timing.seconds == 0.03
+
+
+@pytest.mark.parametrize("delays", [(0, 0.06), (0.06, 0)])
+def test_an_interruption_in_each_round_does_not_fall_on_one_rival(delays):
+    delay = itertools.cycle(delays)
+    subjects = [Subject(lambda _, s=seconds: s + next(delay), 1, 5, 5) for seconds in (0.03, 0.05)]
+    assert [timing.seconds for timing in sample(subjects)] == [0.03, 0.05]
