@@ -38,7 +38,7 @@ class Race(Trials):
 
     @cached_property
     def _built_in(self) -> dict[Setting, float]:
-        """The seconds of each build that was made ahead, and 0 for those that were passed over."""
+        """The seconds of each build so far, and 0 for those that were not made ahead."""
         return {}
 
     def _is_outdated(self, setting: Setting, trial: Trial) -> bool:
@@ -154,7 +154,8 @@ class Race(Trials):
             ]
             for name, results in zip(groups, tasks, strict=True):
                 with suppress(WorkerError):  # The trial meets the same fault, and reports it.
-                    self._built_in.update(results)
+                    for setting, seconds in results:
+                        self._note_build(setting, seconds)
                 if name != _compiler_of(groups[name][0]):
                     workers.dismiss(name)
 
@@ -164,7 +165,12 @@ class Race(Trials):
         return int(min(cores // _CORES_PER_BUILD, (self._device.memory_bytes or 0) // each))
 
     def _keep(self, setting: Setting, trial: Trial) -> None:
-        """What was compiled ahead takes its trial only a fraction of that time."""
         if trial.build_seconds:
-            trial = trial._replace(build_seconds=max(trial.build_seconds, self._built_in.get(setting, 0)))
+            trial = trial._replace(build_seconds=self._note_build(setting, trial.build_seconds))
         super()._keep(setting, trial)
+
+    def _note_build(self, setting: Setting, seconds: float) -> float:
+        """Gives its longest time, as what was built ahead or for another variant takes only a fraction."""
+        build = self._runners[setting.library].build_of(setting)
+        self._built_in[build] = max(seconds, self._built_in.get(build, 0))
+        return self._built_in[build]

@@ -177,6 +177,9 @@ def test_compiled_and_quantised_settings_are_tried_and_a_saved_one_runs(tmp_path
     limits = PATIENT | {"tolerance": 0.1, "effort": "thorough", "timeout": 600}
     advice = precadvisor.recommend("transformer", model=net, sample=x, **limits)
     tried = {c.variant: c for c in advice.candidates if c.evidence == "measured" and c.status == "ok"}
+    built = {(c.precision, c.variant): c.build_seconds for c in advice.candidates if c.build_seconds}
+    precision = tried["cuda_graph+compiled"].precision
+    assert built[precision, "cuda_graph+compiled"] == pytest.approx(built[precision, "compiled"], rel=0.5)
     for variant in ("cuda_graph", "compiled", "cuda_graph+compiled", "torchao"):
         one = replace(advice, best=tried[variant])
         for function in (one.function(), precadvisor.load(one.save(tmp_path / variant))):

@@ -155,6 +155,9 @@ class TorchNetworkRunner(NetworkRunner):
     def compiles_when_called(self, setting: Setting) -> bool:
         return is_compiled(setting)
 
+    def build_of(self, setting: Setting) -> Setting:
+        return setting._replace(options=tuple(way for way in setting.options if way != Way.CUDA_GRAPH))
+
     def slow_build_seconds(self, setting: Setting) -> float:
         return _COMPILING_SECONDS * is_compiled(setting)
 
