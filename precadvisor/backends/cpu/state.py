@@ -24,6 +24,12 @@ def _busy_seconds() -> tuple[float, int]:
     return sum(t.user + t.system + getattr(t, "nice", 0) for t in ours), len(ours)
 
 
+def _own_seconds() -> float:
+    """With those of the programs that this process has run to their end, such as llama-bench."""
+    times = os.times()
+    return time.process_time() + times.children_user + times.children_system
+
+
 def cpu_disturbance(foreign_load: float, processors: int, threads: int) -> str | None:
     """`foreign_load` is in processors. Under a quota, those that we could not use anyway may be busy."""
     if foreign_load > processors - threads + max(_TOLERATED_SHARE * threads, 0.25):
@@ -35,14 +41,14 @@ class CpuWatch(Watch):
     def __init__(self, cpu: Cpu) -> None:
         self._threads = cpu.threads
         self._busy, _ = _busy_seconds()
-        self._own, self._start = time.process_time(), time.monotonic()
+        self._own, self._start = _own_seconds(), time.monotonic()
 
     def disturbance(self) -> str | None:
         busy, processors = _busy_seconds()
         span = time.monotonic() - self._start
         if span < _SHORTEST_SPAN:
             return None
-        foreign_load = (busy - self._busy - (time.process_time() - self._own)) / span
+        foreign_load = (busy - self._busy - (_own_seconds() - self._own)) / span
         return cpu_disturbance(foreign_load, processors, self._threads or processors)
 
 
