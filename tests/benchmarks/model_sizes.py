@@ -1,9 +1,9 @@
-"""Our count of a language model's weights, against the count of transformers or a published one.
+"""Our count of a language model's weights, against the count of transformers or a published size.
 
     python -m tests.benchmarks.model_sizes [FOLDER]
 
 Without a folder, every causal model of transformers is built from its default config, with no weights. A
-folder holds configs as OWNER--NAME_config.json, and published.json, which gives each one's weights.
+folder holds configs as OWNER--NAME_config.json, and published.json, which gives each checkpoint's bytes.
 """
 
 import json
@@ -35,22 +35,32 @@ def built_by_transformers(folder):
         except Exception:  # Some defaults are incomplete, and some models need other packages.
             continue
         config.to_json_file(path := folder / f"{kind}_config.json")
-        yield path, sum(weights.numel() for weights in model.parameters())
+        yield path, sum(weights.numel() for weights in model.parameters()), weights_of
 
 
 def published(folder):
-    counts = json.loads((folder / "published.json").read_text())
-    return [(folder / f"{name}_config.json", count) for name, count in counts.items()]
+    sizes = json.loads((folder / "published.json").read_text())
+    return [(folder / f"{name}_config.json", size, bytes_of) for name, size in sizes.items()]
 
 
-def verdict(path, count):
+def weights_of(model):
+    return model.structure.parameters
+
+
+def bytes_of(model):
+    if model.trained_in == "fp32" and not model.structure.scheme:
+        return 4 * model.structure.parameters
+    return model.structure.stored_bytes(lambda matrix: matrix.bits)
+
+
+def verdict(path, size, size_of):
     try:
-        structure = parse_question("llm-decode", model=path, shape=1).workload.structure
+        model = parse_question("llm-decode", model=path, shape=1).workload.model
     except BadInput as error:
         return "refused", str(error)
-    ratio = structure.parameters / count
-    grade = "unsure" if structure.doubt else "right" if abs(ratio - 1) <= WITHIN else "wrong"
-    return grade, f"{ratio:.3f} of {count:.3g}; {structure.doubt or ''}"
+    ratio, doubt = size_of(model) / size, model.structure.doubt
+    grade = "unsure" if doubt else "right" if abs(ratio - 1) <= WITHIN else "wrong"
+    return grade, f"{ratio:.3f} of {size:.3g}; {doubt or ''}"
 
 
 def main():
@@ -58,11 +68,11 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         cases = published(Path(sys.argv[1])) if sys.argv[1:] else built_by_transformers(Path(scratch))
         grades = []
-        for path, count in cases:
-            grade, detail = verdict(path, count)
+        for path, size, size_of in cases:
+            grade, detail = verdict(path, size, size_of)
             grades.append(grade)
             if grade != "right":
-                print(f"{grade:8}{path.name.removesuffix('_config.json'):28}{detail}", flush=True)
+                print(f"{grade:8}{path.name.removesuffix('_config.json'):28} {detail}", flush=True)
     print({grade: grades.count(grade) for grade in ("right", "unsure", "wrong", "refused")})
 
 

@@ -89,13 +89,36 @@ def test_the_cache_follows_the_design(read, changes, values):
         ({"hidden_act": "wobble"}, "wobble"),
         ({"layer_types": ["full_attention", "telepathy"]}, "kinds of its layers"),
         ({"quantization_config": {"quant_method": "aqlm"}}, "aqlm"),
+        ({"quantize_weights": True}, "quantize_weights"),
+        ({"vision_encoder": "vit_so400m"}, "vision_encoder"),
+        ({"mm_vision_tower": "clip-vit-large"}, "mm_vision_tower"),
+        ({"visual": {"layers": 48, "width": 1664}}, "visual"),
     ],
 )
 def test_what_we_do_not_know_makes_the_size_unsure(read, changes, named):
     assert named in read(**changes).doubt
 
 
+@pytest.mark.parametrize("text_part", [{}, {"text_config": TINY}])
+@pytest.mark.parametrize(
+    ("key", "given"), [("quantization", {"bits": 4, "group_size": 64}), ("quantization_bit", 4)]
+)
+def test_a_scheme_under_another_key_is_not_taken_for_16_bits(read, key, given, text_part):
+    structure = read(**{key: given}, **text_part)
+    assert f"'{key}'" in structure.doubt
+    assert stored_bits(structure) == pytest.approx(4.25 * BLOCKS + 16 * TABLE, rel=0.03)
+
+
+@pytest.mark.parametrize("text_part", [{}, {"text_config": {"hidden_size": 256, "n_layer": 2, "n_head": 4}}])
+def test_a_model_with_its_own_code_generates_if_that_is_causal(read, text_part):
+    own = {"model_type": "own", "architectures": ["Own"], **text_part}
+    assert read(**own, auto_map={"AutoModelForCausalLM": "modeling.Own"}).depth == 2
+    with pytest.raises(BadInput, match="does not generate text"):
+        read(**own, auto_map={"AutoModel": "modeling.Own"})
+
+
 def test_notes_for_other_tools_raise_no_doubt(read):
+    assert read(block_use_swiglu=True, quantization_bit=0, vision_feature_layer=-2).doubt is None
     assert read(**{"transformers.js_config": {"dtype": "q4"}, "_from_model_config": True}).doubt is None
 
 
@@ -134,7 +157,8 @@ def test_bad_questions_about_a_gguf_file_name_their_cause(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "kind", ["deepseek_v3", "gpt_oss", "jamba", "llama4_text", "nemotron_h", "qwen3_next"]
+    "kind",
+    ["deepseek_v3", "gpt_oss", "jamba", "llama4_text", "modernbert-decoder", "nemotron_h", "qwen3_next"],
 )
 def test_our_count_is_that_of_transformers(kind, tmp_path):
     require_module("transformers")

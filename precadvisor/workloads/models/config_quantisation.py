@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from precadvisor.catalog.facts.checkpoints import Place, Scheme, find_scheme, place_of
 from precadvisor.core.units import quote
-from precadvisor.workloads.models.config_values import Config, value_of
+from precadvisor.workloads.models.config_values import Config, key_for, value_of
 from precadvisor.workloads.models.structure import Matrix, Structure
 
 _LEFT_OUT = ("modules_to_not_convert", "ignore", "exclude_modules", "llm_int8_skip_modules", "ignored_layers")
@@ -85,8 +85,8 @@ def _entries(value: object) -> list[tuple[str, Config]]:
 
 class Quantised:
     def __init__(self, config: Config) -> None:
-        given = value_of(config, "quantisation")
-        given = given if isinstance(given, Mapping) else {}
+        given = value_of(config, "quantisation") or {}
+        given = given if isinstance(given, Mapping) else {"bits": given}  # ChatGLM gives no more.
         self.doubt: str | None = None
         self._usual = _by_method(given) or _by_algorithm(given)
         self._own: dict[Place, _Format | None] = {}
@@ -100,8 +100,9 @@ class Quantised:
         if config.get("expert_dtype") == "fp4":
             self._own[Place("experts", None, None)] = _MXFP4
         if given and not (self._usual or any(self._own.values())):
-            method = quote(given.get("quant_method") or "unnamed")
-            self.doubt = f"we do not know its method of quantisation, {method}"
+            method = given.get("quant_method")
+            named = quote(method) if method else f"in {quote(key_for(config, 'quantisation'))}"
+            self.doubt = f"we do not know the method of quantisation {named}"
             self._usual = _integers(given.get("bits"), given.get("group_size", 128), "W4A16", zeros=True)
         # Beside a mixture of formats, the list is of what the narrowest leaves to the usual one.
         if not (given.get("quantized_layers") and self._usual):

@@ -50,6 +50,7 @@ def size(config: Config, term: str, default: int | None = None, layer: int = 0) 
 def text_part(config: Config) -> Config:
     """The language half of a multimodal model, with the values that its family leaves unsaid."""
     if isinstance(inner := value_of(config, "text"), Mapping):
-        shared = {key: config[key] for key in config_terms().shared_keys if key in config}
+        keys = (*config_terms().shared_keys, *config_terms().keys["quantisation"])
+        shared = {key: config[key] for key in keys if key in config}
         config = {**shared, **{key: value for key, value in inner.items() if value is not None}}
     return {**config_terms().defaults.get(str(config.get("model_type")).lower(), {}), **config}

@@ -22,7 +22,8 @@ from precadvisor.workloads.models.structure import Structure
 def _generates(config: Config) -> bool:
     heads = str(config.get("architectures"))
     named = any(word in heads for word in ("CausalLM", "LMHead", "ConditionalGeneration", "ChatModel"))
-    return named or config.get("model_type") in config_terms().decoders
+    own_code = "AutoModelForCausalLM" in str(config.get("auto_map"))
+    return named or own_code or config.get("model_type") in config_terms().decoders
 
 
 def _image(config: Config) -> tuple[int, int] | None:
