@@ -103,11 +103,13 @@ def test_a_named_model_is_built_and_timed(workload, model, package):
     assert "failed" not in {c.status for c in advice.candidates}
 
 
-@pytest.mark.parametrize("precision", ["bf16", "int8", "fp8"])
-def test_a_compiled_decoding_snippet_generates(precision, tmp_path):
+@pytest.mark.parametrize(
+    ("precision", "least", "most"), [("bf16", 0, 0.1), ("int8", 0, 0.1), ("fp8", 0, 0.1), ("int4", 0.05, 0.4)]
+)
+def test_a_compiled_decoding_snippet_generates(precision, least, most, tmp_path):
     transformers = pytest.importorskip("transformers")
     pytest.importorskip("torchao")
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
     original = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=128, **sizes))
     original.save_pretrained(tmp_path)
     advice = precadvisor.recommend(
@@ -121,7 +123,7 @@ def test_a_compiled_decoding_snippet_generates(precision, tmp_path):
     assert "compiled" in advice.variant
     model, tokens = run_snippet(advice)["load"](tmp_path), torch.randint(3, 128, (1, 16))
     exact = original(tokens).logits
-    assert (model(tokens.cuda()).logits.cpu() - exact).norm() / exact.norm() < 0.1
+    assert least < (model(tokens.cuda()).logits.cpu() - exact).norm() / exact.norm() < most
     assert model.generate(tokens.cuda(), min_new_tokens=4, max_new_tokens=4).shape == (1, 20)
 
 
