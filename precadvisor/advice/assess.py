@@ -117,7 +117,7 @@ def _foreseen_error(case: Case, setting: Setting) -> float | None:
         return None
     # What is made from a quantised checkpoint keeps that one's loss too.
     network, given = case.fit.network, case.fit.structure.scheme
-    inherited = [given] if given and not network.comes_in(setting) else []
+    inherited = [given] if given and given.converts and not network.comes_in(setting) else []
     return sum(
         float(getattr(scheme, metric.name)) for scheme in (network.nearest_scheme(setting), *inherited)
     )

@@ -81,6 +81,37 @@ def test_a_quantised_checkpoint_runs_as_it_comes(device, setting, unpacked, tmp_
     compile(advice.snippet, device, "exec")
 
 
+@pytest.mark.parametrize(
+    ("changes", "converts"),
+    [
+        ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, True),
+        ({"quantization_config": {"quant_method": "awq", "bits": 4}}, False),
+        ({"quantization_config": {"load_in_4bit": True}}, False),
+        ({"quantization": {"bits": 4, "group_size": 32, "mode": "mxfp4"}}, False),
+    ],
+)
+def test_what_llama_cpp_cannot_convert_is_made_from_the_original(changes, converts, tmp_path):
+    advice = decode(save_config(tmp_path, EIGHT_BILLION | changes), "Apple M2 8GB")
+    assert advice.variant == "Q4_K_M"
+    assert ("ORIGINAL_16_BIT_FOLDER" not in advice.snippet) == converts
+    assert ("errors add up" in rules_of(advice.best)["requantised"].message) == converts
+    assert (advice.best.error > decode("llama-3.1-8b", "Apple M2 8GB").best.error) == converts
+
+
+def test_an_mlx_checkpoint_is_not_sent_to_vllm(tmp_path):
+    path = save_config(tmp_path, EIGHT_BILLION | {"quantization": {"bits": 4, "group_size": 64}})
+    advice = decode(path, "RTX 4090")
+    assert {c.library for c in advice.candidates if c.status == "ok"} == {"llama.cpp"}
+    assert "3.93 GB" in rules_of(advice)["mlx-checkpoint"].message
+
+
+def test_draft_layers_are_mentioned_and_take_no_memory(tmp_path):
+    plain = decode(save_config(tmp_path, EIGHT_BILLION), "RTX 4090")
+    drafting = decode(save_config(tmp_path, EIGHT_BILLION | {"mtp_num_hidden_layers": 1}), "RTX 4090")
+    assert "436 MB" in rules_of(drafting)["draft-layers"].message
+    assert ("draft-layers" in rules_of(plain), drafting.best.memory_bytes) == (False, plain.best.memory_bytes)
+
+
 def test_a_question_with_its_own_metric_is_not_left_to_a_daemon():
     asked = [parse_question("llm-decode", model="gpt2", metric=metric) for metric in (None, "kl", "top1")]
     assert list(map(can_travel, asked)) == [True, True, False]

@@ -10,6 +10,7 @@ from tests.optional import require_module
 ATTENTION, MLP, TABLE = 2 * 256 * 256 + 2 * 256 * 128, 3 * 256 * 512, 260 * 256
 BLOCKS = 2 * (ATTENTION + MLP)
 EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
 NVFP4 = {"weights": {"num_bits": 4, "type": "float", "group_size": 16}, "targets": ["Linear"]}
 
 
@@ -47,12 +48,81 @@ def stored_bits(structure):
             ("fp8", "W8A8"),
             8 * BLOCKS + 8 * MLP / 3,
         ),
+        (
+            GPTQ
+            | {"dynamic": {"-:.*attn.*": {}, r"+:.*layers\.1\.mlp.*": {"bits": 3}, ".*attn.*": {"bits": 2}}},
+            ("int4", "GPTQ"),
+            2 * 16 * ATTENTION + (4 + 20 / 128) * MLP + (3 + 19 / 128) * MLP,
+        ),
+        (
+            {"quant_method": "auto-round", "bits": 4, "extra_config": {"model.layers.0.mlp": {"bits": 16}}},
+            ("int4", "GPTQ"),
+            (4 + 20 / 128) * (BLOCKS - MLP) + 16 * MLP,
+        ),
+        (GPTQ | {"lm_head": True}, ("int4", "GPTQ"), (4 + 20 / 128) * (BLOCKS + TABLE) - 16 * TABLE),
+        (
+            {"quant_method": "fp8", "ignore": ["model.layers.0.laurel.linear_left", "mlp1.3"]},
+            ("fp8", "W8A8"),
+            8 * BLOCKS,
+        ),
     ],
 )
 def test_a_quantised_config_gives_its_scheme_and_its_true_size(read, given, scheme, bits):
     structure = read(quantization_config=given)
     assert (structure.scheme.precision, structure.scheme.name, structure.doubt) == (*scheme, None)
     assert stored_bits(structure) == pytest.approx(bits + 16 * TABLE)
+
+
+@pytest.mark.parametrize("text_part", [{}, {"text_config": TINY}])
+@pytest.mark.parametrize(
+    ("given", "bits"),
+    [
+        ({}, 4.5 * (BLOCKS + TABLE)),
+        ({"mode": "mxfp4"}, 4.25 * (BLOCKS + TABLE)),
+        ({"lm_head": False}, 4.5 * BLOCKS + 16 * TABLE),
+        ({"model.layers.1.mlp.down_proj": {"bits": 8, "group_size": 32}}, 4.5 * (BLOCKS + TABLE + MLP / 3)),
+    ],
+)
+def test_mlx_narrows_the_tables_too(read, given, bits, text_part):
+    structure = read(quantization={"bits": 4, "group_size": 64} | given, **text_part)
+    assert (stored_bits(structure), structure.scheme.form, structure.doubt) == (
+        pytest.approx(bits),
+        "mlx",
+        None,
+    )
+
+
+@pytest.mark.parametrize(
+    ("pattern", "narrow"),
+    [
+        ("re:.*attn.*", {"experts"}),
+        ("re:.*self_attn.*", {"recurrent", "experts"}),
+        (r"re:.*layers\.[0-9]+\.mlp\.experts.*", {"recurrent", "attention"}),
+        (r"re:.*layers\.\d+\.mlp.*", {"recurrent", "attention", "experts"}),
+    ],
+)
+def test_a_pattern_leaves_out_all_that_it_covers(read, pattern, narrow):
+    design = EXPERTS | {"layer_types": ["mamba", "attention"], "mamba_d_state": 16}
+    structure = read(**design, quantization_config={"quant_method": "fp8", "ignore": [pattern]})
+    assert ({m.part for m in structure.matrices() if m.bits == 8}, structure.doubt) == (narrow, None)
+
+
+@pytest.mark.parametrize("layers", ["[0-2]", "(0|1)", "(?:0|31)", "1[0-5]"])
+def test_a_pattern_for_some_layers_is_not_taken_for_all(read, layers):
+    structure = read(
+        quantization_config={"quant_method": "fp8", "ignore": [rf"re:.*layers\.{layers}\.mlp.*"]}
+    )
+    assert "which layers" in structure.doubt
+    assert stored_bits(structure) == 8 * BLOCKS + 16 * TABLE
+
+
+@pytest.mark.parametrize(("ignore", "bits"), [([], 8), (["mtp.layers.0*"], 16), (["model.layers.2.*"], 16)])
+def test_draft_layers_are_counted_apart(read, ignore, bits):
+    structure = read(
+        num_nextn_predict_layers=1, quantization_config={"quant_method": "fp8", "ignore": ignore}
+    )
+    assert 8 * structure.draft_bytes == bits * (ATTENTION + MLP)
+    assert stored_bits(structure) == 8 * BLOCKS + 16 * TABLE
 
 
 def test_modelopt_keeps_its_scheme_in_a_file_of_its_own(read, tmp_path):
@@ -74,6 +144,8 @@ def test_experts_are_all_stored_and_few_are_read(read):
         ({"sliding_window": 100}, 2 * 256 * 100),
         ({"sliding_window": 100, "use_sliding_window": False}, 2 * 256 * 1000),
         ({"sliding_window": 100, "layer_types": ["sliding_attention", "full_attention"]}, 256 * 1100),
+        ({"cla_share_factor": 2, "use_cla": True}, 256 * 1000),
+        ({"cla_share_factor": 2, "use_cla": False}, 2 * 256 * 1000),
         ({"kv_lora_rank": 32, "qk_rope_head_dim": 8}, 2 * 40 * 1000),
         ({"layer_types": ["mamba", "attention"], "mamba_d_state": 16}, 256 * 1000 + 2 * 512 * 16),
     ],
@@ -100,9 +172,7 @@ def test_what_we_do_not_know_makes_the_size_unsure(read, changes, named):
 
 
 @pytest.mark.parametrize("text_part", [{}, {"text_config": TINY}])
-@pytest.mark.parametrize(
-    ("key", "given"), [("quantization", {"bits": 4, "group_size": 64}), ("quantization_bit", 4)]
-)
+@pytest.mark.parametrize(("key", "given"), [("quantization", {"bits": 4}), ("quantization_bit", 4)])
 def test_a_scheme_under_another_key_is_not_taken_for_16_bits(read, key, given, text_part):
     structure = read(**{key: given}, **text_part)
     assert f"'{key}'" in structure.doubt
@@ -119,6 +189,7 @@ def test_a_model_with_its_own_code_generates_if_that_is_causal(read, text_part):
 
 def test_notes_for_other_tools_raise_no_doubt(read):
     assert read(block_use_swiglu=True, quantization_bit=0, vision_feature_layer=-2).doubt is None
+    assert read(for_llm_compressor=True).doubt is None
     assert read(**{"transformers.js_config": {"dtype": "q4"}, "_from_model_config": True}).doubt is None
 
 
@@ -130,6 +201,7 @@ def test_safetensors_headers_settle_the_size(read, tmp_path):
     save_safetensors(tmp_path / "model-00002-of-00002.safetensors", second)
     structure = read(lru_width=64)
     assert (structure.parameters, structure.doubt) == (pytest.approx(TABLE + 256_000), None)
+    assert structure.draft_bytes == 2 * 256 * 256
 
 
 def test_a_gguf_file_whole_or_split_is_the_model_of_its_config(read, tmp_path):

@@ -92,6 +92,21 @@ def size_unsure(case: Case, outcome: Outcome) -> Verdict | None:
     return Verdict(f"The model's size is unsure, as {doubt}.", "warning")
 
 
+@answer_rule(
+    "mlx-checkpoint",
+    "network",
+    source="mlx-lm 0.32, and https://github.com/ggml-org/llama.cpp/issues/14467",
+    fix="To run it unchanged: mlx_lm.generate --model MODEL_FOLDER",
+)
+def mlx_checkpoint(case: Case, outcome: Outcome) -> Verdict | None:
+    """A checkpoint that MLX has quantised loads in MLX, and in neither vLLM nor llama.cpp. We give its size,
+    and advise on the same model in llama.cpp."""
+    if not (case.fit and (scheme := case.fit.structure.scheme) and scheme.form == "mlx"):
+        return None
+    size = format_bytes(case.fit.structure.stored_bytes(lambda matrix: matrix.bits))
+    return Verdict(f"It is an MLX checkpoint with {size} of weights. We do not estimate MLX.", "warning")
+
+
 def memory_account(case: Case, outcome: Outcome) -> Verdict:
     """For the pick, or else for the setting that comes nearest to fitting."""
     fit = case.fit
@@ -139,6 +154,15 @@ def active_weights(case: Case, outcome: Outcome) -> Verdict | None:
         return None
     stored, active = map(format_weights, (structure.parameters, structure.active_parameters))
     return Verdict(f"It is a mixture of experts: of its {stored} weights, a token reads {active}.")
+
+
+@answer_rule("draft-layers", "network", source=OUR_METHOD)
+def draft_layers(case: Case, outcome: Outcome) -> Verdict | None:
+    """Layers that predict several tokens at once make the download larger, and take memory only where
+    speculative decoding is turned on. A config may declare them although its files have none."""
+    if not (case.fit and (size := case.fit.structure.draft_bytes)):
+        return None
+    return Verdict(f"Its files may hold {format_bytes(size)} more, which only speculative decoding loads.")
 
 
 @answer_rule("narrower-weights", "network", source=OUR_METHOD)

@@ -25,6 +25,7 @@ class Scheme(NamedTuple):
     runs_from: str = "7.5"
     slow: bool = False
     on_request: bool = False
+    converts: bool = True  # Whether llama.cpp can make a GGUF file from the checkpoint that is in it.
 
 
 class Place(NamedTuple):
@@ -69,10 +70,29 @@ def gguf_facts() -> dict[str, Any]:
 
 def place_of(name: str) -> Place:
     """The name may be a pattern, which is only searched for words: running a user's could take for ever."""
-    text = name[:300].lower().replace("\\", "").removeprefix("re:")
+    text = _plain(name)
     layer = re.search(_names()["layer"], text)
     part, last = _part_of(re.sub(r"\.\d+", ".0", text))
     return Place(part, int(layer[1]) if layer else None, last)
+
+
+def places_under(name: str) -> list[Place]:
+    """Those that a pattern covers: ".*attn.*" also matches linear attention."""
+    place, text = place_of(name), _plain(name)
+    inner = [part for part, pattern in _names()["inner_parts"] if re.search(pattern, text)]
+    return [place._replace(part=part) for part in (place.part, *inner) if part or place.layer is not None]
+
+
+def picks_layers(name: str) -> bool:
+    """Whether a pattern is for some of the layers, in a way that we do not read."""
+    part, layer, _ = place_of(name)
+    if layer is not None or part in ("draft", "tower", "small"):
+        return False
+    return bool(re.search(_names()["some_layers"], _plain(name)))
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"^(re|[+-]):", "", name[:300].lower().replace("\\", ""))
 
 
 @cache

@@ -28,10 +28,14 @@ _LACKS_AVX2 = "This build of llama.cpp does not use the CPU's AVX2, so it is sev
 
 @rule("requantised", "network", source="llama-quantize's help", fix="Start from 16-bit weights if you can.")
 def requantised(runner: "_Runner", setting: Setting) -> Verdict | None:
-    """Quantising weights that are already quantised adds the second error to the first."""
+    """Quantising weights that are already quantised adds the second error to the first. llama.cpp's converter
+    does not read AWQ, bitsandbytes or MLX at all, so there the advice is for the original checkpoint."""
     network = runner.workload
     if network.model.stored_in not in QUANTISED or network.comes_in(setting) or not setting.options:
         return None
+    if runner.needs_original:
+        fix = "Take a GGUF release of the model, or convert its 16-bit original."
+        return Verdict("llama.cpp cannot convert this checkpoint's scheme.", "warning", fix=fix)
     return Verdict(f"It is made from {network.model.stored_in} weights, so their errors add up.", "warning")
 
 
@@ -72,6 +76,11 @@ class _Runner(SelfTimedRunner):
         structure = self.workload.structure
         return structure.path if structure and structure.in_gguf else None
 
+    @property
+    def needs_original(self) -> bool:
+        given = self.workload.structure and self.workload.structure.scheme
+        return bool(given and not given.converts)
+
     def settings(self) -> Sequence[Setting]:
         assert self.workload.structure
         given = self.workload.structure.scheme
@@ -85,10 +94,9 @@ class _Runner(SelfTimedRunner):
             ]
             return list(dict.fromkeys([own, *narrower]))
         # The converter keeps a checkpoint's 4-bit floats, and widens the other schemes.
-        bits = PRECISIONS[given.precision].bits
-        return (
-            [own] if given.precision == "fp4" else [s for s in usual if PRECISIONS[s.precision].bits <= bits]
-        )
+        if given.precision == "fp4" and given.converts:
+            return [own]
+        return [s for s in usual if PRECISIONS[s.precision].bits <= PRECISIONS[given.precision].bits]
 
     def _setting(self, precision: str, scheme: str) -> Setting:
         return Setting(self.library, precision, (scheme,))
@@ -163,7 +171,7 @@ class _Runner(SelfTimedRunner):
         if not self.file:
             source = "model.gguf" if setting.precision == "int4" else model
             kind = "auto" if setting.precision in ("int4", "fp4") else scheme.lower()
-            folder = given or "MODEL_FOLDER"
+            folder = "ORIGINAL_16_BIT_FOLDER" if self.needs_original else given or "MODEL_FOLDER"
             commands.append(f"python convert_hf_to_gguf.py {folder} --outtype {kind} --outfile {source}")
         if self.file and network.comes_in(setting):
             model = source

@@ -32,7 +32,7 @@ class QuantisedCheckpointRunner(TorchNetworkRunner):
         return self.on_accelerator and self._scheme.precision in tensor_precisions(self.device)
 
     def settings(self) -> Sequence[Setting]:
-        return [self.default()] if self._has(self._scheme.runs_from) else []
+        return [self.default()] if self._scheme.form == "hub" and self._has(self._scheme.runs_from) else []
 
     def default(self) -> Setting:
         scheme = self._scheme

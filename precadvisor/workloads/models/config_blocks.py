@@ -108,6 +108,7 @@ class Layer:
             Matrix("attention", heads * value_size, width, last=True),
         )
         borrows = self._index >= self._size("depth") - self._size("layers_sharing_keys", 0)
+        borrows |= bool(config.get("use_cla") and self._index % self._size("run_sharing_keys", 1))
         window = self._size("window", 0) if sliding else 0
         return Block(matrices, Attention(heads * head_size, (keys + values) * (not borrows), window or None))
 

@@ -1,77 +1,30 @@
 """A quantization_config: how many bits each matrix has, and the scheme that they make."""
 
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-from precadvisor.catalog.facts.checkpoints import Place, Scheme, find_scheme, place_of
+from precadvisor.catalog.facts.checkpoints import (
+    Place,
+    Scheme,
+    find_scheme,
+    gguf_facts,
+    picks_layers,
+    places_under,
+)
 from precadvisor.core.units import quote
+from precadvisor.workloads.models.config_formats import (
+    MXFP4,
+    Format,
+    by_algorithm,
+    by_group,
+    by_method,
+    guessed,
+)
 from precadvisor.workloads.models.config_values import Config, key_for, value_of
-from precadvisor.workloads.models.structure import Matrix, Structure
+from precadvisor.workloads.models.structure import Block, Matrix, Structure
 
 _LEFT_OUT = ("modules_to_not_convert", "ignore", "exclude_modules", "llm_int8_skip_modules", "ignored_layers")
-
-
-class _Format(NamedTuple):
-    precision: str
-    name: str
-    bits: float
-
-
-_FP8, _MXFP4, _NVFP4 = _Format("fp8", "W8A8", 8), _Format("fp4", "MXFP4", 4.25), _Format("fp4", "NVFP4", 4.5)
-
-
-def _number(value: object, default: float, most: float) -> float:
-    try:
-        return number if 1 <= (number := float(str(value))) <= most else default
-    except ValueError:
-        return default
-
-
-def _integers(bits: object, group: object, name: str, zeros: bool) -> _Format:
-    """Each group has a 16-bit scale, and perhaps a zero point as wide as a weight."""
-    width = _number(bits, 4, 8)
-    size = width + (16 + zeros * width) / _number(group, 4096, 4096)
-    return _Format("int8", "W8A16", size) if width >= 6 else _Format("int4", name, size)
-
-
-def _by_algorithm(given: Config) -> _Format | None:
-    """NVIDIA's ModelOpt."""
-    name = str(given.get("quant_algo")).upper()
-    if "FP4" in name:
-        return _MXFP4 if "MXFP4" in name else _NVFP4
-    if "AWQ" in name:
-        return _integers(4, given.get("group_size", 128), "AWQ", zeros=False)
-    if "FP8" in name:
-        return _FP8._replace(bits=8.25) if "MXFP8" in name else _FP8
-    return _Format("int8", "W8A8", 8) if "INT8" in name or "W8A8" in name else None
-
-
-def _by_group(group: Config) -> _Format | None:
-    """compressed-tensors."""
-    if not isinstance(weights := group.get("weights"), Mapping):
-        return None
-    bits, size = _number(weights.get("num_bits"), 8, 8), weights.get("group_size")
-    name = "W8A8" if group.get("input_activations") else "W8A16"
-    if weights.get("type") == "float":
-        return _Format("fp8", name, 8) if bits > 4 else _MXFP4 if size == 32 else _NVFP4
-    found = _integers(bits, size, "W4A16", zeros=weights.get("symmetric") is False)
-    return found._replace(name=name) if found.precision == "int8" else found
-
-
-def _by_method(given: Config) -> _Format | None:
-    method = str(given.get("quant_method")).lower()
-    if given.get("load_in_4bit"):
-        size = 4.13 if given.get("bnb_4bit_use_double_quant") else 4.5
-        normal = given.get("bnb_4bit_quant_type") == "nf4"
-        return _Format("int4", "NF4", size) if normal else _Format("fp4", "FP4", size)
-    if given.get("load_in_8bit"):
-        return _Format("int8", "LLM.int8", 8)
-    if method in ("awq", "gptq", "auto-round"):
-        bits = given.get("bits") or given.get("w_bit")
-        group = given.get("group_size") or given.get("q_group_size") or 128
-        return _integers(bits, group, "AWQ" if method == "awq" else "GPTQ", zeros=True)
-    return {"fp8": _FP8, "fbgemm_fp8": _FP8, "mxfp8": _FP8._replace(bits=8.25), "mxfp4": _MXFP4}.get(method)
 
 
 def _items(value: object) -> list[Any]:
@@ -83,32 +36,63 @@ def _entries(value: object) -> list[tuple[str, Config]]:
     return [(str(key), entry) for key, entry in pairs if isinstance(entry, Mapping)]
 
 
+def _given(config: Config) -> Config:
+    """With its method named, which MLX and early bitsandbytes leave unsaid."""
+    own = config.get("quantization")
+    if isinstance(own, Mapping) and {"bits", "group_size"} <= own.keys():
+        return {"quant_method": "mlx", **own}
+    given = value_of(config, "quantisation") or {}
+    if not isinstance(given, Mapping):  # ChatGLM gives only the bits.
+        return {"quant_method": key_for(config, "quantisation"), "bits": given}
+    loaded_narrow = given.get("load_in_4bit") or given.get("load_in_8bit")
+    return {**given, "quant_method": "bitsandbytes"} if loaded_narrow else given
+
+
+def _named_formats(given: Config, usual: Format | None) -> Iterator[tuple[str, Format | None]]:
+    """The modules that differ from the usual format. Of two names for one place, the later counts."""
+    for _, group in _entries(given.get("config_groups")):
+        yield from ((str(target), by_group(group)) for target in _items(group.get("targets")))
+    yield from ((name, by_algorithm(entry)) for name, entry in _entries(given.get("quantized_layers")))
+    if given.get("lm_head") is True:
+        yield "lm_head", usual
+    if given.get("quant_method") == "mlx":  # It narrows the tables too, and lists modules among its settings.
+        yield from (("lm_head", usual), ("embed_tokens", usual))
+        yield from ((name, None) for name, entry in given.items() if entry is False)
+        yield from ((name, by_method({"quant_method": "mlx", **entry})) for name, entry in _entries(given))
+    # AutoRound's, and GPTQModel's, where the first match decides and a minus leaves a module out.
+    for name, entry in _entries(given.get("extra_config")) + _entries(given.get("dynamic"))[::-1]:
+        if name.startswith("-:"):
+            yield name, None
+        elif entry:
+            yield name, by_method({**given, **entry})
+    # Beside a mixture of formats, the list is of what the narrowest leaves to the usual one.
+    if not (given.get("quantized_layers") and usual):
+        yield from ((str(name), None) for key in _LEFT_OUT for name in _items(given.get(key)))
+
+
 class Quantised:
     def __init__(self, config: Config) -> None:
-        given = value_of(config, "quantisation") or {}
-        given = given if isinstance(given, Mapping) else {"bits": given}  # ChatGLM gives no more.
+        given = _given(config)
         self.doubt: str | None = None
-        self._usual = _by_method(given) or _by_algorithm(given)
-        self._own: dict[Place, _Format | None] = {}
+        self._method = str(given.get("quant_method") or "").lower()
+        self._usual = by_method(given) or by_algorithm(given)
+        self._own: dict[Place, Format | None] = {}
+        self._formats: dict[float, Format] = {}
         self._beside_experts = bool(config.get("enable_moe_block"))
         for _, group in _entries(given.get("config_groups")):
-            targets = [str(target) for target in _items(group.get("targets")) or ["Linear"]]
-            self._own |= {place_of(target): _by_group(group) for target in targets if target != "Linear"}
-            if "Linear" in targets and not given.get("quantized_layers"):
-                self._usual = _by_group(group)
-        self._own |= {place_of(name): _by_algorithm(e) for name, e in _entries(given.get("quantized_layers"))}
+            if "Linear" in (_items(group.get("targets")) or ["Linear"]) and not given.get("quantized_layers"):
+                self._usual = by_group(group)
         if config.get("expert_dtype") == "fp4":
-            self._own[Place("experts", None, None)] = _MXFP4
+            self._own[Place("experts", None, None)] = MXFP4
+        for name, found in _named_formats(given, self._usual):
+            if picks_layers(name):
+                self.doubt = f"we cannot tell which layers {quote(name)} means"
+            else:
+                self._own |= dict.fromkeys(places_under(name), found)
         if given and not (self._usual or any(self._own.values())):
-            method = given.get("quant_method")
-            named = quote(method) if method else f"in {quote(key_for(config, 'quantisation'))}"
-            self.doubt = f"we do not know the method of quantisation {named}"
-            self._usual = _integers(given.get("bits"), given.get("group_size", 128), "W4A16", zeros=True)
-        # Beside a mixture of formats, the list is of what the narrowest leaves to the usual one.
-        if not (given.get("quantized_layers") and self._usual):
-            self._own |= {place_of(str(name)): None for key in _LEFT_OUT for name in _items(given.get(key))}
-        self._own.pop(Place(None, None, None), None)
-        self._formats: dict[float, _Format] = {}
+            named = quote(self._method) if self._method else f"in {quote(key_for(config, 'quantisation'))}"
+            self.doubt = self.doubt or f"we do not know the method of quantisation {named}"
+            self._usual = guessed(given)
 
     def matrix(self, matrix: Matrix, layer: int | None) -> Matrix:
         found = self._format(matrix, layer) if self._usual or self._own else None
@@ -117,7 +101,13 @@ class Quantised:
         self._formats[found.bits] = found
         return matrix._replace(bits=found.bits)
 
-    def _format(self, matrix: Matrix, layer: int | None) -> _Format | None:
+    def draft_bytes(self, block: Block, layer: int) -> int:
+        """Of one that only drafts tokens. Many checkpoints leave it out of their scheme by that name."""
+        wide = any(place.part == "draft" and not found for place, found in self._own.items())
+        matrices = (matrix if wide else self.matrix(matrix, layer) for matrix in block.matrices)
+        return round(sum(matrix.weights * matrix.bits for matrix in matrices) / 8)
+
+    def _format(self, matrix: Matrix, layer: int | None) -> Format | None:
         """The narrowest place that is named decides."""
         part = "mlp" if matrix.part == "shared" and self._beside_experts else matrix.part
         places = [Place(part, where, last) for where in (layer, None) for last in (matrix.last, None)]
@@ -128,8 +118,12 @@ class Quantised:
 
     def scheme(self, structure: Structure) -> Scheme | None:
         """That of the format with the most weights."""
-        weights: Counter[_Format] = Counter()
+        weights: Counter[Format] = Counter()
         for matrix in structure.matrices():
             if matrix.bits in self._formats:
                 weights[self._formats[matrix.bits]] += round(matrix.weights)
-        return next((find_scheme(found.precision, found.name) for found, _ in weights.most_common()), None)
+        scheme = next((find_scheme(found.precision, found.name) for found, _ in weights.most_common()), None)
+        return scheme and scheme._replace(
+            form="mlx" if self._method == "mlx" else scheme.form,
+            converts=self._method in ("", *gguf_facts()["converted_methods"]),
+        )

@@ -33,6 +33,7 @@ def structure_of(whole: Config) -> Structure:
         gated=is_gated(config),
         active_share=min(size(config, "active_experts", 1) / experts, 1),
         longest=size(config, "longest", 0) or None,
+        draft_bytes=size(config, "draft_depth", 0) * stored.draft_bytes(layers[-1].block(), depth),
     )
     unknown = _unknown_keys(config) or ["the kinds of its layers"] * any(not layer.kind for layer in layers)
     activation = value_of(config, "activation")

@@ -58,6 +58,7 @@ class Structure(NamedTuple):
     active_share: float = 1  # Of the experts, for one token.
     longest: int | None = None  # Tokens of context.
     scheme: Scheme | None = None  # Of a GGUF file, or of a quantised checkpoint.
+    draft_bytes: int = 0  # Of layers that are loaded only for speculative decoding, and count nowhere else.
     doubt: str | None = None  # Why the size is unsure.
     path: str | None = None  # Of the GGUF file, or of the folder with the weights.
 

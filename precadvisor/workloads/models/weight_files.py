@@ -48,18 +48,17 @@ def with_exact_size(structure: Structure, config_path: Path) -> Structure:
             tensors += [(tensor, place_of(tensor.name)) for tensor in read_safetensors(stream)]
     # A tied table may be saved twice.
     tied &= any(place.part == "embedding" for _, place in tensors)
-    loaded = [
-        tensor
-        for tensor, (part, layer, _) in tensors
-        if part == "tower"
-        or (part != "draft" and (layer or 0) < structure.depth and (part, tied) != ("head", True))
-    ]
+    loaded, draft_bytes = [], 0
+    for tensor, (part, layer, _) in tensors:
+        if part == "draft" or (part != "tower" and (layer or 0) >= structure.depth):
+            draft_bytes += tensor.bytes
+        elif not (tied and part == "head"):
+            loaded.append(tensor)
     if structure.scheme:
         scale = sum(tensor.bytes for tensor in loaded) / structure.stored_bytes(lambda matrix: matrix.bits)
     else:
         scale = sum(tensor.values for tensor in loaded) / structure.parameters
     if not scale:
         return structure
-    return structure.changed(lambda matrix: matrix._replace(copies=matrix.copies * scale))._replace(
-        doubt=None
-    )
+    scaled = structure.changed(lambda matrix: matrix._replace(copies=matrix.copies * scale))
+    return scaled._replace(draft_bytes=draft_bytes, doubt=None)
