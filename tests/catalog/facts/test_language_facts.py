@@ -40,15 +40,18 @@ class Schemes(Strict):
 
 class Names(Sourced):
     parts: list[tuple[Text, Pattern[str]]]
+    inner_parts: list[tuple[Text, Pattern[str]]]
     last_matrix: Pattern[str]
     first_matrices: Pattern[str]
     layer: Pattern[str]
+    some_layers: Pattern[str]
 
 
 class Gguf(Sourced):
     types: dict[int, tuple[Text, PositiveInt, PositiveInt]]
     mixtures: dict[int, Text]
     window_patterns: dict[Text, PositiveInt]
+    converted_methods: list[Text]
 
 
 class Checkpoints(Strict):
