@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 class Handover(Protocol):
     """Delivers the pick of a question about one of this machine's devices."""
 
-    def function(self, advice: "Advice", setting: Setting) -> Any: ...
+    def function(self, advice: "Advice", setting: Setting, *, check: bool) -> Any: ...
 
     def write(self, advice: "Advice", setting: Setting, folder: "Path") -> None:
         """Fills a saved folder with all but advice.json."""
@@ -110,9 +110,9 @@ class Advice(Headlined):
         device = backend_of(self.device).place(self.device) if here else None
         return applier.apply(module, setting_of(best), device, self.workload["training"])
 
-    def function(self) -> Any:
+    def function(self, *, check: bool = True) -> Any:
         """A callable that runs the pick in this process, on your own arrays."""
-        return self._here().function(self, setting_of(self._answer()))
+        return self._here().function(self, setting_of(self._answer()), check=check)
 
     def save(self, folder: "str | os.PathLike[str]") -> "Path":
         """Writes the pick to a new folder, which runs without precadvisor. Gives the folder's path."""

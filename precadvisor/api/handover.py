@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from precadvisor.advice.answer import Advice, Handover
-from precadvisor.backends import backend_of
-from precadvisor.core.devices import Device
+from precadvisor.api.operation_handover import OperationHandover
 from precadvisor.core.errors import BadInput, NoAnswer, WorkerError
 from precadvisor.core.setting import Setting
 from precadvisor.core.trial import Installation, Plan
@@ -19,41 +18,16 @@ from precadvisor.trials.detection import select_device
 from precadvisor.trials.machine import Machine
 from precadvisor.trials.request import TrialRequest
 from precadvisor.workloads import WORKLOADS
-from precadvisor.workloads.base import Workload
 from precadvisor.workloads.question import DEFAULT_TIMEOUT, Question, parse_workload
 
-_EXAMPLE_FILE = "example"
 _LEAST_WRITING_SECONDS = 600  # A build that is no longer kept has to be made again.
-
-
-class _Operation(NamedTuple):
-    workload: Workload
-    data_on: str
-    range_known: bool = False
-    language: str = "python"
-    by_daemon: bool = False  # Which was taken to run on this machine, and numbers the devices in its own way.
-
-    def function(self, advice: Advice, setting: Setting) -> Any:
-        return self.on(_own_device(advice.device) if self.by_daemon else advice.device, setting)
-
-    def on(self, device: Device, setting: Setting) -> Any:
-        from precadvisor.libraries.function import make_function
-
-        return make_function(
-            self.workload, device, setting, data_on=self.data_on, range_known=self.range_known
-        )
-
-    def write(self, advice: Advice, setting: Setting, folder: Path) -> None:
-        languages = LIBRARIES[setting.library].runner(self.workload, advice.device).languages
-        ending = "cu" if self.language == "cpp" and "cpp" in languages else "py"
-        (folder / f"{_EXAMPLE_FILE}.{ending}").write_text(advice.snippet or "", encoding="utf-8")
 
 
 class _Model(NamedTuple):
     question: Question
     installations: Mapping[str, Installation | None]
 
-    def function(self, advice: Advice, setting: Setting) -> Any:
+    def function(self, advice: Advice, setting: Setting, *, check: bool) -> Any:
         import tempfile
         import weakref
 
@@ -113,14 +87,7 @@ def handover(
     if question.workload.is_model:
         return _Model(question, installations or {})
     range_known = bool(question.sample or question.max_abs)
-    return _Operation(question.workload, question.data_on, range_known, question.language, by_daemon)
-
-
-def _own_device(theirs: Device) -> Device:
-    found = (each for each in backend_of(theirs).detect() if isinstance(each, Device))
-    if alike := [device for device in found if device.name == theirs.name]:
-        return min(alike, key=lambda device: device.id != theirs.id)
-    raise NoAnswer(f"The advice is for {theirs.name}, which is not a device of this machine.")
+    return OperationHandover(question.workload, question.data_on, range_known, question.language, by_daemon)
 
 
 def load(folder: str | os.PathLike[str]) -> Any:
@@ -140,4 +107,4 @@ def load(folder: str | os.PathLike[str]) -> Any:
         raise BadInput(f"{quote(str(folder))} has lost its {RUN_FILE}")
     with closing(Machine(DEFAULT_TIMEOUT)) as machine:
         device = select_device(machine, device_id)
-    return _Operation(parse_workload(kind.name, parameters), "host").on(device, setting)
+    return OperationHandover(parse_workload(kind.name, parameters), "host").on(device, setting)

@@ -58,7 +58,7 @@ class TunedModule(NamedTuple):
     needs: ModelNeeds
     device: str
 
-    def function(self, advice: object, setting: Setting) -> Any:
+    def function(self, advice: object, setting: Setting, *, check: bool) -> Any:
         advised = convert(
             pickle.loads(self.needs.pickled), setting, self.device, False
         )  # From our own worker.

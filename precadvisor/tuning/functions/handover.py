@@ -24,7 +24,7 @@ class TunedFunction(NamedTuple):
     def snippet(self) -> str:
         return _joined(self.needs.prelude, self.source)
 
-    def function(self, advice: object, setting: Setting) -> Any:
+    def function(self, advice: object, setting: Setting, *, check: bool) -> Any:
         """Its global values are copies, as they were when it was tuned."""
         text = _joined(self.needs.header, self.source)
         scope = pickle.loads(self.needs.pickled)  # Made by our own worker.
