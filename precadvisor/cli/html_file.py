@@ -2,24 +2,35 @@
 
 import errno
 import os
+import shutil
 import sys
+from pathlib import Path
 
 from precadvisor.core.errors import BadInput
 from precadvisor.core.units import printable, quote
+from precadvisor.libraries.scratch import draft_folder
 
 
 def _cannot_write(path: str, reason: str | None) -> BadInput:
     return BadInput(f"cannot write the page to {quote(path)}: {reason}")
 
 
+def _is_stream(path: str) -> bool:
+    """Return whether the path is a pipe or a device, such as /dev/stdout, which cannot be replaced."""
+    return os.path.exists(path) and not os.path.isfile(path)
+
+
 def check_writable(path: str) -> None:
-    """Leaves no new file behind, and an old one as it is."""
-    target = os.path.realpath(os.path.expanduser(path))
+    """Raise `BadInput` if the page could not be written. It leaves no new file, and an old one as it is."""
+    given = os.path.expanduser(path)
+    target = os.path.realpath(given)
     if not path or path.endswith(("/", os.sep)) or os.path.isdir(target):
         raise _cannot_write(path, "give a file's name, not a folder's")
-    if os.path.exists(target):
-        if not os.access(target, os.W_OK):
+    if os.path.exists(given):
+        if not os.access(given, os.W_OK):
             raise _cannot_write(path, os.strerror(errno.EACCES))
+        if not (_is_stream(given) or os.access(os.path.dirname(target), os.W_OK)):
+            raise _cannot_write(path, "its folder is read-only, so the old page cannot be replaced safely")
         return
     try:
         open(target, "x").close()
@@ -29,9 +40,18 @@ def check_writable(path: str) -> None:
 
 
 def write_page(path: str, page: str) -> None:
+    """Write the page through a draft, so that a full disk or a kill leaves the old page whole."""
+    given = os.path.expanduser(path)
     try:
-        with open(os.path.expanduser(path), "w", encoding="utf-8") as file:
-            file.write(page)
+        if _is_stream(given):
+            Path(given).write_text(page, encoding="utf-8")
+        else:
+            target = Path(os.path.realpath(given))
+            with draft_folder(target.parent) as folder:
+                (draft := folder / target.name).write_text(page, encoding="utf-8")
+                if target.exists():
+                    shutil.copymode(target, draft)
+                os.replace(draft, target)
     except OSError as error:
         raise _cannot_write(path, error.strerror) from None
     print(printable(f"Wrote {path}"), file=sys.stderr)

@@ -1,8 +1,10 @@
-"""Keeps what libraries compile or convert, a folder for each build. The least recently used go first."""
+"""Keeps what libraries compile or convert, a folder for each build. The least recently used go first.
+
+For files that are not kept, `scratch.py` has `temporary_folder` and `draft_folder`.
+"""
 
 import os
 import shutil
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -14,6 +16,7 @@ from precadvisor.core.errors import Error
 from precadvisor.core.resources import store_directory
 from precadvisor.core.setting import Setting
 from precadvisor.core.version import __version__
+from precadvisor.libraries.scratch import sweep, temporary_folder
 
 LARGEST_BYTES = 4 * 2**30
 _SECONDS_FILE = ".seconds"  # Written last, so a folder without it is unfinished.
@@ -40,9 +43,9 @@ def kept_or_temporary(name: str | None, make: Callable[[Path], None]) -> Iterato
     elif kept := _kept(_home() / name):
         yield kept.folder
     else:
-        with tempfile.TemporaryDirectory() as folder:
-            make(Path(folder))
-            yield Path(folder)
+        with temporary_folder() as folder:
+            make(folder)
+            yield folder
 
 
 def is_kept(name: str) -> bool:
@@ -59,7 +62,18 @@ def kept_builds() -> dict[Path, int]:
     return {}
 
 
+def trim_builds() -> None:
+    """Remove the unfinished builds and those beyond the cap. The caller must hold the right to measure."""
+    total = 0
+    for folder, size in kept_builds().items():
+        if total + size > LARGEST_BYTES or not os.path.exists(folder / _SECONDS_FILE):
+            shutil.rmtree(folder, ignore_errors=True)
+        else:
+            total += size
+
+
 def clear_builds() -> None:
+    sweep()
     shutil.rmtree(_home(), ignore_errors=True)
     if kept_builds():
         raise Error(f"the builds in {_home()} cannot be removed")
@@ -80,18 +94,13 @@ class Builds:
                 kept = _kept(_home() / key, self._made_after)
                 self._used[key] = kept or _made(_home() / key, make)
             except OSError:  # A store that is full or read-only costs only the keeping.
-                folder = self._temporary.enter_context(tempfile.TemporaryDirectory())
-                self._used[key] = _made(Path(folder), make)
+                self._used[key] = _made(self._temporary.enter_context(temporary_folder()), make)
         return self._used[key]
 
     def close(self) -> None:
         self._temporary.close()
-        total = 0
-        for folder, size in kept_builds().items() if self._used else ():
-            if total + size > LARGEST_BYTES or not (folder / _SECONDS_FILE).exists():
-                shutil.rmtree(folder, ignore_errors=True)
-            else:
-                total += size
+        if self._used:
+            trim_builds()
 
 
 def _kept(folder: Path, made_after: float = 0) -> Build | None:
@@ -107,7 +116,11 @@ def _made(folder: Path, make: Callable[[Path], None]) -> Build:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(mode=0o700, parents=True)  # A converted model holds the user's weights.
     start = time.perf_counter()
-    make(folder)
-    seconds = time.perf_counter() - start
-    (folder / _SECONDS_FILE).write_text(repr(seconds), encoding="utf-8")
+    try:
+        make(folder)
+        seconds = time.perf_counter() - start
+        (folder / _SECONDS_FILE).write_text(repr(seconds), encoding="utf-8")
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
     return Build(folder, seconds)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from precadvisor.core.devices import Device
 from precadvisor.core.errors import DeadlineError, NeedsWorker, Stopping, WorkerError
+from precadvisor.libraries.builds import trim_builds
 from precadvisor.trials.store import Store
 
 if TYPE_CHECKING:
@@ -111,8 +112,11 @@ class Workers:
             self.dismiss(kind)
 
     def close(self) -> None:
-        self.stop()
-        self._lock.close()
+        with self._lock:
+            self.stop()
+            if self._has_turn:  # A worker that was killed could not do it.
+                trim_builds()
+            self._has_turn = False
 
     def _check_running(self) -> None:
         if self._stopped:

@@ -1,35 +1,28 @@
 """The caller's end of a worker process, which contains every crash, hang and CUDA context."""
 
+import getpass
 import os
 import pickle
 import queue
+import re
 import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from precadvisor.core.errors import CannotStartError, DeadlineError, KilledError, WorkerError
 from precadvisor.core.units import tidy_message
+from precadvisor.libraries.scratch import temporary_folder
 from precadvisor.trials.fingerprint import library_search_path
-from precadvisor.trials.worker.serve import GREETING, kill_descendants
+from precadvisor.trials.worker.serve import GREETING, kill_descendants, python_arguments
 
-# The path is replaced before any import, so nothing in the working directory can shadow a library.
-# Its last folder holds the caller's copy of this package, which another copy must not shadow either.
-_BOOTSTRAP = """
-import sys
-sys.path[:] = sys.argv[1:]
-from importlib import machinery, util
-spec = machinery.PathFinder.find_spec("precadvisor", sys.path[-1:])
-spec.loader.exec_module(sys.modules.setdefault("precadvisor", util.module_from_spec(spec)))
-from precadvisor.trials.worker.serve import serve
-serve(%r, %r)
-"""
 # These come out of the one second that a call may take past its timeout.
 _SECONDS_TO_DIE, _SECONDS_FOR_THREADS = 0.6, 0.1
 _ENDED_FROM_OUTSIDE = (-9, -15)  # SIGKILL and SIGTERM.
@@ -56,6 +49,35 @@ def _working_directory() -> str | None:
     return None
 
 
+def _environment(cleanup: ExitStack) -> dict[str, str]:
+    """Give a worker a temporary folder of its own, as libraries put copies of the model there."""
+    environment = os.environ | {"ORT_DISABLE_TELEMETRY": "1"}
+    with suppress(OSError):
+        folder = cleanup.enter_context(temporary_folder())
+        environment |= dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(folder))
+        # PyTorch's cache of compiled code stays where the user's own programs find it. Its precompiled
+        # headers ignore the variable, hence the link.
+        cache = Path(tempfile.gettempdir(), f"torchinductor_{_user_name()}")
+        environment.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache))
+        if cache.is_dir():
+            (folder / cache.name).symlink_to(cache)
+    return environment
+
+
+def _temporary_root() -> str | None:
+    with suppress(OSError):
+        return tempfile.gettempdir()
+    return None
+
+
+def _user_name() -> str:
+    """Return the user's name as PyTorch writes it in the name of its cache."""
+    try:
+        return re.sub(r'[\\/:*?"<>|]', "_", getpass.getuser())
+    except (KeyError, ImportError, OSError):  # A container's user may have no name.
+        return f"uid_{os.getuid()}" if hasattr(os, "getuid") else "unknown_user"
+
+
 def _join(thread: threading.Thread, deadline: float) -> None:
     thread.join(max(deadline - time.monotonic(), 0))
     # Before Python 3.13 the system's thread outlives the join, and a fork just then draws a warning.
@@ -68,11 +90,13 @@ class Worker:
 
     def __init__(self, kind: str = "", device_id: str | None = None) -> None:
         """The back end, and that device, start while the worker is still importing."""
-        package_parent = str(Path(__file__).parents[3])
-        pipe = subprocess.PIPE
+        path = [*library_search_path(), str(Path(__file__).parents[3])]
+        command = [_python(), *python_arguments(path, "serve", kind, device_id, _temporary_root())]
+        pipe, self._cleanup = subprocess.PIPE, ExitStack()
         try:
             self._process = subprocess.Popen(
-                [_python(), "-c", _BOOTSTRAP % (kind, device_id), *library_search_path(), package_parent],
+                command,
+                env=_environment(self._cleanup),
                 cwd=_working_directory(),
                 stdin=pipe,
                 stdout=pipe,
@@ -80,6 +104,7 @@ class Worker:
                 creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
             )
         except OSError as error:
+            self._cleanup.close()
             raise CannotStartError(f"the worker process could not start: {error.strerror}") from None
         self._greeted = self._closed = False
         self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
@@ -118,6 +143,7 @@ class Worker:
         deadline = time.monotonic() + _SECONDS_FOR_THREADS
         for thread in self._threads:
             _join(thread, deadline)
+        self._cleanup.close()
 
     def _reap(self, seconds: float) -> None:
         """Popen.wait sleeps for up to 50 ms at a time, which every new answer would notice."""

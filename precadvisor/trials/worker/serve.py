@@ -4,9 +4,11 @@ import os
 import pickle
 import queue
 import signal
+import subprocess
+import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from importlib import import_module
 from typing import IO, Any
 
@@ -16,9 +18,26 @@ from precadvisor.core.units import describe_exception
 
 GREETING = b"precadvisor worker\n"
 _SECONDS_OF_GRACE = 3
+# The path is replaced before any import, so nothing in the working directory can shadow a library.
+# Its last folder holds the caller's copy of this package, which another copy must not shadow either.
+_BOOTSTRAP = """
+import sys
+sys.path[:] = sys.argv[1:]
+from importlib import machinery, util
+spec = machinery.PathFinder.find_spec("precadvisor", sys.path[-1:])
+spec.loader.exec_module(sys.modules.setdefault("precadvisor", util.module_from_spec(spec)))
+from precadvisor.trials.worker import serve
+serve.%s(*%a)
+"""
 
 
-def serve(kind: str, device_id: str | None) -> None:
+def python_arguments(path: Sequence[str], function: str, *arguments: object) -> list[str]:
+    """Return the arguments that make a new Python call a function of this module, with that import path."""
+    return ["-c", _BOOTSTRAP % (function, arguments), *path]
+
+
+def serve(kind: str, device_id: str | None, temporary_root: str | None) -> None:
+    cleaner = [sys.executable, *python_arguments(sys.path, "clean_up", temporary_root)]
     # The pipes move to private descriptors, so that a library that prints or reads cannot touch them.
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -37,7 +56,7 @@ def serve(kind: str, device_id: str | None) -> None:
 
     waiting: queue.SimpleQueue[tuple[str, tuple[Any, ...], float]] = queue.SimpleQueue()
     tasks = import_module("precadvisor.trials.worker.tasks")
-    threading.Thread(target=_receive, args=(requests, waiting), daemon=True).start()
+    threading.Thread(target=_receive, args=(requests, waiting, cleaner), daemon=True).start()
     while True:
         task, arguments, seconds = waiting.get()
         begun = False
@@ -70,7 +89,7 @@ def _start_quietly(backend: Backend, device_id: str | None) -> None:
         backend.start(device_id)
 
 
-def _receive(requests: IO[bytes], waiting: queue.SimpleQueue[Any]) -> None:
+def _receive(requests: IO[bytes], waiting: queue.SimpleQueue[Any], cleaner: Sequence[str]) -> None:
     try:
         while True:
             waiting.put(pickle.load(requests))
@@ -80,12 +99,40 @@ def _receive(requests: IO[bytes], waiting: queue.SimpleQueue[Any]) -> None:
     finally:
         # The caller has gone, so stop even in mid-trial.
         try:
-            kill_descendants(os.getpid())
+            successor = None
+            with suppress(OSError):
+                successor = subprocess.Popen(
+                    cleaner,
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    start_new_session=True,
+                    creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+                )
+            kill_descendants(os.getpid(), spare=successor.pid if successor else None)
         finally:
             os._exit(0)
 
 
-def kill_descendants(worker: int) -> None:
+def clean_up(temporary_root: str | None) -> None:
+    """Remove what a killed caller and its worker have left. It runs in a process that outlives both."""
+    import tempfile
+
+    from precadvisor.libraries.builds import kept_builds, trim_builds
+    from precadvisor.libraries.scratch import sweep
+    from precadvisor.trials.store import Store
+
+    sys.stdin.read()  # It ends when the worker has died, and can write no more.
+    tempfile.tempdir = temporary_root
+    sweep()
+    if not kept_builds():
+        return
+    with closing(Store()) as store, store.lock("measuring", 0) as has_turn:
+        if has_turn:  # Otherwise whoever has it does the same when they finish.
+            trim_builds()
+
+
+def kill_descendants(worker: int, spare: int | None = None) -> None:
     """Ends what a library has started, such as compilers. With process groups, the worker goes too."""
     if hasattr(os, "killpg"):
         with suppress(OSError):
@@ -96,4 +143,5 @@ def kill_descendants(worker: int) -> None:
     with suppress(psutil.Error):
         for process in psutil.Process(worker).children(recursive=True):
             with suppress(psutil.Error):
-                process.kill()
+                if spare not in (process.pid, process.ppid()):  # A venv's Python may be only a launcher.
+                    process.kill()
