@@ -232,7 +232,10 @@ MEANINGS = {
         "libraries": "Null for one that is not installed",
         "trials": "Other than those on your own data",
     },
-    Device: {"features": "Null where a feature cannot be known"},
+    Device: {
+        "features": "Null where a feature cannot be known",
+        "memory_sizes_bytes": "Where `memory_bytes` is assumed from the name: the sizes that it may have",
+    },
     Cpu: {"threads": "What the process may use, after affinity and quotas"},
     Gpu: {
         "cuda_version": "The newest CUDA that the driver supports",

@@ -1,11 +1,13 @@
 """An answer's first words: what to use, what that gains, and what the answer cannot vouch for."""
 
+import textwrap
 from collections.abc import Sequence
 
 from precadvisor.advice.case import Case
-from precadvisor.advice.choose import is_needed
+from precadvisor.advice.choose import is_needed, wants_quantised
 from precadvisor.advice.rules.accuracy import least_fp16_input
-from precadvisor.core.precisions import TIE
+from precadvisor.advice.rules.resources import MEMORY_DECIDES
+from precadvisor.core.precisions import QUANTISED, TIE, accuracy_rank
 from precadvisor.core.results import DISTURBED, Candidate, Finding, setting_of
 from precadvisor.core.units import format_bytes, format_magnitude, join_words
 from precadvisor.libraries import LIBRARIES
@@ -13,6 +15,7 @@ from precadvisor.libraries.rule import Outcome
 from precadvisor.workloads.network import Network
 
 _USUAL_MEMORY = 4 * 2**30  # Work that needs more may not fit a device whose memory is unknown.
+_LONGEST_CAUSE = 300  # In characters. The findings hold a failure's whole message.
 
 
 def describe_pick(pick: Candidate) -> str:
@@ -31,23 +34,72 @@ def headline(case: Case, outcome: Outcome, findings: Sequence[Finding], *, compl
     else:
         sentences = [f"Use {describe_pick(best)} for {subject}.", _merits(case, best, outcome.baseline)]
         sentences.append(_tokens(case, best))
-    return " ".join(filter(None, [*sentences, _doubts(best, findings, complete)]))
+    sentences += [_assumed_memory(case, findings), _doubts(best, findings, complete)]
+    return " ".join(filter(None, sentences))
 
 
 def _no_answer(case: Case, outcome: Outcome, subject: str) -> str:
+    """Name the real reason why there is no pick: a failure, inaccuracy or a lack of memory."""
     refusals = [f.rule for c in outcome.candidates if c.status == "unsupported" for f in c.findings]
-    statuses, tolerance = {c.status for c in outcome.candidates}, case.question.tolerance
     memory = _memory(case) if "memory" in refusals else None
-    if "inaccurate" in statuses:
-        allowed = f"fits in {memory}" if memory else "was allowed"
-        return f"Nothing that {allowed} is accurate to {tolerance:g} for {subject}."
-    if "failed" in statuses:
-        return f"Nothing that was allowed can run {subject}: every trial failed."
+    failures = [
+        trial.failure for c in outcome.candidates if c.status == "failed" and (trial := case.trial(c))
+    ]
+    inaccurate = [c for c in outcome.candidates if c.status == "inaccurate"]
+    if failures:  # An estimate for a setting that never ran does not explain anything.
+        inaccurate = [c for c in inaccurate if case.trial(c) and c.error_evidence != "estimated"]
+    else:  # Nor does an 8-bit type that the user never had in mind.
+        asked = [c for c in inaccurate if c.precision not in QUANTISED or _could_compete(case, c)]
+        inaccurate = asked or ([] if memory else inaccurate)
+    if inaccurate:
+        return _inaccuracy(case, inaccurate, subject, memory)
+    if failures:
+        what = "The model" if case.workload.is_model else "Every trial"
+        cause = textwrap.shorten(str(failures[0]), _LONGEST_CAUSE, placeholder=" ...").removesuffix(".")
+        return f"{what} failed to run, so there is no answer for {subject}. The error was: {cause}."
     if memory and case.fit and case.fit.structure.doubt:
         return f"We found no way to run {subject}: its size is unsure, but seems far over {memory}."
     return f"Nothing that was allowed can run {subject}" + (
         f": it does not fit in {memory}." if memory else "."
     )
+
+
+def _could_compete(case: Case, candidate: Candidate) -> bool:
+    return wants_quantised(case.question, candidate.precision) or case.needs_narrow(candidate.precision)
+
+
+def _inaccuracy(case: Case, candidates: Sequence[Candidate], subject: str, memory: str | None) -> str:
+    """Describe what is wrong with the most accurate of the candidates."""
+    tolerance = case.question.tolerance
+    tried = [c for c in candidates if case.trial(c) and c.error_evidence != "estimated"] or candidates
+    closest = min(tried, key=lambda c: (c.error is None, c.error or 0, accuracy_rank(c.precision)))
+    allowed, trial = f"fits in {memory}" if memory else "was allowed", case.trial(closest)
+    rules = {finding.rule for finding in closest.findings}
+    if trial and trial.overflow_layer:
+        cause = f"{closest.precision} overflows in layer {trial.overflow_layer}"
+    elif trial and not trial.finite:
+        cause = f"the output holds infinity or NaN in {closest.precision}"
+    elif "tolerance" in rules and not rules & {"overflow", "underflow"}:
+        error = "an estimated error" if closest.error_evidence == "estimated" else "an error"
+        return (
+            f"Nothing that {allowed} is accurate to {tolerance:g} for {subject}. "
+            f"The closest is {describe_pick(closest)}, with {error} of {closest.error:.2g}."
+        )
+    else:
+        refusals = [f for f in closest.findings if f.severity == "error"] or closest.findings
+        worst = min(refusals, key=lambda finding: finding.rule == "tolerance")
+        return f"Nothing that {allowed} is safe for {subject}. For {closest.precision}: {worst.message}"
+    return f"Nothing that {allowed} works for {subject}: {cause}."
+
+
+def _assumed_memory(case: Case, findings: Sequence[Finding]) -> str:
+    """State a memory size that was guessed from the device's name, if it can decide the answer."""
+    device = case.device
+    if not (device.memory_bytes and any(finding.rule == MEMORY_DECIDES for finding in findings)):
+        return ""
+    first, *larger = sorted(device.memory_sizes_bytes)
+    smallest = ", the smallest size sold" if larger and device.memory_bytes == first else ""
+    return f"This assumes {device.memory_bytes / 2**30:g} GiB of memory{smallest}."
 
 
 def _memory(case: Case) -> str:

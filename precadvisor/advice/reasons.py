@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from precadvisor.advice.answer import Advice
-from precadvisor.advice.choose import GUESS, is_needed
+from precadvisor.advice.choose import GUESS, NEEDED, is_needed
+from precadvisor.advice.rules.resources import MEMORY_DECIDES
 from precadvisor.core.results import Candidate, Finding, setting_of
 
 _NO_DRIVER, _GUILTY_LAYER = "no-gpu-driver", "overflow-layer"
@@ -12,6 +13,19 @@ _NO_DRIVER, _GUILTY_LAYER = "no-gpu-driver", "overflow-layer"
 _IN_THE_TABLE = ("near-tie", "tolerance", GUESS, "refuted-by-trial")
 # If the question was misread, nothing else matters.
 _MISREADINGS = ("channels-last-sample", "image-as-weights")
+# Assumptions that decide an answer. They stay on the first screen, whatever else has to go.
+_ASSUMPTIONS = (
+    MEMORY_DECIDES,
+    "shared-memory-limit",
+    "several-gpus",
+    "model-assumed",
+    "size-unsure",
+    "device-family",
+    "device-share",
+    "capability-unknown",
+)
+# These decide an answer only as warnings: a name that was corrected, a GPU that was not read, a waived error.
+_ASSUMPTIONS_AS_WARNINGS = ("device-assumed", "device-skipped", NEEDED)
 # True, but seldom what decides an answer.
 _BACKGROUND = (
     "memory-assumed",
@@ -29,6 +43,7 @@ _BACKGROUND = (
 class Reason(NamedTuple):
     text: str
     warning: bool
+    essential: bool = False  # It is never left out to save room.
 
     def __str__(self) -> str:
         return f"Warning: {self.text}" if self.warning else self.text
@@ -36,7 +51,21 @@ class Reason(NamedTuple):
 
 def reason_of(finding: Finding, about: str = "") -> Reason:
     text = f"{finding.message} {finding.fix or ''}".strip()
-    return Reason(f"{about}: {text}" if about else text, finding.severity != "info" and not about)
+    if about:
+        return Reason(f"{about}: {text}", warning=False)
+    return Reason(text, finding.severity != "info", _is_essential(finding))
+
+
+def _is_essential(finding: Finding) -> bool:
+    if finding.rule in _ASSUMPTIONS_AS_WARNINGS:
+        return finding.severity != "info"
+    return finding.rule in (*_MISREADINGS, *_ASSUMPTIONS)
+
+
+def never_ran(advice: Advice) -> bool:
+    """Return whether there is no answer because every trial failed."""
+    tried = [candidate for candidate in advice.candidates if candidate.evidence != "estimated"]
+    return advice.best is None and bool(tried) and all(candidate.status == "failed" for candidate in tried)
 
 
 def every_reason(advice: Advice) -> list[Reason]:
@@ -46,12 +75,14 @@ def every_reason(advice: Advice) -> list[Reason]:
 
 
 def main_reasons(advice: Advice, shown: Sequence[Candidate]) -> list[Reason]:
-    """The most useful first: warnings, why what is faster or expected lost, and then the rest."""
+    """Order the reasons: assumptions, warnings, why what is faster or expected lost, and then the rest."""
     best, everyone = advice.best, advice.candidates
     general = [finding for finding in _of_the_answer(advice) if finding.rule not in _IN_THE_TABLE]
     own = [finding for finding in best.findings if finding.rule not in _IN_THE_TABLE] if best else []
-    warnings = [finding for finding in (*general, *own) if finding.severity != "info"]
-    warnings.sort(key=lambda finding: finding.rule not in _MISREADINGS)
+    warnings = [
+        finding for finding in (*general, *own) if finding.severity != "info" or _is_essential(finding)
+    ]
+    warnings.sort(key=lambda finding: (finding.rule not in _MISREADINGS, not _is_essential(finding)))
     warnings += [finding for finding in general if finding.rule == "gpu-without-driver"]
     said = " ".join(finding.message for finding in warnings)
     remarks = sorted(
@@ -67,6 +98,10 @@ def main_reasons(advice: Advice, shown: Sequence[Candidate]) -> list[Reason]:
         losers = [c for c in (*faster, *lost) if c.status != "ok"]
         if is_needed(best):  # The headline says why nothing wider will do.
             skipped = (*skipped, "memory", "comes-quantised", "requantised")
+    elif never_ran(advice):  # Nothing but the failure matters, and the headline has already told it.
+        warnings = [finding for finding in warnings if finding.rule != "model-not-tried"]
+        losers = [candidate for candidate in everyone if candidate.status == "failed"]
+        skipped = [f.rule for candidate in losers for f in candidate.findings if f.rule != "trial-failed"]
     elif any(f.rule != "not-offered" for candidate in losers or everyone for f in candidate.findings):
         losers, skipped = losers or list(everyone), ("not-offered", GUESS)
     else:

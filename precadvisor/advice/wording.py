@@ -7,10 +7,17 @@ from typing import NamedTuple
 
 from precadvisor.advice.answer import Advice
 from precadvisor.advice.choose import is_guess, is_needed
-from precadvisor.advice.reasons import Reason, every_reason, main_reasons
+from precadvisor.advice.reasons import Reason, every_reason, main_reasons, never_ran
 from precadvisor.core.precisions import QUANTISED, TIE
 from precadvisor.core.results import Candidate, setting_of
-from precadvisor.core.units import format_bytes, format_seconds, format_seconds_range, format_speed, printable
+from precadvisor.core.units import (
+    format_bytes,
+    format_seconds,
+    format_seconds_range,
+    format_speed,
+    join_words,
+    printable,
+)
 from precadvisor.estimates.estimator import WRAPPER
 from precadvisor.workloads.question import DEFAULT_TOLERANCE
 
@@ -55,16 +62,18 @@ def describe(advice: Advice, explain: bool = False) -> Description:
     everyone = _timed(advice)
     if explain:
         return _description(advice, everyone, every_reason(advice), 0, per_item=True)
-    rows, essential = _rows_that_matter(advice, everyone)
-    reasons = main_reasons(advice, rows)[:_MOST_REASONS]
+    # Estimates for work that does not run would only hide the failure.
+    rows, essential = ([], 0) if never_ran(advice) else _rows_that_matter(advice, everyone)
+    reasons = [r for n, r in enumerate(main_reasons(advice, rows)) if n < _MOST_REASONS or r.essential]
     while True:
         shown = [candidate for candidate in everyone if candidate in rows]
         description = _description(advice, shown, reasons, len(everyone) - len(shown), per_item=False)
         if sum(len(block) + 1 for block in description.blocks() if block) - 1 <= SCREEN_LINES:
             return description
-        if len(rows) > essential + 1 or (len(rows) > essential and len(reasons) < 2):
+        spare_reason = bool(reasons) and not reasons[-1].essential
+        if len(rows) > essential + 1 or (len(rows) > essential and (len(reasons) < 2 or not spare_reason)):
             rows.pop()
-        elif reasons:
+        elif spare_reason:
             reasons.pop()
         else:
             return description
@@ -186,7 +195,11 @@ def _legend(advice: Advice, shown: Sequence[Candidate], *, in_full: bool) -> str
     else:
         errors = "against fp64 on " + ("your data" if on_sample else "standard normal data")
     estimates = " (~ is estimated)" if any(_error(c).startswith("~") for c in shown) else ""
-    parts = [f"Errors are {errors}{estimates}; the tolerance is {advice.tolerance:g}."]
+    over = {c.precision: c for c in shown if c.status == "ok" and (c.error or 0) > advice.tolerance}
+    limit = f"the tolerance is {advice.tolerance:g}"
+    if over:
+        limit = f"the default tolerance of {advice.tolerance:g} is waived for {join_words(over)}"
+    parts = [f"Errors are {errors}{estimates}; {limit}."]
     if in_full and advice.baseline and advice.baseline.seconds:
         parts.insert(0, f"Speed is against {setting_of(advice.baseline)}.")
     if in_full and best and best.noise_floor_db is not None and best.error_evidence == "measured":

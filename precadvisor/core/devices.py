@@ -39,6 +39,8 @@ class Device(Plain):
     memory_bytes: int | None = None
     bandwidth_bytes_per_second: float | None = None
     peaks: tuple[Peak, ...] = ()
+    # Where `memory_bytes` is a guess from the device's name: every size that it is sold with.
+    memory_sizes_bytes: tuple[int, ...] = ()
 
     def peak(self, precision: str, unit: str = "vector", *, one_thread: bool = False) -> Peak | None:
         """The fastest peak of that kind, if the device has one."""

@@ -38,6 +38,11 @@ _GRADE = Bound(str, ("measured", "recorded", "estimated").__contains__, "measure
 _BOUNDS: dict[type, dict[str, Bound]] = {
     Device: {
         "memory_bytes": _COUNT,
+        "memory_sizes_bytes": Bound(
+            tuple[int, ...],
+            lambda sizes: len(sizes) <= 16 and all(map(_COUNT.holds, sizes)),
+            "a list of at most 16 sizes from 1 to 1e24",
+        ),
         "bandwidth_bytes_per_second": _RATE,
         "peaks": Bound(tuple[Peak, ...], lambda peaks: len(peaks) <= 1000, "a list of at most 1,000"),
     },

@@ -9,6 +9,8 @@ from precadvisor.estimates.factors import modelled_timing
 from precadvisor.libraries.rule import OUR_MEASUREMENTS, OUR_METHOD, Outcome, Verdict, unsupported
 from precadvisor.workloads.base import Workload
 
+MEMORY_DECIDES = "other-memory-sizes"
+
 
 def part_that_fits(case: Case, precision: str) -> Workload:
     """The workload, or if it is too large for the device, a part that leaves the library room."""
