@@ -39,7 +39,7 @@ def contenders(question: Question, candidates: Sequence[Candidate]) -> list[Cand
 
     def wanted(candidate: Candidate) -> bool:
         if candidate.precision == "fp64":
-            return "fp64" in question.precisions or fp32_misses
+            return "fp64" in (*question.precisions, question.dtype) or fp32_misses
         narrow = candidate.precision in QUANTISED
         return not narrow or is_needed(candidate) or wants_quantised(question, candidate.precision)
 

@@ -101,6 +101,15 @@ class _Holder(Holder):
     def to_host(self, x: Any) -> Any:
         return x.get()
 
+    def is_capturing(self, x: Any) -> bool:
+        return bool(self.xp.cuda.get_current_stream(x.data.device_id).is_capturing())
+
+    def is_idle(self, x: Any) -> bool:
+        return bool(self.xp.cuda.get_current_stream(x.data.device_id).done)
+
+    def sampled_magnitudes(self, x: Any, step: int) -> Any:
+        return abs(x.ravel()[::step].get())
+
     def address(self, x: Any) -> int:
         return int(x.data.ptr)
 

@@ -1,5 +1,6 @@
 """The libraries that hold arrays: how to look at one, cast it, make one, and view another library's."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
@@ -9,6 +10,7 @@ from precadvisor.backends.arrays import ARRAY_TYPES, Shape
 from precadvisor.core.precisions import COMPLEX_TYPES, PRECISIONS, QUANTISED
 
 HOST = "cpu"
+_SAMPLED_VALUES = 256
 
 
 class Form(NamedTuple):
@@ -92,6 +94,57 @@ class Holder:
     def to_host(self, x: Any) -> Any:
         """As a NumPy array."""
         return x
+
+    def is_floating(self, x: Any) -> bool:
+        return x.dtype.kind not in "biuOSUmM" and x.dtype.names is None
+
+    def is_capturing(self, x: Any) -> bool:
+        """Whether work on the array goes into a CUDA graph, so that no value can be read."""
+        return False
+
+    def is_idle(self, x: Any) -> bool:
+        """Whether the array's values can be read without waiting for earlier work."""
+        return True
+
+    def real_values(self, x: Any) -> Any:
+        """Return the values as real numbers with no gradient: complex ones as pairs."""
+        x = self.xp.asarray(x)
+        if x.dtype.kind != "c":
+            return x
+        return self.xp.ascontiguousarray(x).view(x.real.dtype)
+
+    def widened(self, x: Any) -> Any:
+        """Return real values in FP32, unless they are in FP64."""
+        return x if self.type_name(x) == "float64" else self.cast(x, "fp32")
+
+    def largest(self, x: Any) -> Any:
+        """Return the largest magnitude of a real or imaginary part, as a scalar on the array's device."""
+        x = self.real_values(x)
+        return self.xp.maximum(x.max(), -x.min())
+
+    def sampled_range(self, x: Any) -> tuple[float, float]:
+        """Return the least and the largest magnitude among a few evenly spaced values."""
+        # An odd step does not keep to one column of an array whose rows are a power of two long.
+        sample = self.sampled_magnitudes(x, math.prod(x.shape) // _SAMPLED_VALUES | 1)
+        return float(sample.min()), float(sample.max())
+
+    def sampled_magnitudes(self, x: Any, step: int) -> Any:
+        """Return the magnitude of every `step`-th value, as a NumPy array."""
+        return self.to_host(abs(x.ravel()[::step] if x.flags.c_contiguous else x.flat[::step]))
+
+    def relative_error(self, x: Any, reference: Any) -> float:
+        """Return the relative L2 error, over the values that are finite in the reference."""
+        x, reference = (self.widened(self.real_values(each)) for each in (x, reference))
+        if not math.isfinite(unit := float(self.largest(reference))):
+            x, reference = (self.xp.where(self.xp.isfinite(reference), each, 0) for each in (x, reference))
+            unit = float(self.largest(reference))
+        if not math.isfinite(largest := float(self.largest(x))) or largest > 1e6 * unit:
+            return math.inf
+        if unit == 0:
+            return 0
+        # In units of the largest value, squares stay within the type's range.
+        norm = self.xp.linalg.norm
+        return float(norm(((x - reference) / unit).reshape(-1)) / norm((reference / unit).reshape(-1)))
 
     # The rest serves libraries that take addresses.
 

@@ -17,6 +17,7 @@ from precadvisor.workloads.sample import Sample
 from precadvisor.workloads.values import parse_size, split_shape
 
 DEFAULT_TOLERANCE = 1e-2
+FP64_TOLERANCE = 1e-5  # Whoever keeps data in FP64 wants more than two digits.
 DEFAULT_TIMEOUT: float = FIELDS["timeout"].default
 LARGEST_MEMORY = 2**44  # 17.6 TB in FP32: over fifty times the largest GPU's memory.
 # What other libraries call them.
@@ -48,10 +49,11 @@ class Question(NamedTuple):
     metric: Metric | None = None  # If the user gave one.
     more_samples: tuple[Sample, ...] = ()  # A model is timed on `sample`, and judged on these too.
     mixed: tuple[Setting, ...] = ()  # Settings with overrides, which `tune` enters in the race.
+    dtype: str | None = None  # The precision of the caller's arrays, for a single operation.
 
     @property
     def tolerance(self) -> float:
-        return self.given_tolerance or DEFAULT_TOLERANCE
+        return self.given_tolerance or (FP64_TOLERANCE if self.dtype == "fp64" else DEFAULT_TOLERANCE)
 
     @property
     def judged_by(self) -> Metric:

@@ -51,6 +51,27 @@ class TorchHolder(Holder):
     def to_host(self, x: Any) -> Any:
         return x.numpy(force=True)
 
+    def is_floating(self, x: Any) -> bool:
+        return bool(x.is_floating_point() or x.is_complex())
+
+    def is_capturing(self, x: Any) -> bool:
+        return bool(x.is_cuda and self.xp.cuda.is_current_stream_capturing())
+
+    def is_idle(self, x: Any) -> bool:
+        return bool(self.xp.cuda.current_stream(x.device).query() if x.is_cuda else x.is_cpu)
+
+    def real_values(self, x: Any) -> Any:
+        x = x.detach()
+        return self.xp.view_as_real(x.resolve_conj()) if x.is_complex() else x
+
+    def largest(self, x: Any) -> Any:
+        least, largest = self.real_values(x).aminmax()
+        return self.xp.maximum(largest, -least)
+
+    def sampled_magnitudes(self, x: Any, step: int) -> Any:
+        sample = x.detach().reshape(-1)[::step].cpu()
+        return abs(self.to_host(sample.cdouble() if x.is_complex() else sample.double()))
+
     def dense(self, x: Any) -> Any:
         return x.resolve_conj().resolve_neg().contiguous()
 

@@ -1,0 +1,236 @@
+"""The checked wrapper: runs a fast version of some code, and compares it with an accurate one when needed."""
+
+import math
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, is_dataclass
+from enum import Enum
+from typing import Any
+
+from precadvisor.core.units import describe_exception
+from precadvisor.libraries import holder_of
+from precadvisor.libraries.holders import Holder
+
+_LONGEST_INTERVAL = 1024  # Calls. Without a limit, a long run would be checked ever more rarely.
+_MOST_HISTORIES = 1024
+# In powers of two: how far a verdict reaches around the magnitudes that were checked.
+_PASS_MARGIN, _MISS_MARGIN, _MERGE_DISTANCE = 1 / 3, 1.0, 1.0
+_SMALLEST, _LARGEST = 5e-324, 1.7e308
+
+Magnitudes = Sequence[float]
+Arrays = Sequence[tuple[Holder, Any]]
+
+
+class Guard(Enum):
+    """What is looked at on every call, to decide whether it needs a check."""
+
+    FULL = "the arguments' magnitudes, and whether the result is finite; on a GPU this waits for the result"
+    UNLESS_BUSY = "the arguments' magnitudes, unless that would mean waiting for earlier work on a GPU"
+    NONE = "only types, shapes and scalars"
+
+
+def _leaves(value: object) -> Iterator[object]:
+    """Yields what nested tuples, lists, mappings and dataclasses hold, in order."""
+    if isinstance(value, Mapping):
+        value = tuple(value.items())
+    elif is_dataclass(value):
+        value = [getattr(value, each.name, None) for each in fields(value)]
+    if isinstance(value, tuple | list):
+        for item in value:
+            yield from _leaves(item)
+    else:
+        yield value
+
+
+def _arrays_in(value: object) -> Arrays:
+    return [(holder, leaf) for leaf in _leaves(value) if (holder := holder_of(leaf))]
+
+
+def _floating(arrays: Arrays) -> Arrays:
+    return [(holder, x) for holder, x in arrays if holder.is_floating(x) and 0 not in x.shape]
+
+
+def worst_error(result: object, reference: object) -> float:
+    """Return the largest relative L2 error among the floating-point arrays of a result."""
+    found, wanted = _floating(_arrays_in(result)), _floating(_arrays_in(reference))
+    if [tuple(x.shape) for _, x in found] != [tuple(x.shape) for _, x in wanted]:
+        return math.inf
+    pairs = zip(found, wanted, strict=True)
+    return max((holder.relative_error(x, truth) for (holder, x), (_, truth) in pairs), default=0)
+
+
+def _magnitudes(arrays: Arrays) -> Magnitudes:
+    """Return the logarithms of each array's size and offset, from a sample of its values."""
+    found = []
+    for holder, x in _floating(arrays):
+        least, largest = holder.sampled_range(x)
+        largest = min(max(_SMALLEST, largest), _LARGEST)  # NaN counts as zero.
+        # Where all values are close to the largest, their differences have few digits left.
+        offset = largest / max(largest * 1e-9, _SMALLEST, largest - least)
+        found += [math.log2(largest), math.log2(offset)]
+    return found
+
+
+def _peak(result: object) -> float:
+    """Return 0 for a result that is finite, and otherwise infinity or NaN."""
+    peaks = [float(holder.largest(x)) for holder, x in _floating(_arrays_in(result))]
+    return sum(peak for peak in peaks if not math.isfinite(peak))
+
+
+def read_guard(guard: Guard, arguments: object, result: object) -> object:
+    """Do the work that the guard adds to a call, so that a trial can time it."""
+    return _magnitudes(_arrays_in(arguments)), guard is Guard.FULL and _peak(result)
+
+
+@dataclass
+class _Region:
+    """A range for each of the magnitudes."""
+
+    low: Magnitudes
+    high: Magnitudes
+
+    @classmethod
+    def around(cls, point: Magnitudes, margin: float) -> "_Region":
+        return cls([value - margin for value in point], [value + margin for value in point])
+
+    def holds(self, point: Magnitudes, margin: float = 0) -> bool:
+        limits = zip(self.low, point, self.high, strict=True)
+        return all(low - margin <= value <= high + margin for low, value, high in limits)
+
+    def extend(self, other: "_Region") -> None:
+        self.low, self.high = list(map(min, self.low, other.low)), list(map(max, self.high, other.high))
+
+
+@dataclass
+class _History:
+    """What the checks have shown for calls with the same types, shapes and scalars."""
+
+    passed: list[_Region] = field(default_factory=list)
+    missed: list[_Region] = field(default_factory=list)
+    unreliable: bool = False  # It missed where it had passed, so magnitudes do not tell the two apart.
+    gives_infinity: bool = False  # The accurate version does too, as for masked logits.
+    calls: int = 0
+    next_check: int = 1
+
+    def has_missed(self, point: Magnitudes | None) -> bool:
+        return self.unreliable or any(point is None or region.holds(point) for region in self.missed)
+
+    def has_passed(self, point: Magnitudes | None) -> bool:
+        return any(point is None or region.holds(point) for region in self.passed)
+
+    def is_due(self) -> bool:
+        """Count a call, and say whether its regular check has come."""
+        self.calls += 1
+        return self.calls >= self.next_check
+
+    def add_pass(self, point: Magnitudes, margin: float) -> None:
+        region = _Region.around(point, margin)
+        if near := next((each for each in self.passed if each.holds(point, _MERGE_DISTANCE)), None):
+            near.extend(region)
+        else:
+            self.passed.append(region)
+        if self.calls >= self.next_check:
+            self.schedule_check()
+
+    def schedule_check(self) -> None:
+        self.next_check = self.calls + min(self.calls, _LONGEST_INTERVAL)
+
+    def add_miss(self, point: Magnitudes) -> None:
+        self.unreliable |= self.has_passed(point)
+        self.missed.append(_Region.around(point, _MISS_MARGIN))
+
+
+class Checked:
+    """Calls `fast`, and falls back to `accurate` for calls on which the two differ by over the tolerance.
+
+    The two are compared on the first call, on any call outside what has passed, and at doubling intervals.
+    Calls differ by their arrays' types, shapes and rough magnitudes, by their other arguments, and by
+    `state()`. Neither version may change its arguments. `error(result, reference)` compares the results,
+    whose arrays must be of one library. A `fast` that raises counts as a miss.
+
+    While a CUDA graph is captured nothing can be compared, so `fast` runs only if it has always passed.
+    """
+
+    def __init__(
+        self,
+        fast: Callable[..., Any],
+        accurate: Callable[..., Any],
+        tolerance: float,
+        *,
+        name: str,
+        error: Callable[[Any, Any], float] = worst_error,
+        state: Callable[[], Hashable] = tuple,
+        guard: Guard = Guard.FULL,
+    ) -> None:
+        self.fast, self.accurate, self._tolerance, self._name = fast, accurate, tolerance, name
+        self._error, self._state, self._guard = error, state, guard
+        self._histories: dict[Hashable, _History] = {}
+        self._lock, self._warned = threading.Lock(), False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        history, arrays = self._history_of((args, kwargs) if kwargs else args)
+        due = history.is_due()
+        if (due or self._guard is not Guard.NONE) and any(holder.is_capturing(x) for holder, x in arrays):
+            reliable = history.has_passed(None) and not history.has_missed(None)
+            return (self.fast if reliable else self.accurate)(*args, **kwargs)
+        point = _magnitudes(arrays) if due or self._reads_magnitudes(arrays) else None
+        if history.has_missed(point):
+            if due:
+                history.schedule_check()
+            return self.accurate(*args, **kwargs)
+        try:
+            result = self.fast(*args, **kwargs)
+        except Exception as error:
+            reference = self.accurate(*args, **kwargs)  # Where the call itself is wrong, this raises too.
+            self._missed(history, _magnitudes(arrays), f"failed ({describe_exception(error)})")
+            return reference
+        peak = _peak(result) if self._guard is Guard.FULL else 0
+        expected = peak == 0 or (peak == math.inf and history.gives_infinity)
+        if expected and not due and history.has_passed(point):
+            return result
+        return self._compare(history, point or _magnitudes(arrays), result, self.accurate(*args, **kwargs))
+
+    def _history_of(self, arguments: object) -> tuple[_History, Arrays]:
+        key: list[Hashable] = [self._state()]
+        arrays = []
+        for leaf in _leaves(arguments):
+            if holder := holder_of(leaf):
+                key.append(holder.signature(leaf))
+                arrays.append((holder, leaf))
+            else:
+                is_scalar = isinstance(leaf, int | float | complex | str | Enum) or hasattr(leaf, "dtype")
+                key.append(repr(leaf) if is_scalar else type(leaf).__qualname__)
+        if (history := self._histories.get(tuple(key))) is None:
+            with self._lock:
+                if len(self._histories) >= _MOST_HISTORIES:
+                    del self._histories[next(iter(self._histories))]
+                history = self._histories.setdefault(tuple(key), _History())
+        return history, arrays
+
+    def _reads_magnitudes(self, arrays: Arrays) -> bool:
+        if self._guard is Guard.UNLESS_BUSY:
+            return all(holder.is_idle(x) for holder, x in arrays)
+        return self._guard is Guard.FULL
+
+    def _compare(self, history: _History, point: Magnitudes, result: Any, reference: Any) -> Any:
+        """Record the verdict, and return the result to hand back."""
+        error = self._error(result, reference)
+        if not error <= self._tolerance:  # NaN misses too.
+            problem = f"had an error of {error:.1e}, over the tolerance of {self._tolerance:g}"
+            self._missed(history, point, problem if math.isfinite(error) else "gave infinity or NaN")
+            return reference
+        gives_infinity = self._guard is Guard.FULL and _peak(reference) == math.inf
+        with self._lock:
+            history.gives_infinity |= gives_infinity
+            # A narrow pass says nothing of slightly larger values.
+            history.add_pass(point, _PASS_MARGIN if error <= self._tolerance / 2 else 0)
+        return result
+
+    def _missed(self, history: _History, point: Magnitudes, problem: str) -> None:
+        with self._lock:
+            history.add_miss(point)
+            warned, self._warned = self._warned, True
+        if not warned:
+            message = f"precadvisor: {self._name} {problem}. Such calls now run the accurate version."
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
