@@ -31,6 +31,10 @@ _CONFIG_MEANINGS = {
     "banned_precisions": "Never listed, tried or picked. Asking for one by name is an error. The answer's "
     "`banned` finding names what was left out.",
     "banned_libraries": "Likewise.",
+    "token_hosts": "The hosts beyond loopback that [may be sent](service.md#who-is-sent-the-token) "
+    "`PRECADVISOR_TOKEN`.",
+    "ca_file": "PEM certificates to trust for daemons, besides the system's. A relative path starts from the "
+    "config file's folder.",
     "workloads": "Standing questions, which the daemon keeps answered in its status and metrics. The keys "
     "are the [parameters of `/v1/recommend`](service.md#questions). The daemon checks them when it starts; "
     "the library and the command line ignore them.",

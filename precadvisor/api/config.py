@@ -24,6 +24,13 @@ class Config(NamedTuple):
     banned_precisions: Sequence[str] = ()
     banned_libraries: Sequence[str] = ()
     workloads: Sequence[Mapping[str, Any]] = ()  # Questions that the daemon keeps answered.
+    token_hosts: Sequence[str] = ()
+    ca_file: str | None = None
+
+    @property
+    def ca_path(self) -> Path | None:
+        """The file of certificates to trust. A relative name starts from the config file's folder."""
+        return self.path.parent / os.path.expanduser(self.ca_file) if self.path and self.ca_file else None
 
     @property
     def banned(self) -> tuple[str, ...]:

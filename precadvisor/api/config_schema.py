@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, ValidationError
 
+from precadvisor.api.remote.hosts import parse_token_host
 from precadvisor.core.errors import BadInput
 from precadvisor.core.precisions import parse_precision
 from precadvisor.core.reading import DEEPEST, check_depth, decode, too_deep
@@ -22,12 +23,19 @@ else:
 _DEEP_KEY = re.compile(rf"""(?:\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*){{{DEEPEST}}}""")
 
 
+def _check_host(text: str) -> str:
+    parse_token_host(text)
+    return text
+
+
 class _File(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
     tolerance: Annotated[float, Field(gt=0, le=1e100)] | None = None
     banned_precisions: list[Annotated[str, AfterValidator(parse_precision)]] = []
     banned_libraries: list[Annotated[str, AfterValidator(parse_library)]] = []
+    token_hosts: list[Annotated[str, AfterValidator(_check_host)]] = []
+    ca_file: str | None = None
     workloads: list[dict[str, JsonValue]] = []
 
 
@@ -38,7 +46,7 @@ def check_config(contents: bytes) -> dict[str, Any]:
         raise BadInput(_problem(error.errors()[0])) from None
     # TOML gives a key to the table above it, so a ban at the end of the file would silently not hold.
     for workload in settings["workloads"]:
-        for key in ("banned_precisions", "banned_libraries"):
+        for key in ("banned_precisions", "banned_libraries", "token_hosts", "ca_file"):
             if key in workload:
                 raise BadInput(f"{key} must come before the first [[workloads]]")
     return settings

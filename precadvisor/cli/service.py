@@ -14,7 +14,13 @@ from precadvisor.core.version import __version__
 from precadvisor.daemon import DEFAULT_HOST, DEFAULT_PORT
 from precadvisor.trials.machine import Machine, Policy
 
-_Host = Annotated[str, typer.Option("--host", metavar="HOST", help="Beyond loopback, a token is required.")]
+_Host = Annotated[
+    str, typer.Option("--host", metavar="HOST", help="Beyond loopback, a token and TLS are required.")
+]
+_TlsElsewhere = Annotated[
+    bool,
+    typer.Option("--tls-elsewhere", help="Allow plain HTTP: a proxy, a service mesh or a VPN encrypts it."),
+]
 _Port = Annotated[int, typer.Option(metavar="N", min=1, max=65535, help="The daemon's port.")]
 
 service = typer.Typer(help="Print what runs the daemon under systemd or Kubernetes.", rich_markup_mode=None)
@@ -28,6 +34,13 @@ def serve(
     token_file: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Holds the bearer token. Default: PRECADVISOR_TOKEN.")
     ] = None,
+    tls_cert: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Serve HTTPS with this PEM certificate chain.")
+    ] = None,
+    tls_key: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Its private key, unless that file holds it too.")
+    ] = None,
+    tls_elsewhere: _TlsElsewhere = False,
     allow_host: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME", help="Another name for this machine, or *.lab.example; repeatable."),
@@ -39,7 +52,8 @@ def serve(
     """Answer over HTTP, with a status page and Prometheus metrics."""
     from precadvisor.daemon import server
 
-    server.serve(host.strip().strip("[]"), port, token_file, allow_host or (), labels_file)
+    tls = server.Tls(tls_cert, tls_key, tls_elsewhere)
+    server.serve(host.strip().strip("[]"), port, token_file, tls, allow_host or (), labels_file)
 
 
 @service.callback(invoke_without_command=True)
@@ -49,13 +63,15 @@ def _ask_which(context: typer.Context) -> None:
 
 
 @service.command()
-def systemd(host: _Host = DEFAULT_HOST, port: _Port = DEFAULT_PORT) -> None:
+def systemd(
+    host: _Host = DEFAULT_HOST, port: _Port = DEFAULT_PORT, tls_elsewhere: _TlsElsewhere = False
+) -> None:
     """Print a hardened unit for this installation."""
     from precadvisor.daemon.deploy import systemd_unit
 
     if os.name == "nt":
         raise BadInput("Windows has no systemd; docs/service.md says how to run the daemon as a service")
-    print(systemd_unit(host, port), end="")
+    print(systemd_unit(host, port, tls_elsewhere=tls_elsewhere), end="")
 
 
 @service.command()
@@ -67,13 +83,13 @@ def kubernetes(
     runtime_class: Annotated[
         str, typer.Option(metavar="NAME", help="Give none where NVIDIA's runtime is the nodes' default.")
     ] = "nvidia",
+    tls_elsewhere: _TlsElsewhere = False,
 ) -> None:
     """Print a DaemonSet that takes no GPU away from jobs."""
     from precadvisor.daemon.deploy import kubernetes_manifest
 
-    print(
-        kubernetes_manifest(image, port, None if runtime_class.lower() == "none" else runtime_class), end=""
-    )
+    runtime = None if runtime_class.lower() == "none" else runtime_class
+    print(kubernetes_manifest(image, port, runtime, tls_elsewhere=tls_elsewhere), end="")
 
 
 def labels(
@@ -82,12 +98,12 @@ def labels(
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Print this machine's labels for node-feature-discovery. A busy GPU is not measured."""
+    """Print this machine's labels for node-feature-discovery. Only an idle GPU is measured."""
     from precadvisor.daemon.labels import feature_file, label_question, labels_of, write_labels
-    from precadvisor.daemon.policy import object_if_busy
+    from precadvisor.daemon.policy import object_unless_idle
 
     question = label_question()
-    with closing(Machine(question.timeout, policy=Policy(object_if_busy))) as machine:
+    with closing(Machine(question.timeout, policy=Policy(object_unless_idle))) as machine:
         found = labels_of(advise_here(machine, question))
     if output:
         write_labels(output, found)

@@ -124,7 +124,8 @@ def profile_job(device: str | None = None, *, refresh: bool = False) -> Job:
     if device is not None and not is_local_device(device):
         raise BadInput(f"only this machine's devices can be probed (auto, cpu, gpu:N), not {quote(device)}")
     key = f"profile {refresh} {device}"
-    return Job(key, "the profile", lambda machine: profile_here(machine, device), PROBE_TIMEOUT, refresh)
+    job = Job(key, "the profile", lambda machine: profile_here(machine, device), PROBE_TIMEOUT, refresh)
+    return job if refresh else job.unrequested()  # Reading the stored profile is no request to measure.
 
 
 def standing_jobs(config: Config) -> list[Job]:

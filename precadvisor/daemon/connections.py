@@ -3,9 +3,10 @@
 import asyncio
 import logging
 import os
+import ssl
 import sys
 import time
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
@@ -72,6 +73,47 @@ class Connection(H11Protocol):
         self._stop_clock()
         self.connections.discard(self)  # At once, so that one arrival closes one connection.
         self.transport.abort()  # `close` would wait for a client that does not read.
+
+
+class TlsConnection(Connection):
+    """A connection that does its own handshake, so that the clock and the cap cover the handshake too.
+
+    With uvicorn's TLS a protocol hears of a client only afterwards, so silent ones would go uncounted.
+    """
+
+    def __init__(self, context: ssl.SSLContext, **settings: Any) -> None:
+        super().__init__(**settings)
+        self._tls_context = context
+        self._early: bytes | None = b""  # What was decrypted before `start_tls` returned. None after that.
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._handshake = self.loop.create_task(self._start_tls())
+
+    def data_received(self, data: bytes) -> None:
+        if self._early is None:
+            super().data_received(data)
+        else:
+            self._early += data
+
+    async def _start_tls(self) -> None:
+        encrypted = None
+        if not self.transport.is_closing():
+            try:
+                encrypted = await self.loop.start_tls(
+                    self.transport, self, self._tls_context, server_side=True
+                )
+            except OSError:
+                _log.warning(
+                    "a TLS handshake failed: a client used http://, or does not trust the certificate"
+                )
+        if encrypted is None or self.transport.is_closing():
+            self._drop()
+            return
+        super().connection_made(encrypted)
+        early, self._early = self._early, None
+        if early:
+            self.data_received(early)
 
 
 class RareRepeats(logging.Filter):

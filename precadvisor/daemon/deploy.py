@@ -4,6 +4,7 @@ import re
 import sys
 from pathlib import Path
 
+from precadvisor.api.remote.hosts import is_loopback
 from precadvisor.core.errors import BadInput
 from precadvisor.core.templates import render_template
 from precadvisor.core.units import quote
@@ -13,9 +14,7 @@ _HERE = Path(__file__).parent
 _GPU_GROUPS = ("video", "render")
 
 
-def systemd_unit(host: str, port: int, python: str = sys.executable) -> str:
-    from precadvisor.api.remote.wire import is_loopback
-
+def systemd_unit(host: str, port: int, python: str = sys.executable, *, tls_elsewhere: bool = False) -> str:
     if not re.fullmatch(r"[A-Za-z0-9:][A-Za-z0-9:.-]*", host):
         raise BadInput(f"the host is an address or a name, such as 0.0.0.0, not {quote(host)}")
     if not python.isprintable() or set(python) & set("\"'\\$"):
@@ -25,7 +24,8 @@ def systemd_unit(host: str, port: int, python: str = sys.executable) -> str:
         python=python,
         host=host,
         port=port,
-        needs_token=not is_loopback(host),
+        exposed=not is_loopback(host),
+        tls_elsewhere=tls_elsewhere,
         groups=[name for name in _GPU_GROUPS if _has_group(name)],
     )
 
@@ -41,9 +41,17 @@ def _has_group(name: str) -> bool:
     return True
 
 
-def kubernetes_manifest(image: str, port: int, runtime_class: str | None = "nvidia") -> str:
+def kubernetes_manifest(
+    image: str, port: int, runtime_class: str | None = "nvidia", *, tls_elsewhere: bool = False
+) -> str:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_./:@-]*", image):
         raise BadInput(f"an image is named like registry.example/precadvisor:1, not {quote(image)}")
     if runtime_class and not re.fullmatch(r"[a-z]([a-z0-9.-]*[a-z0-9])?", runtime_class):
         raise BadInput(f"a runtime class is named like nvidia or nvidia-cdi, not {quote(runtime_class)}")
-    return render_template(_HERE / "daemonset.yaml.tmpl", image=image, port=port, runtime_class=runtime_class)
+    return render_template(
+        _HERE / "daemonset.yaml.tmpl",
+        image=image,
+        port=port,
+        runtime_class=runtime_class,
+        tls_elsewhere=tls_elsewhere,
+    )

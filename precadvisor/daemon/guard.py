@@ -14,7 +14,7 @@ from typing import NamedTuple
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from precadvisor.api.remote.wire import is_loopback
+from precadvisor.api.remote.hosts import is_loopback
 from precadvisor.core.units import quote
 
 LARGEST_BODY = 64 * 1024

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from precadvisor.core.errors import Error, Stopping
-from precadvisor.daemon.policy import object_always, object_if_busy
+from precadvisor.daemon.policy import object_always, object_if_busy, object_unless_idle
 from precadvisor.trials.machine import Machine, Policy
 from precadvisor.trials.store import Entry
 from precadvisor.trials.worker.pool import Workers
@@ -31,6 +31,11 @@ class Job(NamedTuple):
     timeout: float
     refresh: bool = False
     asked: Mapping[str, Any] | None = None  # The parameters of the question that it answers.
+    requested: bool = True  # Whether a client asked for the measuring.
+
+    def unrequested(self) -> "Job":
+        """Return it as the daemon's own work, under another key, since it may then measure less."""
+        return self._replace(key=f"unrequested {self.key}", requested=False)
 
 
 class Failure(NamedTuple):
@@ -99,7 +104,8 @@ class JobQueue:
                 future.set_exception(error) if error else future.set_result(result)
 
     def _run(self, job: Job) -> Any:
-        policy = Policy(object_if_busy, self._note_failure, recent=self.recent)
+        objection = object_if_busy if job.requested else object_unless_idle
+        policy = Policy(objection, self._note_failure, recent=self.recent)
         with closing(Machine(job.timeout, refresh=job.refresh, policy=policy)) as machine:
             self._workers = machine.workers
             if self._stopped:

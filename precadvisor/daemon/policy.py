@@ -15,6 +15,15 @@ def object_if_busy(device: Device) -> Finding | None:
     )
 
 
+def object_unless_idle(device: Device) -> Finding | None:
+    """Object to measuring that nobody asked for, unless the GPU's driver shows that it is idle."""
+    backend = backend_of(device)
+    if backend.accelerator and backend.read_state(device)[1].get("utilisation") is None:
+        message = f"The driver does not show whether {device.id} is idle, so it is measured only when asked."
+        return Finding("gpu-load-unknown", "info", message, "Ask a question, or probe it, when it is idle.")
+    return object_if_busy(device)
+
+
 def object_always(excuse: str | None, device: Device) -> Finding:
     """Without an excuse for an estimate, it raises."""
     if excuse is None:

@@ -4,23 +4,25 @@ import logging
 import os
 import signal
 import socket
+import ssl
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from precadvisor.api.config import load_config
-from precadvisor.api.remote.wire import is_loopback
+from precadvisor.api.remote.hosts import is_loopback
 from precadvisor.core.errors import BadInput
 from precadvisor.core.reading import read_text
 from precadvisor.core.units import quote
 from precadvisor.daemon.app import make_app
 from precadvisor.daemon.asking import standing_jobs
-from precadvisor.daemon.connections import Connection, RareRepeats
+from precadvisor.daemon.connections import Connection, RareRepeats, TlsConnection
 from precadvisor.daemon.guard import access_for
 from precadvisor.daemon.service import Service
 
@@ -30,8 +32,14 @@ _ACCEPTED_AT_ONCE = 8  # Each takes a file before it can be counted against the 
 _BACKLOG = 2048
 
 
+class Tls(NamedTuple):
+    certificate: Path | None = None
+    key: Path | None = None  # None if the certificate's file holds it too.
+    elsewhere: bool = False  # A proxy, a mesh or a VPN encrypts the traffic.
+
+
 def serve(
-    host: str, port: int, token_file: Path | None, names: Sequence[str], labels_file: Path | None
+    host: str, port: int, token_file: Path | None, tls: Tls, names: Sequence[str], labels_file: Path | None
 ) -> None:
     token = _read_token(token_file)
     if token is None and not is_loopback(host):
@@ -39,6 +47,7 @@ def serve(
             f"other machines can reach {quote(host)}, so a token is required; "
             "give --token-file or set PRECADVISOR_TOKEN"
         )
+    context = tls_context(host, tls)
     if labels_file and not os.access(labels_file.parent, os.W_OK):
         raise BadInput(f"cannot write the labels to {labels_file}: its folder is missing or read-only")
     logging.basicConfig(format="precadvisor: %(message)s")
@@ -52,15 +61,42 @@ def serve(
     try:
         service.start()
         app = make_app(service, access_for(host, token, names))
-        _Server(settings_for(app), service).run([listener])
+        _Server(settings_for(app, context), service, "https" if context else "http").run([listener])
     finally:
         service.jobs.stop()
 
 
-def settings_for(app: ASGIApp) -> uvicorn.Config:
+def tls_context(host: str, tls: Tls) -> ssl.SSLContext | None:
+    """Load the certificate, or return None where plain HTTP is allowed."""
+    if tls.certificate is None:
+        if tls.key:
+            raise BadInput("--tls-key needs --tls-cert")
+        if tls.elsewhere or is_loopback(host):
+            return None
+        raise BadInput(
+            f"other machines can reach {quote(host)}, so TLS is required; give --tls-cert and --tls-key, "
+            "or --tls-elsewhere if a proxy, a service mesh or a VPN encrypts the traffic"
+        )
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    files = " and ".join(str(path) for path in (tls.certificate, tls.key) if path)
+    try:
+        # Without a password, OpenSSL would ask for one on the terminal.
+        context.load_cert_chain(tls.certificate, tls.key, password="")
+    except ssl.SSLError:
+        raise BadInput(
+            f"cannot use {files} for TLS: give a certificate and its own key, in PEM form, unencrypted"
+        ) from None
+    except OSError as error:
+        raise BadInput(f"cannot use {files} for TLS: {error.strerror}") from None
+    return context
+
+
+def settings_for(app: ASGIApp, context: ssl.SSLContext | None = None) -> uvicorn.Config:
+    protocol: Any = partial(TlsConnection, context) if context else Connection
     return uvicorn.Config(
         app,
-        http=Connection,
+        http=protocol,
+        loop="asyncio",  # `TlsConnection` must start its handshake before the loop reads from the client.
         backlog=_ACCEPTED_AT_ONCE,
         lifespan="off",
         ws="none",
@@ -86,16 +122,16 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, settings: uvicorn.Config, service: Service) -> None:
+    def __init__(self, settings: uvicorn.Config, service: Service, scheme: str) -> None:
         super().__init__(settings)
-        self._service = service
+        self._service, self._scheme = service, scheme
 
     async def startup(self, sockets: Any = None) -> None:
         await super().startup(sockets)
         sockets[0].listen(_BACKLOG)  # asyncio has one number for the kernel's queue and for its own batches.
         host, port = sockets[0].getsockname()[:2]
         address = f"[{host}]" if ":" in host else host
-        print(f"precadvisor: serving on http://{address}:{port}", file=sys.stderr, flush=True)
+        print(f"precadvisor: serving on {self._scheme}://{address}:{port}", file=sys.stderr, flush=True)
         _tell_systemd("READY=1")
 
     async def on_tick(self, counter: int) -> bool:

@@ -205,7 +205,7 @@ class Service:
         return [device for device, entry in stored if entry and time.time() - entry.created > _PEAK_LIFETIME]
 
     def _run(self, job: Job) -> Any:
-        return self.jobs.submit(job, bounded=False).result()
+        return self.jobs.submit(job.unrequested(), bounded=False).result()
 
 
 def _whole_gpus(devices: Sequence[Device]) -> list[Gpu]:

@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -56,6 +57,15 @@ def program(folder, name):
     path = ROOT / ".emulators" / folder / "bin" / name
     require(path.exists(), f"{name}, which .ci/services installs")
     return path
+
+
+def make_certificate(folder, names="IP:127.0.0.1"):
+    """Write a self-signed tls.crt and its tls.key, and return their paths."""
+    require(shutil.which("openssl"), "openssl")
+    certificate, key = folder / "tls.crt", folder / "tls.key"
+    request = f"openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName={names}"
+    subprocess.run([*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    return certificate, key
 
 
 def run_cli(*arguments, **variables):
@@ -131,7 +141,7 @@ def daemon(*flags, module="tests.daemon.launch", cwd=ROOT, open_files=None, **va
         def port():
             text = Path(log.name).read_text()
             assert process.poll() is None, text
-            return re.search(r"serving on http://\S+:(\d+)\n", text)
+            return re.search(r"serving on https?://\S+:(\d+)\n", text)
 
         yield Daemon(process, int(wait_for(port)[1]), environment.get("PRECADVISOR_TOKEN"), Path(log.name))
         assert "Traceback" not in (text := Path(log.name).read_text()), text

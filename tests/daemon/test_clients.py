@@ -108,7 +108,7 @@ def test_a_url_is_a_device(shared, monkeypatch):
     assert shared.gpu_name in " ".join(printed.stdout.split())
     assert precadvisor.probe(shared.url).trials
     with monkeypatch.context() as elsewhere:
-        elsewhere.setattr(wire, "is_loopback", lambda host: False)
+        elsewhere.setattr(client, "is_loopback", lambda host: False)
         with pytest.raises(precadvisor.NoAnswer, match="not a device of this machine"):
             precadvisor.recommend("elementwise", device=shared.url, **SMALL).function()
     with pytest.raises(precadvisor.BadInput, match="takes no sample"):

@@ -70,6 +70,9 @@ def test_the_users_own_file_is_found(tmp_path, monkeypatch):
         ('banned_precisions = ["fp7"]', "unknown precision 'fp7'"),
         ('banned_libraries = ["fftw"]', "unknown library 'fftw'"),
         ('[[workloads]]\nworkload = "gemm"\nbanned_libraries = ["cupy"]', "must come before"),
+        ('token_hosts = ["*"]', "token_hosts: a host is like"),
+        ('token_hosts = ["10.0.0.*"]', "token_hosts: a host is like"),
+        ('[[workloads]]\nworkload = "gemm"\nca_file = "ca.pem"', "must come before"),
         ("[[workloads]]\nbatch = 2024-01-01", "workloads"),
     ],
 )

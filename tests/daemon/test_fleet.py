@@ -17,7 +17,16 @@ import precadvisor
 from precadvisor.cli import service as commands
 from precadvisor.daemon.deploy import kubernetes_manifest, systemd_unit
 from precadvisor.daemon.labels import labels_of, write_labels
-from tests.daemon.running import background, daemon, fetch, free_port, program, run_cli, wait_for
+from tests.daemon.running import (
+    background,
+    daemon,
+    fetch,
+    free_port,
+    make_certificate,
+    program,
+    run_cli,
+    wait_for,
+)
 from tests.fakes.gpu import FakeGpu
 from tests.optional import require, require_module
 
@@ -74,7 +83,9 @@ def test_prometheus_scrapes_and_compare_asks_three_daemons(shared, tmp_path):
     assert f"At {second.url} and {third.url}." in printed.stdout
 
 
-@pytest.mark.parametrize("flags", [[], ["--host", "0.0.0.0", "--port", "9000"]])
+@pytest.mark.parametrize(
+    "flags", [[], ["--host", "0.0.0.0", "--port", "9000"], ["--host", "0.0.0.0", "--tls-elsewhere"]]
+)
 def test_systemd_accepts_the_unit(tmp_path, flags):
     require(shutil.which("systemd-analyze"), "systemd-analyze")
 
@@ -93,6 +104,14 @@ def test_systemd_accepts_the_unit(tmp_path, flags):
     python = tmp_path / "100% my python"
     python.symlink_to(shutil.which("true"))
     assert verify(systemd_unit("::1", 8471, str(python))) == (0, "")
+
+
+def test_the_unit_may_load_code_from_its_cache():
+    settings = dict(
+        line.split("=", 1) for line in systemd_unit("localhost", 8471).splitlines() if "=" in line
+    )
+    mount = f"%C/private/{settings['CacheDirectory']}"
+    assert mount in [path.removeprefix("-") for path in settings["ExecPaths"].split()]
 
 
 @pytest.mark.parametrize("present", [["video", "render"], ["video"], []])
@@ -143,9 +162,7 @@ def kubernetes(tmp_path):
     """Gives a function that posts to a real API server. It has no nodes, so nothing is ever run."""
     etcd, api_server = program("kubernetes", "etcd"), program("kubernetes", "kube-apiserver")
     clients, peers, port = f"http://127.0.0.1:{free_port()}", f"http://127.0.0.1:{free_port()}", free_port()
-    key, certificate, tokens = tmp_path / "key.pem", tmp_path / "certificate.pem", tmp_path / "tokens.csv"
-    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    (certificate, key), tokens = make_certificate(tmp_path), tmp_path / "tokens.csv"
     tokens.write_text("secret,tester,1,system:masters\n")
     store_flags = f"""--listen-client-urls={clients} --advertise-client-urls={clients} --unsafe-no-fsync
         --listen-peer-urls={peers} --initial-advertise-peer-urls={peers} --initial-cluster=default={peers}"""
@@ -180,6 +197,7 @@ def test_a_real_api_server_accepts_the_manifest_and_the_labels(kubernetes):
     manifest, path = kubernetes_manifest("own/image:1", 8471), "/apis/apps/v1/namespaces/default/daemonsets"
     status, warning, reply = kubernetes(path, manifest)
     assert (status, warning) == (201, None), reply
+    assert kubernetes(path, kubernetes_manifest("own/image:1", 8471, tls_elsewhere=True))[:2] == (201, None)
     assert kubernetes(path, manifest.replace("livenessProbe", "livelinessProbe"))[0] == 400
     labels = labels_of(precadvisor.recommend("gemm", device="A100"))
     assert kubernetes("/api/v1/nodes", json.dumps({"metadata": {"name": "a", "labels": labels}}))[0] == 201

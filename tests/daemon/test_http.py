@@ -200,6 +200,7 @@ def test_what_stops_it_starting_is_named(shared, tmp_path):
     (tmp_path / "config.toml").write_text('[[workloads]]\nworkload = "gemm"\nshape = "8x8"')
     for flags, config, words in [
         (["--host", "0.0.0.0"], "", "a token is required"),
+        (["--tls-key", tmp_path / "empty"], "", "--tls-key needs --tls-cert"),
         (["--token-file", tmp_path / "empty"], "", "one line of ASCII"),
         (["--port", shared.port], "", "already in use"),
         (["--port", 0], str(tmp_path / "config.toml"), "workload 1: the shape of gemm"),

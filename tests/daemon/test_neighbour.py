@@ -106,6 +106,37 @@ def test_a_busy_gpu_is_never_touched():
     assert (advice["best"]["evidence"] != "measured", advice["complete"]) == (True, False)
 
 
+@pytest.mark.parametrize(
+    "scenario", [{"mig": True}, {"fail": {"nvmlDeviceGetUtilizationRates": 3}}], ids=["MIG", "no utilisation"]
+)
+def test_a_gpu_that_may_be_busy_is_measured_only_when_asked(tmp_path, store_folder, scenario):
+    def grades(device):
+        return {peak["evidence"] for peak in device["peaks"]}
+
+    (tmp_path / "config.toml").write_text('[[workloads]]\nworkload = "fft2d"\nshape = "64x64"')
+    variables = FakeGpu(**scenario).environment() | {"PRECADVISOR_CONFIG": tmp_path / "config.toml"}
+    with daemon("--labels-file", tmp_path / "labels", **variables) as service:
+        status = service.settle(advice=1)
+        assert "measured" in grades(status["devices"][0])
+        assert grades(status["devices"][1]) == {"estimated"}
+        assert "gpu-load-unknown" in rules(status)
+        assert "gpu-load-unknown" in rules(status["advice"][0])
+        assert grades(service.get("/v1/profile").json["devices"][1]) == {"estimated"}
+        assert "cuda:0" not in {measurement["device"] for measurement in service.status()["measurements"]}
+
+        assert "gpu-load-unknown" not in rules(service.ask(**GPU_FFT, effort="estimate"))
+        assert "measured" in grades(service.get("/v1/profile").json["devices"][1])
+        first = fp32_peak(service.post("/v1/probe?device=cuda:0").json["devices"][0])
+
+    with closing(sqlite3.connect(store_folder / "store.sqlite")) as db, db:
+        db.execute("UPDATE entries SET created = created - 90000 WHERE kind = 'peaks'")
+    with daemon(
+        "--labels-file", tmp_path / "later", **variables | {"FAKE_OPS_PER_SECOND": 10**12}
+    ) as service:
+        wait_for((tmp_path / "later").exists)  # The labels come after old peaks have been renewed.
+        assert fp32_peak(service.settle()["devices"][1]) == first
+
+
 def test_it_follows_a_gpu_that_is_busy_slows_hangs_multiplies_and_is_lost():
     with daemon(**FakeGpu().environment()) as service:
         first = fp32_peak(service.settle()["devices"][1])

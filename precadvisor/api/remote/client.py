@@ -3,18 +3,23 @@
 import json
 import os
 import socket
+import ssl
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
+from functools import cache
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode, urlsplit
 
 from precadvisor.advice.answer import Advice
+from precadvisor.api.config import load_config
 from precadvisor.api.handover import handover
 from precadvisor.api.remote import LONGEST_TIMEOUT, DaemonUnavailable, can_travel, is_url, wire
+from precadvisor.api.remote.hosts import is_loopback, may_receive_token, port_of
 from precadvisor.core.devices import Device
 from precadvisor.core.errors import BadInput
 from precadvisor.core.forms import read
@@ -44,6 +49,14 @@ class Daemon:
             usable = False
         if not usable:
             raise BadInput(f"a daemon's URL is like http://127.0.0.1:8471, not {quote(url)}")
+        self._host = self._place.hostname or ""
+        self._token = os.environ.get("PRECADVISOR_TOKEN", "").strip()
+        config = load_config()
+        # Setting PRECADVISOR_URL beside the token configures its host, but does not consent to plain HTTP.
+        is_own = self.url == os.environ.get("PRECADVISOR_URL", "").strip().rstrip("/")
+        encrypted = self._place.scheme == "https"
+        self._trusted = (is_own and encrypted) or may_receive_token(self._place, config.token_hosts)
+        self._tls = _tls_context(config.ca_path) if encrypted else None
 
     def advise(self, question: Question, *, own: bool = False) -> Advice:
         """`own` says that the daemon speaks for this machine, whatever its address."""
@@ -59,7 +72,7 @@ class Daemon:
             self._read_status()
         with self._blamed():
             advice = wire.read_advice(plain, self._devices)
-        here = own or wire.is_loopback(self._place.hostname or "")
+        here = own or is_loopback(self._host)
         return replace(advice, _handover=handover(question, by_daemon=True)) if here else advice
 
     def profile(self) -> Profile:
@@ -98,6 +111,8 @@ class Daemon:
 
     def _request(self, method: str, path: str, seconds: float, body: object = None) -> Any:
         status, reply = self._exchange(method, path, seconds, body)
+        if status == 401 and self._token and not self._trusted:
+            raise DaemonUnavailable(self._why_withheld())
         with self._blamed():
             plain = _harmless(parse_json(reply))
         if status != 200:
@@ -109,15 +124,25 @@ class Daemon:
             raise DaemonUnavailable(f"{self.url} runs a newer precadvisor; upgrade this one")
         return plain
 
+    def _why_withheld(self) -> str:
+        message = (
+            f"{self.url} wants a token, but PRECADVISOR_TOKEN is sent only to hosts that you have listed"
+        )
+        if self._tls:
+            return f'{message}; add "{self._place.netloc}" to token_hosts in the config file'
+        return (
+            f"{message}; use https://, or if the network itself is encrypted, "
+            f'add "http://{self._place.netloc}" to token_hosts in the config file'
+        )
+
     def _exchange(self, method: str, path: str, seconds: float, body: object) -> tuple[int, bytes]:
         headers = {"Content-Type": "application/json"}
-        if token := os.environ.get("PRECADVISOR_TOKEN", "").strip():
-            if not (token.isascii() and token.isprintable()):
+        if self._token and self._trusted:
+            if not (self._token.isascii() and self._token.isprintable()):
                 raise BadInput("PRECADVISOR_TOKEN must be one line of ASCII")
-            headers["Authorization"] = f"Bearer {token}"
-        kind = HTTPSConnection if self._place.scheme == "https" else HTTPConnection
+            headers["Authorization"] = f"Bearer {self._token}"
         try:
-            with closing(kind(self._place.netloc, timeout=_PROMPT_SECONDS)) as connection:
+            with closing(self._connection()) as connection:
                 connection.connect()
                 connection.sock.settimeout(seconds)
                 sent = None if body is None else json.dumps(body)
@@ -125,9 +150,38 @@ class Daemon:
                     connection.request(method, self._place.path + path, sent, headers)
                     with connection.getresponse() as response, self._blamed():
                         return response.status, read_bytes(response, LARGEST_REPLY, "a reply")
-        except (OSError, HTTPException) as error:
+        except ssl.SSLCertVerificationError as error:
+            raise DaemonUnavailable(
+                f"{self.url} has a certificate that is not trusted ({error.verify_message.rstrip('.')}); "
+                "it must name that host, and a private one must be in the config's ca_file"
+            ) from None
+        except (OSError, HTTPException, UnicodeError) as error:
             reason = getattr(error, "strerror", None) or describe_exception(error)
+            if isinstance(error, ConnectionResetError) and not self._tls:
+                reason += "; if it serves TLS, use https://"
             raise DaemonUnavailable(f"{self.url} cannot be reached ({reason})") from None
+
+    def _connection(self) -> HTTPConnection:
+        """Use the host that was judged for the token: http.client would read an odd URL in its own way."""
+        port = port_of(self._place)
+        if self._tls:
+            return HTTPSConnection(self._host, port, timeout=_PROMPT_SECONDS, context=self._tls)
+        return HTTPConnection(self._host, port, timeout=_PROMPT_SECONDS)
+
+
+@cache
+def _tls_context(ca_path: Path | None) -> ssl.SSLContext:
+    """Trust the system's authorities, and those in the config's `ca_file`."""
+    context = ssl.create_default_context()
+    if ca_path:
+        try:
+            context.load_verify_locations(ca_path)
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", error)
+            if isinstance(error, ssl.SSLError):
+                reason = "it holds no certificate in PEM form"
+            raise BadInput(f"cannot use the config's ca_file {quote(str(ca_path))}: {reason}") from None
+    return context
 
 
 @contextmanager
@@ -138,7 +192,7 @@ def _deadline(channel: socket.socket, seconds: float) -> Iterator[None]:
     def hang_up() -> None:
         expired.set()
         with suppress(OSError):
-            channel.shutdown(socket.SHUT_RDWR)
+            socket.socket.shutdown(channel, socket.SHUT_RDWR)  # An SSLSocket's own would turn TLS off first.
 
     timer = threading.Timer(seconds, hang_up)
     timer.start()

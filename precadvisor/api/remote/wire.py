@@ -1,6 +1,5 @@
 """Questions and answers as they travel."""
 
-import ipaddress
 from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
@@ -30,13 +29,6 @@ _ANSWER = {
     "usage": str | None,
     "metric": str,
 }
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
 
 
 def question_to_dict(question: Question) -> dict[str, Any]:
