@@ -218,6 +218,8 @@ MEANINGS = {
         "last": "Likewise, and included",
         "evidence": "The number of sizes with each grade",
         "safe_max_abs": "For FP16: the input magnitude that is safe at all its sizes",
+        "flip": "Whether the answer flips at its first size",
+        "near_tie": "The answer from before, if that is within 10% at all its sizes. Then it is no flip",
     },
     Roofline: {},
     Ceiling: {},

@@ -23,7 +23,6 @@ from tests.optional import require, require_module
 
 README = DOCS.parent / "README.md"
 PAGES = [README, *sorted(DOCS.glob("*.md"))]
-_TESTED_ELSEWHERE = (["serve"], ["records", "add"])  # One never ends, and one needs an idle machine.
 _FLEET = re.compile(r"https?://gpu\d:\d+")
 # Importing these would take most of each example's time.
 _SLOW_TO_LOAD = ["scipy", "mkl", "openvino", "tvm"]
@@ -53,7 +52,8 @@ def _command_examples():
     return [
         pytest.param(words, shown, id=" ".join(words), marks=[pytest.mark.gpu] * ("cuda:0" in words))
         for words, shown in examples("precadvisor")
-        if not any(words[: len(start)] == start for start in _TESTED_ELSEWHERE)
+        # These are tested elsewhere: one never ends, and one needs an idle machine.
+        if words[0] != "serve" and words != ["records", "add"]
         if not any(map(_FLEET.match, words))
     ]
 

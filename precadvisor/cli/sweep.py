@@ -7,7 +7,7 @@ import typer
 from precadvisor.advice.sweeps.result import Point, Rung, Sweep
 from precadvisor.advice.sweeps.wording import (
     bar_share,
-    caveat_of,
+    caveats_of,
     evidence_of,
     library_of,
     remarks_on,
@@ -72,7 +72,7 @@ def render_sweep(result: Sweep) -> str:
     stretches = [("sizes", "use", "evidence")]
     for stretch in result.stretches:
         stretches.append((stretch.sizes, stretch.answer, evidence_of(stretch)))
-        stretches += [("", caveat, "")] if (caveat := caveat_of(stretch)) else []
+        stretches += [("", caveat, "") for caveat in caveats_of(stretch)]
     blocks = [
         [bold(line) for line in paragraph(result.headline).splitlines()],
         table(stretches, "  "),
@@ -94,7 +94,7 @@ def _bars(result: Sweep) -> list[str]:
     used = max(map(len, [title, *rows]))
     room = columns() - used - len("  ▸ " + "  ")
     width = min(max(room, _SHORTEST_BAR), _LONGEST_BAR)
-    flips = {stretch.first for stretch in result.stretches[1:]}
+    flips = {stretch.first for stretch in result.stretches if stretch.flip}
     lines, row = [f"    {title}"] if points else [], iter(rows)
     for index, rung in enumerate(result.rungs):
         lines.append(_rung_title(rung, flips=index in flips))

@@ -48,7 +48,7 @@ class Rung(Plain):
 
 @dataclass(frozen=True, kw_only=True)
 class Stretch:
-    """Neighbouring rungs with one answer. Between two stretches the answer flips."""
+    """Neighbouring rungs that have the same pick."""
 
     first: int  # Indices into the rungs, both included.
     last: int
@@ -59,6 +59,8 @@ class Stretch:
     variant: str | None
     evidence: Mapping[str, int]  # How many of its rungs have each grade.
     safe_max_abs: float | None  # For FP16: the input magnitude that is safe on all its rungs.
+    flip: bool  # Whether the answer flips at its first rung. It does not at a near tie.
+    near_tie: str | None  # The answer from before, if that is about as fast on all its rungs.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,9 @@
 """Reads the rungs as a whole: where the answer flips, the roofline, and what to warn of."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
 
 from precadvisor.advice.answer import Advice, findings_of
 from precadvisor.advice.headline import describe_pick, describe_subject
@@ -42,46 +44,63 @@ def _without_size(workload: Workload) -> str:
 
 
 def _stretches(rungs: Sequence[Rung]) -> tuple[Stretch, ...]:
-    starts = [0]
-    for index, rung in enumerate(rungs[1:], 1):
-        if not _still_holds(rungs[starts[-1]].advice, rung.advice):
-            starts.append(index)
-    ends = [*starts[1:], len(rungs)]
-    return tuple(_stretch(rungs, first, end - 1) for first, end in zip(starts, ends, strict=True))
+    """Group the rungs by their picks, so that no stretch names a setting that one of its rows does not."""
+    stretches: list[Stretch] = []
+    held = rungs[0].advice  # The answer since the last flip.
+    for pick, group in groupby(range(len(rungs)), key=lambda index: _pick_of(rungs[index].advice)):
+        indices = list(group)
+        along = [rungs[index].advice for index in indices]
+        flip = not all(_still_holds(held, advice) for advice in along)
+        if flip:
+            held = along[0]
+        best = along[0].best
+        picks = [advice.best for advice in along if advice.best]
+        grades = Counter(each.evidence for each in picks)
+        stretches.append(
+            Stretch(
+                first=indices[0],
+                last=indices[-1],
+                sizes=_span(rungs[indices[0]], rungs[indices[-1]]),
+                answer=_answer(along[0], rungs),
+                library=best.library if best else None,
+                precision=best.precision if best else None,
+                variant=best.variant if best else None,
+                evidence={grade: grades[grade] for grade in GRADES if grade in grades},
+                safe_max_abs=min((each.safe_max_abs for each in picks if each.safe_max_abs), default=None),
+                flip=flip,
+                near_tie=None if pick == _pick_of(held) else _answer(held, rungs),
+            )
+        )
+    return tuple(stretches)
+
+
+def _pick_of(advice: Advice) -> tuple[str | None, ...] | None:
+    best = advice.best
+    return (advice.device.id, best.library, best.precision, best.variant) if best else None
 
 
 def _still_holds(earlier: Advice, later: Advice) -> bool:
-    """Two libraries that run neck and neck swap places by chance, which is no flip."""
+    """Say whether the earlier pick is as good as the later one: close rivals swap places by chance."""
+    if _pick_of(earlier) == _pick_of(later):
+        return True
     if earlier.best is None or later.best is None:
-        return earlier.best is later.best
+        return False
     if (earlier.device.id, earlier.best.precision) != (later.device.id, later.best.precision):
         return False
     kept = find_candidate(later.candidates, setting_of(earlier.best))
     if not (kept and kept.status == "ok" and kept.seconds and later.best.seconds):
         return False
-    return kept.seconds <= later.best.seconds * TIE
+    if kept.evidence == "estimated" and later.best.evidence != "estimated":
+        return False  # An estimate cannot show a tie with a trial.
+    return 1 / TIE <= kept.seconds / later.best.seconds <= TIE
 
 
-def _stretch(rungs: Sequence[Rung], first: int, last: int) -> Stretch:
-    opening = rungs[first].advice
-    pick = opening.best
-    spanned = [rung.advice.candidates for rung in rungs[first : last + 1]]
-    along = [c for candidates in spanned if pick and (c := find_candidate(candidates, setting_of(pick)))]
-    answer = "nothing that was allowed"
-    if pick:
-        answer = describe_pick(pick)
-        answer += f" on the {kind_in_words(opening.device)}" if len(_device_names(rungs)) > 1 else ""
-    return Stretch(
-        first=first,
-        last=last,
-        sizes=_span(rungs[first], rungs[last]),
-        answer=answer,
-        library=pick.library if pick else None,
-        precision=pick.precision if pick else None,
-        variant=pick.variant if pick else None,
-        evidence={grade: count for grade in GRADES if (count := sum(c.evidence == grade for c in along))},
-        safe_max_abs=min((c.safe_max_abs for c in along if c.safe_max_abs), default=None),
-    )
+def _answer(advice: Advice, rungs: Sequence[Rung]) -> str:
+    if advice.best is None:
+        return "nothing that was allowed"
+    if len(_device_names(rungs)) > 1:
+        return f"{describe_pick(advice.best)} on the {kind_in_words(advice.device)}"
+    return describe_pick(advice.best)
 
 
 def _span(first: Rung, last: Rung) -> str:
@@ -98,21 +117,28 @@ def _headline(subject: str, rungs: Sequence[Rung], stretches: Sequence[Stretch])
     grades = {grade for stretch in stretches for grade in stretch.evidence}
     if not grades:
         return f"Nothing that was allowed meets the request for {subject}, at {span}."
-    flips = [stretch.first for stretch in stretches[1:]]
+    flips = [stretch.first for stretch in stretches if stretch.flip]
     # Where trials meet estimates, a flip may be only the model's error.
     guesses = [rungs[flip].label for flip in flips if len(grades) > 1 and _is_guess(rungs, flip)]
     firm = [rungs[flip].label for flip in flips if rungs[flip].label not in guesses]
-    if not flips:
+    if len(stretches) == 1:
         headline = f"Use {stretches[0].answer} for {subject}, at every size from {span}."
+    elif not flips:
+        headline = (
+            f"Use {stretches[0].precision} for {subject}, at every size from {span}. "
+            f"The pick changes, but {stretches[0].answer} stays within {TIE - 1:.0%} of it."
+        )
     elif firm:
         headline = f"For {subject}, the answer flips at {join_words(firm)}."
     else:
-        headline = f"For {subject}, no trial shows the answer flip."
+        return f"For {subject}, estimates suggest that the answer flips at {join_words(guesses)}."
     if guesses:
-        return f"{headline} Estimates suggest that it {'also ' * bool(firm)}flips at {join_words(guesses)}."
-    if "estimated" in grades:
-        return f"{headline} This is {'partly ' * (len(grades) > 1)}an estimate."
-    return headline
+        return f"{headline} Estimates suggest that it also flips at {join_words(guesses)}."
+    if "estimated" not in grades:
+        return headline
+    return (
+        f"{headline} This is partly an estimate." if len(grades) > 1 else f"{headline} This is an estimate."
+    )
 
 
 def _is_guess(rungs: Sequence[Rung], flip: int) -> bool:
@@ -168,7 +194,8 @@ def _warnings(rungs: Sequence[Rung], opening: Advice) -> list[Finding]:
     for by_label in found.values():
         (label, finding), *others = by_label.items()
         if list(by_label.values()) != [finding] * len(rungs):
-            also = f" (and {len(others)} more size{'s' * (len(others) > 1)})" if others else ""
+            sizes = "sizes" if len(others) > 1 else "size"
+            also = f" (and {len(others)} more {sizes})" if others else ""
             finding = replace(finding, message=f"At {label}{also}: {finding.message}")
         warnings.append(finding)
     cut_short = [finding for finding in opening.findings if finding.rule == "measurement-incomplete"]

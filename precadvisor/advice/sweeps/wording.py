@@ -20,8 +20,11 @@ def evidence_of(stretch: Stretch) -> str:
     return ", ".join(f"{count} {grade}" if mixed else grade for grade, count in stretch.evidence.items())
 
 
-def caveat_of(stretch: Stretch) -> str:
-    return f"for magnitudes under {format_magnitude(stretch.safe_max_abs)}" if stretch.safe_max_abs else ""
+def caveats_of(stretch: Stretch) -> list[str]:
+    caveats = [f"a near tie with {stretch.near_tie}"] if stretch.near_tie else []
+    if stretch.safe_max_abs:
+        caveats.append(f"for magnitudes under {format_magnitude(stretch.safe_max_abs)}")
+    return caveats
 
 
 def speed_legend(sweep: Sweep) -> str:

@@ -1,9 +1,11 @@
 import json
 import re
+from collections import Counter
 from dataclasses import replace
 
 import pytest
 
+import precadvisor
 from precadvisor.cli.sweep import render_sweep
 from tests.advice.sweeps.made_up import GPU, HALF_LOSES, HALF_WINS, fft_sweep
 
@@ -24,12 +26,56 @@ def test_a_flip_is_found_and_named():
     assert sweep.complete
 
 
-@pytest.mark.parametrize(("rival", "libraries"), [(97, ["cufft"]), (50, ["cufft", "torch"])])
-def test_a_change_of_library_is_a_flip_only_if_it_gains(rival, libraries):
+@pytest.mark.parametrize(
+    ("rival", "near_tie", "words"),
+    [(97, "cuFFT in fp32", "cuFFT in fp32 stays within 10% of it."), (50, None, "flips at 256×256.")],
+)
+def test_a_change_of_library_is_a_flip_only_if_it_gains(rival, near_tie, words):
     times = {128: {"cufft fp32": 100, "torch fp32": 103}, 256: {"cufft fp32": 100, "torch fp32": rival}}
     sweep = fft_sweep(times)
     assert sweep.rungs[1].advice.library == "torch"
-    assert [stretch.library for stretch in sweep.stretches] == libraries
+    assert [(s.library, s.flip, s.near_tie) for s in sweep.stretches] == [
+        ("cufft", False, None),
+        ("torch", not near_tie, near_tie),
+    ]
+    assert sweep.headline.endswith(words)
+    assert ("(the answer flips)" in render_sweep(sweep)) == (not near_tie)
+
+
+def test_small_gains_that_add_up_are_a_flip():
+    rivals = {128: 103, 256: 97, 512: 60}
+    sweep = fft_sweep({size: {"cufft fp32": 100, "torch fp32": time} for size, time in rivals.items()})
+    assert answers(sweep) == [(0, 0, "cufft", "fp32"), (1, 2, "torch", "fp32")]
+    assert sweep.headline.endswith("flips at 256×256.")
+
+
+def test_trials_on_both_sides_of_an_estimated_flip_are_not_denied():
+    sweep = fft_sweep({128: HALF_WINS, 256: {}, 512: HALF_LOSES})
+    assert "estimates suggest that the answer flips at" in sweep.headline
+
+
+@pytest.mark.parametrize(
+    ("workload", "device"),
+    [
+        *(("fft2d", device) for device in ("H100", "T4", "Jetson AGX Xavier")),
+        *((workload, "H100") for workload in ("fft1d", "fft3d", "gemm", "conv2d", "attention")),
+        ("elementwise", "RTX 4090"),
+        ("cnn", "GTX 1050"),
+    ],
+)
+def test_the_summary_follows_from_the_rows(workload, device):
+    sweep = precadvisor.sweep(workload, device=device)
+    spans = [sweep.rungs[stretch.first : stretch.last + 1] for stretch in sweep.stretches]
+    assert [rung.label for span in spans for rung in span] == [rung.label for rung in sweep.rungs]
+    for stretch, span in zip(sweep.stretches, spans, strict=True):
+        picks = [point for rung in span for point in rung.points if point.picked]
+        named = stretch.library, stretch.precision, stretch.variant
+        assert [(pick.library, pick.precision, pick.variant) for pick in picks] == [named] * len(span)
+        assert stretch.evidence == Counter(pick.evidence for pick in picks)
+        if "flips" in sweep.headline:
+            assert (
+                bool(re.search(rf" {span[0].label}\b", sweep.headline.partition("flips")[2])) == stretch.flip
+            )
 
 
 def test_a_size_without_trials_is_an_estimate_and_says_so():
