@@ -4,12 +4,18 @@ const STATUS_PATIENCE_SECONDS = 5;
 const ANSWER_GRACE_SECONDS = 10; // Beyond the question's own timeout.
 const LONGEST_TIMEOUT = 600;
 const PRECISIONS = ["fp64", "fp32", "tf32", "fp16", "bf16", "int8", "fp8"];
+// These say where and how to ask. Every other field describes one workload, and is cleared with it.
+const KEPT_FOR_ANY_WORKLOAD = ["workload", "device", "tolerance", "language", "effort", "timeout"];
 const byId = id => document.getElementById(id);
 const form = byId("ask");
 let token = "";
 let lastHeard = null;
 let nextRefresh = null;
+let latestRefresh = 0;
 let latestQuestion = null;
+
+// The daemon as a whole is away or locked, which ends when it next gives its status.
+class Outage extends Error {}
 
 // Children become text nodes, so nothing from a user or a device is ever read as markup.
 function tag(name, className, ...children) {
@@ -61,17 +67,19 @@ async function request(path, patience, method = "GET") {
     response = /^[ -~]*$/.test(token) ? await fetch(path, options) : new Response("", {status: 401});
     text = await response.text();
   } catch {
-    throw new Error(options.signal.aborted
+    throw new Outage(options.signal.aborted
       ? `The daemon has not answered in ${patience} s, and may be hung.`
       : "The daemon cannot be reached, and may have stopped.");
   }
   byId("unlock").hidden = response.status !== 401;
-  if (response.status === 401) throw new Error(token ? "That token is wrong." : "This daemon needs its token.");
+  if (response.status === 401) throw new Outage(token ? "That token is wrong." : "This daemon needs its token.");
   if (!response.headers.get("Content-Type")?.includes("json")) {
-    throw new Error(`Something other than the daemon answered, with status ${response.status}.`);
+    throw new Outage(`Something other than the daemon answered, with status ${response.status}.`);
   }
-  if (!response.ok) throw new Error(JSON.parse(text).detail);
-  return JSON.parse(text);
+  const reply = JSON.parse(text);
+  if (response.status === 503 && reply.detail.includes("stopping")) throw new Outage("The daemon is stopping.");
+  if (!response.ok) throw new Error(reply.detail);
+  return reply;
 }
 
 // Messages are written for a terminal: `code` is in backticks, and they suggest flags.
@@ -83,37 +91,48 @@ function prose(text, question) {
 // Flags of the form become buttons. Neighbours share one, as in "--library cupy --precision fp16".
 function withButtons(text, question) {
   const parts = [];
-  let end = 0, changes = {};
-  for (const match of text.matchAll(/(?<![\w-])--([a-z][a-z-]*)(?=(?: ([\w.:+-]*\w))?)/g)) {
+  let end = 0, changes = {}, inCommand = false;
+  for (const match of text.matchAll(/(?<![\w-])--([a-z][a-z-]*)(?=(?: ('[^']*'|[\w.:+/-]*\w))?)/g)) {
     const [flag, name, word] = match;
     const input = form.querySelector(`[name="${name}"]`);
     if (!input) continue;
-    const takesWord = accepts(input, word);
     const before = text.slice(end, match.index);
+    const joined = before === " " && parts.length > 0;
+    // In a sentence the next word may be prose. In a whole command it is always the flag's value.
+    if (!joined) inCommand = before.endsWith("precadvisor recommend ");
+    const takesWord = input.type !== "checkbox" && word !== undefined && (inCommand || accepts(input, word));
     let label = takesWord ? `${flag} ${word}` : flag;
     end = match.index + label.length;
-    if (before === " " && parts.length) {
+    if (joined) {
       label = `${parts.pop().textContent} ${label}`;
     } else {
       parts.push(before);
-      changes = {};
+      // A command that names no effort runs trials.
+      changes = inCommand && question.effort === "estimate" ? {effort: ""} : {};
     }
-    const own = changes = {...changes, [name]: input.type === "checkbox" ? "true" : takesWord ? word : null};
+    const value = input.type === "checkbox" ? "true" : takesWord ? word.replace(/^'|'$/g, "") : null;
+    const own = changes = withValue(changes, name, value);
     parts.push(button(label, () => follow(question, own), "suggestion"));
   }
   return [...parts, text.slice(end)];
 }
 
+// A flag that may be repeated gathers its values, as the field for it does.
+function withValue(question, name, value) {
+  const gathers = question[name] && form.elements.namedItem(name)?.hasAttribute("data-several");
+  return {...question, [name]: gathers ? [question[name], value].filter(Boolean).join(",") : value};
+}
+
 function accepts(input, word) {
   const choices = [...(input.list ?? input).options ?? []].map(option => option.value);
-  return input.type !== "checkbox" && (choices.includes(word) || /^(\d|cpu$|auto$|mps$|(cuda|gpu|xpu):\d)/.test(word ?? ""));
+  return choices.includes(word) || /^(\d|cpu$|auto$|mps$|(cuda|gpu|xpu):\d)/.test(word);
 }
 
 // A flag that came with no value is left for the user to fill in.
 function follow(question, changes) {
   const open = Object.keys(changes).find(name => changes[name] === null);
   fillForm({...question, ...Object.fromEntries(Object.entries(changes).filter(([, value]) => value !== null))});
-  if (Object.keys(changes).some(name => byId("more").contains(form.elements[name]))) byId("more").open = true;
+  if (open && byId("more").contains(form.elements[open])) byId("more").open = true;
   form.scrollIntoView({block: "nearest"});
   if (open) form.elements[open].focus();
   else ask();
@@ -260,11 +279,16 @@ function showStatus(status) {
 
 async function refresh() {
   if (document.hidden && lastHeard) return;
+  const own = ++latestRefresh;
   let trouble = "";
   try {
-    showStatus(await request("page/status", STATUS_PATIENCE_SECONDS));
+    const status = await request("page/status", STATUS_PATIENCE_SECONDS);
+    if (own !== latestRefresh) return;
+    showStatus(status);
     lastHeard = new Date();
+    document.querySelectorAll(".outage").forEach(message => message.replaceWith(message.afterwards));
   } catch (error) {
+    if (own !== latestRefresh) return; // A request from during an outage may fail after the outage.
     trouble = error.message + (lastHeard ? ` What is shown is from ${lastHeard.toLocaleTimeString()}.` : "");
     update(byId("state"));
   }
@@ -273,6 +297,13 @@ async function refresh() {
   document.body.classList.toggle("stale", Boolean(trouble));
   clearTimeout(nextRefresh);
   nextRefresh = setTimeout(refresh, 1000 * REFRESH_SECONDS);
+}
+
+// A message about an outage gives way to `afterwards` once the daemon is back.
+function failure(error, question, ...afterwards) {
+  const message = tag("p", "refusal", ...prose(error.message, question));
+  message.classList.toggle("outage", error instanceof Outage);
+  return Object.assign(message, {afterwards: tag("p", "quiet", ...afterwards)});
 }
 
 async function ask() {
@@ -286,15 +317,24 @@ async function ask() {
   const patience = Math.ceil(timeout > 0 && timeout < LONGEST_TIMEOUT ? timeout : LONGEST_TIMEOUT);
   const shown = await request(`page/answer?${new URLSearchParams(given)}`, patience + ANSWER_GRACE_SECONDS).then(
     advice => adviceCard(advice, question),
-    error => tag("p", "refusal", ...prose(error.message, question)));
+    error => failure(error, question, "That question got no answer. ",
+      button("Ask again", () => follow(question, {}), "suggestion")));
   if (question === latestQuestion) byId("answer").replaceChildren(shown);
   refresh();
 }
 
+// A probe succeeds even where a device was too busy to measure, and only its warnings say so.
+function probeOutcome({findings}) {
+  const warnings = findings.filter(finding => finding.severity !== "info").map(
+    ({message, fix}) => ({text: `${message} ${fix ?? ""}`, warning: true}));
+  return tag("div", "", tag("p", "quiet", `The probe ended at ${new Date().toLocaleTimeString()}.`), reasons(warnings));
+}
+
 async function probe() {
   byId("probe").disabled = true;
-  update(byId("probed"), "Probing…");
-  update(byId("probed"), await request("v1/probe", LONGEST_TIMEOUT, "POST").then(() => "", error => error.message));
+  byId("probed").replaceChildren(tag("p", "quiet", "Probing…"));
+  byId("probed").replaceChildren(await request("v1/probe", LONGEST_TIMEOUT, "POST").then(
+    probeOutcome, error => failure(error, null, "The last probe did not finish.")));
   byId("probe").disabled = false;
   refresh();
 }
@@ -303,10 +343,13 @@ function fillForm(question) {
   form.reset();
   for (const input of form.querySelectorAll("[name]")) {
     const value = question[input.name];
-    if (input.type === "checkbox") input.checked = Boolean(value);
+    if (input.type === "checkbox") input.checked = /^(true|1|yes|on|)$/i.test(value ?? false);
     else if (value != null) input.value = Array.isArray(value) ? value.join(input.name === "shape" ? "x" : ",") : value;
   }
   fitFormToWorkload();
+  // No option may shape the question unseen.
+  const isSet = input => input.type === "checkbox" ? input.checked : input.value;
+  if ([...byId("more").querySelectorAll("[name]:enabled")].some(isSet)) byId("more").open = true;
 }
 
 function fitFormToWorkload() {
@@ -322,7 +365,8 @@ form.addEventListener("submit", event => {
   event.preventDefault();
   ask();
 });
-form.addEventListener("change", fitFormToWorkload);
+form.elements.workload.addEventListener("change", () =>
+  fillForm(Object.fromEntries(KEPT_FOR_ANY_WORKLOAD.map(name => [name, form.elements[name].value]))));
 byId("unlock").addEventListener("submit", event => {
   event.preventDefault();
   token = event.target.elements.token.value.trim();
@@ -331,7 +375,5 @@ byId("unlock").addEventListener("submit", event => {
 byId("probe").addEventListener("click", probe);
 document.addEventListener("visibilitychange", refresh);
 // The address fills the form in, but does not ask: another site's link must not start work.
-const kept = Object.fromEntries(new URLSearchParams(location.search));
-fillForm(kept);
-byId("more").open = [...byId("more").querySelectorAll("[name]")].some(input => input.name in kept);
+fillForm([...new URLSearchParams(location.search)].reduce((kept, pair) => withValue(kept, ...pair), {}));
 refresh();

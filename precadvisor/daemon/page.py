@@ -50,6 +50,7 @@ def _input(field: Field) -> dict[str, Any]:
     return {
         "name": field.flag,
         "switch": field.kind.json is bool,
+        "several": field.kind.json == list[str],
         "default": f"{field.default:g}" if isinstance(field.default, float) else field.default or "",
         "choices": LIBRARIES if field.name == "libraries" else field.kind.choices,
         "workloads": takers,

@@ -8,6 +8,7 @@ import precadvisor
 from precadvisor.advice.wording import describe
 from tests.daemon.browser import browser_tab
 from tests.daemon.running import daemon, wait_for
+from tests.fakes.gpu import FakeGpu
 
 
 @pytest.fixture(scope="module")
@@ -135,6 +136,77 @@ def test_a_suggested_flag_is_a_button(tab, shared):
     assert tab.value("document.activeElement.name") == "tolerance"
     click(tab, "--library")
     wait_for(lambda: "Use CuPy in fp16 (interleaved) for fft2d 64×64" in text(tab, "#answer h3"))
+
+
+def fields(tab):
+    return tab.value("Object.fromEntries([...new FormData(form)].filter(([, value]) => value))")
+
+
+def test_a_suggested_command_keeps_every_value(tab, shared):
+    load(tab, shared)
+    command = "precadvisor recommend --workload cnn --model resnet50 --training --library torch --library tvm"
+    question = {"workload": "cnn", "device": "A100", "effort": "estimate", "library": "tensorrt"}
+    tab.value(
+        f"byId('answer').replaceChildren(...prose('This settles it: {command}', {json.dumps(question)}))"
+    )
+    click(tab, command.removeprefix("precadvisor recommend "))
+    expected = {"model": "resnet50", "training": "true", "library": "torch,tvm"}
+    assert fields(tab) == {"workload": "cnn", "device": "A100"} | expected
+    assert tab.value("byId('more').open")
+
+
+def test_the_address_may_repeat_a_parameter(tab, shared):
+    ask(tab, shared, "workload=fft2d&device=H100&library=vkfft&library=cufft&real=false")
+    assert fields(tab) == {"workload": "fft2d", "device": "H100", "library": "vkfft,cufft"}
+    click(tab, "every reason")
+    assert set(each(tab, "#answer td.library")) == {"vkfft", "cufft"}
+
+
+@pytest.mark.parametrize("width", [390, 1280])
+def test_every_column_can_be_read(tab, shared, width):
+    ask(tab, shared, "workload=gemm&device=A100", width)
+    looks = "[node.className, getComputedStyle(node).opacity, node.offsetWidth > 35]"
+    cells = each(tab, "#answer td:not(.pick, :empty)", looks)
+    assert ["range", "1", True] in cells
+    assert [cell for cell in cells if cell[1:] != ["1", True]] == []
+
+
+def test_another_workload_starts_with_its_own_defaults(tab, shared):
+    load(tab, shared, "workload=fft2d&shape=64x64&batch=16&library=cufft&max-abs=3&device=T4&tolerance=0.001")
+    tab.value("""form.elements.workload.value = "gemm";
+      form.elements.workload.dispatchEvent(new Event("change", {bubbles: true}))""")
+    assert fields(tab) == {"workload": "gemm", "device": "T4", "tolerance": "0.001"}
+
+
+def test_probing_a_busy_gpu_says_so(tab):
+    with daemon(**FakeGpu().environment()) as service:
+        service.settle()
+        load(tab, service)
+        service.change(FAKE_RIVAL_PERCENT=90)
+        wait_for(lambda: service.status()["devices"][1]["utilisation"] == 0.9)
+        click(tab, "Probe again", "#status")
+        wait_for(lambda: not tab.value("byId('probe').disabled"))
+        assert "90% busy, so nothing was measured" in text(tab, "#probed")
+
+
+def test_messages_about_an_outage_end_with_it(tab, shared):
+    def set_offline(offline):
+        rates = {"latency": 0, "downloadThroughput": -1, "uploadThroughput": -1}
+        tab.call("Network.emulateNetworkConditions", offline=offline, **rates)
+
+    load(tab, shared, "workload=gemm&device=A100")
+    set_offline(True)
+    try:
+        submit(tab, "ask")
+        click(tab, "Probe again", "#status")
+        for place in ("#answer", "#probed", "#trouble"):
+            wait_for(lambda: "cannot be reached" in text(tab, place))  # noqa: B023
+    finally:
+        set_offline(False)
+    tab.value("refresh()")
+    assert "cannot be reached" not in tab.value("document.body.innerText")
+    click(tab, "Ask again")
+    wait_for(lambda: "Use cuBLAS" in text(tab, "#answer"))
 
 
 def test_the_form_has_the_options_and_only_its_workloads_parameters(tab, shared):

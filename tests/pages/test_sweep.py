@@ -9,6 +9,7 @@ from html.parser import HTMLParser
 
 import pytest
 
+from precadvisor.core.results import Finding
 from precadvisor.pages.sweep import render_page
 from tests.advice.sweeps.made_up import GPU, HALF_LOSES, HALF_WINS, fft_sweep
 from tests.optional import require
@@ -59,6 +60,13 @@ def test_template_syntax_in_a_name_is_text_and_control_characters_are_spaces():
 )
 def test_what_cannot_be_drawn_is_explained(sweep, words):
     assert words in render_page(sweep())
+
+
+def test_backticks_become_code_and_what_they_hold_stays_text():
+    finding = Finding("rule", "info", "See `<b>` or `x`.", "A lone ` stays.")
+    page = render_page(replace(fft_sweep({128: HALF_WINS}), findings=(finding,)))
+    assert "<li>See <code>&lt;b&gt;</code> or <code>x</code>. A lone ` stays.</li>" in page
+    assert page.count("`") == 1
 
 
 # The page has no script, so a host page frames it at each width and reports what the browser laid out.
