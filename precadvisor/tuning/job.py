@@ -74,7 +74,7 @@ class Surroundings(NamedTuple):
     archive: bytes  # The arrays among them, as a .npz file.
     loaders: Mapping[str, str]  # For each of those, the expression that reads it from `arrays`.
     objects: tuple[str, ...]  # The names of the rest, which no file of ours can hold.
-    prelude: str  # For the snippet: the header, with the lines that make those values or a note of them.
+    prelude: str  # For the snippet: the header, with a comment that names the other values.
 
 
 class ModelNeeds(NamedTuple):

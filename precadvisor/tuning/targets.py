@@ -25,6 +25,7 @@ from precadvisor.tuning.subject import Subject
 
 
 def subject_of(job: Job) -> Subject:
+    sys.dont_write_bytecode = True  # Importing the user's modules leaves nothing in their folders.
     sys.path += [folder for folder in job.folders if folder not in sys.path]  # Last, to shadow no library.
     try:
         calls = pickle.loads(job.samples)  # Both were made by the caller's own process.
@@ -67,8 +68,7 @@ def _imported(text: str) -> Any:
 
 
 def _file_as_module(path: str) -> Any:
-    """Its `if __name__ == "__main__"` block does not run, and no bytecode is left beside it."""
-    sys.dont_write_bytecode = True
+    """Import a file. Its `if __name__ == "__main__"` block does not run."""
     name = os.path.basename(path).removesuffix(".py")
     spec = importlib.util.spec_from_file_location(f"{name}_" if name in sys.modules else name, path)
     assert spec

@@ -80,11 +80,8 @@ def test_the_source_keeps_its_comments_and_gains_the_fewest_casts():
     )
 
 
-def test_the_snippet_makes_the_global_arrays_only_where_that_gives_the_same_values():
-    random = np.random.default_rng(0)
-    advice = lowered(functions.lowpass, normal())
-    exec(advice.snippet, scope := {})
-    assert np.array_equal(scope["lowpass"](x := random.random((2, 500))), advice.function()(x))
+def test_the_snippet_names_the_global_arrays_and_the_function_holds_them():
+    x = np.random.default_rng(0).random((2, 500))
     advice = lowered(lambda x: x * NOISE, normal())
     assert "# It uses your own NOISE." in advice.snippet
     assert error_of(advice.function()(x), x * NOISE) < 1e-6

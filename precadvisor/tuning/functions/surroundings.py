@@ -12,7 +12,6 @@ import numpy as np
 
 from precadvisor.core.units import join_words
 from precadvisor.tuning.arrays import form_of, on_host
-from precadvisor.tuning.functions.makers import lines_making
 from precadvisor.tuning.functions.program import Program
 from precadvisor.tuning.job import Surroundings
 from precadvisor.workloads.pickling import _is_apps_own, pickled
@@ -43,14 +42,8 @@ def surroundings_of(name: str, values: Mapping[str, Any], program: Program) -> S
     archive = io.BytesIO()
     np.savez(archive, **{f"_{key}": values for key, values in arrays.items()})
     objects = tuple(key for key in others if key not in loaders)
-    making = (
-        lines_making(program.definitions[-1].file, {key: others[key] for key in loaders}) if loaders else []
-    )
-    own = [*(loaders if making is None else ()), *objects]
-    importing = [line for line in making or () if line.startswith(("import ", "from "))]
-    rest = [line for line in making or () if line not in (*importing, *constants)]
-    rest += [f"# It uses your own {join_words(own)}."] if own else []
-    header, prelude = _block(imports, constants), _block([*imports, *importing], [*constants, *rest])
+    note = [f"# It uses your own {join_words([*loaders, *objects])}."] if others else []
+    header, prelude = _block(imports, constants), _block(imports, [*constants, *note])
     return Surroundings(
         name, header, pickled(others, program.homes), archive.getvalue(), loaders, objects, prelude
     )
