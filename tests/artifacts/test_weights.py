@@ -23,6 +23,8 @@ def test_our_table_of_types_is_that_of_the_gguf_package():
     import gguf
 
     for number, (name, *block) in gguf_facts()["types"].items():
+        if int(number) > max(gguf.GGMLQuantizationType):  # The package's releases lag behind llama.cpp.
+            continue
         kind = gguf.GGMLQuantizationType(int(number))
         assert (kind.name, gguf.GGML_QUANT_SIZES[kind]) == (name, tuple(block))
     for number, name in gguf_facts()["mixtures"].items():

@@ -4,6 +4,7 @@ import math
 import mmap
 import re
 import struct
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -13,17 +14,26 @@ from precadvisor.artifacts.weights.tensor import LARGEST_HEADER, MOST_TENSORS, T
 from precadvisor.catalog.facts.checkpoints import gguf_facts
 from precadvisor.core.errors import BadInput
 from precadvisor.core.reading import MOST_VALUES, check_size
+from precadvisor.core.units import quote
 
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _LONGEST_KEPT = 4096  # Of a list or a string. The longer ones are vocabularies and templates.
-_SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
+_SPLIT = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf", re.DOTALL)
 _DAMAGED = "its GGUF header is damaged or cut short; download it again"
 
 
 class Gguf(NamedTuple):
     metadata: dict[str, Any]
     tensors: list[Tensor]
+
+    @property
+    def part(self) -> tuple[int, int]:
+        """This file's number, from 1, and how many files the model is split over."""
+        index, count = self.metadata.get("split.no"), self.metadata.get("split.count")
+        if not isinstance(count, int) or count <= 1:
+            return 1, 1
+        return index + 1 if isinstance(index, int) else 1, count
 
     @property
     def scheme(self) -> str:
@@ -34,20 +44,42 @@ class Gguf(NamedTuple):
         return max(sorted(types), key=lambda name: sum(t.values for t in self.tensors if t.type == name))
 
 
-def parts_of(path: Path) -> list[Path]:
-    """A large model is split over files, of which the first has the metadata."""
-    split = _SPLIT.fullmatch(path.name)
-    if not (split and int(split[2])):
-        return [path]
-    return [path.with_name(f"{split[1]}-{n + 1:05}-of-{split[2]}.gguf") for n in range(int(split[2]))]
+def read_all_parts(path: Path) -> tuple[Gguf, list[Path]]:
+    """Read a model that may be split over files, given any of them. Return it with those files, in order.
+
+    As in llama.cpp, the header says whether there are other parts, and the file's name says where they are.
+    """
+    given = _read_file(path)
+    number, count = given.part
+    if count == 1:
+        return given, [path]
+    split, ending = _SPLIT.fullmatch(path.name), _ending(number, count)
+    if not (split and path.name.endswith(ending)):
+        raise BadInput(
+            f"{quote(path.name)} is only part {number} of {count} of a model. llama.cpp finds the others by "
+            f"name, so put them all in one folder under their first names; this one's ended in {ending}"
+        )
+    files, parts = [], []
+    for place in range(1, count + 1):
+        files.append(file := path.with_name(split[1] + _ending(place, count)))
+        parts.append(given if file == path else _read_file(file))
+        if parts[-1].part != (place, count):
+            raise BadInput(f"{quote(file.name)} is not part {place} of {count}, as its header says otherwise")
+    tensors = [tensor for part in parts for tensor in part.tensors]
+    if len(tensors) != parts[0].metadata.get("split.tensors.count", len(tensors)):
+        raise BadInput(
+            f"the {count} parts of {quote(path.name)} are not all of one model; download them again"
+        )
+    return Gguf(parts[0].metadata, tensors), files  # Only the first has the model's metadata.
 
 
-def read_all_parts(path: Path) -> Gguf:
-    parts = []
-    for part in parts_of(path):
-        with open_file(part) as stream:
-            parts.append(read_gguf(stream))
-    return Gguf(parts[0].metadata, [tensor for part in parts for tensor in part.tensors])
+def _ending(number: int, count: int) -> str:
+    return f"-{number:05}-of-{count:05}.gguf"
+
+
+def _read_file(path: Path) -> Gguf:
+    with open_file(path) as stream:
+        return read_gguf(stream)
 
 
 def read_gguf(stream: BinaryIO) -> Gguf:
@@ -73,6 +105,9 @@ class _Header:
             raise BadInput(f"it is over the limit of {MOST_TENSORS:,} tensors or keys, or is damaged")
         metadata = {self._string(): self._value(*self._take("I")) for _ in range(key_count)}
         placed = [self._tensor() for _ in range(tensor_count)]
+        for (offset, tensor), (following, _) in pairwise(placed):
+            if tensor.type == "Q2_0" and offset < following < offset + tensor.bytes:
+                raise BadInput("its Q2_0 tensors have a fork's block size, which llama.cpp does not read")
         check_whole(size, self._at + max((offset + tensor.bytes for offset, tensor in placed), default=0))
         return Gguf(metadata, [tensor for _, tensor in placed])
 

@@ -27,7 +27,7 @@ def inspect_gguf(stream: BinaryIO) -> Inspection:
     tensors = [tensor for tensor in gguf.tensors if tensor.values]
     weights = [(_gguf_precision(tensor), tensor.values, False) for tensor in tensors]
     findings = []
-    if isinstance(parts := gguf.metadata.get("split.count"), int) and parts > 1:
+    if (parts := gguf.part[1]) > 1:
         message = f"It is one of {parts} parts of the model, and only its own tensors are counted."
         findings.append(Finding("one-part", "info", message))
     return _inspection("gguf", f"a {gguf.scheme} GGUF file" if tensors else "", tensors, weights, findings)

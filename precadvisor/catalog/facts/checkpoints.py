@@ -58,6 +58,8 @@ def plain_scheme(precision: str, weight_only: bool) -> Scheme:
 
 def gguf_scheme(name: str, bits: float) -> Scheme:
     """One that is not in the table gets the figures of the nearest in size."""
+    if name.startswith("F8_"):  # By size it would pass for 8-bit integers.
+        return plain_scheme("fp8", weight_only=True)._replace(name=name, form="gguf")
     known = [scheme for scheme in schemes() if scheme.form == "gguf" or scheme.precision == "fp4"]
     nearest = min(known, key=lambda each: (each.name != name, each.form != "gguf", abs(each.bits - bits)))
     return nearest._replace(name=name, form="gguf")

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from precadvisor.artifacts.weights.gguf import Gguf, parts_of, read_all_parts
+from precadvisor.artifacts.weights.gguf import Gguf, read_all_parts
 from precadvisor.artifacts.weights.tensor import Tensor
 from precadvisor.catalog.facts.checkpoints import gguf_facts, gguf_scheme, place_of
 from precadvisor.core.digest import digest
@@ -18,7 +18,7 @@ from precadvisor.workloads.models.transformer import generating_model
 
 
 def gguf_model(path: Path, use: Use) -> Model:
-    gguf, files = read_all_parts(path), parts_of(path)
+    gguf, files = read_all_parts(path)
     try:
         if not use.generating:
             raise BadInput("a GGUF file is for --workload llm-decode or llm-prefill")
@@ -26,8 +26,9 @@ def gguf_model(path: Path, use: Use) -> Model:
         model = generating_model(printable(files[0].stem)[:60], "gguf", structure, use)
     except BadInput as error:
         raise BadInput(f"{quote(path.name)}: {error}") from None
-    # Reading gigabytes would be slow, so sizes and times stand for the weights.
-    marks = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    # Reading gigabytes would be slow, so sizes and times stand for the weights. A copy may keep
+    # the time of modification, but not that of the last change.
+    marks = [(str(file), (s := file.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for file in files]
     return model._replace(digest=digest(marks))
 
 
