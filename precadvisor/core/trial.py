@@ -1,5 +1,6 @@
 """A trial: one library running one workload in one precision, timed and checked."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from precadvisor.core.setting import Setting
@@ -15,6 +16,9 @@ class Installation(NamedTuple):
     version: str
     path: str | None = None
     kinds: tuple[str, ...] = ("cpu", "gpu")  # A CPU build of torch is no use on a GPU.
+    # Each accelerator's kind, name and description, where the library has names of its own for them.
+    accelerators: Sequence[Sequence[str]] = ()
+    too_old: bool = False  # It works, but lacks what a trial needs.
 
 
 class Plan(NamedTuple):

@@ -31,6 +31,7 @@ from precadvisor.libraries import (
 )
 from precadvisor.libraries.base import Library, Runner
 from precadvisor.libraries.holders import Holder
+from precadvisor.libraries.self_timed import SelfTimedRunner
 from precadvisor.workloads.base import Workload
 
 # Trials run in this order, so the libraries that load quickly come first.
@@ -116,6 +117,8 @@ class Runners(dict[str, Runner[Any]]):
         runner = self[library] = LIBRARIES[library].runner(self.workload, self.device)
         if installation := self._installations.get(library):
             runner.version = installation.version
+            if isinstance(runner, SelfTimedRunner):
+                runner.installation = installation
         return runner
 
     def offer(self, setting: Setting) -> bool:

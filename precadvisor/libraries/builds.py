@@ -15,16 +15,31 @@ from precadvisor.core.digest import digest
 from precadvisor.core.errors import Error
 from precadvisor.core.resources import store_directory
 from precadvisor.core.setting import Setting
+from precadvisor.core.units import format_bytes
 from precadvisor.core.version import __version__
 from precadvisor.libraries.scratch import sweep, temporary_folder
 
 LARGEST_BYTES = 4 * 2**30
+_SPARE_BYTES = 2**30
 _SECONDS_FILE = ".seconds"  # Written last, so a folder without it is unfinished.
 
 
 class Build(NamedTuple):
     folder: Path
     seconds: float  # How long it took to make.
+
+
+class NoRoom(Error):
+    """A build would fill the disk."""
+
+
+def check_room(folder: Path, size: int) -> None:
+    """Raise `NoRoom` unless a build of about that size leaves the folder's disk some room."""
+    if (free := shutil.disk_usage(folder).free) < size + _SPARE_BYTES:
+        raise NoRoom(
+            f"a converted copy takes {format_bytes(size)}, and the store's disk has only "
+            f"{format_bytes(free)} free; PRECADVISOR_CACHE_DIR moves the store"
+        )
 
 
 def _home() -> Path:

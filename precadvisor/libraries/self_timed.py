@@ -3,7 +3,9 @@
 from pathlib import Path
 
 from precadvisor.core.setting import Setting
+from precadvisor.core.trial import Installation
 from precadvisor.libraries.network import NetworkRunner
+from precadvisor.workloads.network import Network
 
 DECODED_TOKENS = 16  # In each timed call of decoding.
 
@@ -11,12 +13,16 @@ DECODED_TOKENS = 16  # In each timed call of decoding.
 class SelfTimedRunner(NetworkRunner):
     """Its default setting is the model as it comes, which the others are judged against."""
 
+    most_sequences = 2**31  # That it runs at once. The rest of a batch waits its turn.
+    installation: Installation | None = None
+    longest_context: int | None = None  # The room that the answer states for the pick, for each sequence.
+
     def build_guess(self, setting: Setting) -> float:
         """Seconds."""
         raise NotImplementedError
 
-    def time_calls(self, setting: Setting, build: Path, tokens: int, repeats: int) -> list[float]:
-        """The seconds of each of so many warm calls, with that context or prompt."""
+    def time_calls(self, setting: Setting, build: Path, part: Network, repeats: int) -> list[float]:
+        """Return the seconds of each of so many warm calls of that part of the workload."""
         raise NotImplementedError
 
     def handicap(self) -> str | None:

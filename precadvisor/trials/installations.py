@@ -37,7 +37,8 @@ def _recall(machine: Machine, name: str, found: Installations) -> bool:
     if entry is None or (row := entry.value)["modified"] != modified(row["path"]):
         return False
     if "fault" not in row:
-        found[name] = row["version"] and Installation(row["version"], row["path"], row["kinds"])
+        fields = {field: row[field] for field in Installation._fields if field in row}
+        found[name] = row["version"] and Installation(**fields)
     elif time.time() - entry.created < _FAULT_LIFETIME:
         _note_broken(machine, name, row["fault"])
     else:

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -18,8 +19,8 @@ from precadvisor.core.setting import Setting
 from precadvisor.core.trial import Plan, Trial, failed_trial
 from precadvisor.core.units import format_seconds, tidy_message
 from precadvisor.estimates.language import conditions_of, modelled_seconds
-from precadvisor.libraries import LIBRARIES
-from precadvisor.libraries.builds import Build, Builds, build_name, is_kept
+from precadvisor.libraries import Runners
+from precadvisor.libraries.builds import Build, Builds, NoRoom, build_name, is_kept
 from precadvisor.libraries.self_timed import DECODED_TOKENS, SelfTimedRunner
 from precadvisor.trials.bench import noise
 from precadvisor.trials.request import TrialRequest
@@ -48,6 +49,8 @@ class SelfTimedBench:
                 yield plan.setting, None
                 try:
                     yield from ((plan.setting, trial) for trial in self._trials(plan))
+                except NoRoom as error:  # With no timeout on record, the next question looks again.
+                    yield plan.setting, Trial(untried=str(error), part_reason="time")
                 except Error as error:
                     yield plan.setting, Trial(failure=tidy_message(str(error)))
                 except Exception as error:
@@ -69,20 +72,23 @@ class SelfTimedBench:
             Build(Path(), 0) if key is None else self._kept(setting, key, partial(runner.build, setting, ()))
         )
         watch = backend_of(runner.device).open_watch(runner.device)
-        samples = runner.time_calls(setting, build.folder, part.shape[0], repeats)
+        samples = runner.time_calls(setting, build.folder, part, repeats)
         if not samples:
             raise Error("its benchmark printed no time")
         seconds, spread = summarise(samples)
         self._slowness = max(seconds / self._modelled(part, setting), 1)
+        turns = whole.batch / self._at_once.batch
         trial = self._blank._replace(
-            seconds=seconds * self._modelled(whole, setting) / self._modelled(part, setting),
+            seconds=seconds * turns * self._modelled(self._at_once, setting) / self._modelled(part, setting),
             spread=spread,
             disturbance=watch.disturbance() or noise(setting, spread),
             build_seconds=build.seconds or None,
             remark=self._handicap,
         )
         if part != whole:
-            trial = trial._replace(part=part.describe(), part_reason="time")
+            trial = trial._replace(
+                part=part.describe(), part_reason="memory" if part == self._at_once else "time"
+            )
         if setting == runner.default():  # A file that comes quantised has an error, but nothing to show it.
             yield trial._replace(error=None if setting.precision in QUANTISED else 0.0)
             return
@@ -105,6 +111,12 @@ class SelfTimedBench:
     def _handicap(self) -> str | None:
         return self._runner.handicap()
 
+    @cached_property
+    def _at_once(self) -> Network:
+        """As much of the workload as the runtime takes at a time."""
+        whole = self._runner.workload
+        return replace(whole, batch=min(whole.batch, self._runner.most_sequences))
+
     @property
     def _seconds_left(self) -> float:
         return max(self._end - time.monotonic(), 0)
@@ -116,7 +128,7 @@ class SelfTimedBench:
 
     def _part(self, setting: Setting, repeats: int, seconds: float) -> Network | None:
         """The workload, or the same with fewer tokens, which half of the time should be enough for."""
-        whole = self._runner.workload
+        whole = self._at_once
         tokens = whole.shape[0]
         while True:
             part = whole.phase(tokens, decoding=whole.decoding)
@@ -165,5 +177,6 @@ class SelfTimedBench:
 
 def self_timed_bench(request: TrialRequest) -> SelfTimedBench | None:
     """Such a runtime has a form of model to itself, so its plans never come with another library's."""
-    runner = LIBRARIES[request.plans[0].setting.library].runner(request.question.workload, request.device)
+    runners = Runners(request.question.workload, request.device, request.installations)
+    runner = runners[request.plans[0].setting.library]
     return SelfTimedBench(request, runner) if isinstance(runner, SelfTimedRunner) else None

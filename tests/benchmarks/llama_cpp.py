@@ -42,6 +42,7 @@ def convert(folder):
 def alone(model, tokens, decoding):
     """Seconds for one call."""
     sizes = ["-p", 0, "-n", 16, "-d", tokens] if decoding else ["-p", tokens, "-n", 0]
+    sizes += ["-fa", 1]  # As llama-server runs it.
     command = ["llama-bench", "-m", model, *sizes, "-t", len(os.sched_getaffinity(0)), "-r", 3, "-o", "json"]
     rates = json.loads(subprocess.run(list(map(str, command)), capture_output=True).stdout)[0]["samples_ts"]
     return (1 if decoding else tokens) / statistics.median(rates)

@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -10,10 +10,12 @@ from precadvisor.catalog.facts.checkpoints import find_scheme
 from precadvisor.catalog.facts.installing import install_command
 from precadvisor.core.devices import OTHER_GPU_KINDS
 from precadvisor.core.errors import Error, NoAnswer
-from precadvisor.core.precisions import PRECISIONS, QUANTISED
+from precadvisor.core.precisions import HALVES, PRECISIONS, QUANTISED
 from precadvisor.core.setting import Setting
 from precadvisor.core.trial import Installation
 from precadvisor.libraries.base import Library, Quirks, Supplies
+from precadvisor.libraries.builds import check_room
+from precadvisor.libraries.llama_cpp.placement import placement, threads
 from precadvisor.libraries.rule import Outcome, Verdict, rule
 from precadvisor.libraries.self_timed import SelfTimedRunner
 from precadvisor.libraries.templates import Snippet
@@ -23,6 +25,7 @@ _USUAL = {"fp16": "F16", "bf16": "BF16", "int8": "Q8_0", "int4": "Q4_K_M"}
 _PLAIN_FOUR_BITS = "Q4_0"
 _WEIGHTS_PER_CORE_SECOND = {"Q4_K_M": 1.2e7}  # It searches for each block's scales; the others only round.
 _ROUNDED_PER_CORE_SECOND = 1e8
+_KEY_FILE = "~/.llama-key"
 _LACKS_AVX2 = "This build of llama.cpp does not use the CPU's AVX2, so it is several times too slow."
 
 
@@ -61,11 +64,38 @@ def build_without_avx2(runner: "_Runner", outcome: Outcome) -> Verdict | None:
     return Verdict(_LACKS_AVX2, "warning") if _LACKS_AVX2 in remarks else None
 
 
+@rule(
+    "llama-cpp-too-old",
+    "network",
+    source="https://github.com/ggml-org/llama.cpp/pull/16039",
+    fix="Update llama.cpp to a build from October 2025 or later.",
+)
+def llama_cpp_too_old(runner: "_Runner", outcome: Outcome) -> Verdict | None:
+    """A trial tells llama-bench which device to use, which it has accepted since September 2025."""
+    if not (runner.file and runner.too_old):
+        return None
+    return Verdict("This build of llama.cpp is too old to be timed, so its times are estimated.", "warning")
+
+
+@rule(
+    "llama-cpp-slots",
+    "network",
+    source="build 9222 refuses more: n_seq_max must be <= 256",
+    fix="To run them all at once, start more servers, or use vLLM.",
+)
+def llama_cpp_slots(runner: "_Runner", outcome: Outcome) -> Verdict | None:
+    """llama.cpp runs at most 256 sequences at once. A larger batch is served in turns."""
+    if (batch := runner.workload.batch) <= runner.most_sequences:
+        return None
+    return Verdict(f"llama.cpp runs {runner.most_sequences} of the {batch:,} sequences at a time.", "warning")
+
+
 class _Runner(SelfTimedRunner):
+    most_sequences = 256
     languages = ("python", "cpp")  # Its snippet is a command, whatever the caller's language.
     runs_in_place = True
     candidate_rules = (requantised,)
-    answer_rules = (gguf_needed, build_without_avx2)
+    answer_rules = (gguf_needed, build_without_avx2, llama_cpp_too_old, llama_cpp_slots)
 
     @classmethod
     def handles(cls, workload: Network) -> bool:
@@ -75,6 +105,10 @@ class _Runner(SelfTimedRunner):
     def file(self) -> str | None:
         structure = self.workload.structure
         return structure.path if structure and structure.in_gguf else None
+
+    @property
+    def too_old(self) -> bool:
+        return bool(self.installation and self.installation.too_old)
 
     @property
     def needs_original(self) -> bool:
@@ -105,7 +139,7 @@ class _Runner(SelfTimedRunner):
         return self.settings()[0]
 
     def can_try(self, setting: Setting) -> bool:
-        return bool(self.file)
+        return bool(self.file) and not self.too_old
 
     def function(self, setting: Setting) -> NoReturn:
         raise NoAnswer("llama.cpp is a set of programs, and has no function. The snippet has its commands.")
@@ -114,14 +148,19 @@ class _Runner(SelfTimedRunner):
         return None if self.workload.comes_in(setting) else self.workload.model.digest
 
     def build_guess(self, setting: Setting) -> float:
-        from precadvisor.libraries.llama_cpp.programs import threads
-
         rate = _WEIGHTS_PER_CORE_SECOND.get(str(setting.variant), _ROUNDED_PER_CORE_SECOND)
         return self.workload.model.parameters / rate / threads(self.device)
+
+    def slow_build_seconds(self, setting: Setting) -> float:
+        """Count a copy in the other 16-bit type as slow: it is as large as the file, and seldom gains."""
+        recast = setting.precision in HALVES and self.workload.model.stored_in in HALVES
+        return self.build_guess(setting) if recast and not self.workload.comes_in(setting) else 0
 
     def build(self, setting: Setting, operands: Sequence[object], folder: Path) -> None:
         from precadvisor.libraries.llama_cpp.programs import quantise
 
+        assert self.workload.structure
+        check_room(folder, self.workload.structure.stored_bytes(self.workload.bits(setting)))
         quantise(str(self.file), self._model(setting, folder), str(setting.variant), self.device)
 
     def write(self, setting: Setting, given: Supplies, folder: Path) -> None:
@@ -130,22 +169,20 @@ class _Runner(SelfTimedRunner):
     def _model(self, setting: Setting, build: Path) -> Path:
         return Path(str(self.file)) if self.workload.comes_in(setting) else build / "model.gguf"
 
-    @cached_property
-    def _flags(self) -> list[object]:
-        from precadvisor.libraries.llama_cpp.programs import placement
+    @property
+    def _flags(self) -> list[str]:
+        return placement(self.device, self.installation)
 
-        return placement(self.device)
-
-    def time_calls(self, setting: Setting, build: Path, tokens: int, repeats: int) -> list[float]:
+    def time_calls(self, setting: Setting, build: Path, part: Network, repeats: int) -> list[float]:
         from precadvisor.libraries.llama_cpp.programs import time_calls
 
-        work, model = self.workload, self._model(setting, build)
-        return time_calls(model, self._flags, tokens, work.batch, decoding=work.decoding, repeats=repeats)
+        model, tokens = self._model(setting, build), part.shape[0]
+        return time_calls(model, self._flags, tokens, part.batch, decoding=part.decoding, repeats=repeats)
 
     def handicap(self) -> str | None:
         from precadvisor.libraries.llama_cpp.programs import lacks_avx2
 
-        return _LACKS_AVX2 if lacks_avx2(Path(str(self.file)), self.device) else None
+        return _LACKS_AVX2 if lacks_avx2(Path(str(self.file)), self._flags, self.device) else None
 
     def save_reference(self, text: Path, tokens: int, folder: Path) -> None:
         from precadvisor.libraries.llama_cpp.programs import CHUNK_TOKENS, save_logits
@@ -158,7 +195,9 @@ class _Runner(SelfTimedRunner):
         return compare_logits(self._model(setting, build), self._flags, reference / "logits")
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
-        return self._commands(setting)[-2 if self.file else -1 :]
+        if not self.file:
+            return self._serving(f"model-{setting.variant}.gguf")
+        return self._commands(setting)
 
     def snippet(self, setting: Setting, language: str) -> Snippet:
         return Snippet("llama_cpp.sh", [self.workload.model.origin], {"commands": self._commands(setting)})
@@ -166,23 +205,39 @@ class _Runner(SelfTimedRunner):
     def _commands(self, setting: Setting) -> list[str]:
         network, scheme = self.workload, str(setting.variant)
         assert network.structure
-        given, commands = _typed(network.structure.path), []
-        source, model = given or "model.gguf", f"model-{scheme}.gguf"
-        if not self.file:
-            source = "model.gguf" if setting.precision == "int4" else model
-            kind = "auto" if setting.precision in ("int4", "fp4") else scheme.lower()
-            folder = "ORIGINAL_16_BIT_FOLDER" if self.needs_original else given or "MODEL_FOLDER"
-            commands.append(f"python convert_hf_to_gguf.py {folder} --outtype {kind} --outfile {source}")
+        given, naming = _typed(network.structure.path), _unused_name("model", f"model-{scheme}.gguf")
         if self.file and network.comes_in(setting):
-            model = source
-        elif source != model:
-            again = " --allow-requantize" * bool(self.file and network.model.stored_in in QUANTISED)
-            commands.append(f"llama-quantize{again} {source} {model} {scheme}")
-        # Unasked it would take as long a context as fits, and leave nothing free.
-        context = (network.shape[0] // 256 + 1) * 256
-        layers = "-ngl 999" if self.on_accelerator else "-dev none"
-        sizes = f"-c {min(context, network.structure.longest or context) * network.batch} -np {network.batch}"
-        return [*commands, f"llama-server -m {model} {layers} {sizes}  # -c is the context"]
+            return self._serving(given or "MODEL_FILE")
+        if self.file:
+            again = " --allow-requantize" if network.model.stored_in in QUANTISED else ""
+            making = [f'llama-quantize{again} {given or "MODEL_FILE"} "$model" {scheme}']
+        else:
+            folder = "ORIGINAL_16_BIT_FOLDER" if self.needs_original else given or "MODEL_FOLDER"
+            kind = "auto" if setting.precision in ("int4", "fp4") else scheme.lower()
+            converting = f"python convert_hf_to_gguf.py {folder} --outtype {kind} --outfile"
+            making = [f'{converting} "$model"']
+            if setting.precision == "int4":
+                quantising = f'llama-quantize "$wide" "$model" {scheme}'
+                making = [_unused_name("wide", "model.gguf"), f'{converting} "$wide"', quantising]
+        return [naming, *making, *self._serving('"$model"')]
+
+    def _serving(self, model: str) -> list[str]:
+        """Return the commands that serve the file. Without a key, any web page could use the server."""
+        network = self.workload
+        assert network.structure
+        context = max(self.longest_context or (network.shape[0] // 256 + 1) * 256, network.shape[0])
+        slots = min(network.batch, self.most_sequences)
+        total = min(min(context, network.structure.longest or context) * slots, 2**30)
+        flags = " ".join(self._flags)
+        return [
+            f"test -s {_KEY_FILE} || (umask 077; od -An -N16 -tx8 /dev/urandom | tr -d ' ' > {_KEY_FILE})",
+            f"llama-server -m {model} {flags} -c {total} -np {slots} --api-key-file {_KEY_FILE}",
+        ]
+
+
+def _unused_name(variable: str, name: str) -> str:
+    """Return shell code that sets the variable to a name that no file has, as llama.cpp overwrites files."""
+    return f'{variable}={name}; while [ -e "${variable}" ]; do {variable}=new-${variable}; done'
 
 
 def _typed(path: str | None) -> str | None:

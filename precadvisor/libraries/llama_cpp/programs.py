@@ -9,16 +9,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from precadvisor.backends import backend_of
-from precadvisor.core.devices import OTHER_GPU_MAKERS, Device, figure
+from precadvisor.core.devices import OTHER_GPU_KINDS, Device, figure
 from precadvisor.core.errors import Error
 from precadvisor.core.trial import Installation
-from precadvisor.core.units import squash
+from precadvisor.libraries.llama_cpp.placement import ALL_LAYERS, threads
 from precadvisor.libraries.self_timed import DECODED_TOKENS
 
 _NEEDED = ("llama-bench", "llama-quantize", "llama-perplexity")
 _MAKERS = {"gpu": "NVIDIA|Tesla|^CUDA", "amd-gpu": "AMD|Radeon", "intel-gpu": "Intel", "apple-gpu": "Apple"}
-_ALL_LAYERS = "999"
 _ATTEMPTS = 3
 CHUNK_TOKENS = 256  # The second half of each chunk is judged.
 
@@ -63,38 +61,23 @@ def locate() -> Installation | None:
     if not all(map(shutil.which, _NEEDED)):
         return None
     found = re.search(r"version: (\S+) \((.{1,40})\)", _run("llama-perplexity", "--version"))
-    kinds = dict.fromkeys(["cpu", *(kind for kind, _, _ in _accelerators())])
-    return Installation(
-        "+".join(found.groups()) if found else "unknown", shutil.which(_NEEDED[0]), tuple(kinds)
-    )
+    version, path = "+".join(found.groups()) if found else "unknown", shutil.which(_NEEDED[0])
+    try:
+        accelerators = _accelerators()
+    except Error as error:
+        if "--list-devices" not in str(error):  # A build that lacks the flag names it in its complaint.
+            raise
+        return Installation(version, path, ("cpu", "gpu", *OTHER_GPU_KINDS), too_old=True)
+    kinds = dict.fromkeys(["cpu", *(kind for kind, _, _ in accelerators)])
+    return Installation(version, path, tuple(kinds), accelerators)
 
 
-def threads(device: Device) -> int:
-    """One for each core, as llama.cpp chooses, but within this process's share."""
-    return int(
-        min(filter(None, (figure(device, "cores"), figure(device, "threads"))), default=os.cpu_count() or 1)
-    )
-
-
-def placement(device: Device) -> list[object]:
-    """The flags that put all the work on the device."""
-    if not backend_of(device).accelerator:
-        return ["-dev", "none", "-ngl", 0, "-t", threads(device)]
-    listed = [(name, text) for kind, name, text in _accelerators() if kind == device.kind]
-    if device.kind not in OTHER_GPU_MAKERS:
-        listed.sort(key=lambda pair: pair[0] != device.id.upper().replace(":", ""))
-    listed.sort(key=lambda pair: squash(device.name) not in squash(pair[1]))
-    if not listed:
-        raise Error(f"this build of llama.cpp does not list {device.name}")
-    return ["-dev", listed[0][0], "-ngl", _ALL_LAYERS]
-
-
-def lacks_avx2(model: Path, device: Device) -> bool:
+def lacks_avx2(model: Path, flags: Sequence[object], device: Device) -> bool:
     """Whether the CPU has it, and the build does not use it. Only a program that loads a model says so."""
     if "avx2" not in (figure(device, "flags") or ()):
         return False
     with suppress(Error):  # The text is too short to judge, so it stops there.
-        return "AVX2 = 1" not in _perplexity(model, "system_info:.*", *placement(device), "-p", "x")[0]
+        return "AVX2 = 1" not in _perplexity(model, "system_info:.*", *flags, "-p", "x")[0]
     return False
 
 
@@ -121,7 +104,9 @@ def time_calls(
         )
         return [row["t_tg"] / DECODED_TOKENS if decoding else row["t_pp"] for row in map(json.loads, rows)]
     sizes = ["-p", 0, "-n", DECODED_TOKENS, "-d", tokens] if decoding else ["-p", tokens, "-n", 0]
-    printed = _run("llama-bench", "-m", model, *flags, *sizes, "-r", repeats, "-o", "jsonl", "-v")
+    # llama-server uses flash attention where it can. A llama-bench that has no "auto" leaves it off.
+    attention = ["-fa", 1] if "--flash-attn <0|1>" in _run("llama-bench", "--help") else []
+    printed = _run("llama-bench", "-m", model, *flags, *attention, *sizes, "-r", repeats, "-o", "jsonl", "-v")
     found = re.search(r'"samples_ns": (\[.*?\])', printed)
     return [ns / 1e9 / (DECODED_TOKENS if decoding else 1) for ns in json.loads(found[1] if found else "[]")]
 
@@ -139,7 +124,7 @@ def _perplexity(model: Path, wanted: str, *arguments: object) -> re.Match[str]:
 
 
 def save_logits(model: Path, flags: Sequence[object], text: Path, chunks: int, logits: Path) -> None:
-    flags = flags[:2] if _ALL_LAYERS in flags else flags  # The widest weights may not all fit the GPU.
+    flags = flags[:2] if ALL_LAYERS in flags else flags  # The widest weights may not all fit the GPU.
     _perplexity(
         model, r"over \d+ chunks", *flags, "-f", text, "--chunks", chunks, "--kl-divergence-base", logits
     )
