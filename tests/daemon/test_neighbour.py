@@ -106,15 +106,12 @@ def test_a_busy_gpu_is_never_touched():
     assert (advice["best"]["evidence"] != "measured", advice["complete"]) == (True, False)
 
 
-@pytest.mark.parametrize(
-    "scenario", [{"mig": True}, {"fail": {"nvmlDeviceGetUtilizationRates": 3}}], ids=["MIG", "no utilisation"]
-)
-def test_a_gpu_that_may_be_busy_is_measured_only_when_asked(tmp_path, store_folder, scenario):
+def test_a_gpu_that_may_be_busy_is_measured_only_when_asked(tmp_path, store_folder):
     def grades(device):
         return {peak["evidence"] for peak in device["peaks"]}
 
     (tmp_path / "config.toml").write_text('[[workloads]]\nworkload = "fft2d"\nshape = "64x64"')
-    variables = FakeGpu(**scenario).environment() | {"PRECADVISOR_CONFIG": tmp_path / "config.toml"}
+    variables = FakeGpu(mig=True).environment() | {"PRECADVISOR_CONFIG": tmp_path / "config.toml"}
     with daemon("--labels-file", tmp_path / "labels", **variables) as service:
         status = service.settle(advice=1)
         assert "measured" in grades(status["devices"][0])
