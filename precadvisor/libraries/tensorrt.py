@@ -1,6 +1,7 @@
 """TensorRT: advice, build steps, and a trial of the engine that those steps build."""
 
 import os
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -9,10 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from precadvisor.catalog.facts.installing import install_command
-from precadvisor.catalog.facts.toolchains import LastRelease, last_tensorrt
+from precadvisor.catalog.facts.toolchains import LastRelease, first_tensorrt, last_tensorrt, modelopt_command
 from precadvisor.core.devices import Device, Gpu, has_fast
 from precadvisor.core.errors import Error
+from precadvisor.core.results import setting_of
 from precadvisor.core.setting import Setting
+from precadvisor.core.units import join_words
 from precadvisor.libraries.base import Library, Quirks, Run, Supplies
 from precadvisor.libraries.locate import locate_package
 from precadvisor.libraries.network import NetworkRunner
@@ -23,6 +26,7 @@ from precadvisor.libraries.templates import Snippet
 
 _HEADERS = "NvInfer.h on the release branches of NVIDIA/TensorRT"
 _FALLBACK = f"{_HEADERS}; https://github.com/NVIDIA/TensorRT/issues/1908"
+_MODELOPT = "the metadata and the source of nvidia-modelopt 0.49"
 _BUILD_SECONDS = 30
 _OLDEST_TRIED = "8.5"  # The first release that binds tensors by name.
 _SILENT_FP16 = (
@@ -52,6 +56,40 @@ def tensorrt_fallback(runner: NetworkRunner, setting: Setting) -> Verdict | None
     return unsupported(
         "This GPU has no INT8 arithmetic: the INT8 flag gives FP32, and a Q/DQ model fails to build."
     )
+
+
+@rule("tensorrt-new-type", "network", source=_HEADERS)
+def tensorrt_new_type(runner: NetworkRunner, setting: Setting) -> Verdict | None:
+    """BF16 came with TensorRT 9. The steps for FP8 need the strongly typed networks of TensorRT 10."""
+    if not ((first := first_tensorrt(setting.precision)) and runner.older_than(str(first))):
+        return None
+    message = f"{setting.precision} needs TensorRT {first} or later, and this is {runner.version}."
+    return unsupported(message, "Upgrade TensorRT.")
+
+
+@rule("tensorrt-converter", "network", source=_MODELOPT)
+def tensorrt_converter(runner: "_Runner", setting: Setting) -> Verdict | None:
+    """For FP8, and from TensorRT 11 for every narrow type, the model is converted with NVIDIA's ModelOpt.
+    Before 11, calibrating INT8 takes CuPy. A setting is not tried without its package."""
+    if not (package := runner.missing_package(setting)):
+        return None
+    return Verdict(f"Its steps need {package}.", fix=_how_to_install(package, runner.device))
+
+
+@rule("tensorrt-modelopt", "network", source=_MODELOPT)
+def tensorrt_modelopt(runner: "_Runner", outcome: Outcome) -> Verdict | None:
+    """ModelOpt's `onnx` extra pins an older onnx than precadvisor needs, and replaces ONNX Runtime. It works
+    with ours, so the command installs the extra's other packages by name."""
+    own = [c for c in outcome.contenders if c.library == runner.library]
+    if not (precisions := [c.precision for c in own if runner.missing_package(setting_of(c)) == "ModelOpt"]):
+        return None
+    release = f"TensorRT {runner.version or 11}"
+    message = f"For {join_words(precisions)}, {release} needs NVIDIA's ModelOpt to convert the model."
+    return Verdict(message, "warning" if runner.version else "info", fix=modelopt_command())
+
+
+def _how_to_install(package: str, device: Device) -> str:
+    return modelopt_command() if package == "ModelOpt" else install_command("cupy", device)
 
 
 @rule("tensorrt-fast-type", "network", source=_FALLBACK)
@@ -104,15 +142,14 @@ def tensorrt_decoding(runner: NetworkRunner, outcome: Outcome) -> Verdict | None
 
 def engine_verdict(engine: Any) -> str | None:
     """What `inspect` says of the engine's layers."""
-    import tempfile
-
     import tensorrt
 
     from precadvisor.artifacts import inspect
+    from precadvisor.libraries.scratch import temporary_folder
 
     layers = engine.create_engine_inspector().get_engine_information(tensorrt.LayerInformationFormat.JSON)
-    with tempfile.TemporaryDirectory() as folder, suppress(Error):  # The time stands without it.
-        (path := Path(folder, "layers.json")).write_text(layers, encoding="utf-8")
+    with temporary_folder() as folder, suppress(Error):  # The time stands without it.
+        (path := folder / "layers.json").write_text(layers, encoding="utf-8")
         return inspect(path).headline
     return None
 
@@ -120,18 +157,43 @@ def engine_verdict(engine: Any) -> str | None:
 class _Runner(CompilingRunner):
     precisions = ("fp32", "tf32", "fp16", "bf16", "int8", "fp8")
     languages = ("python", "cpp")
-    candidate_rules = (tensorrt_fallback,)
-    answer_rules = (tensorrt_fast_type, tensorrt_release, tensorrt_portability, tensorrt_decoding)
+    candidate_rules = (tensorrt_fallback, tensorrt_new_type, tensorrt_converter)
+    answer_rules = (
+        tensorrt_fast_type,
+        tensorrt_modelopt,
+        tensorrt_release,
+        tensorrt_portability,
+        tensorrt_decoding,
+    )
+
+    def settings(self) -> Sequence[Setting]:
+        """A file that is already narrow runs in its own types, whatever the flags."""
+        return super().settings() if self.workload.model.stored_in == "fp32" else [self.default()]
 
     def default(self) -> Setting:
-        return self.setting(self.tf32_if_present)
+        stored = self.workload.model.stored_in
+        return self.setting(self.tf32_if_present if stored == "fp32" else stored)
+
+    def _may_convert(self, setting: Setting) -> bool:
+        """Return whether the steps use ModelOpt with some release of TensorRT that runs on this GPU."""
+        if setting.precision in ("fp32", "tf32", self.workload.model.stored_in):
+            return False
+        return setting.precision == "fp8" or not last_release(self.device)
+
+    def missing_package(self, setting: Setting) -> str | None:
+        """Return what the steps need besides TensorRT, unless it is known to be installed."""
+        if self._may_convert(setting) and (setting.precision == "fp8" or not self.older_than("11")):
+            package = "ModelOpt"
+        elif self.calibrates(setting):
+            package = "CuPy"
+        else:
+            return None
+        module = package.lower()
+        return None if self.version and (sys.modules.get(module) or find_spec(module)) else package
 
     def can_try(self, setting: Setting) -> bool:
-        """Where the snippet needs a further package, that has to be there."""
-        precision, converts = setting.precision, not self.older_than("11")
-        needs = ["modelopt"] * (precision == "fp8" or (converts and precision not in ("fp32", "tf32")))
-        needs += ["cupy"] * (precision == "int8")
-        return super().can_try(setting) and not self.older_than(_OLDEST_TRIED) and all(map(find_spec, needs))
+        usable = not (self.older_than(_OLDEST_TRIED) or (self.version and self.missing_package(setting)))
+        return usable and super().can_try(setting)
 
     def slow_build_seconds(self, setting: Setting) -> float:
         return _BUILD_SECONDS
@@ -162,7 +224,7 @@ class _Runner(CompilingRunner):
             raise Error(str(stop)) from None
         finally:
             os.chdir(before)
-        for file in folder.iterdir():  # The samples and the converted model have served.
+        for file in folder.iterdir():  # The samples have served.
             if file.is_file() and file.suffix != ".engine":
                 file.unlink()
 
@@ -173,7 +235,11 @@ class _Runner(CompilingRunner):
         return run._replace(call=call.launch, checked_call=run.call) if given.data_on == "device" else run
 
     def write_runner(self, setting: Setting, folder: Path) -> None:
-        self.fixed_signature.write_runner(folder, self.library, ordinal=ordinal(self.device))
+        import onnx
+
+        graph = onnx.load(self.source, "protobuf", load_external_data=False).graph
+        values = {"ordinal": ordinal(self.device), "output_names": repr([each.name for each in graph.output])}
+        self.fixed_signature.write_runner(folder, self.library, **values)
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
         flag, change = (
@@ -191,10 +257,12 @@ class _Runner(CompilingRunner):
         values = {
             "precision": setting.precision,
             "flag": setting.precision.upper(),
+            "first_release": first_tensorrt(setting.precision),
             "path": (_cpp_string if language == "cpp" else repr)(self.onnx_path),
             "shapes": shapes.translate(str.maketrans("[]", "{}")) if language == "cpp" else shapes,
         }
-        tags = [setting.precision, "" if last_release(self.device) else "eleven"]
+        steps = {"converts": self._may_convert(setting), "calibrates": self.calibrates(setting)}
+        tags = [setting.precision, *(step for step, taken in steps.items() if taken)]
         return Snippet(f"tensorrt_build.{'cpp' if language == 'cpp' else 'py'}", tags, values)
 
 

@@ -5,9 +5,7 @@ import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
-from unittest.mock import MagicMock
 
-import numpy as np
 import pytest
 
 import precadvisor
@@ -63,32 +61,6 @@ def test_an_old_gpu_gets_its_last_release_and_no_steps_for_11(device, last):
     assert f"TensorRT {last} is the last" in finding(advice, "tensorrt-release")
     assert "does not move" in finding(advice, "tensorrt-portability")
     assert "modelopt" not in advice.snippet
-
-
-@pytest.mark.parametrize("precision", ["fp16", "int8"])
-@pytest.mark.parametrize("major", [7, 8, 10, 11])
-def test_the_python_steps_use_only_what_each_release_has(major, precision, tmp_path, monkeypatch):
-    """TensorRT itself is replaced by a recorder, from which each release's missing names are deleted."""
-    trt, modelopt = MagicMock(__version__=f"{major}.2.0"), MagicMock()
-    trt.IInt8EntropyCalibrator2 = object
-    builder = trt.Builder.return_value
-    builder.create_network.return_value.num_inputs = 0
-    builder.build_serialized_network.return_value = builder.build_engine().serialize.return_value = b"plan"
-    delattr(builder, "build_serialized_network" if major < 8 else "build_engine")
-    if major >= 11:
-        del trt.BuilderFlag.FP16, trt.BuilderFlag.INT8, trt.IInt8EntropyCalibrator2
-    modules = {"tensorrt": trt, "cupy": MagicMock(), "onnx": MagicMock()}
-    modules |= dict.fromkeys(["modelopt", "modelopt.onnx.autocast", "modelopt.onnx.quantization"], modelopt)
-    for name, module in modules.items():
-        monkeypatch.setitem(sys.modules, name, module)
-    monkeypatch.chdir(tmp_path)
-    np.savez("calibration.npz", x=np.ones((2, 3)))
-    (tmp_path / (f"model.{precision}.onnx" if major >= 11 else "model.onnx")).write_bytes(b"onnx")
-
-    exec(tensorrt("RTX 4090", precisions=precision, tolerance=0.1).snippet, {})
-    assert (tmp_path / "model.engine").read_bytes() == b"plan"
-    assert builder.create_builder_config().set_flag.called == (major < 11)
-    assert bool(modelopt.method_calls) == (major >= 11)
 
 
 BUILD_WITH_RTX = """

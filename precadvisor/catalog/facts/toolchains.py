@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from precadvisor.core.resources import DATABASE, read_toml
 
 _PATH = DATABASE / "toolchains.toml"
+_STEPS = DATABASE / "tensorrt_steps.toml"
 
 
 class LastRelease(NamedTuple):
@@ -26,6 +27,16 @@ def last_tensorrt(compute_capability: str) -> LastRelease | None:
     """None where the newest release supports the GPU."""
     rows = (row for row in read_toml(_PATH)["tensorrt"] if compute_capability in row["capabilities"])
     return next((LastRelease(row["last"], row["why"]) for row in rows), None)
+
+
+def first_tensorrt(precision: str) -> int | None:
+    """Return the first major release that builds in the precision, or None if all of them do."""
+    release: int | None = read_toml(_STEPS)["first"]["releases"].get(precision)
+    return release
+
+
+def modelopt_command() -> str:
+    return str(read_toml(_STEPS)["modelopt"]["command"])
 
 
 def cpu_target(architecture: str | None, flags: Collection[str]) -> CompilerTarget | None:
