@@ -22,6 +22,11 @@ def config_model(path: Path, use: Use) -> Model:
     with open_file(path):  # For its name in front of any refusal.
         if not isinstance(config, dict):
             raise BadInput("a config.json holds one JSON object, with keys such as hidden_size")
+        if "_diffusers_version" in config:
+            raise BadInput(
+                "it is a diffusers config, which does not give the model's layers. From Python, give the "
+                "module itself with a sample; `precadvisor inspect` reads its safetensors weights"
+            )
         name = printable(str(config.get("model_type") or config.get("architecture") or path.stem))[:60]
         model = _model(name, with_quantisation(config, path), path, use)
     digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:24]

@@ -1,5 +1,7 @@
 """The files beside a config.json, which know better than it how the model is stored."""
 
+import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -7,11 +9,15 @@ from typing import Any
 from precadvisor.artifacts.files import open_file
 from precadvisor.artifacts.weights.safetensors import read_safetensors
 from precadvisor.catalog.facts.checkpoints import place_of
+from precadvisor.core.errors import BadInput
 from precadvisor.core.reading import parse_json, read_text
+from precadvisor.core.units import quote
 from precadvisor.workloads.models.config_values import Config
 from precadvisor.workloads.models.structure import Structure
 
 LARGEST_BYTES = 20_000_000  # Label tables make up the large configs.
+_LARGEST_INDEX_BYTES = 100_000_000  # It has a line for each tensor of each expert.
+_SHARD = re.compile(r"model-[0-9]{1,5}-of-([0-9]{1,5})\.safetensors")
 
 
 def read_json(path: Path) -> Any:
@@ -31,15 +37,45 @@ def with_quantisation(config: Config, path: Path) -> Config:
     return config
 
 
+def _shards_in(folder: Path) -> list[Path]:
+    """List the safetensors files that make up the model, whether or not they have been downloaded.
+
+    A folder can also hold the shards of an earlier save, so the index decides, as it does for the loaders.
+    """
+    index, single = folder / "model.safetensors.index.json", folder / "model.safetensors"
+    if index.is_file():
+        shards = [folder / name for name in _indexed_names(index)]
+        return shards if all(map(os.path.isfile, shards)) or not single.is_file() else [single]
+    if single.is_file():
+        return [single]
+    # Without an index, the names must agree on how many shards there are.
+    numbered = (_SHARD.fullmatch(path.name) for path in folder.glob("model-*.safetensors"))
+    totals = {found[1] for found in numbered if found}
+    if len(totals) != 1:
+        return []
+    total = totals.pop()
+    return [folder / f"model-{n:0{len(total)}}-of-{total}.safetensors" for n in range(1, int(total) + 1)]
+
+
+def _indexed_names(index: Path) -> list[str]:
+    with open_file(index) as stream:
+        contents = parse_json(read_text(stream, _LARGEST_INDEX_BYTES, "an index of shards"))
+        places = contents.get("weight_map") if isinstance(contents, Mapping) else None
+        if not (isinstance(places, Mapping) and all(isinstance(name, str) for name in places.values())):
+            raise BadInput("it has no weight_map from tensors to the names of files")
+        names = sorted(set(places.values()))
+        if outside := next((n for n in names if Path(n).anchor or ".." in Path(n).parts), None):
+            raise BadInput(f"the shard {quote(outside)} is outside the model's folder")
+        return names
+
+
 def with_exact_size(structure: Structure, config_path: Path) -> Structure:
-    """Scaled to the safetensors headers, if all the shards are there."""
+    """Scale the structure to the sizes in the safetensors headers, if all the shards are there."""
     folder = config_path.parent
-    shards = sorted(folder.glob("model-*-of-*.safetensors")) or sorted(folder.glob("model.safetensors"))
-    stated = shards and shards[0].stem.rpartition("-of-")[2]
-    if config_path.name != "config.json" or not shards:
+    if config_path.name != "config.json" or not any(folder.glob("*.safetensors")):
         return structure
-    structure = structure._replace(path=str(folder))
-    if str(stated).isdigit() and int(str(stated)) != len(shards):
+    structure, shards = structure._replace(path=str(folder)), _shards_in(folder)
+    if not (shards and all(map(os.path.isfile, shards))):
         return structure
     tied = all(matrix.part != "embedding" for matrix in structure.outer)
     tensors = []
