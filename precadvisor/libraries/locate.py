@@ -82,5 +82,8 @@ def version_properties(function: str, library: "CDLL") -> list[int]:
 
 
 def reinstall_command(install_command: str) -> str:
+    """Turn an install command into one that replaces what is there, where pip would do nothing."""
     forced = install_command.replace("pip install ", "pip install --force-reinstall ")
+    if "onnxruntime-gpu" in forced:  # The two packages overwrite each other's files.
+        forced = f"pip uninstall -y onnxruntime && {forced}"
     return forced.replace("apt install ", "apt install --reinstall ")

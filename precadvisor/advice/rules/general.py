@@ -10,6 +10,7 @@ from precadvisor.core.results import DISTURBED, Candidate, setting_of
 from precadvisor.core.trial import Trial
 from precadvisor.core.units import join_words
 from precadvisor.libraries import LIBRARIES
+from precadvisor.libraries.locate import reinstall_command
 from precadvisor.libraries.rule import OUR_METHOD, Outcome, Verdict, unsupported
 
 _CLEARLY_FASTER = 1.5
@@ -108,7 +109,7 @@ def not_installed(case: Case, outcome: Outcome) -> Verdict | None:
         return None
     if best.installed is False:
         message = f"{title(best)} is not installed for this device, so nothing was timed."
-        return Verdict(message, "warning", fix=LIBRARIES[best.library].install_command(case.device))
+        return Verdict(message, "warning", fix=_install_command(case, best))
     # A wrapper is no faster than the library that it calls.
     missing = [c for c in missing if not case.runners.wrapped(setting_of(c))]
     faster = [c for c in missing if (c.seconds or 0) * _CLEARLY_FASTER <= best.seconds and not is_guess(c)]
@@ -117,8 +118,14 @@ def not_installed(case: Case, outcome: Outcome) -> Verdict | None:
         return None
     return Verdict(
         f"{title(rival)} is not installed. We estimate it {best.seconds / rival.seconds:.1f}× as fast.",
-        fix=LIBRARIES[rival.library].install_command(case.device),
+        fix=_install_command(case, rival),
     )
+
+
+def _install_command(case: Case, missing: Candidate) -> str:
+    """Return the command that installs the library, or that replaces its build for another kind of device."""
+    command = LIBRARIES[missing.library].install_command(case.device)
+    return reinstall_command(command) if case.installations.get(missing.library) else command
 
 
 def _with_handicap(missing: Candidate) -> float:

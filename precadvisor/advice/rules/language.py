@@ -6,12 +6,14 @@ from precadvisor.advice.case import Case
 from precadvisor.advice.choose import is_needed
 from precadvisor.advice.rules.registry import answer_rule, candidate_rule
 from precadvisor.catalog.facts.checkpoints import find_scheme
+from precadvisor.catalog.facts.library_limits import library_limit
 from precadvisor.core.devices import figure, tensor_precisions
 from precadvisor.core.precisions import HALVES, PRECISIONS, QUANTISED
 from precadvisor.core.results import Candidate, setting_of
 from precadvisor.core.setting import Setting
 from precadvisor.core.trial import Trial
 from precadvisor.core.units import format_bytes, format_seconds, version_numbers
+from precadvisor.libraries.network import Quantisation
 from precadvisor.libraries.rule import OUR_METHOD, Outcome, Verdict, unsupported
 
 _MUCH_SLOWER = 1.5
@@ -79,6 +81,18 @@ def slow_scheme(case: Case, candidate: Candidate, trial: Trial | None) -> Verdic
     if not (scheme and scheme.slow):
         return None
     return Verdict("bitsandbytes saves memory, but its kernels are slower than 16 bits.", "warning")
+
+
+@candidate_rule("torchao-release", "network", source="the sources in database/library_limits.toml")
+def torchao_release(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict | None:
+    """INT4 weights in PyTorch are packed by torchao, whose keyword for the format is newer than the type."""
+    setting = setting_of(candidate)
+    if setting.precision != "int4" or Quantisation.WEIGHT_ONLY not in setting.options:
+        return None
+    if not case.fit or case.fit.network.is_packed:
+        return None
+    version = library_limit("torchao_int4_packing")["from_version"]
+    return Verdict(f"int4_packing_format needs torchao {version}.", fix=f'pip install "torchao>={version}"')
 
 
 @answer_rule(

@@ -3,18 +3,31 @@
 from collections.abc import Sequence
 
 from precadvisor.catalog.facts.checkpoints import Scheme
-from precadvisor.core.devices import figure, tensor_precisions
+from precadvisor.catalog.facts.library_limits import library_limit
+from precadvisor.core.devices import figure, has_cuda, tensor_precisions
 from precadvisor.core.setting import Setting
 from precadvisor.core.units import version_numbers
 from precadvisor.libraries.network import Quantisation
+from precadvisor.libraries.rule import Outcome, Verdict, rule
 from precadvisor.libraries.templates import Snippet
 from precadvisor.libraries.torch.networks import TorchNetworkRunner
 from precadvisor.libraries.torch.variants import Way
 from precadvisor.workloads.network import Network
 
 
+@rule("needs-vllm", "network", source="vLLM's guide; the sources in database/library_limits.toml")
+def needs_vllm(runner: "QuantisedCheckpointRunner", outcome: Outcome) -> Verdict | None:
+    """The snippet for a quantised checkpoint loads it with vLLM, which is installed apart from PyTorch. From
+    release 0.28, vLLM reads bitsandbytes checkpoints only through a plugin."""
+    if not (outcome.best and outcome.best.library == runner.library):
+        return None
+    return Verdict("The snippet needs vLLM.", fix=runner.install_command)
+
+
 class QuantisedCheckpointRunner(TorchNetworkRunner):
-    """It is only estimated, as its kernels are in packages of their own. vLLM brings them all."""
+    """It is only estimated, as its kernels are in packages of their own. The snippet uses vLLM."""
+
+    answer_rules = (*TorchNetworkRunner.answer_rules, needs_vllm)
 
     @classmethod
     def handles(cls, workload: Network) -> bool:
@@ -46,12 +59,29 @@ class QuantisedCheckpointRunner(TorchNetworkRunner):
     def needs_trial(self, setting: Setting) -> bool:
         return False
 
+    @property
+    def install_command(self) -> str:
+        """The command that installs vLLM, and whatever else the checkpoint's scheme needs."""
+        plugin_from = library_limit("vllm_bitsandbytes_plugin")["from_version"]
+        packages = f'"vllm>={plugin_from}" vllm-bnb-plugin bitsandbytes' if self._scheme.slow else "vllm"
+        if has_cuda(self.device) and not figure(self.device, "integrated"):
+            return f"pip install {packages}"
+        return f"Install the build of {packages} for this GPU: see docs.vllm.ai."  # PyPI's is for CUDA.
+
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
-        folder, context = self.snippet(setting, language).values.values()
-        return [f"model = vllm.LLM({folder}, max_model_len={context})"]
+        values = self.snippet(setting, language).values
+        return [
+            'os.environ["VLLM_NO_USAGE_STATS"] = "1"  # before import vllm, which otherwise reports usage',
+            f'if __name__ == "__main__":  # {self.install_command}',
+            f"    model = vllm.LLM({values['folder']}, max_model_len={values['context']})",
+        ]
 
     def snippet(self, setting: Setting, language: str) -> Snippet:
         network = self.workload
         folder = network.structure and network.structure.path
-        values = {"folder": ascii(folder or "MODEL_FOLDER"), "context": network.shape[0] + 1}
+        values = {
+            "folder": ascii(folder or "MODEL_FOLDER"),
+            "context": network.shape[0] + 1,
+            "install": self.install_command,
+        }
         return Snippet("torch_quantised.py", (), values)
