@@ -6,7 +6,8 @@ from dataclasses import replace
 from functools import cached_property
 
 from precadvisor.catalog.facts.language_runtimes import MemoryUse, memory_use
-from precadvisor.core.devices import Device
+from precadvisor.catalog.facts.other_gpus import usable_memory
+from precadvisor.core.devices import Device, figure
 from precadvisor.core.precisions import PRECISIONS, QUANTISED
 from precadvisor.core.setting import Setting
 from precadvisor.estimates.language import conditions_of
@@ -28,9 +29,12 @@ class Fit:
 
     @cached_property
     def free(self) -> int | None:
-        """What the driver or the system leaves."""
+        """The bytes that the driver or the system leaves for the model and its runtime."""
         total, use = self._device.memory_bytes, self._use(Setting("", "fp16"))
-        return total and round(max(total * (1 - use.reserved_share) - use.reserved_bytes, total / 4))
+        if not total or total == figure(self._device, "usable_memory_bytes"):
+            return total  # A driver's limit for an integrated GPU already leaves the system its share.
+        left = round(max(total * (1 - use.reserved_share) - use.reserved_bytes, total / 4))
+        return min(left, usable_memory(self._device) or left)
 
     def weight_bytes(self, setting: Setting) -> int:
         return self.structure.stored_bytes(self.network.bits(setting))
@@ -64,6 +68,16 @@ class Fit:
     @cached_property
     def _fitting(self) -> list[Setting]:
         return list(filter(self.fits, self.offered))
+
+    def widest_bits(self, precisions: Sequence[str]) -> float:
+        """Return the width of the widest setting that fits, or 0. The model as it comes counts as 16 bits."""
+        allowed = [setting for setting in self._fitting if setting.precision in (precisions or PRECISIONS)]
+        widths = (16 if self.network.comes_in(s) else min(PRECISIONS[s.precision].bits, 16) for s in allowed)
+        return max(widths, default=0)
+
+    def room_for_layers(self, library: str) -> int:
+        """Return the bytes that this device adds to another's, when a model is split between them."""
+        return max(0, round((self.free or 0) - self._use(Setting(library, "fp16")).runtime_bytes))
 
     def is_needed(self, setting: Setting) -> bool:
         """Whether the model comes in that narrow setting, or fits in no wider one."""

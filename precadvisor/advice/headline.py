@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from precadvisor.advice.case import Case
 from precadvisor.advice.choose import is_needed, wants_quantised
 from precadvisor.advice.rules.accuracy import least_fp16_input
-from precadvisor.advice.rules.resources import MEMORY_DECIDES
+from precadvisor.advice.rules.memory_sizes import MEMORY_DECIDES
 from precadvisor.core.precisions import QUANTISED, TIE, accuracy_rank
 from precadvisor.core.results import DISTURBED, Candidate, Finding, setting_of
 from precadvisor.core.units import format_bytes, format_magnitude, join_words

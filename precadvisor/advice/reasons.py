@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from precadvisor.advice.answer import Advice
 from precadvisor.advice.choose import GUESS, NEEDED, is_needed
-from precadvisor.advice.rules.resources import MEMORY_DECIDES
+from precadvisor.advice.rules.memory_sizes import MEMORY_DECIDES
 from precadvisor.core.results import Candidate, Finding, setting_of
 
 _NO_DRIVER, _GUILTY_LAYER = "no-gpu-driver", "overflow-layer"
@@ -90,6 +90,7 @@ def main_reasons(advice: Advice, shown: Sequence[Candidate]) -> list[Reason]:
     )
     losers = [candidate for candidate in everyone if candidate.installed is not False]
     skipped: Sequence[str] = ("not-offered", *_IN_THE_TABLE)
+    timed = any(candidate.seconds for candidate in everyone)
     if best:
         no_half = not any(c.precision == "fp16" and c.seconds for c in losers if c.library == best.library)
         faster = [c for c in shown if c.status != "ok" and (c.seconds or 0) < (best.seconds or 0)]
@@ -102,6 +103,9 @@ def main_reasons(advice: Advice, shown: Sequence[Candidate]) -> list[Reason]:
         warnings = [finding for finding in warnings if finding.rule != "model-not-tried"]
         losers = [candidate for candidate in everyone if candidate.status == "failed"]
         skipped = [f.rule for candidate in losers for f in candidate.findings if f.rule != "trial-failed"]
+    elif not timed and any(f.rule == "memory" for candidate in everyone for f in candidate.findings):
+        # Nothing fits, so it does not matter what else the device lacks.
+        skipped = [f.rule for candidate in everyone for f in candidate.findings if f.rule != "memory"]
     elif any(f.rule != "not-offered" for candidate in losers or everyone for f in candidate.findings):
         losers, skipped = losers or list(everyone), ("not-offered", GUESS)
     else:

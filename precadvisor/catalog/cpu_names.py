@@ -14,11 +14,13 @@ from precadvisor.catalog.cpu_report import (
 )
 from precadvisor.catalog.facts.cpu_numbering import chip_by_number, core_by_number
 from precadvisor.catalog.facts.cpus import Chip, Cluster, Core, emulation, known_chips, known_cores
+from precadvisor.catalog.memory_sizes import GIB, with_assumed_memory, with_stated_memory
 from precadvisor.core.devices import Cpu, Peak
 from precadvisor.core.units import squash
 
 ASSUMED = "-core chip assumed)"  # Ends the name of a CPU that is known only by its number.
 _MAKERS = r"\b(amazon|amd|arm|aws|broadcom|epyc|fujitsu|ibm|intel|nvidia|qualcomm|rockchip|samsung|xeon)\b"
+_MEMORY_SIZE = re.compile(r"(?i),?(?: with)? ?\(?\b([1-9]\d{0,3}) ?Gi?B\b(?: (?:of )?(?:RAM|memory))?\)?")
 # The feature without which a core's rate in that precision cannot be reached.
 _NEEDED_FEATURE = {"fp16": "fp16_arithmetic", "bf16": "bf16"}
 
@@ -29,13 +31,16 @@ def cpu_names() -> list[str]:
 
 def find_cpu(text: str) -> Cpu | None:
     """None unless the name is sure. Where only the core is known, the Cpu's name says what was assumed."""
+    if len(text) <= LONGEST_NAME and (size := _MEMORY_SIZE.search(text)):
+        cpu = find_cpu(" ".join(_MEMORY_SIZE.sub(" ", text).split()))
+        return cpu and with_stated_memory(cpu, int(size[1]) * GIB)
     wanted = squash(re.sub(_MAKERS, "", text.lower()))
     if not wanted or len(text) > LONGEST_NAME:
         return None
     for chip in known_chips():
         if wanted in map(squash, (chip.name, *chip.aliases)):
-            memory = round(chip.most_memory_gb * 2**30) if chip.most_memory_gb else None
-            return replace(_typical(chip.name, chip.clusters, chip.gb_per_second), memory_bytes=memory)
+            cpu = _typical(chip.name, chip.clusters, chip.gb_per_second)
+            return with_assumed_memory(cpu, chip.memory_sizes_gb)
     core = cores_by_name().get(wanted) or chip_by_number(text)
     # Apple's chips are all listed, so a name that only resembles one is not one.
     if core is None or any(chip.name == core.name for chip in known_chips()):

@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from precadvisor.catalog.facts.architectures import architecture_names, nearest_capability, rates_of
-from precadvisor.catalog.facts.gpus import Family, Product, family_of_chip, typical_product
+from precadvisor.catalog.facts.gpus import Family, Product, editions_of, family_of_chip, typical_product
 from precadvisor.catalog.gpu_models import identify
 from precadvisor.catalog.gpu_names import Clues, Match, find_product, guess_product, stand_in
+from precadvisor.catalog.memory_sizes import GIB, with_assumed_memory, with_stated_memory
 from precadvisor.catalog.name_words import read_words, slug
 from precadvisor.catalog.sighting import Sighting
 from precadvisor.core.devices import Gpu, Peak
@@ -15,7 +16,6 @@ from precadvisor.core.errors import BadInput
 from precadvisor.core.results import Finding
 from precadvisor.core.units import join_words, quote, squash
 
-_GIB = 2**30
 _MIG_NAME = re.compile(r"(?i)\s*\bMIG[ -](?:\dc\.)?([1-8])g\.([1-9]\d{0,2})gb\S*")
 # "GRID V100DX-32Q": the card, letters for its variant, and the guest's memory in GB.
 _VIRTUAL_NAME = re.compile(r"(?i)(?:GRID )?(.*\dS?)(?:D|DX|X|XM|P)?-([1-9]\d{0,2})[ABCQ]")
@@ -40,8 +40,7 @@ def describe_gpu(seen: Sighting, *, guess: bool = True) -> Described | None:
     product, findings = match.product, match.findings
     capability = seen.compute_capability or product.compute_capability
     gpu = replace(
-        product_gpu(product, capability, seen.pci_device_id),
-        memory_bytes=seen.memory_bytes or _memory_bytes(card, product),
+        _with_memory(product_gpu(product, capability, seen.pci_device_id), card, seen, match),
         mig=seen.mig,
         driver_version=seen.driver_version,
         cuda_version=seen.cuda_version,
@@ -49,11 +48,11 @@ def describe_gpu(seen: Sighting, *, guess: bool = True) -> Described | None:
     if match.stand_in:  # Under the stand-in's name it would be given the stand-in's measurements.
         gpu = replace(_with_sms(gpu, seen.compute_units or product.sms), id=slug(seen.name), name=seen.name)
     if virtual:
-        gpu = replace(gpu, id=slug(seen.name), name=seen.name, memory_bytes=int(virtual[2]) * _GIB)
+        gpu = with_stated_memory(replace(gpu, id=slug(seen.name), name=seen.name), int(virtual[2]) * GIB)
         message = f"{seen.name} is a virtual GPU. The times hold while no other guest uses its card."
         findings += (Finding("device-share", "info", message),)
     if mig:
-        gpu = _slice(gpu, product.sms * int(mig[1]) // product.mig_slices, int(mig[2]) * _GIB, mig[0].strip())
+        gpu = _slice(gpu, product.sms * int(mig[1]) // product.mig_slices, int(mig[2]) * GIB, mig[0].strip())
     elif seen.mig_sms and seen.mig_memory_bytes:
         gpu = _slice(gpu, seen.mig_sms, seen.mig_memory_bytes, f"MIG {seen.mig_sms} SMs")
     elif seen.mig:
@@ -114,7 +113,7 @@ def product_gpu(product: Product, capability: str | None = None, pci_device_id: 
         name=f"NVIDIA {product.name}",
         architecture=traits.architecture,
         features=traits.features,
-        memory_bytes=round(product.memory_gb * _GIB),
+        memory_bytes=round(product.memory_gb * GIB),
         bandwidth_bytes_per_second=product.bandwidth_gb_per_second * 1e9 * rates.attainable,
         peaks=tuple(
             Peak(precision, unit, None, rate * product.sms * hertz, native=native, evidence="estimated")
@@ -133,7 +132,7 @@ def product_gpu(product: Product, capability: str | None = None, pci_device_id: 
 def _match(name: str, seen: Sighting, *, guess: bool) -> Match | None:
     chip = family_of_chip(seen.pci_device_id) if seen.pci_device_id else None
     capability = seen.compute_capability or (chip.like.compute_capability if chip else None)
-    clues = Clues(capability, seen.memory_bytes and seen.memory_bytes / _GIB, seen.compute_units)
+    clues = Clues(capability, seen.memory_bytes and seen.memory_bytes / GIB, seen.compute_units)
     if capability and int(capability.split(".")[0]) < 3:
         raise BadInput(f"compute capability {capability} is older than Kepler (3.0), the oldest covered")
     try:
@@ -150,11 +149,26 @@ def _match(name: str, seen: Sighting, *, guess: bool) -> Match | None:
     return stand_in(name, Family(f"compute capability {capability}", typical), typical)
 
 
-def _memory_bytes(name: str, product: Product) -> int:
-    """A size in the name counts, unless it is part of the product's own: "GH200 480GB" is the CPU's."""
-    named = read_words(name).memory_gb
+def _with_memory(gpu: Gpu, name: str, seen: Sighting, match: Match) -> Gpu:
+    """Use the size that was stated, or else assume one of the product's editions."""
+    product, named = match.product, read_words(name).memory_gb
+    # A size in the name may be part of the product's own: "GH200 480GB" is the CPU's.
     own = any(f"{named}gb" in squash(known) for known in (product.name, *product.aliases))
-    return round((product.memory_gb if named is None or own else named) * _GIB)
+    if seen.memory_bytes or named:
+        gigabytes = named if named and not own else product.memory_gb
+        return with_stated_memory(gpu, seen.memory_bytes or round(gigabytes * GIB))
+    if match.stand_in:
+        return replace(gpu, memory_sizes_bytes=(round(product.memory_gb * GIB),))
+    editions = editions_of(product)
+    # An edition that differs only in its memory is sold under the same name, so it may be the user's.
+    twins = [
+        e.memory_gb
+        for e in editions
+        if product.name in e.aliases
+        and e.sms == product.sms
+        and e.bandwidth_gb_per_second == product.bandwidth_gb_per_second
+    ]
+    return with_assumed_memory(gpu, [each.memory_gb for each in editions], min([product.memory_gb, *twins]))
 
 
 def _with_sms(gpu: Gpu, sms: int) -> Gpu:
@@ -172,6 +186,7 @@ def _slice(card: Gpu, sms: int, memory_bytes: int, label: str) -> Gpu:
         name=card.name if label in card.name else f"{card.name} {label}",
         mig=True,
         memory_bytes=memory_bytes,
+        memory_sizes_bytes=(),
         l2_bytes=round((card.l2_bytes or 0) * share),
         bandwidth_bytes_per_second=(card.bandwidth_bytes_per_second or 0) * share,
     )

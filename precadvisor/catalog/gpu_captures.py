@@ -1,24 +1,29 @@
-"""The GPUs in the output of torch's collect_env, deviceQuery, vulkaninfo and system_profiler, or in prose."""
+"""The GPUs in the output of collect_env, deviceQuery, clinfo, vulkaninfo and system_profiler, or in prose."""
 
 import re
 from collections.abc import Iterator
 from itertools import islice, pairwise
 
+from precadvisor.catalog.memory_sizes import bytes_of
 from precadvisor.catalog.sighting import Sighting
 from precadvisor.catalog.smi_captures import MOST_GPUS
 
 KINDS_BY_PCI_VENDOR = {"1002": "amd-gpu", "8086": "intel-gpu", "106b": "apple-gpu"}
 _WITH_PCI_IDS = ("10de", "1002", "8086")
-_SOFTWARE = re.compile(r"(?i)llvmpipe|lavapipe|swiftshader|basic render|paravirtual|virtio|vmware")
+SOFTWARE = re.compile(r"(?i)llvmpipe|lavapipe|swiftshader|basic render|paravirtual|virtio|vmware")
 _NONE = re.compile(r"(?i)no cuda|could not|n/a|none|unknown|$")
-_UNITS = {"K": 2**10, "M": 2**20, "G": 2**30}
+_OWN_HEAP = re.compile(
+    r"memoryHeaps\[\d\]:\s+size += (\d{1,15})(?:(?!memoryHeaps).){0,400}?HEAP_DEVICE_LOCAL", re.DOTALL
+)
 _MENTION = re.compile(
     r"(?=[AGHIMNQRTU])"  # This only saves time.
-    r"\b(?:(?:GeForce |Quadro )?[RG]TX[ -]?(?:PRO |A)?\d{3,4}(?i:[ -]?(?:Ti|Super|Ada|Laptop|Mobile)\b)*"
+    r"(?:\b|(?<=\dx))"
+    r"(?:(?:GeForce |Quadro )?[RG]TX[ -]?(?:PRO |A)?\d{3,4}(?i:[ -]?(?:Ti|Super|Ada|Laptop|Mobile)\b)*"
     r"|(?:NVIDIA|Tesla) G?[ABHKLMPTV]\d{1,3}\b[\w-]{0,20}"
     r"|(?:Radeon|Instinct|Arc|Iris)(?:\((?i:TM|R)\)|[™®])? [\w /]{1,60}"
     r"|RX ?\d{3,4} ?(?:XTX|XT|GRE|M|S)?|MI\d{2,3}[XA]?\b|U?HD Graphics \d{3}"
     r"|Apple M\d(?: Pro| Max| Ultra)?\b)"
+    r"(?:(?:,| with)? \(?\d{1,3} ?Gi?B\b(?! (?:of )?(?:RAM|DDR|system)))?"
 )
 
 
@@ -34,8 +39,8 @@ def number_in(text: str, base: int = 10) -> int | None:
 
 
 def bytes_in(text: str) -> int | None:
-    found = re.match(r"([0-9]{1,12})(?:\(\w+\))? ?([KMG])", text)
-    return int(found[1]) * _UNITS[found[2]] or None if found else None
+    found = re.match(r"([0-9]{1,12}(?:\.[0-9]{1,3})?)(?:\(\w+\))? ?([KMG])", text)
+    return bytes_of(*found.groups()) or None if found else None
 
 
 def blocks(start: str, text: str) -> Iterator[str]:
@@ -83,6 +88,36 @@ def from_device_query(text: str) -> Iterator[Sighting]:
         )
 
 
+def from_clinfo(text: str) -> Iterator[Iterator[Sighting]]:
+    """Yield the GPUs of each OpenCL platform apart, as several platforms can list the same card."""
+    for platform in re.split(r"Number of devices:?\s+\d", text, maxsplit=MOST_GPUS)[1:] or [text]:
+        # AMD ships a clinfo of its own, which puts a colon after each key and the name near the end.
+        start = r"Device Type:\s+CL_DEVICE" if "Board name:" in platform else r"Device Name {2,}\S"
+        yield filter(None, map(_opencl_device, blocks(start, platform)))
+
+
+def _opencl_device(block: str) -> Sighting | None:
+    def value(key: str) -> str:
+        found = re.search(rf"(?m)^[ \t]{{0,20}}(?:{key})(?::|  )[ \t]*(.{{0,200}})", block)
+        return found[1].strip() if found else ""
+
+    driver_name = value("Device Name|Name")
+    name = value(r"Device Board Name \(AMD\)|Board name") or driver_name
+    if "GPU" not in value("Device Type") or not name or SOFTWARE.search(name):
+        return None
+    gfx = re.search(r"gfx\d{2,3}[0-9a-f]\b", driver_name)
+    capability = re.match(r"[1-9]\d?\.\d\b", value(r"Compute Capability \(NV\)"))
+    # For AMD's and Intel's GPUs, OpenCL counts other units than the makers do.
+    counted = capability or name.startswith("Apple")
+    return Sighting(
+        name,
+        capability and capability[0],
+        memory_bytes=number_in(value("Global memory size")),
+        compute_units=number_in(value("Max compute units")) if counted else None,
+        gfx_target=gfx and gfx[0],
+    )
+
+
 def from_vulkaninfo(text: str) -> Iterator[Sighting]:
     """A card that two drivers serve is listed twice. A cut output may have only "GPU id" lines."""
     found: dict[object, Sighting] = {}
@@ -92,12 +127,14 @@ def from_vulkaninfo(text: str) -> Iterator[Sighting]:
         pci, kind = number_in(value_of("deviceID", fields), 16), KINDS_BY_PCI_VENDOR.get(vendor)
         pci = pci if vendor in _WITH_PCI_IDS else None
         if name and "TYPE_CPU" not in fields:
-            found.setdefault(pci or name, Sighting(name, pci_device_id=pci, kind=kind))
+            heap = _OWN_HEAP.search(after) if "TYPE_DISCRETE" in fields else None
+            seen = Sighting(name, pci_device_id=pci, memory_bytes=heap and number_in(heap[1]), kind=kind)
+            found.setdefault(pci or name, seen)
     names = re.findall(r"(?m)GPU id\s{0,9}[:=] *\d+ \((.{1,200})\)[:\t ]*$", text)
     known = {seen.name for seen in found.values()}
     for seen in [*found.values(), *(Sighting(name) for name in dict.fromkeys(names) if name not in known)]:
         name = re.sub(r"^(?:Microsoft Direct3D12|Virtio-GPU Venus) \((.*)\)$", r"\1", seen.name)
-        if not _SOFTWARE.search(name):
+        if not SOFTWARE.search(name):
             yield seen._replace(name=re.sub(r" \(NVK \w+\)", "", name))
 
 
@@ -124,8 +161,8 @@ def from_system_profiler(text: str) -> Iterator[Sighting]:
         seen.append(Sighting(chip, compute_units=number_in(value_of("sppci_cores", text))))
     for gpu in seen:
         shared = memory if gpu.name.startswith("Apple") else None
-        if gpu.name and not _SOFTWARE.search(gpu.name):
-            yield gpu._replace(memory_bytes=gpu.memory_bytes or shared, api="Metal")
+        if gpu.name and not SOFTWARE.search(gpu.name):
+            yield gpu._replace(system_memory_bytes=shared, api="Metal")
 
 
 def why_no_gpu(text: str) -> str | None:
@@ -134,7 +171,7 @@ def why_no_gpu(text: str) -> str | None:
         return "this collect_env output shows no GPU or CPU; give the device's name"
     if "ROCm System Management" in text:
         return "this rocm-smi output does not say which GPU it is; save `rocm-smi --showproductname`"
-    found = _SOFTWARE.search(text) if re.search("deviceName|GPU id|Chipset Model", text) else None
+    found = SOFTWARE.search(text) if re.search("deviceName|GPU id|Chipset Model", text) else None
     return found and f"its only GPU is {found[0]}, which is software; the real one's driver may be missing"
 
 

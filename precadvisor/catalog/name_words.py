@@ -7,6 +7,10 @@ from typing import NamedTuple
 from precadvisor.core.resources import DATABASE, read_toml
 
 _PATH = DATABASE / "gpu_spellings.toml"
+_COUNT_WORDS = {"dual": 2, "two": 2, "triple": 3, "three": 3, "quad": 4, "four": 4, "six": 6, "eight": 8}
+_COUNT = rf"(?i:([1-9]\d{{0,2}}) ?[x×*] ?|({'|'.join(_COUNT_WORDS)})[ -]|([1-9]) (?=[a-z]{{3}}|[a-z]\d))"
+# In "PCIe x8" the number is of lanes, and in "Tegra X2" it is part of the name.
+_COUNT_AFTER = r"(?i:(?<!pcie)(?<!tegra) \(?[x×*] ?([1-9]\d?)\)?|(?<=\d)[x×*]([1-9]))"
 
 
 class Words(NamedTuple):
@@ -31,6 +35,29 @@ def read_words(name: str) -> Words:
     words = [word for word in text.split() if not word.endswith("GB")]
     telling = frozenset(words).difference(read_toml(_PATH)["noise"])
     return Words(" ".join(words), telling, next(filter(None, sizes), None))
+
+
+def counted_names(text: str) -> list[tuple[str, int]]:
+    """Split "2x RTX 3090 + RTX 3060" into its names and their counts."""
+    counted = []
+    for part in re.split(r"(?i) ?[+&] ?(?=\w{2})(?<!max\+ )| and |, ", text):
+        if before := re.fullmatch(rf"{_COUNT}(.+?)(?:(?<=\d)'?s)?", part):
+            counted.append((before[4], _count_of(before)))
+        elif after := re.fullmatch(rf"(.+?){_COUNT_AFTER}", part):
+            counted.append((after[1], int(after[2] or after[3])))
+        else:
+            counted.append((part, 1))
+    return counted
+
+
+def count_before(text: str) -> int:
+    """Return the count that the text ends with, as in "I have 2x NVIDIA ", or 1."""
+    found = re.search(rf"\b{_COUNT}(?i:(?:NVIDIA|AMD|Intel) )?$", text)
+    return _count_of(found) if found else 1
+
+
+def _count_of(found: re.Match[str]) -> int:
+    return _COUNT_WORDS[found[2].lower()] if found[2] else int(found[1] or found[3])
 
 
 def slug(name: str) -> str:

@@ -148,12 +148,16 @@ def _choose(fits: list[OtherProduct], seen: Sighting) -> OtherMatch:
     counts = [int(gpu or bare) for gpu, bare in _GPU_CORES.findall(spell(seen.name))]
     for units in (seen.compute_units, *reversed(counts)):
         fits = [product for product in fits if product.units == units] or fits
-    if gigabytes := seen.memory_bytes / 2**30 if seen.memory_bytes else named_memory_gb(seen.name):
-        least, most = _MEMORY_SHOWN
-        fits = _narrow(
-            fits, lambda p: p.memory_gb and (p.integrated or least < gigabytes / p.memory_gb < most)
-        )
-        fits = _narrow(fits, lambda p: p.memory_gb and gigabytes < most * p.memory_gb)
+    if seen.memory_bytes and not fits[0].integrated:
+        shown, (least, most) = seen.memory_bytes / 2**30, _MEMORY_SHOWN
+        fits = _narrow(fits, lambda p: any(least < shown / size < most for size in p.memory_sizes_gb))
+    stated = seen.system_memory_bytes or seen.memory_bytes
+    if gigabytes := stated / 2**30 if stated else named_memory_gb(seen.name):
+        fits = _narrow(fits, lambda p: gigabytes in p.memory_sizes_gb)
+        fits = _narrow(fits, lambda p: any(gigabytes < _MEMORY_SHOWN[1] * size for size in p.memory_sizes_gb))
+    elif all(product.integrated and product.memory_gb for product in fits):
+        # The smallest size of some Apple chips is sold only with the fewer cores.
+        fits = sorted(fits, key=lambda product: product.memory_gb or 0)
     return OtherMatch(fits[0], fits[1:])
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from precadvisor.catalog.cpu_names import find_cpu
 from precadvisor.catalog.facts.other_gpus import OtherProduct, architectures
+from precadvisor.catalog.memory_sizes import GIB, with_assumed_memory, with_stated_memory
 from precadvisor.catalog.name_words import slug
 from precadvisor.catalog.other_gpu_names import OtherMatch, kind_of, match_product, named_memory_gb
 from precadvisor.catalog.sighting import Sighting
@@ -15,8 +16,7 @@ from precadvisor.core.precisions import PRECISIONS
 from precadvisor.core.results import Finding
 from precadvisor.core.units import join_words, quote
 
-_GIB = 2**30
-_CARVE_OUT = 8 * _GIB  # Up to this, an integrated GPU's own memory is only a start: it borrows the rest.
+_CARVE_OUT = 5 * GIB  # Below this, an AMD APU's own memory is only a start: it borrows the rest.
 _PROBE = "Run `precadvisor probe --json` on it, and pass that file as the device."
 _MOST_LISTED = 3
 
@@ -33,23 +33,39 @@ def describe_other_gpu(seen: Sighting) -> DescribedOther | None:
     match = match_product(seen, kind) if kind else None
     if match is None:
         return None
-    product, named = match.product, named_memory_gb(seen.name)
-    shown = None if product.integrated and (seen.memory_bytes or 0) < _CARVE_OUT else seen.memory_bytes
-    memory = shown or (named and named * _GIB)
+    product = match.product
     units = seen.compute_units or product.units
     clock_mhz = seen.clock_hz / 1e6 if seen.clock_hz else product.clock_mhz
     gpu = other_product_gpu(product._replace(units=units, clock_mhz=clock_mhz))
     gpu = replace(
-        gpu,
+        _with_memory(gpu, seen, match),
         gfx_target=seen.gfx_target or gpu.gfx_target,
-        memory_bytes=memory or gpu.memory_bytes,
         driver_version=seen.driver_version,
         api=seen.api,
         torch_device="mps" if seen.api == "Metal" else None,  # On a Mac, whoever made the GPU.
     )
     if match.stand_in:  # Under the stand-in's name it would be given the stand-in's measurements.
         gpu = replace(gpu, id=slug(seen.name), name=seen.name, gfx_target=seen.gfx_target)
-    return DescribedOther(gpu, product, tuple(_doubts(seen, match, memory_known=bool(memory))))
+    return DescribedOther(gpu, product, tuple(_doubts(seen, match)))
+
+
+def _with_memory(gpu: OtherGpu, seen: Sighting, match: OtherMatch) -> OtherGpu:
+    """Use the size that was stated. Without one, assume the smallest that the name is sold with."""
+    own = seen.memory_bytes or (seen.free_memory_bytes if gpu.integrated else None)
+    named = (named_memory_gb(seen.name) or 0) * GIB
+    if gpu.integrated:
+        if gpu.gfx_target and (own or 0) < _CARVE_OUT:
+            own = None
+        whole = max(seen.system_memory_bytes or named, own or 0)
+        gpu = replace(gpu, usable_memory_bytes=own)
+    else:
+        whole = own or named
+    if whole:
+        return with_stated_memory(gpu, whole)
+    sizes = [size for product in (match.product, *match.others) for size in product.memory_sizes_gb]
+    if match.stand_in and gpu.memory_bytes:
+        return replace(gpu, memory_sizes_bytes=(gpu.memory_bytes,))
+    return with_assumed_memory(gpu, sizes, match.product.memory_gb) if gpu.memory_bytes else gpu
 
 
 def with_estimated_peaks(gpu: OtherGpu) -> tuple[OtherGpu, tuple[Finding, ...]]:
@@ -83,7 +99,11 @@ def cpu_beside(described: DescribedOther) -> Cpu | None:
     cpu = find_cpu(described.product.cpu) if described.product.cpu else None
     if cpu is None or described.gpu.name != described.product.name:
         return None
-    return replace(cpu, name=f"{cpu.name} CPU", memory_bytes=described.gpu.memory_bytes)
+    gpu, cpu = described.gpu, replace(cpu, name=f"{cpu.name} CPU")
+    if gpu.memory_bytes and gpu.memory_bytes == gpu.usable_memory_bytes:  # Only the GPU's share was stated.
+        larger = [size for size in described.product.memory_sizes_gb if size * GIB > gpu.memory_bytes]
+        return with_assumed_memory(cpu, larger)
+    return replace(cpu, memory_bytes=gpu.memory_bytes, memory_sizes_bytes=gpu.memory_sizes_bytes)
 
 
 def other_product_gpu(product: OtherProduct) -> OtherGpu:
@@ -104,7 +124,7 @@ def other_product_gpu(product: OtherProduct) -> OtherGpu:
             "int8_dot": design.has("int8"),
             "fp8_fnuz": design.fp8_fnuz,
         },
-        memory_bytes=round(product.memory_gb * _GIB) if product.memory_gb else None,
+        memory_bytes=round(product.memory_gb * GIB) if product.memory_gb else None,
         bandwidth_bytes_per_second=product.bandwidth_gb_per_second * 1e9 * design.attainable,
         peaks=tuple(
             Peak(precision, unit, None, rate * product.units * clock, evidence="estimated")
@@ -119,7 +139,7 @@ def other_product_gpu(product: OtherProduct) -> OtherGpu:
     )
 
 
-def _doubts(seen: Sighting, match: OtherMatch, *, memory_known: bool) -> Iterator[Finding]:
+def _doubts(seen: Sighting, match: OtherMatch) -> Iterator[Finding]:
     product = match.product
     if match.stand_in:
         message = (
@@ -133,12 +153,6 @@ def _doubts(seen: Sighting, match: OtherMatch, *, memory_known: bool) -> Iterato
         listed = join_words([*others[:_MOST_LISTED], *[f"{rest} more"] * (rest > 0)])
         message = f"{quote(seen.name)} is taken for the {product.name}. It also fits the {listed}."
         yield Finding("device-assumed", "info", message, "`precadvisor devices` lists the full names.")
-    if product.integrated and product.memory_gb and not memory_known:
-        message = (
-            f"The {product.name} is taken to have {product.memory_gb:g} GiB, "
-            "the most that we know it to be sold with."
-        )
-        yield Finding("memory-assumed", "info", message, 'Add its size to the name, such as "16GB".')
     if not product.confirmed:
         message = f"The clock, size and bandwidth of the {product.name} are unconfirmed figures."
         yield Finding("device-unconfirmed", "info", message)

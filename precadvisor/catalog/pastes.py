@@ -5,16 +5,19 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import islice
 
-from precadvisor.catalog import gpu_captures, rocm_captures
+from precadvisor.catalog import gpu_captures, rocm_captures, runtime_logs
 from precadvisor.catalog.cpu_captures import parse_cpu_capture
 from precadvisor.catalog.cpu_names import find_cpu, with_estimated_peaks
 from precadvisor.catalog.described_gpus import Described, describe_gpu
+from precadvisor.catalog.facts.gpus import without_memory_size
+from precadvisor.catalog.memory_sizes import system_memory_bytes, with_stated_memory
+from precadvisor.catalog.name_words import count_before
 from precadvisor.catalog.other_gpu_names import kind_of
 from precadvisor.catalog.other_gpus import DescribedOther, cpu_beside, describe_other_gpu
 from precadvisor.catalog.sighting import Sighting
 from precadvisor.catalog.smi_captures import LONGEST_NAME, MOST_GPUS, parse_smi_capture, smi_failure
 from precadvisor.catalog.unknown_names import unknown
-from precadvisor.core.devices import Cpu, Device, figure
+from precadvisor.core.devices import Cpu, Device, figure, has_cuda
 from precadvisor.core.errors import BadInput
 from precadvisor.core.results import Finding
 from precadvisor.core.units import printable, quote
@@ -42,32 +45,46 @@ def read_paste(text: str) -> tuple[list[Device], list[Finding]]:
             raise
         cpu = None
         findings.append(Finding("device-skipped", "warning", f"The CPU is left out: {error}."))
+    if cpu and (size := system_memory_bytes(text)):
+        cpu = with_stated_memory(cpu, size)
     if problems and not gpus:
         raise BadInput(problems[0][1])
     if not (gpus or cpu) and (failure := smi_failure(text) or gpu_captures.why_no_gpu(text)):
         raise BadInput(failure)
     findings += [finding for each in gpus for finding in each.findings]
-    return [*_numbered(gpus, [n for n, _ in problems]), *filter(None, [cpu])], findings
+    return [*_numbered([each.gpu for each in gpus], [n for n, _ in problems]), *filter(None, [cpu])], findings
 
 
 def _describe(seen: Sighting) -> _Gpu | None:
-    return describe_other_gpu(seen) if kind_of(seen) else describe_gpu(seen)
+    described = describe_other_gpu(seen) if kind_of(seen) else describe_gpu(seen)
+    free = seen.free_memory_bytes
+    if not (described and free) or seen.memory_bytes or figure(described.gpu, "usable_memory_bytes"):
+        return described
+    # The free memory of a card rules out its smaller editions.
+    sizes = described.gpu.memory_sizes_bytes or (described.gpu.memory_bytes or 0,)
+    possible = [size for size in sizes if size >= free] or [free]
+    return _describe(seen._replace(memory_bytes=possible[0])) if len(possible) == 1 else described
 
 
 def _sightings(text: str) -> Iterable[Sequence[Sighting]]:
-    """Tool by tool. Those that say most come first."""
+    """Yield each tool's list of GPUs. Those that say most come first."""
     smi = parse_smi_capture(text)
     cut = any(seen.name.endswith(("...", "…")) for seen in smi)
     yield [] if cut else smi
-    for read in (
-        rocm_captures.from_rocminfo,
-        gpu_captures.from_device_query,
-        gpu_captures.from_system_profiler,
-        gpu_captures.from_collect_env,
-        gpu_captures.from_vulkaninfo,
-        rocm_captures.from_rocm_smi,
+    for listed in (
+        rocm_captures.from_rocminfo(text),
+        rocm_captures.from_amd_smi(text),
+        gpu_captures.from_device_query(text),
+        gpu_captures.from_system_profiler(text),
+        *runtime_logs.from_ollama(text),
+        *runtime_logs.from_llama_cpp(text),
+        gpu_captures.from_collect_env(text),
+        *gpu_captures.from_clinfo(text),
+        gpu_captures.from_vulkaninfo(text),
+        rocm_captures.from_rocm_smi(text),
+        rocm_captures.from_amd_smi_table(text),
     ):
-        found = list(islice(read(text), MOST_GPUS + 1))
+        found = list(islice(listed, MOST_GPUS + 1))
         if len(found) > MOST_GPUS:
             raise BadInput(f"it lists more than {MOST_GPUS} GPUs")
         yield [seen._replace(name=printable(seen.name)[:LONGEST_NAME]) for seen in found]
@@ -77,12 +94,15 @@ def _sightings(text: str) -> Iterable[Sequence[Sighting]]:
 
 
 def _listed_gpus(text: str) -> tuple[list[_Gpu], list[tuple[int, str]]]:
-    """One unknown card, perhaps there only to drive a screen, does not spoil the others."""
+    """Join the tools' lists. One unknown card, perhaps there only for a screen, does not spoil the others."""
     gpus: list[_Gpu] = []
+    sighted: list[Sighting] = []
     problems: list[tuple[int, str]] = []
+    system_bytes = system_memory_bytes(text)
     for sightings in _sightings(text):
-        earlier = list(gpus)
+        unpaired = list(range(len(gpus)))
         for ordinal, seen in enumerate(sightings):
+            seen = seen._replace(system_memory_bytes=seen.system_memory_bytes or system_bytes)
             try:
                 described = _describe(seen)
                 if described is None:
@@ -90,22 +110,38 @@ def _listed_gpus(text: str) -> tuple[list[_Gpu], list[tuple[int, str]]]:
             except BadInput as error:
                 problems.append((ordinal, str(error)))
                 continue
-            if not _is_among(described, earlier):
+            twin = next((n for n in unpaired if _is_among(described, [gpus[n]])), None)
+            if twin is None:
                 gpus.append(described)
+                sighted.append(seen)
+                continue
+            unpaired.remove(twin)
+            if not sighted[twin].memory_bytes and (seen.memory_bytes or seen.free_memory_bytes):
+                sizes = {"memory_bytes": seen.memory_bytes, "free_memory_bytes": seen.free_memory_bytes}
+                sighted[twin] = sighted[twin]._replace(**sizes)  # type: ignore[arg-type]
+                gpus[twin] = _describe(sighted[twin]) or gpus[twin]
     return gpus, problems
 
 
 def _is_among(one: _Gpu, others: Iterable[_Gpu]) -> bool:
     """Tools name one card in different ways, so where either name is vague, the same design will do."""
-
-    def is_vague(each: _Gpu) -> bool:
-        return any(finding.rule in _GUESSES for finding in each.findings)
-
     return any(
-        one.product == other.product
-        or ((is_vague(one) or is_vague(other)) and _design(one.gpu) == _design(other.gpu))
+        without_memory_size(one.product.name) == without_memory_size(other.product.name)
+        or (_design(one.gpu) == _design(other.gpu) and not _are_other_models(one, other))
         for other in others
     )
+
+
+def _are_other_models(one: _Gpu, other: _Gpu) -> bool:
+    def is_vague(each: _Gpu) -> bool:
+        # NVIDIA's names always hold the model. Only a stand-in's product is in doubt there.
+        doubts = ("device-family",) if isinstance(each, Described) else _GUESSES
+        return any(finding.rule in doubts for finding in each.findings)
+
+    if is_vague(one) or is_vague(other):
+        return False
+    numbers = [re.findall(r"\d{2,}", without_memory_size(each.product.name))[:1] for each in (one, other)]
+    return numbers[0] != numbers[1] or not any(f.rule in _GUESSES for f in (*one.findings, *other.findings))
 
 
 def _design(gpu: Device) -> object:
@@ -114,7 +150,7 @@ def _design(gpu: Device) -> object:
 
 def _mentioned_gpus(text: str, gpus: list[_Gpu], *, take: bool) -> list[Finding]:
     """With `take`, adds them to `gpus`. A GPU that is only part of a CPU's name is never taken."""
-    known, findings = list(gpus), []
+    known, findings, system_bytes = list(gpus), [], system_memory_bytes(text)
     for name, before in dict(islice(gpu_captures.mentions(text), 50 * _MOST_MENTIONS)).items():
         if len(known) >= len(gpus) + _MOST_MENTIONS:
             break
@@ -122,14 +158,14 @@ def _mentioned_gpus(text: str, gpus: list[_Gpu], *, take: bool) -> list[Finding]
         if number and not take and any(number[0] in each.gpu.name for each in gpus):
             continue  # It is the start of a listed name, such as "GTX 1060 with Max-Q Design".
         try:
-            described = _describe(Sighting(name))
+            described = _describe(Sighting(name, system_memory_bytes=system_bytes))
         except BadInput:
             continue
         if described is None or _is_among(described, known):
             continue
         known.append(described)
         if take and not _CPUS_LINE.search(before):
-            gpus.append(described)
+            gpus += [described] * min(count_before(before), MOST_GPUS)
         else:
             message = f"The text also names the {described.gpu.name}, which is left out."
             findings.append(Finding("device-skipped", "info", message, "Give that name as the device."))
@@ -148,15 +184,12 @@ def _cpu(text: str, gpus: Sequence[_Gpu]) -> Cpu | None:
     return find_cpu(" ".join(printable(name).split())) if name else None
 
 
-def _numbered(gpus: Sequence[_Gpu], skipped: Sequence[int]) -> list[Device]:
-    """A card that was left out keeps its number."""
-    nvidia = [each.gpu for each in gpus if isinstance(each, Described)]
-    others = [each.gpu for each in gpus if isinstance(each, DescribedOther)]
+def _numbered(gpus: Sequence[Device], skipped: Sequence[int]) -> list[Device]:
+    """Give each GPU its id: NVIDIA's first, and integrated ones last. A skipped card keeps its number."""
+    nvidia, others = list(filter(has_cuda, gpus)), [gpu for gpu in gpus if not has_cuda(gpu)]
     ordinals = (n for n in range(len(nvidia) + len(skipped)) if n not in skipped)
+    others.sort(key=lambda gpu: bool(figure(gpu, "integrated")))
     return [
         *(replace(gpu, id=f"cuda:{n}") for gpu, n in zip(nvidia, ordinals, strict=False)),
-        *(
-            replace(gpu, id=f"gpu:{n}")
-            for n, gpu in enumerate(sorted(others, key=lambda gpu: bool(gpu.integrated)), len(nvidia))
-        ),
+        *(replace(gpu, id=f"gpu:{n}") for n, gpu in enumerate(others, len(nvidia))),
     ]

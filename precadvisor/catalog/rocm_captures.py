@@ -1,4 +1,4 @@
-"""The GPUs in the output of rocminfo and rocm-smi."""
+"""The GPUs in the output of rocminfo, rocm-smi and amd-smi."""
 
 import re
 from collections.abc import Iterator
@@ -11,6 +11,15 @@ _GFX = re.compile(r"gfx\d{2,3}[0-9a-f]\b")
 _MISPRINTED = {"gfx9010": "gfx90a", "gfx9012": "gfx90c"}
 _NAMING_KEYS = ("Device ID|GPU ID", "Card Series", "Device Name", "Card Model")
 _CONCISE_ROW = re.compile(r"(?m)^[ \t]*(\d{1,3}) +(?:\d{1,3} +|\[0x\w+ : )(0x[0-9a-f]{4})\b")
+# Each GPU has two lines in amd-smi's table: its address and name, and then its used and total memory.
+_TABLE_ROWS = re.compile(
+    r"\| *[0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.\d +([^|\n]{1,80})\|.{0,100}\n"
+    r".{0,120}?(?:/ ?(\d{1,9} ?MB)|N/A) *\| *(?=\n|$)"
+)
+_VRAM = re.compile(
+    r'(?i)(?:\bvram"?:[\s{]{1,40}(?:[^\n]{0,100}\n){0,6}?\s{0,40}"?(?:vram_)?size|total_vram)'
+    r'"?:[\s{]{0,40}(?:"value": *)?"?(\d{1,9})'
+)
 
 
 def _gfx(text: str) -> str | None:
@@ -39,6 +48,33 @@ def rocminfo_cpu(text: str) -> str | None:
     """The name of the first agent, which is the CPU."""
     found = re.search(r"Marketing Name: +(.{1,200})\n\s*Vendor Name: +CPU", text)
     return found and found[1].strip()
+
+
+def from_amd_smi(text: str) -> Iterator[Sighting]:
+    """Read `amd-smi static`, as text or JSON. The output of `amd-smi metric` may add the memory size."""
+    reports: dict[str, str] = {}
+    for block in blocks(r'\bGPU: *\d+\s*\n|"gpu": *\d', text):
+        index = re.findall(r"\d+", block)[0]
+        reports[index] = reports.get(index, "") + block
+    for report in reports.values() or [text[:20_000]]:
+        name, gfx = value_of("market_name", report), _gfx(value_of("target_graphics_version", report))
+        if name or gfx:
+            pci, size = value_of("device_id", report), _VRAM.search(report)
+            yield Sighting(
+                name if name not in ("", "N/A") else f"AMD GPU {gfx or pci}",
+                pci_device_id=number_in(pci, 16),
+                memory_bytes=size and bytes_in(f"{size[1]} MB"),
+                compute_units=number_in(value_of("num_compute_units", report)),
+                kind="amd-gpu",
+                gfx_target=gfx,
+            )
+
+
+def from_amd_smi_table(text: str) -> Iterator[Sighting]:
+    """Read the table that amd-smi prints by default. It cuts the start off a long name."""
+    for row in _TABLE_ROWS.finditer(text if "GPU-Name" in text else ""):
+        name = re.sub(r"^\.\.\.[a-z]*", "AMD", row[1].strip())
+        yield Sighting(name, memory_bytes=bytes_in(row[2] or ""), kind="amd-gpu")
 
 
 def from_rocm_smi(text: str) -> Iterator[Sighting]:

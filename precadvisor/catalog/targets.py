@@ -9,14 +9,15 @@ from precadvisor.catalog import described_gpus, other_gpus
 from precadvisor.catalog.cpu_names import ASSUMED, find_cpu, with_estimated_peaks
 from precadvisor.catalog.described_gpus import Described, describe_capability, describe_gpu
 from precadvisor.catalog.facts.cpu_numbering import chip_by_number
-from precadvisor.catalog.name_words import slug
+from precadvisor.catalog.memory_sizes import memory_findings
+from precadvisor.catalog.name_words import counted_names, slug
 from precadvisor.catalog.other_gpu_names import kind_of, spell
 from precadvisor.catalog.other_gpus import cpu_beside, describe_other_gpu
 from precadvisor.catalog.pastes import read_paste
 from precadvisor.catalog.sighting import Sighting
-from precadvisor.catalog.smi_captures import LONGEST_NAME
+from precadvisor.catalog.smi_captures import LONGEST_NAME, MOST_GPUS
 from precadvisor.catalog.unknown_names import has_a_gpus_brand, is_like_a_cpu, unknown
-from precadvisor.core.devices import Cpu, Device, Gpu, OtherGpu
+from precadvisor.core.devices import Cpu, Device, Gpu, OtherGpu, is_gpu, is_graphics_card
 from precadvisor.core.errors import BadInput
 from precadvisor.core.reading import check_size, read_text, tidy_text
 from precadvisor.core.results import DISTURBED, Finding, Profile
@@ -31,7 +32,8 @@ _MAY_HOLD_A_SLASH = re.compile(r"(?i)\b(radeon|instinct) ")
 _JSON_START = re.compile(r'^[ \t]*(\{)\s*["}]|\A\s*(\[)\s*[\[{"]', re.MULTILINE)
 _FORMATS = (
     "a profile from `precadvisor probe --json`, or the output of nvidia-smi, deviceQuery, rocminfo, "
-    "rocm-smi, vulkaninfo, system_profiler, torch's collect_env, lscpu, /proc/cpuinfo or sysctl"
+    "rocm-smi, amd-smi, clinfo, vulkaninfo, system_profiler, torch's collect_env, lscpu, /proc/cpuinfo or "
+    "sysctl, or a log of llama.cpp or Ollama"
 )
 
 
@@ -46,7 +48,7 @@ def resolve_target(text: str) -> Target:
     if os.path.exists(path) and not os.path.isdir(path):
         try:
             with open(path, "rb") as file:  # It may be a pipe, as from `<(nvidia-smi -q)`.
-                return _from_contents(read_text(file, LARGEST_BYTES, _LIMITED))
+                return _with_assumptions(_from_contents(read_text(file, LARGEST_BYTES, _LIMITED)))
         except (OSError, BadInput) as error:
             reason = f"it cannot be read: {error.strerror}" if isinstance(error, OSError) else error
             raise BadInput(f"cannot use {_shown(text)} as a device: {reason}") from None
@@ -62,7 +64,7 @@ def resolve_name(text: str) -> Target:
     if _is_pasted(text):
         try:
             check_size(len(text), LARGEST_BYTES, _LIMITED)
-            return _from_contents(tidy_text(text))
+            return _with_assumptions(_from_contents(tidy_text(text)))
         except BadInput as error:
             raise BadInput(f"cannot use the pasted text as a device: {error}") from None
     name = " ".join(printable(tidy_text(text[: 2 * LONGEST_NAME])).strip("\"'").split())
@@ -70,6 +72,52 @@ def resolve_name(text: str) -> Target:
         raise BadInput(f"a device's name has at most {LONGEST_NAME} characters")
     if not name:
         raise BadInput("the device's name is empty; `precadvisor devices` lists the names")
+    return _with_assumptions(_several_gpus(name) or _one_device(name))
+
+
+def _with_assumptions(target: Target) -> Target:
+    """Add the findings that follow from the devices themselves, however they were given."""
+    devices = target.profile.devices
+    findings = [*target.findings, *memory_findings(devices)]
+    if len(cards := [d.name for d in devices if is_graphics_card(d)]) > 1:
+        message = (
+            f"There are {len(cards)} GPUs. llama.cpp splits a language model over them where that lets it "
+            "fit better; any other answer is for one GPU."
+        )
+        findings.insert(0, Finding("several-gpus", "info", message))
+    return target._replace(findings=tuple(findings))
+
+
+def _several_gpus(name: str) -> Target | None:
+    """Read a name such as "2x RTX 3090" or "RTX 3090 + RTX 3060". None if it is not a list of GPUs."""
+    counted = counted_names(name)
+    if counted == [(name, 1)]:
+        return None
+    try:
+        targets = [_one_device(part) for part, _ in counted]
+    except BadInput:
+        return None
+    firsts, total = [target.profile.devices[0] for target in targets], sum(count for _, count in counted)
+    if len(counted) == 1 and not is_graphics_card(firsts[0]):
+        if not (firsts[0].name.endswith(ASSUMED) or firsts[0].memory_bytes):
+            return None  # "4x Cortex-A53" counts cores, and not chips.
+        message = f"The answer is for one {firsts[0].name}, and not for {total} together."
+        findings = [Finding("device-skipped", "warning", message)] if total > 1 else []
+        return targets[0]._replace(findings=(*findings, *targets[0].findings))
+    if not all(map(is_gpu, firsts)):
+        return None
+    if total > MOST_GPUS:
+        raise BadInput(f"{quote(name)} has more than {MOST_GPUS} GPUs")
+    gpus: list[Device] = []
+    for gpu, (_, count) in zip(firsts, counted, strict=True):
+        for _ in range(count):
+            taken = any(other.id == gpu.id for other in gpus)
+            gpus.append(replace(gpu, id=f"{gpu.id}:{len(gpus)}") if taken else gpu)
+    every_finding = dict.fromkeys(finding for target in targets for finding in target.findings)
+    return Target(Profile(devices=tuple(gpus)), tuple(every_finding))
+
+
+def _one_device(name: str) -> Target:
     cpu, described = find_cpu(name), describe_capability(name) or describe_gpu(Sighting(name), guess=False)
     if not (described or has_a_gpus_brand(name)) and (target := _other_gpu(name, cpu)):
         return target
@@ -78,7 +126,7 @@ def resolve_name(text: str) -> Target:
             f"{quote(name)} fits the {described.product.name} and the CPU {cpu.name}; add its brand"
         )
     if cpu:
-        return _cpu_alone(name, cpu)
+        return Target(Profile(devices=(cpu,)), _assumed_of_cpu(name, cpu))
     if described := described or (None if is_like_a_cpu(name) else describe_gpu(Sighting(name))):
         return _named(described)
     raise BadInput(unknown(name))
@@ -125,6 +173,8 @@ def _named(described: Described) -> Target:
     """A Jetson comes with its CPU."""
     gpu, product = described.gpu, described.product
     cpu = find_cpu(product.cpu) if product.cpu and gpu.id == slug(product.name) else None
+    if cpu:
+        cpu = replace(cpu, memory_bytes=gpu.memory_bytes, memory_sizes_bytes=gpu.memory_sizes_bytes)
     return Target(Profile(devices=(gpu, cpu) if cpu else (gpu,)), described.findings)
 
 
@@ -138,24 +188,12 @@ def _other_gpu(name: str, cpu: Cpu | None) -> Target | None:
     for_cpu, for_gpu = (bool(re.search(word, spell(name))) for word in (r"\bcpu\b", r"gpu\b"))
     beside = cpu_beside(described) or (cpu if described.product.integrated else None)
     if beside and for_cpu and not for_gpu:
-        memory = tuple(finding for finding in described.findings if finding.rule == "memory-assumed")
-        return Target(
-            Profile(devices=(beside,)), memory if beside.memory_bytes else _assumed_of_cpu(name, beside)
-        )
+        return Target(Profile(devices=(beside,)), _assumed_of_cpu(name, beside))
     if beside is None or (for_gpu and not for_cpu):
         return Target(Profile(devices=(described.gpu,)), described.findings)
     fix = 'Add "CPU" or "GPU" to the name to choose.'
     both = Finding("several-devices", "info", f"{quote(name)} has both a GPU and a CPU.", fix)
     return Target(Profile(devices=(described.gpu, beside)), (both, *described.findings))
-
-
-def _cpu_alone(name: str, cpu: Cpu) -> Target:
-    if not cpu.memory_bytes:
-        return Target(Profile(devices=(cpu,)), _assumed_of_cpu(name, cpu))
-    size = f"{cpu.memory_bytes / 2**30:g} GiB"
-    most = f"The {cpu.name} is taken to have {size}, the most that we know it to be sold with."
-    fix = "Give its profile as the device, if it has less."
-    return Target(Profile(devices=(cpu,)), (Finding("memory-assumed", "info", most, fix),))
 
 
 def _assumed_of_cpu(name: str, cpu: Cpu) -> tuple[Finding, ...]:

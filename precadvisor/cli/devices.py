@@ -9,8 +9,10 @@ from precadvisor.catalog.described_gpus import product_gpu
 from precadvisor.catalog.facts.gpus import Product, products
 from precadvisor.catalog.facts.other_gpus import OtherProduct, other_products
 from precadvisor.catalog.gpu_names import search_products
+from precadvisor.catalog.name_words import counted_names
 from precadvisor.catalog.other_gpu_names import search_other_products
 from precadvisor.catalog.other_gpus import other_product_gpu
+from precadvisor.catalog.smi_captures import LONGEST_NAME
 from precadvisor.catalog.targets import resolve_target
 from precadvisor.cli.output import JsonFlag, finding_lines, join_blocks, print_json, table
 from precadvisor.core.devices import Device, figure
@@ -28,7 +30,7 @@ def devices(
     as_json: JsonFlag = False,
 ) -> None:
     """List or search the devices that --device can name."""
-    rows = _search(text)
+    rows = _search(text) if not text or counted_names(text[:LONGEST_NAME]) == [(text, 1)] else []
     findings: tuple[Finding, ...] = ()
     sizes: list[str] = []
     if text and not rows:

@@ -117,6 +117,8 @@ class OtherGpu(Device):
     api: str | None = None  # Through which it was found: Vulkan, Metal or D3D12.
     adapter: int | None = None  # Its place among WebGPU's adapters.
     pci_address: str | None = None
+    # If it is integrated: the most memory that its driver lets it use, where the driver said so.
+    usable_memory_bytes: int | None = None
     torch_device: str | None = None  # What the installed PyTorch calls it, if that reaches it.
     driver_version: str | None = None
     integrated: bool | None = None
@@ -142,6 +144,15 @@ def figure(device: Device, name: str) -> Any:
 
 def has_cuda(device: Device) -> bool:
     return figure(device, "compute_capability") is not None
+
+
+def is_gpu(device: Device) -> bool:
+    return has_cuda(device) or device.kind in OTHER_GPU_KINDS
+
+
+def is_graphics_card(device: Device) -> bool:
+    """Return whether the device is a whole GPU with memory of its own."""
+    return is_gpu(device) and not (figure(device, "integrated") or figure(device, "mig"))
 
 
 def tensor_precisions(device: Device) -> tuple[str, ...]:

@@ -56,6 +56,7 @@ _BOUNDS: dict[type, dict[str, Bound]] = {
     },
     OtherGpu: {
         "compute_units": _COUNT,
+        "usable_memory_bytes": _COUNT,
         "launch_seconds": _SECONDS,
         # It is written into snippets.
         "torch_device": Bound(str, lambda text: re.fullmatch(r"[a-z]+(:[0-9]+)?", text), "of the form xpu:0"),

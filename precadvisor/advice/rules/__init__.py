@@ -26,6 +26,7 @@ _SEVERITIES = ("error", "warning", "info")
 
 
 def all_rules() -> list[Rule]:
+    import_module(f"{__name__}.memory_sizes")
     import_module(f"{__name__}.networks")
     runners = [runner for library in LIBRARIES.values() for runner in library.runners]
     own = {rule for runner in runners for rule in (*runner.candidate_rules, *runner.answer_rules)}

@@ -2,6 +2,7 @@
 
 from precadvisor.advice.case import Case
 from precadvisor.advice.rules.registry import answer_rule, candidate_rule
+from precadvisor.catalog.facts.other_gpus import usable_memory
 from precadvisor.core.results import Candidate, setting_of
 from precadvisor.core.trial import OUT_OF_MEMORY, Trial
 from precadvisor.core.units import format_bytes, format_seconds
@@ -9,12 +10,10 @@ from precadvisor.estimates.factors import modelled_timing
 from precadvisor.libraries.rule import OUR_MEASUREMENTS, OUR_METHOD, Outcome, Verdict, unsupported
 from precadvisor.workloads.base import Workload
 
-MEMORY_DECIDES = "other-memory-sizes"
-
 
 def part_that_fits(case: Case, precision: str) -> Workload:
     """The workload, or if it is too large for the device, a part that leaves the library room."""
-    needed, capacity = case.workload.memory(precision), None if case.fit else case.device.memory_bytes
+    needed, capacity = case.workload.memory(precision), None if case.fit else usable_memory(case.device)
     return case.workload.part(capacity / (4 * needed)) if capacity and needed > capacity else case.workload
 
 
@@ -22,7 +21,7 @@ def part_that_fits(case: Case, precision: str) -> Workload:
 def memory(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict | None:
     """Operands and output must fit in the device's memory. If they do not, the batch can run in parts,
     as the snippet then does; if one item does not, the candidate cannot run."""
-    capacity, precision = case.device.memory_bytes, candidate.precision
+    capacity, precision = usable_memory(case.device), candidate.precision
     if candidate.status == "unsupported":
         return None
     if (fit := case.fit) and fit.free and (needed := fit.needed(setting_of(candidate))) > fit.free:

@@ -18,6 +18,7 @@ class Account(NamedTuple):
     target: str | None = None  # AMD's name for the instruction set, such as "gfx1100".
     compute_units: int | None = None
     memory_bytes: int | None = None
+    shared_bytes: int | None = None  # How much of the system's memory its driver lets it use.
     max_clock_hz: float | None = None
     integrated: bool | None = None
     software: bool | None = None

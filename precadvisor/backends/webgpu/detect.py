@@ -81,6 +81,7 @@ def _describe(seen: Account, host_bytes: int | None) -> OtherGpu:
         features={} if seen.has_fp64 is None else {"fp64": seen.has_fp64},
         # An integrated GPU takes the host's memory, beyond what the firmware has set aside for it.
         memory_bytes=max(memory or 0, host_bytes or 0) or None if integrated else memory,
+        usable_memory_bytes=_usable_bytes(seen, host_bytes) if integrated else None,
         gfx_target=seen.target,
         compute_units=seen.compute_units,
         max_clock_hz=seen.max_clock_hz,
@@ -92,6 +93,15 @@ def _describe(seen: Account, host_bytes: int | None) -> OtherGpu:
         integrated=integrated,
     )
     return with_estimated_peaks(gpu)[0]
+
+
+def _usable_bytes(seen: Account, host_bytes: int | None) -> int | None:
+    """Return how much memory an integrated GPU's driver lets it use, if the driver says so."""
+    own, shared = seen.memory_bytes or 0, seen.shared_bytes
+    if shared is None and seen.vendor_id == AMD:  # Its own memory may be only the firmware's frame buffer.
+        return own if 2 * own > (host_bytes or 2 * own) else None
+    # A limit that covers all of the system's memory cannot be reached, so it is kept just below that.
+    return max(own, min(shared or 0, host_bytes - 1) if host_bytes else shared or 0) or None
 
 
 def _name(seen: Account) -> str:

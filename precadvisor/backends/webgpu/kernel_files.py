@@ -21,6 +21,7 @@ _READINGS = {
     "temperature_celsius": (("device/hwmon/*/temp1_input", 1e-3), ("device/hwmon/*/temp2_input", 1e-3)),
     "utilisation": (("device/gpu_busy_percent", 0.01),),
     "own_bytes": (("device/mem_info_vram_total", 1),),
+    "shared_bytes": (("device/mem_info_gtt_total", 1),),
 }
 _LIVE = ("clock_hz", "power_watts", "temperature_celsius", "utilisation")
 
@@ -71,7 +72,7 @@ def _pci_address(node: Path) -> str:
 
 def _account(node: Path, compute: dict[str, int]) -> Account:
     simds, simds_in_unit = compute.get("simd_count"), compute.get("simd_per_cu")
-    memory = _reading(node, "own_bytes")
+    memory, shared = _reading(node, "own_bytes"), _reading(node, "shared_bytes")
     return Account(
         vendor_id=_number(read_system_file(node / "device/vendor")) or 0,
         name=printable(read_system_file(node / "device/product_name").strip()) or None,
@@ -80,6 +81,7 @@ def _account(node: Path, compute: dict[str, int]) -> Account:
         target=_target(compute.get("gfx_target_version", 0)),
         compute_units=simds // simds_in_unit if simds and simds_in_unit else None,
         memory_bytes=int(memory) if memory else None,
+        shared_bytes=int(shared) if shared else None,
         max_clock_hz=1e6 * compute.get("max_engine_clk_fcompute", 0) or _reading(node, "max_clock_hz"),
     )
 

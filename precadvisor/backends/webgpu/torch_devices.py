@@ -35,7 +35,8 @@ def torch_accounts() -> Iterator[Account]:
     if "intel-gpu" in kinds:
         yield from _listed("xpu", INTEL)
     if "apple-gpu" in kinds and _module("mps").device_count():
-        yield Account(APPLE, integrated=True, has_fp64=False, torch_device="mps")
+        limit = getattr(_module("mps"), "recommended_max_memory", lambda: None)()  # From torch 2.5.
+        yield Account(APPLE, shared_bytes=limit, integrated=True, has_fp64=False, torch_device="mps")
 
 
 def _module(family: str) -> Any:
@@ -56,6 +57,7 @@ def _account(properties: Any, vendor_id: int, torch_device: str) -> Account:
         return getattr(properties, name, None)
 
     bus = given("pci_domain_id"), given("pci_bus_id"), given("pci_device_id")
+    integrated = given("is_integrated_gpu" if vendor_id == INTEL else "is_integrated")
     return Account(
         vendor_id=vendor_id,
         name=printable(properties.name),
@@ -63,7 +65,7 @@ def _account(properties: Any, vendor_id: int, torch_device: str) -> Account:
         pci_address=None if None in bus else "{:04x}:{:02x}:{:02x}".format(*bus),
         target=given("gcnArchName").partition(":")[0] if vendor_id == AMD else None,
         memory_bytes=properties.total_memory,
-        integrated=None if given("is_integrated") is None else bool(given("is_integrated")),
+        integrated=None if integrated is None else bool(integrated),
         driver_version=given("driver_version"),
         has_fp64=None if given("has_fp64") is None else bool(given("has_fp64")),
         torch_device=torch_device,

@@ -46,7 +46,7 @@ class Chip(NamedTuple):
     gb_per_second: float
     source: str
     aliases: Sequence[str] = ()
-    most_memory_gb: float | None = None  # Where it is soldered on: the most that the chip is sold with.
+    memory_sizes_gb: Sequence[float] = ()  # Where memory is soldered on: the sizes that it is sold with.
     confirmed: bool = True
 
 

@@ -46,6 +46,16 @@ def products() -> dict[str, Product]:
     return {row["name"]: Product(**row) for row in map(json.loads, lines)}
 
 
+def without_memory_size(name: str) -> str:
+    return re.sub(r"[ -]\d+GB\b", "", name)
+
+
+def editions_of(product: Product) -> list[Product]:
+    """Return the products whose names differ from this one's only by a memory size, itself included."""
+    name = without_memory_size(product.name)
+    return [each for each in products().values() if without_memory_size(each.name) == name]
+
+
 def is_too_old(spelling: str) -> bool:
     return re.search(read_toml(_FAMILIES)["too_old"], spelling) is not None
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from precadvisor.core.devices import OTHER_GPU_KINDS, Device
+from precadvisor.core.devices import OTHER_GPU_KINDS, Device, figure
 from precadvisor.core.resources import DATABASE, read_toml
 
 _PATH = DATABASE / "other_architectures.toml"
@@ -45,6 +45,7 @@ class OtherProduct(NamedTuple):
     confirmed: bool
     unconfirmed: Sequence[str] = ()
     memory_gb: float | None = None
+    larger_memory_gb: Sequence[float] = ()
     gfx_target: str | None = None
     aliases: Sequence[str] = ()
     pci_ids: Sequence[str] = ()
@@ -57,6 +58,37 @@ class OtherProduct(NamedTuple):
     @property
     def kind(self) -> str:
         return architectures()[self.architecture].kind
+
+    @property
+    def memory_sizes_gb(self) -> tuple[float, ...]:
+        return (self.memory_gb, *self.larger_memory_gb) if self.memory_gb else ()
+
+
+class SharedMemory(NamedTuple):
+    """The default limit on the system memory that an integrated GPU may use, and how to raise it."""
+
+    kind: str
+    share: float
+    who: str
+    fix: str
+    source: str
+    up_to_gib: float = float("inf")
+
+
+def shared_memory_limit(device: Device) -> SharedMemory | None:
+    """Return the default limit for an integrated GPU whose driver has not stated one."""
+    if not figure(device, "integrated") or figure(device, "usable_memory_bytes"):
+        return None
+    limits = (SharedMemory(**row) for row in read_toml(_PATH)["shared_memory"] if row["kind"] == device.kind)
+    return next((each for each in limits if (device.memory_bytes or 0) <= each.up_to_gib * 2**30), None)
+
+
+def usable_memory(device: Device) -> int | None:
+    """Return how many bytes the device can use. An integrated GPU gets only part of the system's memory."""
+    if device.memory_bytes and (limit := shared_memory_limit(device)):
+        return round(device.memory_bytes * limit.share)
+    stated: int | None = figure(device, "usable_memory_bytes")
+    return stated or device.memory_bytes
 
 
 @cache

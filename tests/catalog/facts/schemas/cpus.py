@@ -49,7 +49,7 @@ class Chip(Sourced):
     aliases: list[str] = []
     clusters: Annotated[list[tuple[str, PositiveInt, _Gigahertz]], Field(min_length=1)]
     gb_per_second: PositiveFloat
-    most_memory_gb: PositiveFloat | None = None
+    memory_sizes_gb: list[PositiveFloat] = []
 
 
 class Emulation(Sourced):

@@ -26,7 +26,16 @@ class Architecture(Sourced):
     unconfirmed: list[str] = []
 
 
+class SharedMemory(Sourced):
+    kind: Kind
+    up_to_gib: PositiveFloat | None = None
+    share: Share
+    who: Text
+    fix: Text
+
+
 class Architectures(Strict):
+    shared_memory: list[SharedMemory]
     brands: dict[Kind, Pattern[str]]
     code_names: dict[Pattern[str], Gfx]
     architecture: list[Architecture]
@@ -42,7 +51,8 @@ class Product(Sourced):
     ] = []  # Shared with its target's other products.
     units: Annotated[int, Field(ge=1, le=1000)]  # Of one die, where each die is a device.
     clock_mhz: Annotated[float, Field(ge=300, le=5000)]  # The advertised boost clock.
-    memory_gb: PositiveFloat | None = None  # If it is integrated, the most that the chip is sold with.
+    memory_gb: PositiveFloat | None = None  # The smallest size sold. If it is integrated, the whole system's.
+    larger_memory_gb: list[PositiveFloat] = []  # The other sizes that are sold under this name.
     bandwidth_gb_per_second: Annotated[float, Field(ge=5, le=50_000)]  # The spec sheet's.
     integrated: bool = False
     cpu: Text | None = None  # The CPU on the same chip, by its name in cpus.toml.
