@@ -7,7 +7,7 @@ from dataclasses import replace
 from precadvisor.advice.case import Case
 from precadvisor.backends import backend_of
 from precadvisor.catalog.facts.records import Record
-from precadvisor.core.devices import Device, is_graphics_card
+from precadvisor.core.devices import Device, is_gpu_group, is_graphics_card
 from precadvisor.core.errors import BadInput
 from precadvisor.core.forms import read
 from precadvisor.core.results import Profile
@@ -89,7 +89,7 @@ def case_elsewhere(question: Question, profile: Profile, device: Device, records
         for plain in profile.trials
         if all(plain.get(name) == value for name, value in conditions.items())
     }
-    if device not in profile.devices:  # It is several GPUs together.
+    if is_gpu_group(device):
         question = question._replace(libraries=(_SPLITTER,))
     if question.sample:
         trials = {setting: trial._replace(error=None, finite=True) for setting, trial in trials.items()}

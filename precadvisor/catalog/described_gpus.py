@@ -168,7 +168,8 @@ def _with_memory(gpu: Gpu, name: str, seen: Sighting, match: Match) -> Gpu:
         and e.sms == product.sms
         and e.bandwidth_gb_per_second == product.bandwidth_gb_per_second
     ]
-    return with_assumed_memory(gpu, [each.memory_gb for each in editions], min([product.memory_gb, *twins]))
+    sizes = [*product.other_memory_gb, *(each.memory_gb for each in editions)]
+    return with_assumed_memory(gpu, sizes, min([product.memory_gb, *twins]))
 
 
 def _with_sms(gpu: Gpu, sms: int) -> Gpu:

@@ -17,7 +17,7 @@ from precadvisor.catalog.other_gpus import DescribedOther, cpu_beside, describe_
 from precadvisor.catalog.sighting import Sighting
 from precadvisor.catalog.smi_captures import LONGEST_NAME, MOST_GPUS, parse_smi_capture, smi_failure
 from precadvisor.catalog.unknown_names import unknown
-from precadvisor.core.devices import Cpu, Device, figure, has_cuda
+from precadvisor.core.devices import Cpu, Device, figure, has_cuda, is_graphics_card
 from precadvisor.core.errors import BadInput
 from precadvisor.core.results import Finding
 from precadvisor.core.units import printable, quote
@@ -168,7 +168,8 @@ def _mentioned_gpus(text: str, gpus: list[_Gpu], *, take: bool) -> list[Finding]
             gpus += [described] * min(count_before(before), MOST_GPUS)
         else:
             message = f"The text also names the {described.gpu.name}, which is left out."
-            findings.append(Finding("device-skipped", "info", message, "Give that name as the device."))
+            severity = "warning" if is_graphics_card(described.gpu) else "info"
+            findings.append(Finding("device-skipped", severity, message, "Give that name as the device."))
     return findings
 
 

@@ -70,7 +70,7 @@ def from_ollama(text: str) -> list[list[Sighting]]:
     for line in islice(re.finditer(r'msg="inference compute" (.{1,1000})', text), _MOST_LINES):
         said = {key: value.strip('"') for key, value in re.findall(r'(\w{1,20})=("[^"]*"|\S*)', line[1])}
         library, compute = said.get("library", "").lower(), said.get("compute", "")
-        name = said.get("description") or said.get("name", "")
+        name = said.get("description") or re.sub(rf"^{_BACK_END}$", "", said.get("name", ""))
         pci = re.fullmatch(r"1002:(\w{4})", name)  # Older releases name an AMD GPU by its PCI id.
         gfx = re.fullmatch(r"gfx\d{2,3}[0-9a-f]", compute)
         if library in _OLLAMAS_BACK_ENDS and (name or gfx) and not SOFTWARE.search(name):

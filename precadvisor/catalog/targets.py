@@ -113,6 +113,7 @@ def _several_gpus(name: str) -> Target | None:
         for _ in range(count):
             taken = any(other.id == gpu.id for other in gpus)
             gpus.append(replace(gpu, id=f"{gpu.id}:{len(gpus)}") if taken else gpu)
+    gpus.sort(key=lambda gpu: not is_graphics_card(gpu))
     every_finding = dict.fromkeys(finding for target in targets for finding in target.findings)
     return Target(Profile(devices=tuple(gpus)), tuple(every_finding))
 

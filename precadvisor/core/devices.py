@@ -150,6 +150,11 @@ def is_gpu(device: Device) -> bool:
     return has_cuda(device) or device.kind in OTHER_GPU_KINDS
 
 
+def is_gpu_group(device: Device) -> bool:
+    """Return whether the device stands for several GPUs that share a model. Its id then joins theirs."""
+    return "+" in device.id
+
+
 def is_graphics_card(device: Device) -> bool:
     """Return whether the device is a whole GPU with memory of its own."""
     return is_gpu(device) and not (figure(device, "integrated") or figure(device, "mig"))

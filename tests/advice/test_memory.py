@@ -24,6 +24,7 @@ def decode(model, device, **question):
         ("Ryzen AI Max+ 395", 32, 128),
         ("Raspberry Pi 5", 1, 16),
         ("RTX 5060 Ti", 8, 16),
+        ("RTX 3080 Laptop", 8, 16),
         ("Arc A770", 8, 16),
     ],
 )

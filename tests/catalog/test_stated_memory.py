@@ -113,6 +113,11 @@ COLLECT_ENV = "GPU models and configuration: GPU 0: NVIDIA GeForce RTX 3060\nNvi
         ("8xH100", 8 * [("H100", 80)]),
         ("2 x 7900 XTX + RX 6800", [("7900 XTX", 24), ("7900 XTX", 24), ("6800", 16)]),
         ("RTX 3090 and RTX 3060", [("3090", 24), ("3060", 12)]),
+        ("Radeon 8060S + RTX 4090", [("4090", 24), ("8060S", 16)]),
+        (
+            '.\nmsg="inference compute" library=ROCm compute=gfx1151 name=ROCm0 total="96 GiB"',
+            [("8060S", 96)],
+        ),
         ("A40 PCIe x8", [("A40", 48)]),
         ("Ryzen AI Max+ 395 128GB", [("8060S", 64)]),
         ("M3 Max, 96GB", [("30-core", 72)]),
@@ -127,7 +132,12 @@ def test_each_gpu_is_kept_with_the_memory_that_it_can_use(text, cards):
 
 @pytest.mark.parametrize(
     ("name", "gigabytes"),
-    [("Raspberry Pi 5 8GB", 8), ("Ryzen 5 5600H with 16 GB RAM", 16), ("Apple M2 CPU 24GB", 24)],
+    [
+        ("Raspberry Pi 5 8GB", 8),
+        ("Ryzen 5 5600H with 16 GB RAM", 16),
+        ("Apple M2 CPU 24GB", 24),
+        ("Ryzen AI Max+ 395 CPU 64GB", 64),
+    ],
 )
 def test_a_cpus_name_can_state_its_memory(name, gigabytes):
     [cpu] = resolve_name(name).profile.devices

@@ -25,6 +25,7 @@ class Product(NamedTuple):
     confirmed: bool
     unconfirmed: Sequence[str] = ()
     aliases: Sequence[str] = ()
+    other_memory_gb: Sequence[float] = ()
     laptop: bool = False
     integrated: bool = False
     cpu: str | None = None

@@ -60,6 +60,7 @@ class Product(Sourced):
     memory_gb: Annotated[float, Field(gt=0, le=2000)]
     bandwidth_gb_per_second: Annotated[float, Field(ge=5, le=50_000)]  # The spec sheet's.
     l2_mib: Annotated[float, Field(gt=0, le=1000)]
+    other_memory_gb: list[PositiveFloat] = []  # Other sizes that are sold under this very name.
     laptop: bool = False
     integrated: bool = False  # It shares the CPU's memory.
     cpu: Text | None = None  # The CPU on the same module.

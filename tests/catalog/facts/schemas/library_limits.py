@@ -31,6 +31,8 @@ class LibraryLimits(Strict):
     torch_int4: PackedProduct
     cudnn_attention: CudnnAttention
     cudnn_attention_preferred: FromVersion
+    torchao_int4_packing: FromVersion
+    vllm_bitsandbytes_plugin: FromVersion
 
 
 class Sign(Sourced):
