@@ -7,7 +7,7 @@ from dataclasses import replace
 from precadvisor.advice.case import Case
 from precadvisor.backends import backend_of
 from precadvisor.catalog.facts.records import Record
-from precadvisor.core.devices import Device, is_gpu_group, is_graphics_card
+from precadvisor.core.devices import GPU_GROUP, Device, is_gpu_group, is_graphics_card
 from precadvisor.core.errors import BadInput
 from precadvisor.core.forms import read
 from precadvisor.core.results import Profile
@@ -55,7 +55,7 @@ def _gpus_together(devices: Sequence[Device], question: Question) -> Device | No
     counts = Counter(card.name for card in cards)
     together = replace(
         min(cards, key=fp32_rate),
-        id="+".join(card.id for card in cards),
+        id=GPU_GROUP,
         name=" + ".join(name if count == 1 else f"{count} × {name}" for name, count in counts.items()),
         memory_bytes=sum(sizes),
         memory_sizes_bytes=(),

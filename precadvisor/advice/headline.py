@@ -7,6 +7,7 @@ from precadvisor.advice.case import Case
 from precadvisor.advice.choose import is_needed, wants_quantised
 from precadvisor.advice.rules.accuracy import least_fp16_input
 from precadvisor.advice.rules.memory_sizes import MEMORY_DECIDES
+from precadvisor.catalog.facts.other_gpus import usable_memory
 from precadvisor.core.precisions import QUANTISED, TIE, accuracy_rank
 from precadvisor.core.results import DISTURBED, Candidate, Finding, setting_of
 from precadvisor.core.units import format_bytes, format_magnitude, join_words
@@ -105,7 +106,7 @@ def _assumed_memory(case: Case, findings: Sequence[Finding]) -> str:
 def _memory(case: Case) -> str:
     if case.fit and case.fit.free:
         return f"the {format_bytes(case.fit.free)} that is free"
-    return format_bytes(case.device.memory_bytes or 0)
+    return format_bytes(usable_memory(case.device) or 0)
 
 
 def _tokens(case: Case, best: Candidate) -> str:

@@ -11,6 +11,7 @@ LIVE_FIELDS = ("clock_hz", "power_watts", "temperature_celsius", "utilisation", 
 # The kinds of GPU that are not NVIDIA's, and their makers. Kind "gpu" promises a compute capability.
 OTHER_GPU_MAKERS = {"amd-gpu": "AMD", "intel-gpu": "Intel", "apple-gpu": "Apple", "other-gpu": None}
 OTHER_GPU_KINDS = tuple(OTHER_GPU_MAKERS)
+GPU_GROUP = "all-gpus"  # The id of a machine's GPUs, taken together.
 
 
 class Peak(NamedTuple):
@@ -151,8 +152,8 @@ def is_gpu(device: Device) -> bool:
 
 
 def is_gpu_group(device: Device) -> bool:
-    """Return whether the device stands for several GPUs that share a model. Its id then joins theirs."""
-    return "+" in device.id
+    """Return whether the device stands for several GPUs that share a model."""
+    return device.id == GPU_GROUP
 
 
 def is_graphics_card(device: Device) -> bool:

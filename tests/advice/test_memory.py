@@ -91,3 +91,15 @@ def test_where_nothing_fits_the_reasons_are_about_memory():
     reasons = describe(decode("llama-3.1-70b", "Apple M2 16GB")).reasons
     assert all("GB" in reason.text for reason in reasons)
     assert reasons
+
+
+def test_the_unlike_cards_of_a_paste_share_a_model():
+    paste = "GPU 0: NVIDIA GeForce RTX 4080 (UUID: GPU-1)\nGPU 1: NVIDIA GeForce RTX 3060 (UUID: GPU-2)\n"
+    advice = decode("qwen3-32b", paste)
+    assert (advice.variant, advice.device.id) == ("Q4_K_M", "all-gpus")
+    assert "llama-server" in advice.snippet
+
+
+def test_the_headline_gives_the_memory_that_an_integrated_gpu_can_use():
+    advice = precadvisor.recommend("gemm", shape="200000x200000x200000", device="M2 Pro 32GB")
+    assert "does not fit in 22.9 GB" in advice.headline
