@@ -6,6 +6,7 @@ from precadvisor.advice.case import Case
 from precadvisor.core.devices import has_fast
 from precadvisor.core.precisions import QUANTISED, TIE, accuracy_rank
 from precadvisor.core.results import Candidate, setting_of
+from precadvisor.workloads.network import Network
 from precadvisor.workloads.question import Question
 
 # Findings that bear on the choice, so that it can be made again from an answer's JSON.
@@ -80,10 +81,11 @@ def _pick(case: Case, pool: list[Candidate], field: Sequence[Candidate]) -> Cand
 
 
 def _accuracy(case: Case, candidate: Candidate) -> tuple[object, ...]:
-    """A language model's schemes differ as precisions do, and its BF16 weights gain nothing from FP16."""
-    precision = candidate.precision
+    """A language model's schemes differ as precisions do, and a model trained in BF16 is safer in BF16."""
+    precision, work = candidate.precision, case.workload
     if not case.fit:
-        return accuracy_rank(precision)
+        recast = precision == "fp16" and isinstance(work, Network) and work.trained_in == "bf16"
+        return accuracy_rank("bf16" if recast else precision), recast
     network = case.fit.network
     loss = network.nearest_scheme(setting_of(candidate)).kl if precision in QUANTISED else 0
     recast = precision == "fp16" and network.trained_in == "bf16" and bool(has_fast(case.device, "bf16"))

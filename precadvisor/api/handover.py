@@ -28,24 +28,34 @@ class _Model(NamedTuple):
     installations: Mapping[str, Installation | None]
 
     def function(self, advice: Advice, setting: Setting, *, check: bool) -> Any:
-        import tempfile
-        import weakref
-
+        from precadvisor.api.model_checks import checked_file, checked_module
         from precadvisor.libraries.saved import run_folder
+        from precadvisor.libraries.scratch import temporary_folder
 
-        if (runner := self._runner(advice, setting)).runs_in_place:
-            return runner.function(setting)
-        folder = Path(tempfile.mkdtemp(prefix="precadvisor-"))
-        try:
-            self.write(advice, setting, folder)
-            function = run_folder(folder)
-        except BaseException:
-            _remove(folder, os.getpid())
-            raise
-        weakref.finalize(function, _remove, folder, os.getpid())
-        return function
+        runner = self._runner(advice, setting)
+        if runner.runs_in_place:
+            fast = runner.function(setting)
+            if runner.workload.training:
+                return fast
+        else:
+            with temporary_folder() as folder:  # A runtime has read all that it needs once it is loaded.
+                # A checked function runs the module itself if the build differs from it.
+                (self._write_unchecked if check else self.write)(advice, setting, folder)
+                fast = run_folder(folder)
+        if runner.workload.model.origin == "module":
+            return checked_module(self.question, setting, fast, check=check)
+        return checked_file(self.question, advice, setting, fast) if check else fast
 
     def write(self, advice: Advice, setting: Setting, folder: Path) -> None:
+        from precadvisor.api.model_checks import require_same_outputs
+
+        if (outputs := self._write_unchecked(advice, setting, folder)) is not None:
+            require_same_outputs(self.question, advice, setting, outputs)
+
+    def _write_unchecked(self, advice: Advice, setting: Setting, folder: Path) -> list[Any] | None:
+        """Fill the folder. For a module, return what the folder gives for the sample."""
+        from precadvisor.libraries.saved import take_outputs
+
         self._runner(advice, setting)
         device, seconds = advice.device, max(self.question.timeout, _LEAST_WRITING_SECONDS)
         question = self.question._replace(refresh=False)
@@ -56,26 +66,25 @@ class _Model(NamedTuple):
                 list(machine.workers.start(device.kind, "write_model", request, folder, device=device))
             except WorkerError as error:
                 raise NoAnswer(f"{setting} could not be written out: {error}") from None
+        return take_outputs(folder)
 
     def _runner(self, advice: Advice, setting: Setting) -> NetworkRunner:
+        from precadvisor.workloads.models.onnx_file import is_unchanged
+
         library = LIBRARIES[setting.library]
         runner = library.runner(self.question.workload, advice.device)
         assert isinstance(runner, NetworkRunner)
         if not runner.workload.model.has_weights:
             raise NoAnswer("Only the model's sizes are known. Give the torch.nn.Module or the ONNX file.")
+        if (model := runner.workload.model).origin == "onnx" and not is_unchanged(model):
+            raise NoAnswer(
+                f"{model.name} or its weights have changed since this advice was given. Ask again."
+            )
         if not (advice.best and advice.best.installed):
             raise NoAnswer(f"{library.title} is not installed: {library.install_command(advice.device)}")
         if not runner.can_try(setting):
             raise NoAnswer(f"{setting} cannot be run by precadvisor. The snippet has its code.")
         return runner
-
-
-def _remove(folder: Path, owner: int) -> None:
-    """A forked child leaves the folder to its parent."""
-    import shutil
-
-    if os.getpid() == owner:
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def handover(

@@ -1,6 +1,6 @@
 """What the libraries that run whole networks share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ class NetworkRunner(Runner[Network]):
     family = "network"
     obstacle: str | None = None  # Why the library does not try a model that it could.
     runs_in_place = False  # Whether it has a `function`. Otherwise that comes from a saved folder.
-    exported: Path | None = None  # In a worker, the folder that `export` filled.
+    exported: Path | None = None  # In a worker, the folder that `export` or `copy_file` filled.
 
     @classmethod
     def handles(cls, workload: Network) -> bool:
@@ -66,9 +66,29 @@ class NetworkRunner(Runner[Network]):
         """Writes the model as ONNX, with its signature, for the libraries that need that."""
         raise NotImplementedError
 
+    @property
+    def needs_copy(self) -> bool:
+        """Whether the library gets a copy of the user's file, which `copy_file` makes."""
+        return False
+
+    def copy_file(self, folder: Path) -> None:
+        raise NotImplementedError
+
     def function(self, setting: Setting) -> Any:
         raise NotImplementedError
 
+    def plain_function(self) -> Callable[[dict[str, Any]], Sequence[Any]]:
+        """Return a function that runs an ONNX file as it is, on the host, given its inputs by name."""
+        raise NotImplementedError
+
     def write(self, setting: Setting, given: Supplies, folder: Path) -> None:
-        """Fills a saved folder with what `prepare` would run, and with its run.py."""
+        """Fill a saved folder. For a module, also record its outputs, which the caller checks and removes."""
+        from precadvisor.libraries.saved import record_outputs
+
+        self.write_files(setting, given, folder)
+        if self.workload.model.origin == "module":
+            record_outputs(folder, list(given.operands))
+
+    def write_files(self, setting: Setting, given: Supplies, folder: Path) -> None:
+        """Write what `prepare` would run, and its run.py."""
         raise NotImplementedError

@@ -10,9 +10,11 @@ from precadvisor.core.errors import Error
 from precadvisor.core.setting import Setting
 from precadvisor.libraries.base import Run, Supplies
 from precadvisor.libraries.network import Arguments, NetworkRunner
+from precadvisor.libraries.templates import Snippet
 
 MODEL_FILE = "model.onnx"
 _LARGEST_IN_ONE_FILE = 4e8  # Weights. Protobuf stops at 2 GB.
+SMALLEST_APART_BYTES = 1024  # Smaller tensors may be shapes, which must stay in the graph.
 
 Feeds = dict[str, Any]
 
@@ -21,6 +23,23 @@ class OnnxRunner(NetworkRunner):
     @property
     def needs_export(self) -> bool:
         return self.workload.model.path is None
+
+    @property
+    def needs_copy(self) -> bool:
+        from precadvisor.workloads.models.onnx_file import has_linked_weights
+
+        return bool(self.workload.model.weight_files) and has_linked_weights(self.workload.model)
+
+    def copy_file(self, folder: Path) -> None:
+        from precadvisor.artifacts.onnx_weights import load_with_weights
+
+        self.save_onnx(load_with_weights(self.source), folder / MODEL_FILE)
+
+    def naming_the_file(self, snippet: Snippet) -> Snippet:
+        """Add the model's path, and have the snippet copy weights that are behind a link."""
+        linked = self.needs_copy and not self.exported
+        values = {"path": repr(self.onnx_path), "weight_files": repr(list(self.workload.model.weight_files))}
+        return snippet.adding(*(["linked"] if linked else []), **values)
 
     def can_try(self, setting: Setting) -> bool:
         network = self.workload
@@ -51,9 +70,9 @@ class OnnxRunner(NetworkRunner):
 
         from precadvisor.libraries.signature import Parameter, Signature
 
-        if self.exported:
+        if self.exported and self.needs_export:
             return Signature.read(self.exported)
-        graph = onnx.load(self.source, load_external_data=False).graph
+        graph = onnx.load(self.source, "protobuf", load_external_data=False).graph
         shapes = {given.name: given.type.tensor_type for given in graph.input}
         parameters = []
         for name, item, dtype in self.workload.model.inputs:
@@ -79,18 +98,44 @@ class OnnxRunner(NetworkRunner):
     def save_onnx(self, model: Any, path: Path) -> None:
         import onnx
 
-        apart = self.workload.model.parameters > _LARGEST_IN_ONE_FILE
-        onnx.save(model, path, save_as_external_data=apart, location=f"{path.name}.data")
+        # onnx.save's own option for this fails if the working directory has a file of that name.
+        for tensor in (
+            model.graph.initializer if self.workload.model.parameters > _LARGEST_IN_ONE_FILE else ()
+        ):
+            if len(tensor.raw_data) >= SMALLEST_APART_BYTES:
+                onnx.external_data_helper.set_external_data(tensor, f"{path.name}.data")
+        onnx.save(model, path)
 
 
 class CompilingRunner(OnnxRunner):
     """For a library that compiles for one size. Its trial runs the very code of its saved folder."""
 
+    @property
+    def needs_copy(self) -> bool:
+        """An export's tests of its sizes are needless at one size, and a compiler may not read them."""
+        from precadvisor.libraries.signature import ON_SIZES, Signature
+
+        if self.exported and self.needs_export:
+            return ON_SIZES in Signature.read(self.exported).verdicts
+        return super().needs_copy
+
+    def copy_file(self, folder: Path) -> None:
+        from precadvisor.artifacts.onnx_weights import load_with_weights
+        from precadvisor.libraries.onnxruntime.mixed import drop_last_output
+        from precadvisor.libraries.signature import Signature
+
+        model = load_with_weights(self.source)
+        if self.needs_export:
+            signature = Signature.read(self.source.parent)
+            signature._replace(verdicts=signature.verdicts[:-1]).write(folder)
+            drop_last_output(model.graph)
+        self.save_onnx(model, folder / MODEL_FILE)
+
     @cached_property
     def used_inputs(self) -> list[str]:
         import onnx
 
-        graph = onnx.load(self.source, load_external_data=False).graph
+        graph = onnx.load(self.source, "protobuf", load_external_data=False).graph
         own = {each.name for each in self.signature.parameters}
         return [given.name for given in graph.input if given.name in own]
 
@@ -102,7 +147,7 @@ class CompilingRunner(OnnxRunner):
     def write_runner(self, setting: Setting, folder: Path) -> None:
         raise NotImplementedError
 
-    def write(self, setting: Setting, given: Supplies, folder: Path) -> None:
+    def write_files(self, setting: Setting, given: Supplies, folder: Path) -> None:
         from precadvisor.libraries.saved import copy_build
 
         copy_build(given.build, folder)
@@ -122,8 +167,10 @@ class CompilingRunner(OnnxRunner):
 
 def run_of(call: Callable[[Feeds], Sequence[Any]], feeds: Feeds, signature: Any) -> Run:
     def evaluate(arguments: Sequence[Any]) -> Sequence[Any] | None:
+        """Give None for an input that the build does not cover, as `function` runs the original for it."""
         others = signature.feeds(list(arguments))
-        return others and call(others)
+        results = others and call(others)
+        return results if results and signature.covers(results) else None
 
     return Run(lambda: call(feeds), _floats, evaluate=evaluate)
 

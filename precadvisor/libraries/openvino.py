@@ -1,7 +1,8 @@
 """OpenVINO on CPUs and Intel's GPUs, with NNCF for INT8."""
 
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -12,6 +13,7 @@ from precadvisor.backends import BACKENDS
 from precadvisor.catalog.facts.installing import install_command
 from precadvisor.core.devices import figure, has_fast
 from precadvisor.core.errors import Error
+from precadvisor.core.precisions import HALVES
 from precadvisor.core.setting import Option, Setting
 from precadvisor.core.trial import Installation
 from precadvisor.libraries.base import Library, Run, Supplies
@@ -27,11 +29,20 @@ _MODEL_FILE = "model.xml"
 _QUANTISING_SECONDS = 20
 _GPU_KIND = "intel-gpu"
 # "GPU" is the processor's own wherever it has one, and other makers' cards are listed too.
-_CARD_CODE = """next(
-    device
-    for device in core.available_devices
-    if all(word in core.get_property(device, "FULL_DEVICE_NAME") for word in ("Intel", "dGPU"))
+_CARD_CODE = """max(
+    (
+        device
+        for device in core.available_devices
+        if all(word in core.get_property(device, "FULL_DEVICE_NAME") for word in ("Intel", "dGPU"))
+    ),
+    key=lambda device: {likeness},
 )"""
+_SAME_MODEL_CODE = '"{model}" in core.get_property(device, "FULL_DEVICE_NAME")'
+_SAME_SLOT_CODE = """(
+        {same_model},
+        "DEVICE_PCI_INFO" in core.get_property(device, "SUPPORTED_PROPERTIES")
+        and core.get_property(device, "DEVICE_PCI_INFO").bus == {bus},
+    )"""
 
 
 class Around(Option):
@@ -146,13 +157,26 @@ class _Runner(OnnxRunner):
 
         return run_of(call, self.feeds(given.operands), self.signature)
 
-    def write(self, setting: Setting, given: Supplies, folder: Path) -> None:
+    def plain_function(self) -> Callable[[Feeds], Sequence[Any]]:
+        from precadvisor.artifacts.onnx_weights import load_with_weights
+
+        self.load()
+        source = load_with_weights(self.source).SerializeToString() if self.needs_copy else self.source
+        program = self._core.compile_model(self._core.read_model(source), "CPU", {_HINT: "f32"})
+        return lambda feeds: program.create_infer_request().infer(_used(program, feeds)).to_tuple()
+
+    def write_files(self, setting: Setting, given: Supplies, folder: Path) -> None:
         model = self._read(setting, given)
         self._openvino.save_model(model, folder / _MODEL_FILE, compress_to_fp16=False)
-        shapes, config = _shapes(model, self.feeds(given.operands)), self._config(setting)
-        self.signature.write_runner(
-            folder, self.library, shapes=repr(shapes), config=repr(config), device=self._target_code
-        )
+        hint = self._config(setting)[_HINT]
+        half = next((name for name in HALVES if _TYPES[name] == hint and has_fast(self.device, name)), "")
+        values = {
+            "shapes": repr(_shapes(model, self.feeds(given.operands))),
+            "config": repr({_HINT: hint}),
+            "device": self._target_code,
+            "half": half.upper(),  # The type that it relies on the device to have.
+        }
+        self.signature.write_runner(folder, self.library, [self.device.kind], **values)
 
     @property
     def _on_card(self) -> bool:
@@ -162,14 +186,26 @@ class _Runner(OnnxRunner):
     def _target(self) -> str:
         if not self.on_accelerator:
             return "CPU"
-        for name, full in _intel_gpus(self._core).items():
-            if ("dGPU" in full) == self._on_card:
-                return name
-        raise Error("it does not list this GPU")
+        gpus = [name for name, full in _intel_gpus(self._core).items() if ("dGPU" in full) == self._on_card]
+        if not gpus:
+            raise Error("it does not list this GPU")
+        # Through the code that is handed over, so that the card that is timed is the one that is used.
+        return str(eval(self._target_code, {"core": self._core})) if self._on_card else gpus[0]
+
+    @property
+    def _same_model_code(self) -> str:
+        """Drivers spell a card's name in many ways, but all give its number, such as B580."""
+        number = re.search(r"[A-Za-z]*[0-9]{2,}", self.device.name)
+        return _SAME_MODEL_CODE.format(model=number[0] if number else "dGPU")
 
     @property
     def _target_code(self) -> str:
-        return _CARD_CODE if self._on_card else '"GPU"' if self.on_accelerator else '"CPU"'
+        if not self._on_card:
+            return '"GPU"' if self.on_accelerator else '"CPU"'
+        likeness = self._same_model_code
+        if address := figure(self.device, "pci_address"):
+            likeness = _SAME_SLOT_CODE.format(same_model=likeness, bus=int(address.split(":")[-2], 16))
+        return _CARD_CODE.format(likeness=likeness)
 
     def _config(self, setting: Setting) -> dict[str, object]:
         around = "bf16" if Around.BF16 in setting.options else "f16" if self.on_accelerator else "f32"
@@ -179,16 +215,23 @@ class _Runner(OnnxRunner):
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
         if lines := super().usage(setting, language):
             return lines
+        if self.needs_copy:
+            return self.handed_over
         hint, model = {_HINT: self._config(setting)[_HINT]}, "path"
         if self.calibrates(setting):
             model = "nncf.quantize(openvino.Core().read_model(path), nncf.Dataset(inputs))"
-        card = ['card = "GPU.1"  # or "GPU", if the processor has no graphics'] * self._on_card
-        target = "card" if card else self._target_code
-        return [*card, f"run = openvino.compile_model({model}, {target}, {hint})".replace("'", '"')]
+        lines = ['sys.modules["openvino_telemetry"] = None  # Before you import openvino.']
+        if self._on_card:
+            finding = self._same_model_code.replace("device", "d")
+            lines += [
+                "core = openvino.Core()",
+                f"card = next(d for d in core.available_devices if {finding})",
+            ]
+        target = "card" if self._on_card else self._target_code
+        return [*lines, f"run = openvino.compile_model({model}, {target}, {hint})".replace("'", '"')]
 
     def snippet(self, setting: Setting, language: str) -> Snippet:
         values = {
-            "path": repr(self.onnx_path),
             "shapes": self.workload.operand_shapes,
             "device": self._target_code,
             "config": {_HINT: self._config(setting)[_HINT]},
@@ -199,7 +242,7 @@ class _Runner(OnnxRunner):
             "quantising" * self.calibrates(setting),
             "seven_bits" * self.seven_bits,
         ]
-        return Snippet("openvino_run.py", tags, values)
+        return self.naming_the_file(Snippet("openvino_run.py", tags, values))
 
 
 def _used(model: Any, feeds: Feeds) -> Feeds:

@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from precadvisor.core.units import describe_exception, quote
 
 FORMAT_VERSION = 1
 ADVICE_FILE, RUN_FILE = "advice.json", "run.py"
+_OUTPUTS_FILE = ".outputs.npz"
 
 
 def unused_folder(folder: object) -> Path:
@@ -76,6 +77,40 @@ def run_folder(path: Path) -> Any:
         return folder_code(path).load()
     except Exception as error:
         raise NoAnswer(f"{quote(path.name)} cannot run here: {describe_exception(error)}") from error
+
+
+def arrays_in(result: object) -> Iterator[Any]:
+    """Yield the arrays and tensors of a model's result, in order, as NumPy arrays."""
+    if isinstance(result, Mapping | tuple | list):
+        for item in result.values() if isinstance(result, Mapping) else result:
+            yield from arrays_in(item)
+    elif hasattr(result, "detach"):
+        tensor = result.detach().cpu()
+        yield (tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor).numpy()
+    elif hasattr(result, "__array_interface__"):
+        yield result
+
+
+def call_with(function: Callable[..., Any], arguments: Sequence[tuple[str | None, Any]]) -> Any:
+    return function(*(x for name, x in arguments if not name), **{name: x for name, x in arguments if name})
+
+
+def record_outputs(folder: Path, arguments: Sequence[tuple[str | None, Any]]) -> None:
+    """Run a folder that is being written, and leave its outputs there for `take_outputs`."""
+    import numpy as np
+
+    np.savez(folder / _OUTPUTS_FILE, *arrays_in(call_with(folder_code(folder).load(), arguments)))
+
+
+def take_outputs(folder: Path) -> list[Any] | None:
+    import numpy as np
+
+    if not (folder / _OUTPUTS_FILE).exists():
+        return None
+    with np.load(folder / _OUTPUTS_FILE) as file:
+        outputs = list(file.values())
+    (folder / _OUTPUTS_FILE).unlink()
+    return outputs
 
 
 def _path(folder: object) -> Path:

@@ -1,7 +1,7 @@
 """What a model takes and returns, so that another runtime can stand in for it."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from pprint import pformat
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from precadvisor.libraries.saved import RUN_FILE
 from precadvisor.libraries.templates import render
 
 _FILE = "signature.json"
+ON_VALUES, ON_SIZES = "values", "sizes"  # What a verdict tests. They come in this order.
 
 
 class Parameter(NamedTuple):
@@ -29,6 +30,11 @@ class Signature(NamedTuple):
     # An output's place, or a kind of container and its items. A "value" is returned as it is.
     outputs: Any
     result_type: str = "float32"  # Of floating-point tensors, for a caller who gave tensors.
+    # The graph's last outputs. Each holds a 0 if the input would take another branch of the module's code.
+    verdicts: Sequence[str] = ()
+
+    def covers(self, results: Sequence[Any]) -> bool:
+        return all(verdict.all() for verdict in results[len(results) - len(self.verdicts) :])
 
     def feeds(self, arguments: Arguments) -> dict[str, Any] | None:
         """By name and in the model's types, or None if their sizes do not fit."""
@@ -60,6 +66,7 @@ class Signature(NamedTuple):
         text = render(
             "saved_model.py",
             when=[library, *tags],
+            verdicts=len(self.verdicts),
             library=library,
             inputs=pformat(inputs, width=100, sort_dicts=False),
             outputs=pformat(self.outputs, width=100, sort_dicts=False),

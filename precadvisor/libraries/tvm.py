@@ -116,8 +116,8 @@ class _Runner(CompilingRunner):
     def snippet(self, setting: Setting, language: str) -> Snippet:
         target, snippet = target_for(self.device), super().snippet(setting, language)
         shapes = self.workload.operand_shapes
-        return snippet.adding(
-            target=json.dumps(target.tvm), flags=target.flags, path=repr(self.onnx_path), shapes=shapes
+        return self.naming_the_file(
+            snippet.adding(target=json.dumps(target.tvm), flags=target.flags, shapes=shapes)
         )
 
 

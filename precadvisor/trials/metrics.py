@@ -1,7 +1,6 @@
 """How far a model's outputs are from the reference's. In every metric, 0 means the same."""
 
 import math
-import pickle
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from precadvisor.core.errors import Error
 from precadvisor.workloads.metric import Metric
+from precadvisor.workloads.pickling import unpickled
 
 _ENOUGH_ROWS = 500  # With more, the count of changed rows speaks for itself.
 _RUNNERS_UP = 7
@@ -92,7 +92,7 @@ _METRICS: dict[str, tuple[Callable[[Any, Any], Any], Callable[[Any], Any]]] = {
 def error_of(metric: Metric, samples: Sequence[Compared]) -> float | None:
     """That of the worst output. None if they cannot be compared, as when a detector finds more objects."""
     if metric.pickled:
-        return max(_by_function(pickle.loads(metric.pickled), sample) for sample in samples)
+        return max(_by_function(unpickled(metric.pickled), sample) for sample in samples)
     each, together = _METRICS[metric.name]
     errors = []
     for pairs in zip(*(sample.pairs() for sample in samples), strict=False):

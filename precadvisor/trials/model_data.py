@@ -112,7 +112,7 @@ class ModelData(TrialData):
         runner = self.starter.load(setting.library, part)
         calibrated = isinstance(runner, NetworkRunner) and runner.calibrates(setting)
         samples = [
-            Compared(truth.outputs[call], outputs, _masks(self._calls[call]))
+            Compared(truth.outputs[call], outputs, masks_in(self._calls[call]))
             for call in (self._uncalibrated if calibrated else self._judging)
             if (outputs := self._outputs(started, call)) is not None
         ]
@@ -129,7 +129,7 @@ class ModelData(TrialData):
         return trial._replace(finite=finite, error=error, overflow_layer=layer, gradient_error=gradient_error)
 
 
-def _masks(arguments: Arguments) -> list[Any]:
+def masks_in(arguments: Arguments) -> list[Any]:
     return [values for name, values in arguments if "mask" in (name or "").lower()]
 
 

@@ -66,6 +66,9 @@ class Starter:
             try:
                 if isinstance(runner, NetworkRunner) and runner.needs_export:
                     runner.exported = self.export.folder
+                if isinstance(runner, NetworkRunner) and runner.needs_copy:
+                    key = "copy", runner.exported.name if runner.exported else runner.workload.model.digest
+                    runner.exported = self.kept(Setting("onnx", "fp32"), key, runner.copy_file).folder
                 runner.load()
             except Exception as error:
                 self._runners[library, part] = error
@@ -88,7 +91,9 @@ class Starter:
             assert isinstance(runner, NetworkRunner)
             runner.export(make_arguments(whole, sample), folder)
 
-        return self.kept(Setting(EXPORTER, "fp32"), ("export", whole.to_dict(), whole.model.inputs), make)
+        # The sample decides which of the module's branches are exported.
+        key = "export", whole.to_dict(), whole.model.inputs, [operand.digest for operand in sample]
+        return self.kept(Setting(EXPORTER, "fp32"), key, make)
 
     @cached_property
     def samples_key(self) -> list[object]:

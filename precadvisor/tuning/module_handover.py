@@ -1,6 +1,5 @@
 """A tuned torch module that the race of runtimes does not take, such as one that is used by `generate`."""
 
-import pickle
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +10,9 @@ from precadvisor.core.setting import Setting
 from precadvisor.libraries.saved import RUN_FILE
 from precadvisor.libraries.torch.apply import convert
 from precadvisor.tuning.job import ModelNeeds
+from precadvisor.workloads.pickling import unpickled
 
+_GROSS_ERROR = 0.5  # The limit on the L2 error where the tolerance is in another metric.
 _PREPARE = '''
 
 def prepare(original):
@@ -58,11 +59,19 @@ class TunedModule(NamedTuple):
     needs: ModelNeeds
     device: str
 
-    def function(self, advice: object, setting: Setting, *, check: bool) -> Any:
-        advised = convert(
-            pickle.loads(self.needs.pickled), setting, self.device, False
-        )  # From our own worker.
-        return advised if self.needs.method == "forward" else getattr(advised, self.needs.method)
+    def function(self, advice: Any, setting: Setting, *, check: bool) -> Any:
+        from precadvisor.libraries.torch.module_function import ModuleFunction
+        from precadvisor.libraries.torch.original import UsersModule
+
+        method = self.needs.method
+        original = UsersModule(self.needs.pickled, method=method)
+        advised = convert(original.get(), setting, self.device, False)
+        if method == "generate":  # Texts part ways at the first near tie, so they cannot be compared.
+            return advised.generate
+        function = ModuleFunction(advised, method)
+        if check:
+            function.check(original, setting, advice.tolerance if advice.metric == "l2" else _GROSS_ERROR)
+        return function
 
     def write(self, advice: object, setting: Setting, folder: Path) -> None:
         needs = self.needs
@@ -70,7 +79,7 @@ class TunedModule(NamedTuple):
             raise NoAnswer(
                 f"{needs.method} cannot be exported with these arguments. Use the snippet, or apply."
             )
-        pickle.loads(needs.pickled).save_pretrained(folder / "model")
+        unpickled(needs.pickled).save_pretrained(folder / "model")
         values = {"kind": needs.stock_class, "method": needs.method, "root": _root_type(setting)}
         text = module_snippet(setting) + _LOAD.format(device=self.device, **values)
         (folder / RUN_FILE).write_text(text, encoding="utf-8")

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from precadvisor.artifacts.files import open_file
-from precadvisor.artifacts.onnx_graph import load_model
+from precadvisor.artifacts.onnx_weights import load_with_weights
 from precadvisor.backends import backend_of
 from precadvisor.core.devices import figure
 from precadvisor.core.errors import BadInput
@@ -22,8 +21,9 @@ from precadvisor.core.units import describe_exception, join_words, printable
 from precadvisor.libraries.network import Quantisation
 from precadvisor.libraries.nvidia import ordinal
 from precadvisor.libraries.onnxruntime import LIBRARY
-from precadvisor.libraries.onnxruntime.imitation import LARGEST_BYTES, exact_session, widened
+from precadvisor.libraries.onnxruntime.imitation import widened
 from precadvisor.libraries.onnxruntime.mixed import MixedGraph
+from precadvisor.libraries.onnxruntime.sessions import host_session, import_quietly
 from precadvisor.tuning import arrays
 from precadvisor.tuning.diagnosis import Symptoms
 from precadvisor.tuning.job import Job, ModelNeeds, Spread
@@ -33,6 +33,7 @@ from precadvisor.tuning.samples import Call
 from precadvisor.tuning.subject import WATCHED_CALLS, Built, Plan
 
 _WATCHED_BYTES = 2**29  # Of tensors at once.
+_LARGEST_BYTES = 2**31 - 2**24  # In FP32. A graph is handed to the runtime in one piece.
 
 
 class OnnxSubject(ModelSubject):
@@ -95,7 +96,7 @@ class OnnxSubject(ModelSubject):
         return self._graph.model({n: p for n, p in zip(self.names, plan, strict=True) if p != "fp32"}, **how)
 
     def _imitated(self, plan: Plan, also: Sequence[str] = ()) -> Any:
-        return exact_session(self._model(plan, imitated=True, also=also), self._threads)
+        return host_session(self._model(plan, imitated=True, also=also), self._threads)
 
     def _widened(self, call: int) -> dict[str, Any]:
         return widened(self.calls[call].kwargs)
@@ -167,8 +168,7 @@ class OnnxSubject(ModelSubject):
         return found
 
     def build(self, plan: Plan) -> Built:
-        import onnxruntime
-
+        onnxruntime = import_quietly()
         options, device = onnxruntime.SessionOptions(), self.job.device
         options.log_severity_level, options.intra_op_num_threads = 4, self._threads
         options.add_session_config_entry("session.force_spinning_stop", "1")
@@ -192,12 +192,9 @@ class OnnxSubject(ModelSubject):
 
 
 def _loaded(path: str) -> Any:
-    with open_file(path) as stream:
-        model = load_model(stream)
-        try:
-            onnx.load_external_data_for_model(model, os.path.dirname(path))
-        except Exception as error:
-            raise BadInput(f"its weights cannot be read: {describe_exception(error)}") from None
-        if sum(len(tensor.raw_data) for tensor in model.graph.initializer) > LARGEST_BYTES:
-            raise BadInput("its weights are over the limit of 2 GB for tuning")
+    model = load_with_weights(path)
+    if sum(len(tensor.raw_data) for tensor in model.graph.initializer) > _LARGEST_BYTES:
+        raise BadInput(
+            f"the weights of {printable(os.path.basename(path))} are over the limit of 2 GB for tuning"
+        )
     return model

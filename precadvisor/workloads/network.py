@@ -206,7 +206,8 @@ class Network(Workload):
         size = format_shape(self.shape)
         if len(self.shape) == 1:
             size = f"a context of {size}" if self.decoding else f"{size} token" + "s" * (size != "1")
-        parts = [f"{self.name} {self.model.name}", size, f"batch {self.batch}" * (self.batch > 1)]
+        name = f"{self.model.name} ({self.model.part_timed})" if self.model.part_timed else self.model.name
+        parts = [f"{self.name} {name}", size, f"batch {self.batch}" * (self.batch > 1)]
         return ", ".join(filter(None, [*parts, "training" * self.training]))
 
     def to_dict(self) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """Copies the user's modules and functions for a worker."""
 
+import io
+import pickle
 import sys
 import sysconfig
 from collections.abc import Iterable
@@ -22,6 +24,24 @@ def pickled(value: object, module_names: Iterable[str]) -> bytes:
         for home in own:
             with suppress(ValueError):
                 cloudpickle.unregister_pickle_by_value(home)
+
+
+def unpickled(data: bytes) -> Any:
+    """Load what this program pickled, and leave its classes alone.
+
+    In the process that made the pickle, cloudpickle finds the user's own classes and writes the pickled
+    methods over theirs. Those would then keep the old values of their globals for good.
+    """
+    existing = set(cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS)
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            found = super().find_class(module, name)
+            if name != "_class_setstate":
+                return found
+            return lambda kind, state: kind if kind in existing else found(kind, state)
+
+    return Unpickler(io.BytesIO(data)).load()
 
 
 def _is_apps_own(home: Any) -> bool:

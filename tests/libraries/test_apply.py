@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import precadvisor
+from precadvisor.core.trial import Trial
+from tests.advice.cases import advise, make_case
 from tests.optional import require_module
 
 
@@ -139,3 +141,45 @@ for precision, mode in ("tf32", "tf32"), ("fp32", "ieee"):
 )
 def test_tf32_holds_in_both_passes_and_the_apps_setting_outside_them(torch, apps_own):
     subprocess.run([sys.executable, "-c", SWITCHES, apps_own], check=True)
+
+
+def test_an_optimiser_made_before_apply_goes_on_training(torch):
+    torch.manual_seed(0)
+    net, x = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4)), torch.randn(4, 3, 8, 8)
+    optimiser, losses = torch.optim.SGD(net.parameters(), 0.1), []
+    applied = precadvisor.recommend("cnn", device="A100", training=True, precisions="bf16", batch=64).apply(
+        net
+    )
+    for _ in range(10):
+        optimiser.zero_grad()
+        losses.append(applied(x).square().mean())
+        losses[-1].backward()
+        optimiser.step()
+    assert losses[-1] < losses[0] / 2
+    assert net[1].num_batches_tracked == 10
+
+
+def test_a_backward_pass_that_raises_puts_the_tf32_switches_back(torch):
+    net = torch.nn.Linear(2, 2)
+    applied = precadvisor.recommend("transformer", device="A100", training=True, precisions="tf32").apply(net)
+    applied.weight.register_hook(lambda gradient: 1 / 0)
+    with pytest.raises(ZeroDivisionError) as raised:
+        applied(torch.ones(2)).sum().backward()
+    assert raised.traceback  # It is still alive, as in an except block.
+    assert torch.get_float32_matmul_precision() == "highest"
+
+
+@pytest.mark.parametrize(("release", "named"), [("0.13.0", False), ("0.14.0", True)])
+def test_int4s_packing_is_named_only_where_torchao_has_that_keyword(monkeypatch, release, named):
+    require_module("torchao")
+    monkeypatch.setattr("importlib.metadata.version", lambda name: release)
+    runner = make_case("llm-decode", model="llama-2-7b", on="A100").runners["torch"]
+    setting = next(each for each in runner.settings() if each.precision == "int4")
+    assert ("int4_packing_format" in "".join(runner.usage(setting, "python"))) == named
+
+
+@pytest.mark.parametrize(("trained_in", "pick"), [("bf16", "bf16"), ("fp32", "fp16")])
+def test_a_tie_goes_to_the_type_that_the_model_was_trained_in(torch, trained_in, pick):
+    trials = {"torch fp16": Trial(seconds=1, error=5e-4), "torch bf16": Trial(seconds=1.02, error=4e-3)}
+    question = {"model": torch.nn.Linear(8, 8), "sample": torch.ones(2, 3, 8), "trained_in": trained_in}
+    assert advise("transformer", trials, libraries="torch", **question).precision == pick

@@ -1,3 +1,4 @@
+import gc
 import subprocess
 import sys
 from dataclasses import replace
@@ -186,3 +187,42 @@ def test_compiled_and_quantised_settings_are_tried_and_a_saved_one_runs(tmp_path
         one = replace(advice, best=tried[variant])
         for function in (one.function(), precadvisor.load(one.save(tmp_path / variant))):
             torch.testing.assert_close(function(x), net(x), rtol=0, atol=0.05)
+
+
+def test_a_checked_function_keeps_no_second_copy_on_the_gpu():
+    net, x = torch.nn.Linear(2048, 2048).cuda(), torch.randn(8, 16, 2048, device="cuda")
+    advice = precadvisor.recommend("transformer", model=net, sample=x, precisions="fp16", **PATIENT)
+    function = advice.function()
+    with pytest.warns(RuntimeWarning, match="infinity or NaN"):
+        torch.testing.assert_close(function(x * 1e6), net(x * 1e6), rtol=1e-2, atol=1e4)
+    assert function(x).isfinite().all()
+    tensors = [each for each in gc.get_objects() if type(each) is torch.nn.Parameter and each.is_cuda]
+    assert sorted(t.element_size() for t in tensors if t.shape == net.weight.shape) in ([2, 4], [4, 4])
+
+
+@pytest.mark.parametrize("library", ["torch", "onnxruntime"])
+def test_a_saved_gpu_folder_refuses_another_branch_and_leaves_tf32_alone(library, tmp_path):
+    pytest.importorskip(library)
+
+    class Cropping(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x[:, -16:] if x.shape[1] > 16 else x).mean(1)
+
+    net, x = Cropping(64, 64), torch.randn(4, 8, 64)
+    question = PATIENT | {"libraries": library, "precisions": "tf32"}
+    saved = precadvisor.load(
+        precadvisor.recommend("transformer", model=net, sample=x, **question).save(tmp_path)
+    )
+    torch.testing.assert_close(saved(x), net(x), rtol=1e-2, atol=1e-2)
+    assert not torch.backends.cuda.matmul.allow_tf32
+    with pytest.raises(ValueError, match="another branch"):
+        saved(torch.randn(4, 40, 64))
+
+
+def test_a_backward_pass_that_raises_on_the_gpu_puts_tf32_back():
+    net = torch.nn.Linear(64, 64).cuda()
+    applied = precadvisor.recommend("transformer", device="A100", training=True, precisions="tf32").apply(net)
+    net.weight.register_hook(lambda gradient: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        applied(torch.ones(4, 64, device="cuda")).sum().backward()
+    assert not torch.backends.cuda.matmul.allow_tf32

@@ -46,6 +46,7 @@ class KnownCnn(NamedTuple):
     repeats: Sequence[int] = ()
     builders: Mapping[str, str] = {}
     config: Mapping[str, Any] = {}
+    part_timed: str | None = None
     confirmed: bool = True
 
 

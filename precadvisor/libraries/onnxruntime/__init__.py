@@ -1,6 +1,6 @@
 """ONNX Runtime, with its CPU and CUDA providers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,8 @@ from precadvisor.libraries.base import Library, Quirks, Run, Supplies
 from precadvisor.libraries.locate import locate_package
 from precadvisor.libraries.network import NetworkRunner, Quantisation
 from precadvisor.libraries.nvidia import ordinal
-from precadvisor.libraries.onnx_runners import MODEL_FILE, OnnxRunner
+from precadvisor.libraries.onnx_runners import MODEL_FILE, Feeds, OnnxRunner
+from precadvisor.libraries.onnxruntime.sessions import host_session, import_quietly
 from precadvisor.libraries.rule import Verdict, rule
 from precadvisor.libraries.templates import Snippet
 
@@ -26,10 +27,10 @@ from precadvisor.libraries.templates import Snippet
 def cpu_fp16(runner: NetworkRunner, setting: Setting) -> Verdict | None:
     """Where its CPU provider has no FP16 kernel, ONNX Runtime casts to FP32 and stays there between nodes.
     So sqrt(x * x) at 1000 is right on a CPU, and overflows on a GPU. The error of a model that we convert is
-    therefore measured with every node rounded to FP16, up to 2 GB of weights."""
-    if setting.precision != "fp16" or runner.on_accelerator:
+    measured with every node rounded to FP16. A file that comes in FP16 is its own reference, and is not."""
+    if setting.precision != "fp16" or runner.on_accelerator or runner.workload.model.stored_in != "fp16":
         return None
-    message = "On a CPU, ONNX Runtime computes much of an fp16 model in fp32, which hides overflow."
+    message = "On a CPU, ONNX Runtime computes much of this fp16 file in fp32. On a GPU it may overflow."
     return Verdict(message, "warning")
 
 
@@ -58,7 +59,7 @@ class _Runner(OnnxRunner):
         return setting == self.default()
 
     def load(self) -> None:
-        import onnxruntime
+        onnxruntime = import_quietly()
 
         if self.on_accelerator and hasattr(onnxruntime, "preload_dlls"):
             onnxruntime.preload_dlls()  # NVIDIA's libraries from pip are not on the loader's path.
@@ -81,12 +82,17 @@ class _Runner(OnnxRunner):
 
         return Sessions(self, self._providers).run(self._file(setting, given), setting, given)
 
-    def write(self, setting: Setting, given: Supplies, folder: Path) -> None:
-        import onnx
+    def plain_function(self) -> Callable[[Feeds], Sequence[Any]]:
+        from precadvisor.artifacts.onnx_weights import load_with_weights
 
-        self.save_onnx(onnx.load(self._file(setting, given)), folder / MODEL_FILE)
+        return partial(host_session(load_with_weights(self.source), self.threads, optimised=True).run, None)
+
+    def write_files(self, setting: Setting, given: Supplies, folder: Path) -> None:
+        from precadvisor.artifacts.onnx_weights import load_with_weights
+
+        self.save_onnx(load_with_weights(self._file(setting, given)), folder / MODEL_FILE)
         providers, tags = self._providers(setting.precision), [self.device.kind]
-        self.signature.write_runner(folder, self.library, tags, providers=providers, threads=self.threads)
+        self.signature.write_runner(folder, self.library, tags, providers=providers)
 
     def _providers(self, precision: str) -> list[object]:
         cuda = {"device_id": ordinal(self.device), "use_tf32": int(precision == "tf32")}
@@ -95,24 +101,21 @@ class _Runner(OnnxRunner):
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
         if handed_over := super().usage(setting, language):
             return handed_over
+        if self.needs_copy or (self.build_key(setting, None) and setting.precision == "int8"):
+            return self.handed_over  # Doing it by hand takes new files.
         model, lines = "path", []
         if self.build_key(setting, None) and setting.precision == "fp16":
             lines = ["half = convert_float_to_float16(onnx.load(path), keep_io_types=True)"]
             model = "half.SerializeToString()"
-        elif self.build_key(setting, None):
-            static = Quantisation.STATIC in setting.options
-            how = 'static(path, "int8.onnx", calibration' if static else 'dynamic(path, "int8.onnx"'
-            options = "per_channel=True" + ", reduce_range=True" * self.seven_bits
-            model, lines = '"int8.onnx"', [f"onnxruntime.quantization.quantize_{how}, {options})"]
         providers = self._providers(setting.precision)
-        return *lines, f"session = onnxruntime.InferenceSession({model}, providers={providers})"
+        quiet = 'os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Before you import onnxruntime.'
+        return quiet, *lines, f"session = onnxruntime.InferenceSession({model}, providers={providers})"
 
     def snippet(self, setting: Setting, language: str) -> Snippet:
         model, shapes = self.workload.model, self.workload.operand_shapes
         converted = setting.precision if model.stored_in == "fp32" else ""
         feeds = zip(model.inputs, shapes, strict=True)
         values = {
-            "path": repr(self.onnx_path),
             "providers": self._providers(setting.precision),
             "feeds": "".join(f"\n    {x.name!r}: np.ones({shape}, {x.dtype!r})," for x, shape in feeds),
             "shape": shapes[0],
@@ -125,7 +128,7 @@ class _Runner(OnnxRunner):
             self.device.kind,
             "seven_bits" * self.seven_bits,
         ]
-        return Snippet("onnxruntime_run.py", tags, values)
+        return self.naming_the_file(Snippet("onnxruntime_run.py", tags, values))
 
 
 def _locate() -> Installation | None:

@@ -43,6 +43,17 @@ def _reads(node: Any) -> Iterator[str]:
         yield from (output.name for output in graph.output)
 
 
+def drop_last_output(graph: Any) -> None:
+    """Remove a graph's last output, and the nodes that only it needs. The nodes must be in running order."""
+    del graph.output[-1]
+    needed = {output.name for output in graph.output}
+    for index in reversed(range(len(graph.node))):
+        if needed.intersection(graph.node[index].output):
+            needed.update(_reads(graph.node[index]))
+        else:
+            del graph.node[index]
+
+
 def _sort(graph: Any) -> None:
     """Into running order. Converters append their casts at the end, and runtimes put up with it."""
     makers = {name: index for index, node in enumerate(graph.node) for name in node.output if name}

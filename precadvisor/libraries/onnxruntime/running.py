@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 
+from precadvisor.artifacts.onnx_weights import load_with_weights
 from precadvisor.core.errors import Error
 from precadvisor.core.precisions import FP16_MAX
 from precadvisor.core.setting import Setting
@@ -16,9 +16,13 @@ from precadvisor.libraries.base import Run, Supplies
 from precadvisor.libraries.network import Quantisation
 from precadvisor.libraries.nvidia import ordinal
 from precadvisor.libraries.onnx_runners import Feeds, OnnxRunner, run_of
-from precadvisor.libraries.onnxruntime.imitation import LARGEST_BYTES, imitation_of
+from precadvisor.libraries.onnxruntime.imitation import imitation_of
+from precadvisor.libraries.onnxruntime.sessions import host_session, import_quietly
+
+onnxruntime = import_quietly()
 
 _PER_CHANNEL_OPSET = 13
+_LARGEST_SERIALISED_BYTES = 2**31 - 2**24
 
 
 class _Calibration:
@@ -37,11 +41,14 @@ def convert(runner: OnnxRunner, setting: Setting, calls: list[Feeds], target: Pa
     from precadvisor.libraries.onnxruntime import mixed
 
     # Given a path, the quantiser would write beside it, in the user's folder.
-    model, seven_bits = onnx.load(runner.source), runner.seven_bits
+    model, seven_bits = load_with_weights(runner.source), runner.seven_bits
     if setting.overrides or setting.precision == "fp32":  # The latter widens a file that is in FP16.
         runner.save_onnx(mixed.convert(model, setting), target)
     elif setting.precision == "fp16":
-        runner.save_onnx(convert_float_to_float16(model, keep_io_types=True), target)
+        # Its shape inference serialises the model, which protobuf cannot do beyond 2 GB.
+        too_large = 4 * runner.workload.model.parameters > _LARGEST_SERIALISED_BYTES
+        half = convert_float_to_float16(model, keep_io_types=True, disable_shape_infer=too_large)
+        runner.save_onnx(half, target)
     elif Quantisation.STATIC in setting.options:
         if any(each.version < _PER_CHANNEL_OPSET for each in model.opset_import if not each.domain):
             model = onnx.version_converter.convert_version(model, _PER_CHANNEL_OPSET)
@@ -74,19 +81,19 @@ class Sessions:
         elif setting.precision == "fp16" and self._hides_overflow:
             # The feeds stand for their results, so that imitating is not counted as time or as memory.
             true_results, floats = imitation_of(path, self._runner.threads), run.output
-            run = run_of(lambda feeds: [used(feeds)], feeds, self._runner.signature)._replace(
-                call=run.call,
-                checked_call=lambda: session.run(None, feeds) and [feeds],
-                output=lambda held: floats(true_results(*held)),
+            evaluate = run.evaluate
+            assert evaluate
+            run = run._replace(
+                checked_call=lambda: session.run(None, feeds) and feeds,
+                evaluate=lambda others: evaluate(others) and used(self._runner.feeds(others)),
+                output=lambda held: floats(true_results(held)),
             )
         return run._replace(first_overflow=partial(self._first_beyond_fp16, feeds))
 
     @property
     def _hides_overflow(self) -> bool:
-        """And is small enough to imitate. A file that comes in FP16 is its own reference."""
-        model = self._runner.workload.model
-        converted = model.stored_in == "fp32" and 4 * model.parameters < LARGEST_BYTES
-        return converted and not self._runner.on_accelerator
+        """A file that comes in FP16 is its own reference."""
+        return self._runner.workload.model.stored_in == "fp32" and not self._runner.on_accelerator
 
     def _session(self, model: Any, precision: str) -> Any:
         options = onnxruntime.SessionOptions()
@@ -97,6 +104,7 @@ class Sessions:
         session = onnxruntime.InferenceSession(model, options, providers=self._providers(precision))
         if self._device.kind == "gpu" and "CUDAExecutionProvider" not in session.get_providers():
             raise Error("its CUDA provider did not load, so it would run on the CPU")
+        session.disable_fallback()  # Otherwise a failure on the GPU moves the session to the CPU.
         return session
 
     def _bound(self, session: Any, feeds: Feeds) -> Callable[[], object]:
@@ -111,13 +119,11 @@ class Sessions:
         """Runs the original with every node's result as an output."""
         import onnx
 
-        model = onnx.load(self._runner.source)
+        model = load_with_weights(self._runner.source)
         nodes = {name: node for node in model.graph.node for name in node.output if name}
         del model.graph.output[:]
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in nodes)
-        results = self._session(model.SerializeToString(), self._runner.workload.model.stored_in).run(
-            None, feeds
-        )
+        results = host_session(model, self._runner.threads).run(None, feeds)
         for (name, node), values in zip(nodes.items(), results, strict=True):
             if isinstance(values, np.ndarray) and values.dtype.kind == "f":
                 # Attention masks are near the type's limit on purpose, and the converter clamps them.

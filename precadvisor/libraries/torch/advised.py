@@ -15,13 +15,13 @@ from precadvisor.libraries.torch.masks import mask_dropper
 from precadvisor.libraries.torch.mixed import ROOT, mix
 from precadvisor.libraries.torch.tf32 import use_tf32_backward, using_tf32
 from precadvisor.libraries.torch.variants import (
-    QUANTISER_KEYWORDS,
     QUANTISERS,
     Way,
     is_compiled,
+    quantiser_keywords,
     uses_torchao,
 )
-from precadvisor.workloads.models.torch_copies import copy_module
+from precadvisor.workloads.models.torch_copies import convert_in_place, copy_module
 
 _HEED_TF32 = ("fp32", "tf32")
 _MOST_GRAPHS = 4  # Each keeps its own activations, so further shapes run eagerly.
@@ -45,7 +45,13 @@ def _around_quantised(module: Any, device: str | None) -> Any:
 
 
 class AdvisedModule(torch.nn.Module):  # type: ignore[misc]
-    """A converted copy of a module. It takes and returns the types that the original does."""
+    """A module in a chosen setting. It takes and returns the types that the original does.
+
+    For inference it holds a converted copy. For training it holds the module itself, converted in place, so
+    that an optimiser that was made earlier goes on training it.
+    """
+
+    copies_inputs = False  # Set where the caller's tensors must survive a module that changes them in place.
 
     def __init__(self, module: Any, setting: Setting, device: str | None, training: bool) -> None:
         super().__init__()
@@ -63,7 +69,10 @@ class AdvisedModule(torch.nn.Module):  # type: ignore[misc]
         self._inner_type = torch.float32 if Way.AUTOCAST in parts else chosen_type
         self._channels_last, self._graphed = Way.CHANNELS_LAST in parts, Way.CUDA_GRAPH in parts
         self._graphs: dict[Any, _Graph] = {}
-        self.module = copy_module(module, lambda tensor: self._converted(tensor, device, copy=True))
+        if training:
+            self.module = convert_in_place(module, lambda tensor: self._converted(tensor, device))
+        else:
+            self.module = copy_module(module, lambda tensor: self._converted(tensor, device, copy=True))
         if setting.overrides:
             wide = {name: getattr(torch, PRECISIONS[other].type_name) for name, other in setting.overrides}
             mix(self.module, module, self._inner_type, wide)
@@ -72,7 +81,7 @@ class AdvisedModule(torch.nn.Module):  # type: ignore[misc]
             from torchao import quantization
 
             config = getattr(quantization, QUANTISERS[precision, Way.TORCHAO not in parts])
-            quantization.quantize_(self.module, config(**QUANTISER_KEYWORDS.get(precision, {})))
+            quantization.quantize_(self.module, config(**quantiser_keywords(precision)))
         self.compiles = is_compiled(setting)
         if Way.COMPILED in parts and getattr(self.module, "generation_config", None):
             self.module.generation_config.cache_implementation = "static"  # `generate` then compiles.
@@ -145,7 +154,8 @@ class AdvisedModule(torch.nn.Module):  # type: ignore[misc]
         return tree_map_only(torch.Tensor, restore, outputs)
 
     def _run(self, leaves: list[Any], structure: Any, device: Any, method: Any = None) -> Any:
-        converted = [self._converted(leaf, device) if torch.is_tensor(leaf) else leaf for leaf in leaves]
+        copy = self.copies_inputs
+        converted = [self._converted(x, device, copy=copy) if torch.is_tensor(x) else x for x in leaves]
         args, kwargs = tree_unflatten(converted, structure)
         traced = method is None and (self.compiles or self._graphed or torch.compiler.is_compiling())
         with self._arithmetic(device), self._dropping_masks() if traced else nullcontext():

@@ -5,6 +5,7 @@ import shutil
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,11 @@ from precadvisor.core.errors import Error
 from precadvisor.libraries.network import Arguments
 from precadvisor.libraries.onnx_runners import MODEL_FILE
 from precadvisor.libraries.signature import Parameter, Signature
+from precadvisor.libraries.torch.branches import Branches
 
 _OPSET = 17  # The first with LayerNormalization, and one that all the runtimes read.
 _AXES = ("batch", "length")
+_SAME_BRANCH_ERROR = 1e-2  # Of one module, run eagerly and as a program. Another branch is far further off.
 
 
 class _Flat(torch.nn.Module):  # type: ignore[misc]
@@ -26,6 +29,7 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, module: Any, names: list[str | None]) -> None:
         super().__init__()
         self.module, self.names = module, names
+        self.verdicts: list[str] = []  # Those that the last trace ended with.
         self.eval()
 
     def call(self, tensors: Any, results: list[Any]) -> Any:
@@ -35,8 +39,14 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
         results: list[Any] = []
-        self.call(tensors, results)
-        return tuple(results)
+        if not torch.jit.is_tracing():
+            self.call(tensors, results)
+            return tuple(results)
+        with Branches(tensors) as branches:
+            self.call(tensors, results)
+        verdicts = branches.verdicts()
+        self.verdicts = list(verdicts)
+        return *results, *verdicts.values()
 
 
 def _structure(value: Any, tensors: list[Any]) -> Any:
@@ -77,26 +87,88 @@ class Export:
     def as_onnx(self, folder: Path) -> None:
         """A trace can fix a size unseen. So an axis is open only if a trace at another size is the same."""
         torch.backends.mha.set_fastpath_enabled(False)  # The exporter does not know those fused operators.
-        for open_axes in self._choices():
-            if not open_axes or self._same_at_other_sizes(open_axes, folder):
-                break
-        if not open_axes:
-            self._trace(self._example(0), 0, folder)
-        self._signature(open_axes).write(folder)
+        for open_axes, example in self._attempts():
+            if not open_axes:
+                self._trace(example, 0, folder)
+            elif not self._same_at_other_sizes(open_axes, folder):
+                continue
+            signature = self._signature(open_axes, example)._replace(verdicts=self._flat.verdicts)
+            if not signature.verdicts or self._takes_the_samples_branches(signature, example):
+                return signature.write(folder)
+        raise Error("its Python code takes other branches each time that it runs")
 
     def as_program(self, path: Path) -> Signature:
-        """torch.export proves for itself which sizes its program is right for."""
-        for open_axes in self._choices():
-            shapes = tuple(
-                dict.fromkeys(self._open(x, open_axes), torch.export.Dim.DYNAMIC) for x in self._values
+        """torch.export proves which sizes its program is right for, and the program refuses the others."""
+        failure: Exception = Error("its exported program does not give the module's own results")
+        for open_axes, example in self._attempts():
+            try:
+                program = self._program(example, open_axes)
+                if self._agrees(program.module(), open_axes):
+                    torch.export.save(program, path)
+                    return self._signature(open_axes, example)
+            except Exception as error:
+                failure = error
+        if "DataDependent" in type(failure).__name__:
+            raise Error("its Python code branches on the input's values, so use function() or apply()")
+        raise failure
+
+    def _program(self, example: tuple[Any, ...], open_axes: int) -> Any:
+        shapes = tuple(
+            dict.fromkeys(self._open(x, open_axes), torch.export.Dim.DYNAMIC) for x in self._values
+        )
+        # Without this, a condition such as `length % 8 == 0` may go unchecked when the program runs.
+        checks = {"prefer_deferred_runtime_asserts_over_guards": True}
+        checks = checks if checks.keys() <= inspect.signature(torch.export.export).parameters.keys() else {}
+        with torch.no_grad():
+            program = torch.export.export(
+                self._flat, example, dynamic_shapes=(shapes,), strict=False, **checks
             )
-            with suppress(*[Exception] * bool(open_axes)), torch.no_grad():
-                example = self._example(open_axes)
-                program = torch.export.export(self._flat, example, dynamic_shapes=(shapes,), strict=False)
-                program.example_inputs = None  # They are the user's data.
-                torch.export.save(program, path)
-                break
-        return self._signature(open_axes)
+        # The examples are the user's data, but torch needs their form to check later inputs.
+        program.example_inputs = tuple(x.new_zeros(()).expand(x.shape) for x in example), {}
+        return program
+
+    @torch.no_grad()  # type: ignore[untyped-decorator]
+    def _agrees(self, program: Any, open_axes: int) -> bool:
+        """Compare on the sample, and at sizes of 1, where torch.export assumes the branch of larger ones."""
+        for count in range(open_axes + 1):
+            for ones in combinations(range(open_axes), count):
+                try:
+                    wanted = self._flat(*self._sample(open_axes, ones))
+                    found = program(*self._sample(open_axes, ones))
+                except Exception:
+                    if ones:  # A size that is refused cannot give a wrong result.
+                        continue
+                    return False
+                if len(found) != len(wanted) or not all(map(_is_close, found, wanted)):
+                    return False
+        return True
+
+    def _takes_the_samples_branches(self, signature: Signature, example: tuple[Any, ...]) -> bool:
+        """The example is smaller than the sample, so the module may have decided otherwise."""
+        with suppress(Exception), warnings.catch_warnings(), torch.no_grad():
+            warnings.simplefilter("ignore")
+            traced = torch.jit.trace(self._flat, tuple(x.clone() for x in example), check_trace=False)
+            with torch.jit.optimized_execution(False):
+                return signature.covers(traced(*self._sample()))
+        return False
+
+    def _attempts(self) -> Iterator[tuple[int, tuple[Any, ...]]]:
+        """Yield how many axes are open and the example to export with. The last is the sample as it is."""
+        for open_axes in self._choices():
+            yield open_axes, self._example(open_axes)
+        if not all(map(torch.equal, self._sample(), self._example(0))):
+            yield 0, self._sample()
+
+    def _sample(self, open_axes: int = 0, ones: tuple[int, ...] = ()) -> tuple[Any, ...]:
+        """Return the sample as tensors, cut to a size of 1 along some of the open axes."""
+        tensors = []
+        for whole in self._values:
+            cut = tuple(slice(1 if axis in ones else None) for axis in self._open(whole, open_axes))
+            tensors.append(self._tensor(whole[cut]))
+        return tuple(tensors)
+
+    def _tensor(self, values: Any) -> Any:
+        return torch.from_numpy(values.astype(_fed_as(values), order="C")).to(self._device)
 
     def _choices(self) -> Iterator[int]:
         """How many leading axes might be open, most first. Images keep their size."""
@@ -121,12 +193,12 @@ class Export:
                 values = values[:, :-1].copy()
             if "mask" in name.lower() and values.ndim == 2 and values.all():
                 values[-1, -1] = 0  # Without padding, a model may skip the code that handles it.
-            tensors.append(torch.from_numpy(values.astype(_fed_as(values))).to(self._device))
+            tensors.append(self._tensor(values))
         return tuple(tensors)
 
-    def _signature(self, open_axes: int) -> Signature:
+    def _signature(self, open_axes: int, example: tuple[Any, ...]) -> Signature:
         with torch.no_grad():
-            outputs = self._flat.call(self._example(open_axes), [])
+            outputs = self._flat.call(example, [])
         parameters = [
             Parameter(
                 name,
@@ -156,7 +228,7 @@ class Export:
             warnings.simplefilter("ignore")
             torch.onnx.export(
                 self._flat,
-                example,
+                tuple(x.clone() for x in example),  # The module may change its arguments.
                 str(folder / MODEL_FILE),
                 input_names=self._names,
                 dynamic_axes=axes,
@@ -165,6 +237,13 @@ class Export:
             )
         graph = onnx.load(folder / MODEL_FILE, load_external_data=False).graph
         return [node.SerializeToString() for node in graph.node]
+
+
+def _is_close(found: Any, wanted: Any) -> bool:
+    if found.shape != wanted.shape:
+        return False
+    found, wanted = (x.cpu().double().nan_to_num(0, 0, 0) for x in (found, wanted))
+    return bool((found - wanted).norm() <= _SAME_BRANCH_ERROR * wanted.norm())
 
 
 def _fed_as(values: Any) -> str:

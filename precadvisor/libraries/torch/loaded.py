@@ -128,7 +128,10 @@ class LoadedModule:
         return Export(module, self._module, arguments, self._device).as_program(path)
 
     def _advised(self, setting: Setting) -> Any:
-        return AdvisedModule(self._module, setting, None, self._network.training)
+        training = self._network.training  # That converts its module in place, and rivals share this one.
+        return AdvisedModule(
+            copy_module(self._module, torch.clone) if training else self._module, setting, None, training
+        )
 
     def _training_step(self, module: Any, forward: Callable[[], Any], setting: Setting) -> Callable[[], None]:
         weights = [weight for weight in module.parameters() if weight.requires_grad]

@@ -1,6 +1,7 @@
 """Whole networks in PyTorch."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
@@ -19,10 +20,10 @@ from precadvisor.libraries.templates import Snippet
 from precadvisor.libraries.torch.apply import convert
 from precadvisor.libraries.torch.tensors import device_name, sees, torch_build
 from precadvisor.libraries.torch.variants import (
-    QUANTISER_KEYWORDS,
     QUANTISERS,
     Way,
     is_compiled,
+    quantiser_keywords,
     uses_torchao,
 )
 from precadvisor.workloads.network import Network
@@ -32,6 +33,16 @@ _MOST_RANDOM_WEIGHTS = (4e8, 1e10)  # On the host, and on an accelerator.
 _COMPILING_SECONDS = 25
 _WITH_TRITON = ("gpu", "amd-gpu", "intel-gpu")  # torch.compile writes its GPU kernels in it.
 _COPIES_IN_A_TRIAL = 3  # The original, the converted one, and room to convert.
+_HALF_INSTRUCTIONS = {  # As torch.cpu.get_capabilities names them.
+    "bf16": ("avx512_bf16", "amx_bf16", "bf16"),
+    "fp16": ("avx512_fp16", "amx_fp16", "fp16_arith"),
+}
+
+
+def _tf32_code() -> str:
+    """Return the source of `using_tf32`, so that a saved folder treats the app's switches as `apply` does."""
+    text = Path(__file__).with_name("tf32.py").read_text(encoding="utf-8")
+    return text[text.index("import threading") : text.index("\n\ndef multiplying_with_tf32")]
 
 
 @rule("cuda-graph", "network", source="PyTorch's CUDA notes")
@@ -179,14 +190,20 @@ class TorchNetworkRunner(NetworkRunner):
         self._module.export(arguments, folder)
 
     def function(self, setting: Setting) -> Any:
-        import pickle
+        from precadvisor.libraries.torch.original import UsersModule
 
-        assert self.workload.model.recipe is not None
-        pickled = self.workload.model.recipe.argument
-        assert isinstance(pickled, bytes)  # Made by this process, from the caller's own module.
-        return convert(pickle.loads(pickled), setting, device_name(self.device), self.workload.training)
+        module = UsersModule.of(self.workload.model).get()
+        return convert(module, setting, device_name(self.device), self.workload.training)
 
     def write(self, setting: Setting, given: Supplies, folder: Path) -> None:
+        import torch
+
+        # Compiling the program would take far longer than saving it, and its results do not need that.
+        eagerly = getattr(torch.compiler, "set_stance", nullcontext)
+        with eagerly("force_eager"):
+            super().write(setting, given, folder)
+
+    def write_files(self, setting: Setting, given: Supplies, folder: Path) -> None:
         if self.workload.training or self.workload.generating:
             raise Error("only a plain pass can be exported; use apply, or the snippet")
         graphed, compiling = Way.CUDA_GRAPH in setting.options, ""
@@ -194,7 +211,12 @@ class TorchNetworkRunner(NetworkRunner):
             compiling = 'mode="reduce-overhead", ' if is_compiled(setting) else 'backend="cudagraphs", '
         signature = self._module.save(setting, list(given.operands), folder / "model.pt2")
         snippet = self.snippet(setting, "python")
-        signature.write_runner(folder, self.library, snippet.tags, compiling=compiling, **snippet.values)
+        values = {
+            "compiling": compiling,
+            "switches": _tf32_code() if self.on_accelerator and setting.precision in ("fp32", "tf32") else "",
+            "instructions": _HALF_INSTRUCTIONS.get(setting.precision),
+        }
+        signature.write_runner(folder, self.library, snippet.tags, **values, **snippet.values)
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
         values, options = self.snippet(setting, language).values, setting.options
@@ -237,7 +259,7 @@ class TorchNetworkRunner(NetworkRunner):
             "dtype": PRECISIONS[around_quantised if precision in QUANTISED else precision].type_name,
             "tf32": precision == "tf32",
             "quantiser": QUANTISERS.get((precision, Quantisation.WEIGHT_ONLY in setting.options)),
-            "keywords": ", ".join(f'{k}="{v}"' for k, v in QUANTISER_KEYWORDS.get(precision, {}).items()),
+            "keywords": ", ".join(f'{k}="{v}"' for k, v in quantiser_keywords(precision).items()),
         }
         tags = [precision, network.name, self.device.kind, *map(str, setting.options)]
         tags += ["gpu"] * (precision == "tf32")  # ROCm has the same switch.

@@ -1,13 +1,16 @@
-"""torch's TF32 switches. They belong to the whole process, so an app's own setting is always put back."""
+"""torch's TF32 switches. They belong to the whole process, so an app's own setting is always put back.
+
+A saved folder holds the part of this file that comes before `multiplying_with_tf32`.
+"""
 
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-
-_BACKWARD = "the backward pass"
 
 
 class _Switches(NamedTuple):
@@ -36,34 +39,6 @@ def using_tf32(allowed: bool) -> Iterator[None]:
         yield
     finally:
         _release(holder)
-
-
-def multiplying_with_tf32(multiply: Callable[[Any, Any], Any], allowed: bool) -> Callable[[Any, Any], Any]:
-    """Setting the switches takes longer than a small product, so those that already fit are left alone."""
-
-    def call(a: Any, b: Any) -> Any:
-        try:
-            fits = not _holders and torch.get_float32_matmul_precision() == ("high" if allowed else "highest")
-        except RuntimeError:  # The app uses the new switches.
-            fits = False
-        if fits:
-            return multiply(a, b)
-        with using_tf32(allowed):
-            return multiply(a, b)
-
-    return call
-
-
-def use_tf32_backward(outputs: Iterable[Any], allowed: bool) -> None:
-    """From when a backward pass reaches one of the outputs until that pass ends."""
-
-    def begin(gradient: Any) -> None:
-        _hold(_BACKWARD, allowed)
-        torch.autograd.Variable._execution_engine.queue_callback(lambda: _release(_BACKWARD))
-
-    for output in outputs:
-        if torch.is_tensor(output) and output.grad_fn:
-            output.register_hook(begin)
 
 
 def _hold(holder: object, allowed: bool) -> None:
@@ -106,3 +81,36 @@ def _write(switches: _Switches) -> None:
         torch.backends.cudnn.allow_tf32 = switches.old[1]
     for owner, value in zip(_new_owners(), switches.new, strict=False):
         owner.fp32_precision = value
+
+
+def multiplying_with_tf32(multiply: Callable[[Any, Any], Any], allowed: bool) -> Callable[[Any, Any], Any]:
+    """Setting the switches takes longer than a small product, so those that already fit are left alone."""
+
+    def call(a: Any, b: Any) -> Any:
+        try:
+            fits = not _holders and torch.get_float32_matmul_precision() == ("high" if allowed else "highest")
+        except RuntimeError:  # The app uses the new switches.
+            fits = False
+        if fits:
+            return multiply(a, b)
+        with using_tf32(allowed):
+            return multiply(a, b)
+
+    return call
+
+
+def use_tf32_backward(outputs: Iterable[Any], allowed: bool) -> None:
+    """From when a backward pass reaches one of the outputs until that pass ends."""
+
+    def begin(gradient: Any) -> None:
+        holder = object()
+        end = partial(_release, holder)
+        weakref.finalize(
+            end, _release, holder
+        )  # A pass that raises drops its callbacks without calling them.
+        _hold(holder, allowed)
+        torch.autograd.Variable._execution_engine.queue_callback(end)
+
+    for output in outputs:
+        if torch.is_tensor(output) and output.grad_fn:
+            output.register_hook(begin)

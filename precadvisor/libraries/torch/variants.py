@@ -1,6 +1,9 @@
 """The options of a whole torch module."""
 
+from precadvisor.catalog.facts.library_limits import library_limit
 from precadvisor.core.setting import Option, Setting
+from precadvisor.core.units import version_numbers
+from precadvisor.libraries.locate import locate_package
 from precadvisor.libraries.network import Quantisation
 
 
@@ -19,8 +22,18 @@ QUANTISERS = {  # By precision, and whether only the weights are narrow.
     ("int8", False): "Int8DynamicActivationInt8WeightConfig",
     ("fp8", False): "Float8DynamicActivationFloat8WeightConfig",
 }
-# Its default packing needs a further package. This one uses a kernel of torch's own.
-QUANTISER_KEYWORDS = {"int4": {"int4_packing_format": "tile_packed_to_4d"}}
+
+
+def quantiser_keywords(precision: str) -> dict[str, str]:
+    """Return the keywords of torchao's config, for the installed release or else for the newest."""
+    if precision != "int4":
+        return {}
+    found = locate_package("torchao")
+    release = version_numbers(found.version) if found else ()
+    if release and release < version_numbers(library_limit("torchao_int4_packing")["from_version"]):
+        return {}  # Until then, this packing was the default.
+    # The default packing needs a further package. This one uses a kernel of torch's own.
+    return {"int4_packing_format": "tile_packed_to_4d"}
 
 
 def uses_torchao(setting: Setting) -> bool:

@@ -1,8 +1,9 @@
 """What is known of a model, wherever it came from."""
 
+import weakref
 from collections.abc import Iterable
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from precadvisor.core.errors import BadInput
 from precadvisor.core.units import format_shape
@@ -47,6 +48,19 @@ class Recipe(NamedTuple):
     argument: str | bytes  # A name, a configuration in JSON, a pickle or a path.
 
 
+class Original:
+    """A weak reference to the user's own module. A copy of it in another process refers to nothing."""
+
+    def __init__(self, module: object = None) -> None:
+        self._reference = None if module is None else weakref.ref(module)
+
+    def get(self) -> Any:
+        return self._reference() if self._reference else None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Original, ()
+
+
 class Model(NamedTuple):
     name: str
     origin: str  # "typical", "name", "config", "gguf", "onnx" or "module"
@@ -64,6 +78,9 @@ class Model(NamedTuple):
     recipe: Recipe | None = None
     obstacle: str | None = None  # Why there is no recipe.
     structure: "Structure | None" = None  # Of a language model that is asked to generate.
+    weight_files: tuple[str, ...] = ()  # The external data of an ONNX file, relative to its folder.
+    original: Original | None = None
+    part_timed: str | None = None  # What one call covers, if that is not the whole model.
 
     @property
     def has_weights(self) -> bool:

@@ -88,7 +88,9 @@ def _cnn(known: KnownCnn, use: Use) -> Model:
         work = 2e9 * known.gmacs / total_operations(at_usual_size)
         size = 1e6 * known.million_parameters / total_weights(at_usual_size)
         layers = [x._replace(operations=x.operations * work, weights=x.weights * size) for x in layers]
-    model = Model(known.name, "name", shape, tuple(layers), total_weights(layers))
+    model = Model(
+        known.name, "name", shape, tuple(layers), total_weights(layers), part_timed=known.part_timed
+    )
     recipes = [Recipe(package, name) for package, name in known.builders.items()]
     return with_recipe(
         model._replace(inputs=(Input(None, (3, *shape)),)), [*recipes, *transformers_recipe(known.config)]

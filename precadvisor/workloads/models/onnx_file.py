@@ -1,10 +1,13 @@
 """An ONNX file. What was found in it is kept, as importing onnx takes far longer than a stored answer."""
 
-import glob
 import hashlib
 import json
+import os
+import time
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from precadvisor.core.digest import digest
 from precadvisor.core.resources import replace_file, store_directory
@@ -12,33 +15,99 @@ from precadvisor.core.version import __version__
 from precadvisor.workloads.models.base import Input, LayerWork, Model, Recipe, Use
 
 MEMO_FOLDER = "onnx-layers"
+_COARSEST_CLOCK_SECONDS = 2  # FAT's. Two writes this close together can leave the same time stamps.
 
 
 def onnx_model(path: Path, use: Use) -> Model:
-    marks, sample = _digest(path), [(operand.name, operand.shape) for operand in use.sample]
-    key = digest(__version__, marks, use._replace(sample=()), sample)
-    memo = store_directory() / MEMO_FOLDER / f"{key[:2]}.json"  # So there are at most 256.
-    with suppress(OSError, ValueError, TypeError, RecursionError):
-        check, fields = json.loads(memo.read_bytes())
-        if check == digest(key, fields):
-            kept = Model(*fields)
-            return kept._replace(
-                shape=tuple(kept.shape),
-                layers=tuple(LayerWork(*layer) for layer in kept.layers),
-                inputs=tuple(Input(name, tuple(shape), dtype) for name, shape, dtype in kept.inputs),
-                recipe=Recipe("onnx", str(path)),
-            )
+    memo = _Memo("layers", path, use._replace(sample=()), [(each.name, each.shape) for each in use.sample])
+    if fields := memo.read():
+        kept = Model(*fields)
+        kept = kept._replace(
+            shape=tuple(kept.shape),
+            layers=tuple(LayerWork(*layer) for layer in kept.layers),
+            inputs=tuple(Input(name, tuple(shape), dtype) for name, shape, dtype in kept.inputs),
+            recipe=Recipe("onnx", str(path)),
+            weight_files=tuple(kept.weight_files),
+        )
+        if is_unchanged(kept):
+            return kept
     from precadvisor.workloads.models.onnx_layers import read_onnx
 
-    model = read_onnx(path, use)._replace(digest=marks)
-    with suppress(OSError):
-        memo.parent.mkdir(parents=True, exist_ok=True)
-        replace_file(memo, json.dumps([digest(key, model), model]))
+    model = read_onnx(path, use)
+    model = model._replace(digest=_content_digest(model))
+    memo.write(model)
     return model
 
 
-def _digest(path: Path) -> str:
-    """Of sizes and times, with any external weights beside the file: reading gigabytes would be slow."""
-    files = sorted(path.parent.glob(f"{glob.escape(path.name)}*"))
-    marks = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.is_file()]
-    return hashlib.sha256(ascii(marks).encode()).hexdigest()[:24]
+def is_unchanged(model: Model) -> bool:
+    """Return whether the file and its weights still hold what they did when the model was read."""
+    return _content_digest(model) == model.digest
+
+
+def has_linked_weights(model: Model) -> bool:
+    """Return whether its weights are reached through a link, which onnx and some runtimes refuse."""
+    file, *weights = _files(model)
+    folder = Path(os.path.realpath(file.parent))
+    with suppress(OSError):
+        return any(
+            Path(os.path.realpath(each)) != folder / name or each.stat().st_nlink > 1 or file.is_symlink()
+            for name, each in zip(model.weight_files, weights, strict=True)
+        )
+    return False
+
+
+def _files(model: Model) -> list[Path]:
+    path = Path(model.path or "")
+    return [path, *(path.parent / name for name in model.weight_files)]
+
+
+def _content_digest(model: Model) -> str:
+    """Hash the file and its weights. Gigabytes are slow to read, so that is skipped while none is touched."""
+    files = _files(model)
+    memo, started = _Memo("content", files[0]), time.time()
+    stamps = [_stamps(file) for file in files]
+    if (kept := memo.read()) and kept[0] == stamps:
+        return str(kept[1])
+    content = digest(*map(_hash, files))
+    if not any(abs(started - at / 1e9) < _COARSEST_CLOCK_SECONDS for each in stamps for at in each[:2]):
+        memo.write([stamps, content])
+    return content
+
+
+def _stamps(file: Path) -> list[int]:
+    """A copy can preserve the time of the last write, but not the time at which the file last changed."""
+    with suppress(OSError):
+        status = file.stat()
+        return [status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_ino]
+    return []
+
+
+def _hash(file: Path) -> str | None:
+    with suppress(OSError):  # The trial reports weights that are missing.
+        if file.is_file():
+            with file.open("rb") as stream:
+                content = hashlib.sha256()
+                while chunk := stream.read(2**20):
+                    content.update(chunk)
+                return content.hexdigest()
+    return None
+
+
+class _Memo:
+    """A note about a file. Notes share 256 places, so the folder cannot grow."""
+
+    def __init__(self, topic: str, path: Path, *conditions: object) -> None:
+        self._key = digest(__version__, Model._fields, topic, str(path), conditions)
+        self._file = store_directory() / MEMO_FOLDER / f"{topic}-{self._key[:2]}.json"
+
+    def read(self) -> list[Any] | None:
+        with suppress(OSError, ValueError, TypeError, RecursionError):
+            check, values = json.loads(self._file.read_bytes())
+            if check == digest(self._key, values):
+                return list(values)
+        return None
+
+    def write(self, values: Iterable[object]) -> None:
+        with suppress(OSError):
+            self._file.parent.mkdir(parents=True, exist_ok=True)
+            replace_file(self._file, json.dumps([digest(self._key, values), values]))

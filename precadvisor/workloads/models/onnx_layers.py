@@ -10,6 +10,7 @@ from onnx import TensorProto, helper
 from precadvisor.artifacts.files import open_file
 from precadvisor.artifacts.onnx_graph import Walk, load_model
 from precadvisor.artifacts.onnx_inference import Step, Value, declared, stored
+from precadvisor.artifacts.onnx_weights import weight_locations
 from precadvisor.core.errors import BadInput
 from precadvisor.core.units import format_shape, join_words, printable, quote
 from precadvisor.workloads.base import Shape
@@ -73,6 +74,7 @@ def read_onnx(path: Path, use: Use) -> Model:
         stored_in=sizes.most_common(1)[0][0] if sizes else "fp32",
         recipe=Recipe("onnx", str(path)),
         obstacle="decoding with an ONNX file is only estimated" if use.decoding else None,
+        weight_files=tuple(weight_locations(model)),
     )
 
 

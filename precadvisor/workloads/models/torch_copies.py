@@ -1,4 +1,4 @@
-"""Copies a module without touching it."""
+"""Converts a module's tensors, in a copy or in place."""
 
 import copy
 from collections.abc import Callable
@@ -18,3 +18,12 @@ def copy_module(module: Any, convert: Callable[[Any], Any]) -> Any:
                 is_parameter = isinstance(tensor, torch.nn.Parameter)
                 memo[id(tensor)] = torch.nn.Parameter(new, tensor.requires_grad) if is_parameter else new
     return copy.deepcopy(module, memo)
+
+
+def convert_in_place(module: Any, convert: Callable[[Any], Any]) -> Any:
+    """Convert the module's tensors, and keep the parameter objects that an optimiser holds."""
+    for part in module.modules():
+        for name, value in vars(part).items():
+            if torch.is_tensor(value):  # Neither a parameter nor a buffer, so torch would leave it behind.
+                vars(part)[name] = convert(value)
+    return module._apply(convert)

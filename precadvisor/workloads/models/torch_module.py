@@ -1,6 +1,5 @@
 """A user's torch.nn.Module. Only copies are touched, and nothing is computed in the user's process."""
 
-import hashlib
 import math
 import warnings
 from typing import Any
@@ -13,9 +12,11 @@ from precadvisor.workloads.models.base import (
     DEFAULT_IMAGE,
     Input,
     Model,
+    Original,
     Recipe,
     Use,
 )
+from precadvisor.workloads.models.torch_content import Content
 from precadvisor.workloads.models.torch_copies import copy_module
 from precadvisor.workloads.models.torch_layers import layers_of
 from precadvisor.workloads.models.transformer import transformer_model
@@ -34,16 +35,23 @@ def module_model(module: Any, use: Use) -> Model:
         parameters=sum(parameter.numel() for parameter in module.parameters()),
         trained_in="bf16" if halved else model.trained_in,
     )
-    homes = {kind.__module__ for part in module.modules() for kind in type(part).__mro__}
     try:
-        on_cpu = copy_module(module, lambda tensor: tensor.cpu())
-        return model._replace(
-            digest=_digest(on_cpu), recipe=Recipe("cloudpickle", pickled(on_cpu, homes)), obstacle=None
-        )
+        content = Content(module)
+        recipe = Recipe("cloudpickle", _pickled_on_host(module, content.homes))
+        return model._replace(digest=content.digest, recipe=recipe, obstacle=None, original=Original(module))
     except Exception as error:  # A module can hold anything, from a lock to an open file.
         return model._replace(
             recipe=None, obstacle=f"it cannot be copied to a worker ({describe_exception(error)})"
         )
+
+
+def _pickled_on_host(module: Any, homes: set[str]) -> bytes:
+    """The user's helpers go with it, as the worker might import none of them, or older ones."""
+    on_host = copy_module(module, lambda tensor: tensor.cpu())
+    try:
+        return pickled(on_host, homes)
+    except Exception:  # A helper's Python module may hold anything. The worker can still try to import it.
+        return pickled(on_host, {kind.__module__ for part in module.modules() for kind in type(part).__mro__})
 
 
 def _from_its_config(module: Any, name: str, use: Use) -> Model | None:
@@ -72,25 +80,3 @@ def _traced(module: Any, name: str, use: Use) -> Model:
         warnings.simplefilter("ignore")
         layers = layers_of(module, inputs, math.prod(shape))
     return Model(name, "module", shape, layers, 0, inputs=inputs)
-
-
-def _digest(module: Any) -> str:
-    """Of the weights, the plain settings and the code of each forward: a pickle's bytes vary by process."""
-    digest = hashlib.sha256()
-    for name, part in module.named_modules():
-        settings = {key: value for key, value in vars(part).items() if key != "training" and _is_plain(value)}
-        code = getattr(type(part).forward, "__code__", None)
-        source = code and (code.co_code, code.co_names, [c for c in code.co_consts if _is_plain(c)])
-        digest.update(ascii((name, type(part).__qualname__, settings, source)).encode())
-    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
-        digest.update(ascii((name, tensor.dtype, tensor.shape)).encode())
-        digest.update(tensor.detach().to_dense().reshape(-1).contiguous().view(torch.uint8).numpy().data)
-    return digest.hexdigest()[:24]
-
-
-def _is_plain(value: object) -> bool:
-    return (
-        all(map(_is_plain, value))
-        if isinstance(value, tuple | list)
-        else isinstance(value, int | float | str)
-    )

@@ -103,7 +103,15 @@ def _general_model(name: str, origin: str, config: Config, structure: Structure,
         cache_values=sum(attention.cached * count for attention, count in run.attentions()),
         vocabulary=size(config, "vocabulary", 0),
         inputs=(pixels or Input("input_ids", (tokens,), "int64"),),
+        part_timed=_part_timed(origin, use, bool(fixed)) if decoder_depth else None,
     )
+
+
+def _part_timed(origin: str, use: Use, has_fixed_encoder: bool) -> str | None:
+    """Name the half of an encoder-decoder model that the time covers. A module's trial runs all of it."""
+    if use.decoding:
+        return "one step of the decoder only"
+    return "the encoder only" if has_fixed_encoder and origin != "module" else None
 
 
 def trained_in(config: Config) -> str | None:

@@ -62,6 +62,7 @@ class Cnn(_Known):
     repeats: list[PositiveInt] = []
     builders: dict[Literal["torchvision", "timm"], Text] = {}
     config: Config = {}
+    part_timed: Text | None = None
 
 
 class Transformer(_Known):

@@ -1,0 +1,48 @@
+"""The function that is handed over for a torch module, whichever runtime runs it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from precadvisor.core.setting import Setting
+from precadvisor.libraries.checked import Checked, Guard
+from precadvisor.libraries.torch.advised import AdvisedModule
+from precadvisor.libraries.torch.original import UsersModule, with_tensors
+
+
+class ModuleFunction:
+    """Calls the fast version of a module, checked if asked, and has that version's attributes."""
+
+    def __init__(self, fast: Any, method: str = "forward") -> None:
+        self._fast = self._plain = fast
+        if isinstance(fast, AdvisedModule):
+            entry = fast if method == "forward" else getattr(fast, method)
+            self._plain = lambda *args, **kwargs: with_tensors(entry, *args, **kwargs)
+        self._checked: Callable[..., Any] = self._plain
+
+    def check(self, original: UsersModule, setting: Setting, tolerance: float, **how: Any) -> None:
+        """Have calls compared with the user's module from now on. The keywords are those of `Checked`."""
+        original.watch()
+        how.setdefault("accurate", original)
+        in_torch = isinstance(self._fast, AdvisedModule)
+        if in_torch:
+            self._fast.copies_inputs = True
+        # Only a narrow range needs each result to be looked at, which on a GPU means waiting for it.
+        guard = (
+            Guard.UNLESS_BUSY if in_torch and setting.precision in ("fp32", "tf32", "bf16") else Guard.FULL
+        )
+        name = f"the model in {setting}"
+        self._checked = Checked(
+            self._plain, tolerance=tolerance, name=name, state=original.state, guard=guard, **how
+        )
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # An object such as a KV cache is advanced by each call, so it cannot be given to both versions.
+        stateful = isinstance(self._fast, AdvisedModule) and any(
+            hasattr(value, "get_seq_length") for value in (*args, *kwargs.values())
+        )
+        return (self._plain if stateful else self._checked)(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._fast, name)

@@ -1,0 +1,144 @@
+"""The user's own module as the accurate version of a model's function."""
+
+import weakref
+from collections.abc import Callable, Hashable
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from precadvisor.libraries.torch.tf32 import using_tf32
+from precadvisor.workloads.models.base import Model, Original
+from precadvisor.workloads.models.torch_content import Content
+from precadvisor.workloads.pickling import unpickled
+
+_NARROW_TYPES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
+
+
+class UsersModule:
+    """Runs the module where the user keeps it, so no second copy is put on a GPU.
+
+    It does not keep the module alive. Once the user lets go of it, a copy on the host stands in.
+    """
+
+    def __init__(self, pickled: bytes, original: Original | None = None, method: str = "forward") -> None:
+        self._pickled, self._original, self._method = pickled, original or Original(), method
+        self._on_host: Any = None
+        self._watched: list[_Watched] = []
+
+    @classmethod
+    def of(cls, model: Model) -> "UsersModule":
+        assert model.recipe is not None
+        assert isinstance(model.recipe.argument, bytes)
+        return cls(model.recipe.argument, model.original)
+
+    def get(self) -> Any:
+        if (module := self._original.get()) is not None:
+            return module
+        if self._on_host is None:
+            self._on_host = unpickled(self._pickled).cpu()
+        return self._on_host
+
+    @property
+    def precision(self) -> str:
+        return _NARROW_TYPES.get(getattr(_first_float(self.get()), "dtype", None), "fp32")
+
+    def watch(self) -> None:
+        """Start to follow changes to the module, for `state`."""
+        if (module := self._original.get()) is not None:
+            self._watched.append(_Watched(module))
+            weakref.finalize(module, self._watched.clear)  # It holds the module's tensors.
+
+    def state(self) -> Hashable:
+        return tuple(watched.state() for watched in self._watched)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module = _in_eval_mode(self.get())
+        weight = _first_float(module)
+
+        def placed(tensor: Any) -> Any:  # It is a copy, as the module may change its arguments.
+            dtype = weight.dtype if weight is not None and tensor.is_floating_point() else None
+            return tensor.to(getattr(weight, "device", tensor.device), dtype, copy=True)
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            home = next((x.device for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)), None)
+            args, kwargs = tree_map_only(torch.Tensor, placed, (args, kwargs))
+            with torch.no_grad(), using_tf32(False) if getattr(weight, "is_cuda", False) else nullcontext():
+                result = (module if self._method == "forward" else getattr(module, self._method))(
+                    *args, **kwargs
+                )
+            return tree_map_only(torch.Tensor, lambda tensor: tensor.to(home), result)
+
+        for watched in self._watched:
+            return watched.ignore_changes_by(lambda: with_tensors(run, *args, **kwargs))
+        return with_tensors(run, *args, **kwargs)
+
+
+class _Watched:
+    """What can be seen to change at little cost: tensors, submodules, the user's attributes and globals."""
+
+    def __init__(self, module: Any) -> None:
+        parts = list(module.modules())
+        own = [
+            vars(part) for part in parts if not type(part).__module__.startswith(("torch.", "transformers."))
+        ]
+        tables = [
+            table for part in parts for table in (part._modules, part._parameters, part._buffers) if table
+        ]
+        self._slots = [(table, name) for table in tables for name in table]
+        self._slots += [
+            (space, name) for space in own for name in space if name[0] != "_" and name != "training"
+        ]
+        self._slots += Content(module, hashes_tensors=False).globals
+        values = {id(value): value for space, name in self._slots if torch.is_tensor(value := space[name])}
+        self._tensors = [tensor for tensor in values.values() if not tensor.is_inference()]
+
+    def state(self) -> int:
+        return hash(
+            (*[id(space.get(name)) for space, name in self._slots], *[x._version for x in self._tensors])
+        )
+
+    def ignore_changes_by(self, run: Callable[[], Any]) -> Any:
+        """Run the module, and stop watching what it changes itself, such as a counter or a cached result."""
+        slots, versions = (
+            [space.get(name) for space, name in self._slots],
+            [x._version for x in self._tensors],
+        )
+        try:
+            return run()
+        finally:
+            self._slots = [(s, n) for (s, n), old in zip(self._slots, slots, strict=False) if s.get(n) is old]
+            self._tensors = [x for x, old in zip(self._tensors, versions, strict=False) if x._version == old]
+
+
+def _first_float(module: Any) -> Any:
+    tensors = (tensor for group in (module.parameters(), module.buffers()) for tensor in group)
+    return next((tensor for tensor in tensors if tensor.is_floating_point()), None)
+
+
+def _in_eval_mode(module: Any) -> Any:
+    """Return the module, or a twin that shares its tensors, so that the user's own stays in training mode."""
+    if not any(part.training for part in module.modules()):
+        return module
+
+    def twin(part: Any) -> Any:
+        new = object.__new__(type(part))
+        vars(new).update(vars(part), _compiled_call_impl=None)
+        new._modules = {name: None if inner is None else twin(inner) for name, inner in part._modules.items()}
+        return new
+
+    return twin(module).eval()
+
+
+def with_tensors(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function of tensors. A caller who gives NumPy arrays gets NumPy arrays."""
+    if not any(isinstance(leaf, np.ndarray) for leaf in tree_leaves((args, kwargs))):
+        return function(*args, **kwargs)
+    args, kwargs = tree_map_only(np.ndarray, lambda x: torch.from_numpy(x.copy()), (args, kwargs))
+
+    def as_array(tensor: Any) -> Any:
+        return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).cpu().numpy()
+
+    return tree_map_only(torch.Tensor, as_array, function(*args, **kwargs))
