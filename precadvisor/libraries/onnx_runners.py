@@ -89,6 +89,10 @@ class OnnxRunner(NetworkRunner):
         return feeds
 
     def calibration(self, calls: Sequence[Arguments]) -> list[Feeds]:
+        from precadvisor.libraries.signature import ON_VALUES
+
+        if ON_VALUES in self.signature.verdicts:
+            raise Error("the module branches on values, which calibrated ranges would clip first")
         return list(filter(None, map(self.signature.feeds, calls)))
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:

@@ -109,6 +109,16 @@ def test_tvm_keeps_a_branch_on_values_and_function_serves_other_sizes(torch):
         torch.testing.assert_close([function(x * 255), function(x[:1])], [net(x * 255), net(x[:1])])
 
 
+def test_a_module_that_branches_on_values_is_not_calibrated(torch):
+    class Net(torch.nn.Conv2d):
+        def forward(self, x):
+            return super().forward(x / 255 if x.max() > 2 else x)
+
+    advice = ask(Net(3, 4, 3), "onnxruntime", "int8", "cnn", sample=torch.rand(2, 3, 8, 8), tolerance=0.1)
+    with pytest.raises(NoAnswer, match="branches on values"):
+        advice.function()
+
+
 def in_fp16(net, x):
     trials = {"torch fp16": 1e-4}
     advice = advise("transformer", trials, model=net, sample=x, on="Graviton3", libraries="torch")

@@ -18,6 +18,11 @@ def padded(x):
     return x + 1 if x.shape[1] % 5 == 0 else x
 
 
+def in_pairs(x):
+    x = x[:, 1:] if x.shape[1] % 2 else x
+    return x.reshape(x.shape[0], -1, 2, 4).sum(2)
+
+
 def alone(x):
     return -x if x.shape[0] == 1 else x
 
@@ -52,6 +57,7 @@ def through_data(x):
 ON_SIZES = [
     (long_or_short, ones(length=200), ones(1, 50)),
     (padded, ones(length=35), ones(3, 33)),
+    (in_pairs, ones(length=35), ones(3)),
     (alone, ones(1), ones()),
     (crowded, ones(2), ones()),
     (looped, ones(length=45), ones()),
@@ -77,7 +83,7 @@ def check(folder, truth, other, same):
 
     model = run_folder(folder)
     np.testing.assert_allclose(model(same), truth(same), rtol=1e-5)
-    with pytest.raises(ValueError, match=r"another branch|was built for"):
+    with pytest.raises(ValueError, match=r"another branch|was built for|does not run"):
         model(other)
 
 

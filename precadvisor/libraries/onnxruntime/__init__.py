@@ -72,7 +72,8 @@ class _Runner(OnnxRunner):
     def build(self, setting: Setting, operands: Sequence[Any], folder: Path) -> None:
         from precadvisor.libraries.onnxruntime.running import convert
 
-        convert(self, setting, self.calibration(operands), folder / MODEL_FILE)
+        calls = self.calibration(operands) if Quantisation.STATIC in setting.options else []
+        convert(self, setting, calls, folder / MODEL_FILE)
 
     def _file(self, setting: Setting, given: Supplies) -> Path:
         return given.build / MODEL_FILE if self.build_key(setting, None) else self.source

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from precadvisor.workloads.models.base import Model, Original
 from precadvisor.workloads.models.torch_content import Content
 from precadvisor.workloads.pickling import unpickled
 
+_VERSION = attrgetter("_version")  # torch counts the changes that are made to a tensor in place.
 _NARROW_TYPES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 
@@ -87,30 +89,32 @@ class _Watched:
         tables = [
             table for part in parts for table in (part._modules, part._parameters, part._buffers) if table
         ]
-        self._slots = [(table, name) for table in tables for name in table]
-        self._slots += [
-            (space, name) for space in own for name in space if name[0] != "_" and name != "training"
-        ]
-        self._slots += Content(module, hashes_tensors=False).globals
-        values = {id(value): value for space, name in self._slots if torch.is_tensor(value := space[name])}
-        self._tensors = [tensor for tensor in values.values() if not tensor.is_inference()]
+        slots = [(table, name) for table in tables for name in table]
+        slots += [(space, name) for space in own for name in space if name[0] != "_" and name != "training"]
+        slots += Content(module, hashes_tensors=False).globals
+        values = {id(value): value for space, name in slots if torch.is_tensor(value := space[name])}
+        self._follow(slots, [tensor for tensor in values.values() if not tensor.is_inference()])
+
+    def _follow(self, slots: list[tuple[dict[str, Any], str]], tensors: list[Any]) -> None:
+        """Keep them in one tuple, as other threads read it, and in the form that `map` is quickest with."""
+        self._followed = [space for space, _ in slots], [name for _, name in slots], tensors
 
     def state(self) -> int:
-        return hash(
-            (*[id(space.get(name)) for space, name in self._slots], *[x._version for x in self._tensors])
-        )
+        spaces, names, tensors = self._followed
+        return hash((*map(id, map(dict.get, spaces, names)), *map(_VERSION, tensors)))
 
     def ignore_changes_by(self, run: Callable[[], Any]) -> Any:
         """Run the module, and stop watching what it changes itself, such as a counter or a cached result."""
-        slots, versions = (
-            [space.get(name) for space, name in self._slots],
-            [x._version for x in self._tensors],
-        )
+        spaces, names, tensors = self._followed
+        slots = [(space, name, space.get(name)) for space, name in zip(spaces, names, strict=True)]
+        versions = [(tensor, tensor._version) for tensor in tensors]
         try:
             return run()
         finally:
-            self._slots = [(s, n) for (s, n), old in zip(self._slots, slots, strict=False) if s.get(n) is old]
-            self._tensors = [x for x, old in zip(self._tensors, versions, strict=False) if x._version == old]
+            self._follow(
+                [(space, name) for space, name, before in slots if space.get(name) is before],
+                [tensor for tensor, before in versions if tensor._version == before],
+            )
 
 
 def _first_float(module: Any) -> Any:
