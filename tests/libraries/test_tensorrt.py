@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnx.parser
@@ -182,3 +183,22 @@ def test_the_cpp_steps_calibrate_only_a_file_without_scales(major, tmp_path):
         code, wide = subprocess.check_output(command, input=lines, text=True), path.stem == "wide"
         found = ("BuilderFlag::kINT8" in code, "Calibrator" in code, str(path.name) in code)
         assert found == (major < 11, wide and major < 11, major < 11 or not wide)
+
+
+@pytest.mark.parametrize(("precision", "kind"), [("int8", np.int8), ("fp8", ml_dtypes.float8_e4m3fn)])
+def test_a_file_that_quantises_its_wide_weights_is_narrow(precision, kind, tmp_path):
+    """ModelOpt writes such files."""
+    graph = """g (float[n,3,8,8] x) => (float[n,4,6,6] y) {
+        q = QuantizeLinear(x, scale, zero)
+        a = DequantizeLinear(q, scale, zero)
+        r = QuantizeLinear(w, scale, zero)
+        b = DequantizeLinear(r, scale, zero)
+        y = Conv(a, b)
+    }"""
+    weights = {"w": np.ones((4, 3, 3, 3), np.float32), "scale": np.float32(0.1), "zero": np.zeros((), kind)}
+    advice = conclude(case_with("10.4", model=save_text(tmp_path / "net.onnx", graph, **weights)))
+    assert (advice.precision, "calibrat" in advice.snippet, "modelopt" in advice.snippet) == (
+        precision,
+        False,
+        False,
+    )

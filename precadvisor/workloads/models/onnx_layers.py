@@ -29,6 +29,7 @@ from precadvisor.workloads.models.base import (
 _DTYPES = {n: helper.tensor_dtype_to_np_dtype(n).name for n in helper.get_all_tensor_dtypes()}
 _DTYPES[TensorProto.STRING] = "string"
 _STORED = {"float16": "fp16", "bfloat16": "bf16", "int8": "int8", "uint8": "int8"}
+_STORED |= dict.fromkeys(("float8_e4m3fn", "float8_e5m2"), "fp8")
 _NO_DATA = ("Shape", "Size", "ConstantOfShape", "Range")
 _FREE = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Dropout")
 _COPIES = ("Concat", "Transpose", "Softmax", "Resize", "Upsample", "Gather", "LayerNormalization")
@@ -60,18 +61,23 @@ def read_onnx(path: Path, use: Use) -> Model:
     sizes: Counter[str] = Counter()
     for weight in weights.values():
         sizes[_STORED.get(_DTYPES.get(weight.dtype, ""), "fp32")] += weight.elements
+    walk = Walk(model, shapes)
+    # With Q/DQ nodes the weights may be stored wide, and be quantised only when the runtime loads them.
+    quantisers = [step for step in walk.steps if step.operator == "QuantizeLinear"]
+    quantised = [_DTYPES.get(value.dtype, "") for step in quantisers for value in step.outputs]
+    types = Counter(_STORED[dtype] for dtype in quantised if dtype in _STORED) or sizes
     tables = [weights.get(node.input[0]) for node in graph.node if node.op_type == "Gather" and node.input]
     return Model(
         name=name,
         origin="onnx",
         shape=shape,
-        layers=tuple(_layers(Walk(model, shapes), batch)),
+        layers=tuple(_layers(walk, batch)),
         parameters=sizes.total(),
         cache_values=sum(value.elements for value in cached.values()),
         vocabulary=max((table.shape[0] for table in tables if table and table.shape), default=0),
         inputs=inputs,
         fixed_batch=batch if (next(iter(fed.values())).shape or ())[:1] == (batch,) else None,
-        stored_in=sizes.most_common(1)[0][0] if sizes else "fp32",
+        stored_in=types.most_common(1)[0][0] if types else "fp32",
         recipe=Recipe("onnx", str(path)),
         obstacle="decoding with an ONNX file is only estimated" if use.decoding else None,
         weight_files=tuple(weight_locations(model)),
