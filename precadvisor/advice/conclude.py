@@ -19,6 +19,7 @@ from precadvisor.core.results import Candidate, Finding, setting_of
 from precadvisor.core.units import format_seconds
 from precadvisor.libraries import LIBRARIES
 from precadvisor.libraries.rule import Outcome
+from precadvisor.libraries.self_timed import SelfTimedRunner
 from precadvisor.libraries.templates import Snippet
 
 _STATUS_ORDER = ("ok", "inaccurate", "failed", "unsupported")
@@ -36,6 +37,8 @@ def conclude(
     baseline = baseline and _against(case, baseline, baseline)
     outcome = Outcome(candidates, contenders(case.question, candidates), best, baseline)
     findings = (*explain(case, outcome), *findings)
+    if best and case.fit and isinstance(server := case.runners[best.library], SelfTimedRunner):
+        server.longest_context = case.fit.stated_context(setting_of(best))
     return Advice(
         headline=headline(case, outcome, findings, complete=complete),
         workload=case.workload.to_dict(),
@@ -89,5 +92,7 @@ def _table_order(candidate: Candidate) -> tuple[object, ...]:
 
 def _snippet(case: Case, best: Candidate) -> Snippet:
     runner = LIBRARIES[best.library].runner(part_that_fits(case, best.precision), case.device)
+    if isinstance(runner, SelfTimedRunner):  # This one knows the installed build, and the room for context.
+        runner = case.runners[best.library]
     language = case.question.language if case.question.language in runner.languages else "python"
     return runner.snippet(setting_of(best), language)

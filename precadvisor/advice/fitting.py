@@ -96,3 +96,11 @@ class Fit:
             return replace(self.network, shape=(tokens,)).cache_bytes(setting.precision) > spare
 
         return bisect_left(range(1, (self.structure.longest or _LONGEST_CONTEXT) + 1), True, key=overflows)
+
+    def stated_context(self, setting: Setting) -> int | None:
+        """Return the longest context, rounded down to two digits unless it is the model's own limit."""
+        tokens = self.longest_context(setting)
+        if not tokens or tokens == self.structure.longest:
+            return tokens
+        step: int = 10 ** max(len(str(tokens)) - 2, 0)
+        return tokens // step * step

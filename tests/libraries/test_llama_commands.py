@@ -1,11 +1,14 @@
 """The commands that we give for llama.cpp. Scripts stand in for its programs, and note their arguments."""
 
 import os
+import re
 import subprocess
 
 import pytest
 
 import precadvisor
+from precadvisor.advice.conclude import conclude
+from precadvisor.core.trial import Installation
 from tests.advice.cases import advise, make_case, rules_of
 from tests.language_models import TINY, save_config, save_gguf
 
@@ -82,3 +85,23 @@ def test_an_old_build_is_called_old_and_a_broken_one_broken(programs, tmp_path):
         assert (advice.best.installed, advice.best.evidence) == (True, "estimated")
     (programs / "llama-bench").write_text("#!/bin/sh\necho error while loading libggml.so >&2; exit 127")
     assert "libggml" in rules_of(precadvisor.recommend("llm-decode", **question))["library-broken"].message
+
+
+@pytest.mark.parametrize(("device", "batch"), [("RTX 4060", 1), ("RTX 4060", 4), ("H200", 1)])
+def test_the_server_gets_the_context_that_the_answer_states(device, batch):
+    advice = precadvisor.recommend(
+        "llm-decode", model="llama-3.1-8b", device=device, batch=batch, libraries="llama.cpp"
+    )
+    room = int(re.search(r"context of (?:up to )?([\d,]+) tokens", advice.headline)[1].replace(",", ""))
+    assert [f" -c {room * batch} -np {batch} " in code for code in (advice.usage, advice.snippet)] == [
+        True,
+        True,
+    ]
+
+
+def test_the_snippet_names_the_installed_builds_gpu():
+    case = make_case("llm-decode", model="llama-3.2-1b", on="RTX 4090", libraries="llama.cpp")
+    case.installations["llama.cpp"] = Installation(
+        "1", accelerators=[("gpu", "Vulkan1", "NVIDIA GeForce RTX 4090")]
+    )
+    assert " -dev Vulkan1 " in conclude(case).snippet

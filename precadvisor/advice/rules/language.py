@@ -27,13 +27,12 @@ def format_weights(count: float) -> str:
 def format_context(case: Case, setting: Setting) -> str | None:
     """Such as "a context of up to 21,000 tokens"."""
     fit = case.fit
-    if not (fit and (tokens := fit.longest_context(setting))):
+    if not (fit and (tokens := fit.stated_context(setting))):
         return None
     each = " for each sequence" * (case.workload.batch > 1)
     if tokens == fit.structure.longest:
         return f"its whole context of {tokens:,} tokens{each}"
-    step = 10 ** max(len(str(tokens)) - 2, 0)
-    return f"a context of up to {tokens // step * step:,} tokens{each}"
+    return f"a context of up to {tokens:,} tokens{each}"
 
 
 @candidate_rule("comes-quantised", "network", source=OUR_METHOD, fix="Ask about the original checkpoint.")

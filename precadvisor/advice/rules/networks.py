@@ -259,7 +259,8 @@ def setting_not_tried(case: Case, candidate: Candidate, trial: Trial | None) -> 
     """A setting that should take too long for the time left, such as emulated FP16 on a CPU, is estimated."""
     if not (trial and trial.untried and trial.part_reason == "time"):
         return None
-    return Verdict(f"Not tried: {trial.untried}.")
+    # A trial that had no room on the disk records no timeout, and is made once there is room.
+    return Verdict(f"Not tried: {trial.untried}.", fix=None if trial.timeout else "Ask again with more room.")
 
 
 @candidate_rule(

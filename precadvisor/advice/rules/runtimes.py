@@ -72,7 +72,10 @@ def more_to_try(case: Case, outcome: Outcome) -> Verdict | None:
             left_out = trial and trial.part_reason == "time" and not any(own)
         if left_out:
             kind = "compiled " * runner.is_refinement(setting)
-            names.append(kind + title(candidate) + f" in {candidate.precision}" * narrow)
+            # A library that was timed in another precision is named with the one that is left.
+            timed = any(t.seconds for other, t in case.trials.items() if other.library == candidate.library)
+            precision = f" in {candidate.precision}" if narrow or (timed and not kind) else ""
+            names.append(kind + title(candidate) + precision)
     if not names:
         return None
     enough = case.question.effort == "thorough" and case.question.timeout >= 300
