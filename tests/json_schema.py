@@ -10,7 +10,7 @@ from precadvisor.advice.sweeps.result import Ceiling, Point, Roofline, Rung, Str
 from precadvisor.artifacts import Layer
 from precadvisor.cli.doctor import Check
 from precadvisor.core.devices import LIVE_FIELDS, Cpu, Device, Gpu, OtherGpu, Peak
-from precadvisor.core.results import Step
+from precadvisor.core.results import OnArrays, Step
 from precadvisor.core.trial import Trial
 from precadvisor.workloads import WORKLOADS
 
@@ -128,7 +128,7 @@ DOCUMENTS = {
     "/v1/status": Status,
 }
 _PARAMETERS = {
-    field.name: {"model": str, "trained_in": str | None}.get(field.name, type(field.default))
+    field.name: {"model": str, "trained_in": str | None, "norm": str}.get(field.name, type(field.default))
     for kind in WORKLOADS.values()
     for field in fields(kind)
     if field.name not in ("shape", "batch")
@@ -148,7 +148,8 @@ _OPTIONAL = {
     Gpu: {"uuid": str | None, "source": str, "confirmed": bool},
     OtherGpu: {"source": str, "confirmed": bool},
     # An earlier release may have stored the trial, before a field existed.
-    Trial: get_type_hints(Trial) | {"device": str, "sample": list[str], "fingerprint": str},
+    Trial: get_type_hints(Trial)
+    | {"cast_from": str | None, "device": str, "sample": list[str], "fingerprint": str},
 }
 
 _GRADE = "measured, recorded or estimated"
@@ -166,6 +167,12 @@ MEANINGS = {
         "steps": "From `tune`, in running order. Otherwise empty",
         "usage": "The few lines of code that matter",
         "casts": "For numpy, cupy and torch, the type that `dtype` gives",
+        "on_arrays": "For an operation, by your arrays' type: the question's `dtype`, or else fp32 and fp64",
+    },
+    OnArrays: {
+        "best": "What `function()` runs for such arrays. Its time includes every cast and scaling",
+        "baseline": "The plain call in that type",
+        "candidates": "The others that meet the request, fastest first and without their findings",
     },
     Candidate: {
         "overrides": "From `tune`: the steps that run in another precision, and theirs",

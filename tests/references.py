@@ -5,9 +5,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 
 def fft(workload, x):
-    spectrum = (
-        np.fft.rfftn(x, axes=workload.axes) if workload.real else np.fft.fftn(x @ [1, 1j], axes=workload.axes)
-    )
+    transform, signal = (np.fft.rfftn, x) if workload.real else (np.fft.fftn, x @ [1, 1j])
+    spectrum = transform(signal, axes=workload.axes, norm=workload.norm)
     return np.stack([spectrum.real, spectrum.imag], axis=-1)
 
 
@@ -46,4 +45,5 @@ def reference(workload, *operands):
 
 
 def relative_error(got, wanted):
-    return np.linalg.norm(np.reshape(got, wanted.shape) - wanted) / np.linalg.norm(wanted)
+    unit = np.abs(wanted).max()  # Squares of the values themselves may leave FP64's range.
+    return np.linalg.norm((np.reshape(got, wanted.shape) - wanted) / unit) / np.linalg.norm(wanted / unit)

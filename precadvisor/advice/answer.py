@@ -11,7 +11,7 @@ from precadvisor.backends import backend_of
 from precadvisor.core.devices import Device
 from precadvisor.core.errors import BadInput, NoAnswer
 from precadvisor.core.plain import Headlined
-from precadvisor.core.results import Candidate, Finding, Step, setting_of
+from precadvisor.core.results import Candidate, Finding, OnArrays, Step, setting_of
 from precadvisor.core.setting import Setting
 from precadvisor.core.units import join_words, quote
 from precadvisor.libraries import LIBRARIES
@@ -60,6 +60,8 @@ class Advice(Headlined):
     metric: str = "l2"  # What the errors and the tolerance are in.
     usage: str | None = None  # The few lines of code that matter. `snippet` is a whole program.
     steps: tuple[Step, ...] = ()  # Of `tune`, in running order.
+    # For a single operation, by the type of the caller's arrays: the question's, or else "fp32" and "fp64".
+    on_arrays: Mapping[str, OnArrays] = field(default_factory=dict)
     _handover: Handover | None = field(default=None, compare=False)
 
     @property
@@ -111,7 +113,10 @@ class Advice(Headlined):
         return applier.apply(module, setting_of(best), device, self.workload["training"])
 
     def function(self, *, check: bool = True) -> Any:
-        """A callable that runs the pick in this process, on your own arrays."""
+        """A callable that runs the best setting for your own arrays, in this process.
+
+        With `check`, it compares its result with an accurate one now and then, and falls back to that.
+        """
         return self._here().function(self, setting_of(self._answer()), check=check)
 
     def save(self, folder: "str | os.PathLike[str]") -> "Path":

@@ -5,6 +5,8 @@ from dataclasses import replace
 
 from precadvisor.advice.case import Case
 from precadvisor.advice.rules import review
+from precadvisor.advice.rules.estimates import speedup_range
+from precadvisor.core.precisions import unit_roundoff
 from precadvisor.core.results import Candidate, setting_of
 from precadvisor.core.setting import Setting
 from precadvisor.core.trial import OUT_OF_MEMORY, Trial
@@ -12,6 +14,8 @@ from precadvisor.estimates.estimator import WRAPPER, Estimate
 from precadvisor.estimates.ranges import SCALED
 from precadvisor.libraries import LIBRARIES
 from precadvisor.workloads.metric import TEXT_METRICS, Metric
+
+_ROUNDING_SHARE = 0.4  # Of the unit roundoff: the L2 error of rounding a result once.
 
 
 def is_unsupported(case: Case, setting: Setting) -> bool:
@@ -29,7 +33,7 @@ def _bare(case: Case, setting: Setting) -> Candidate:
         installed=case.installed(setting.library),
         status=status,
     )
-    reviewed = review(case, candidate, case.trials.get(setting))
+    reviewed = review(case, candidate, case.trial_of(setting))
     return reviewed if reviewed.status == "unsupported" else candidate
 
 
@@ -44,6 +48,14 @@ def assess(case: Case, setting: Setting) -> Candidate:
     return review(case, _with_error(case, _with_time(case, candidate, setting, trial), trial), trial)
 
 
+def against(case: Case, candidate: Candidate, baseline: Candidate | None) -> Candidate:
+    """Add the candidate's speed over the baseline's."""
+    if not (baseline and baseline.seconds and candidate.seconds):
+        return candidate
+    speedup = baseline.seconds / candidate.seconds
+    return replace(candidate, speedup=speedup, speedup_range=speedup_range(case, candidate, baseline))
+
+
 def _grade(case: Case) -> str:
     return "recorded" if case.elsewhere else "measured"
 
@@ -51,7 +63,7 @@ def _grade(case: Case) -> str:
 def _with_time(case: Case, candidate: Candidate, setting: Setting, trial: Trial | None) -> Candidate:
     if trial is None or trial.seconds is None:
         return _estimated(candidate, _estimate(case, setting))
-    if setting not in case.trials and (inner := case.runners.wrapped(setting)):
+    if not case.trial_of(setting) and (inner := case.runners.wrapped(setting)):
         source = f"the {_grade(case)} time of {LIBRARIES[inner.library].title}, {WRAPPER}"
         inner_time = Estimate(trial.seconds, _grade(case), source)
         return _estimated(candidate, case.estimator.through(setting, inner, inner_time))
@@ -72,7 +84,7 @@ def _with_time(case: Case, candidate: Candidate, setting: Setting, trial: Trial 
 
 def _estimate(case: Case, setting: Setting) -> Estimate:
     """A GGUF file's schemes share one build of the programs, so a trial of one corrects the others."""
-    found = case.estimator.estimate(setting)
+    found = case.estimate(setting)
     timed = next(((other, trial.seconds) for other, trial in case.trials.items() if trial.seconds), None)
     if not (timed and case.fit and case.fit.structure.in_gguf):
         return found
@@ -91,8 +103,8 @@ def _estimated(candidate: Candidate, found: Estimate) -> Candidate:
 
 
 def _with_error(case: Case, candidate: Candidate, trial: Trial | None) -> Candidate:
-    workload = case.workload
-    if candidate.precision == "fp16" and workload.fp16_range_known:
+    workload, timed = case.workload, case.timed_as(setting_of(candidate))
+    if case.runners[candidate.library].given_as(timed) == "fp16" and workload.fp16_range_known:
         candidate = replace(candidate, safe_max_abs=case.runners[candidate.library].safe_max_abs)
     error: float | None
     if trial and (trial.error is not None or not trial.finite):
@@ -112,7 +124,9 @@ def _foreseen_error(case: Case, setting: Setting) -> float | None:
     """An L2 error can be worked out, and a language model's schemes have published figures."""
     metric = case.question.judged_by
     if metric == Metric():
-        return case.runners[setting.library].expected_error(setting)
+        cast_from = case.timed_as(setting).cast_from
+        rounding = _ROUNDING_SHARE * unit_roundoff(cast_from) if cast_from else 0
+        return math.hypot(case.runners[setting.library].expected_error(setting), rounding)
     if not case.fit or metric not in TEXT_METRICS:
         return None
     # What is made from a quantised checkpoint keeps that one's loss too.

@@ -1,18 +1,18 @@
 """Everything that is known when a question is put to one device."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from precadvisor.backends import backend_of
 from precadvisor.catalog.facts.records import Record
 from precadvisor.core.devices import Device
-from precadvisor.core.precisions import FOUR_BIT, HALVES, PRECISIONS, QUANTISED
+from precadvisor.core.precisions import FOUR_BIT, HALVES, PRECISIONS, QUANTISED, stored_as
 from precadvisor.core.results import Candidate, setting_of
 from precadvisor.core.setting import Setting
 from precadvisor.core.trial import OUT_OF_MEMORY, Installation, Trial
-from precadvisor.estimates.estimator import Estimator
+from precadvisor.estimates.estimator import Estimate, Estimator
 from precadvisor.libraries import LIBRARIES, USUAL_LIBRARIES, Runners, libraries_for
 from precadvisor.libraries.base import Library
 from precadvisor.workloads.base import W, Workload
@@ -30,7 +30,7 @@ class Case:
     question: Question
     device: Device
     installations: Mapping[str, Installation | None]  # A library that could not be looked for is left out.
-    trials: Mapping[Setting, Trial]
+    trials: Mapping[Setting, Trial]  # By `timed_as`, so those with casts are here too.
     records: Sequence[Record]  # Of this family of workloads, on this kind of device.
     elsewhere: bool = False  # The device is not this machine's, so its trials are records.
 
@@ -93,9 +93,40 @@ class Case:
         given_in = isinstance(self.workload, Network) and self.workload.model.stored_in == precision
         return precision in QUANTISED and (given_in or self.nothing_wider_fits)
 
+    def for_arrays(self, dtype: str) -> "Case":
+        """Return the same case for a caller whose arrays have that type."""
+        typed = replace(self, question=self.question._replace(dtype=dtype))
+        vars(typed).update(runners=self.runners, estimator=self.estimator)  # Neither depends on the type.
+        return typed
+
+    def timed_as(self, setting: Setting) -> Setting:
+        """Return the setting with the casts that the caller's arrays need."""
+        dtype = self.question.dtype
+        return (
+            setting._replace(cast_from=dtype)
+            if dtype not in (None, stored_as(setting.precision))
+            else setting
+        )
+
+    def holds_arrays(self, setting: Setting) -> bool:
+        """Whether the setting's library can hold arrays of the caller's type."""
+        holder, dtype = self.runners[setting.library].holder, self.question.dtype
+        return not (dtype and holder) or dtype in holder.precisions
+
+    def suits_arrays(self, setting: Setting) -> bool:
+        """Whether it may run on the caller's arrays. On the host, the checked wrapper sees to the range."""
+        dtype = self.question.dtype
+        if not (dtype and self.on_accelerator) or setting.precision in self.question.precisions:
+            return self.holds_arrays(setting)
+        return self.holds_arrays(setting) and self.runners[setting.library].is_range_safe(setting, dtype)
+
+    def estimate(self, setting: Setting) -> Estimate:
+        return self.estimator.estimate(self.timed_as(setting))
+
     def trials_in(self, precision: str) -> list[Trial]:
         """Those that came to a verdict."""
-        own = [trial for setting, trial in self.trials.items() if setting.precision == precision]
+        kind = precision, self.timed_as(Setting("", precision)).cast_from
+        own = [trial for each, trial in self.trials.items() if (each.precision, each.cast_from) == kind]
         return [trial for trial in own if trial.seconds or trial.failure not in (None, OUT_OF_MEMORY)]
 
     def installed(self, library: str) -> bool | None:
@@ -111,20 +142,23 @@ class Case:
         return self.can_measure(setting.library) and self.runners[setting.library].can_try(setting)
 
     def trial(self, candidate: Candidate) -> Trial | None:
-        return self.trials.get(setting_of(candidate))
+        return self.trial_of(setting_of(candidate))
+
+    def trial_of(self, setting: Setting) -> Trial | None:
+        return self.trials.get(self.timed_as(setting))
 
     def evidence_for(self, setting: Setting) -> Trial | None:
         """The setting's own trial, or else a successful one of the library that it wraps."""
-        if setting in self.trials:
-            return self.trials[setting]
+        if own := self.trial_of(setting):
+            return own
         inner = self.runners.wrapped(setting)
-        trial = self.trials.get(inner) if inner else None
+        trial = self.trial_of(inner) if inner else None
         return trial if trial and not trial.failure else None
 
     def _settings_of(self, library: Library) -> list[Setting]:
         runner = self.runners[library.name]
         own = [
-            s for s in runner.settings() if not runner.needs_trial(s) or s in self.trials or self.can_try(s)
+            s for s in runner.settings() if not runner.needs_trial(s) or self.trial_of(s) or self.can_try(s)
         ]
         if network := self._language_model:
             own = [s for s in own if s.precision in self.question.precisions or not network.is_on_request(s)]
@@ -156,8 +190,14 @@ class Case:
         """What the user gets by doing nothing."""
         suitable = [library.name for library in self.libraries]
         usual = USUAL_LIBRARIES.get(self.workload.family, ())
+        dtype = self.question.dtype
+        suitable = [name for name in suitable if self.holds_arrays(Setting(name, "fp32"))]
         preferred = [name for name in (*self.question.libraries, *usual) if name in suitable]
         present = [name for name in (*preferred, *suitable) if self.installed(name) is not False]
         if not (names := present or preferred or suitable):
             return None
-        return self.runners[names[0]].default()
+        runner = self.runners[names[0]]
+        in_dtype = (
+            s for s in runner.settings() if stored_as(s.precision) == dtype and runner.is_plain_cast(s)
+        )
+        return next(in_dtype, None) or runner.default()

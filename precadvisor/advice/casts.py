@@ -4,13 +4,28 @@ from collections.abc import Sequence
 
 from precadvisor.advice.case import Case
 from precadvisor.advice.choose import choose
+from precadvisor.core.precisions import loses_range, range_of, stored_as
 from precadvisor.core.results import Candidate, setting_of
 from precadvisor.libraries import LIBRARIES
+
+_HEADROOM = 64  # Typical values lie well below the largest.
+
+
+def _fits_unscaled(case: Case, candidate: Candidate) -> bool:
+    """Whether the user's values suit the type as they are. Its trial may have scaled them."""
+    question = case.question
+    if not (question.dtype and loses_range(candidate.precision, question.dtype)):
+        return True
+    least, most = range_of(stored_as(candidate.precision))
+    sizes = [question.max_abs] if question.max_abs else [operand.max_abs for operand in question.sample]
+    outputs = map(case.workload.largest_output, sizes)
+    return bool(sizes) and all(least * _HEADROOM <= size <= most for size in (*sizes, *outputs))
 
 
 def best_casts(case: Case, candidates: Sequence[Candidate]) -> dict[str, str]:
     """A library that cannot do the work itself only holds the arrays, for whichever library does."""
     plain = [c for c in candidates if case.runners[c.library].is_plain_cast(setting_of(c))]
+    plain = [candidate for candidate in plain if _fits_unscaled(case, candidate)]
     casts = {}
     for name, library in LIBRARIES.items():
         if library.array_types:

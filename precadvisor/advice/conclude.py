@@ -5,16 +5,16 @@ from dataclasses import replace
 from typing import cast
 
 from precadvisor.advice.answer import Advice, Handover
-from precadvisor.advice.assess import assess
+from precadvisor.advice.assess import against, assess
 from precadvisor.advice.case import Case
 from precadvisor.advice.casts import best_casts
 from precadvisor.advice.choose import choose, contenders
 from precadvisor.advice.headline import headline
+from precadvisor.advice.on_arrays import in_ordinary_layout, on_arrays
 from precadvisor.advice.rules import explain
-from precadvisor.advice.rules.estimates import speedup_range
 from precadvisor.advice.rules.resources import part_that_fits
 from precadvisor.advice.usage import usage
-from precadvisor.core.precisions import accuracy_rank
+from precadvisor.core.precisions import QUANTISED, accuracy_rank, loses_range, range_of, stored_as
 from precadvisor.core.results import Candidate, Finding, setting_of
 from precadvisor.core.units import format_seconds
 from precadvisor.libraries import LIBRARIES
@@ -30,17 +30,17 @@ def conclude(
 ) -> Advice:
     default = case.baseline()
     baseline = default and assess(case, default)
-    candidates = sorted(
-        (_against(case, assess(case, s), baseline) for s in case.settings()), key=_table_order
-    )
-    best = choose(case, candidates)
-    baseline = baseline and _against(case, baseline, baseline)
-    outcome = Outcome(candidates, contenders(case.question, candidates), best, baseline)
+    candidates = sorted((against(case, assess(case, s), baseline) for s in case.settings()), key=_table_order)
+    competing = in_ordinary_layout(candidates) if case.question.dtype else candidates
+    best = choose(case, competing)
+    baseline = baseline and against(case, baseline, baseline)
+    outcome = Outcome(candidates, contenders(case.question, competing), best, baseline)
     findings = (*explain(case, outcome), *findings)
     if best and case.fit and isinstance(server := case.runners[best.library], SelfTimedRunner):
         server.longest_context = case.fit.stated_context(setting_of(best))
+    by_type = on_arrays(case, candidates, best, baseline)
     return Advice(
-        headline=headline(case, outcome, findings, complete=complete),
+        headline=headline(case, outcome, findings, by_type, complete=complete),
         workload=case.workload.to_dict(),
         device=case.device,
         tolerance=case.question.tolerance,
@@ -48,15 +48,16 @@ def conclude(
         best=best,
         baseline=baseline,
         best_by_library={
-            library.name: choose(case, [c for c in candidates if c.library == library.name])
+            library.name: choose(case, [c for c in competing if c.library == library.name])
             for library in case.libraries
         },
         candidates=tuple(candidates),
         findings=findings,
+        on_arrays=by_type,
         usage=usage(case, setting_of(best)) if best else None,
         metric=case.question.judged_by.name,
         _handover=handover,
-        casts=best_casts(case, candidates),
+        casts=best_casts(case, competing),
         snippet=cast(str, _snippet(case, best)) if best else None,
     )
 
@@ -78,13 +79,6 @@ def faster_of(on_gpu: Advice, on_cpu: Advice) -> Advice:
     )
 
 
-def _against(case: Case, candidate: Candidate, baseline: Candidate | None) -> Candidate:
-    if not (baseline and baseline.seconds and candidate.seconds):
-        return candidate
-    speedup = baseline.seconds / candidate.seconds
-    return replace(candidate, speedup=speedup, speedup_range=speedup_range(case, candidate, baseline))
-
-
 def _table_order(candidate: Candidate) -> tuple[object, ...]:
     status = _STATUS_ORDER.index(candidate.status)
     return status, candidate.installed is False, candidate.seconds or 0, accuracy_rank(candidate.precision)
@@ -95,4 +89,7 @@ def _snippet(case: Case, best: Candidate) -> Snippet:
     if isinstance(runner, SelfTimedRunner):  # This one knows the installed build, and the room for context.
         runner = case.runners[best.library]
     language = case.question.language if case.question.language in runner.languages else "python"
-    return runner.snippet(setting_of(best), language)
+    snippet, dtype = runner.snippet(setting_of(best), language), case.question.dtype
+    if dtype and loses_range(best.precision, dtype) and best.precision not in QUANTISED:
+        return snippet.adding(checked_range=range_of(stored_as(best.precision)))
+    return snippet

@@ -1,8 +1,9 @@
 """Sets up a question about a device that is not this machine's."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from precadvisor.advice.case import Case
 from precadvisor.backends import backend_of
@@ -76,6 +77,11 @@ def wanted_kinds(question: Question) -> set[str]:
     return {kind for name in wanted_libraries(question) for kind in LIBRARIES[name].kinds}
 
 
+def _setting_in(trial: Mapping[str, Any]) -> Setting:
+    setting = Setting.parse(trial["library"], trial["precision"], trial.get("variant"))
+    return setting._replace(cast_from=trial.get("cast_from"))
+
+
 def case_elsewhere(question: Question, profile: Profile, device: Device, records: Sequence[Record]) -> Case:
     """A saved profile knows its machine's libraries and trials. Its trials had none of the user's data."""
     installations = {
@@ -85,7 +91,7 @@ def case_elsewhere(question: Question, profile: Profile, device: Device, records
     data_on = question.data_on if backend_of(device).accelerator else "device"
     conditions = {"device": device.id, "workload": question.workload.to_dict(), "data_on": data_on}
     trials = {
-        Setting.parse(plain["library"], plain["precision"], plain.get("variant")): read(Trial, plain)
+        _setting_in(plain): read(Trial, plain)
         for plain in profile.trials
         if all(plain.get(name) == value for name, value in conditions.items())
     }

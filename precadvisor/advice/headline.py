@@ -1,15 +1,15 @@
 """An answer's first words: what to use, what that gains, and what the answer cannot vouch for."""
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from precadvisor.advice.case import Case
 from precadvisor.advice.choose import is_needed, wants_quantised
 from precadvisor.advice.rules.accuracy import least_fp16_input
 from precadvisor.advice.rules.memory_sizes import MEMORY_DECIDES
 from precadvisor.catalog.facts.other_gpus import usable_memory
-from precadvisor.core.precisions import QUANTISED, TIE, accuracy_rank
-from precadvisor.core.results import DISTURBED, Candidate, Finding, setting_of
+from precadvisor.core.precisions import QUANTISED, TIE, accuracy_rank, stored_as
+from precadvisor.core.results import DISTURBED, Candidate, Finding, OnArrays, setting_of
 from precadvisor.core.units import format_bytes, format_magnitude, join_words
 from precadvisor.libraries import LIBRARIES
 from precadvisor.libraries.rule import Outcome
@@ -28,13 +28,20 @@ def describe_subject(work: str, device: str) -> str:
     return f"{work}{',' if ',' in work else ''} on {device}"
 
 
-def headline(case: Case, outcome: Outcome, findings: Sequence[Finding], *, complete: bool) -> str:
+def headline(
+    case: Case,
+    outcome: Outcome,
+    findings: Sequence[Finding],
+    on_arrays: Mapping[str, OnArrays],
+    *,
+    complete: bool,
+) -> str:
     subject, best = describe_subject(case.workload.describe(), case.device.name), outcome.best
     if best is None:
         sentences = [_no_answer(case, outcome, subject)]
     else:
         sentences = [f"Use {describe_pick(best)} for {subject}.", _merits(case, best, outcome.baseline)]
-        sentences.append(_tokens(case, best))
+        sentences += [_on_fp32_arrays(case, best, on_arrays.get("fp32")), _tokens(case, best)]
     sentences += [_assumed_memory(case, findings), _doubts(best, findings, complete)]
     return " ".join(filter(None, sentences))
 
@@ -125,6 +132,34 @@ def _tokens(case: Case, best: Candidate) -> str:
     return f"It {'decodes' if network.decoding else 'reads'} {speed}{room}.{unsure}"
 
 
+def _speed(best: Candidate, baseline: Candidate) -> str:
+    speedup = best.speedup or 1
+    about = "about " if "estimated" in (best.evidence, baseline.evidence) else ""
+    speed = f"{about}{speedup:.{0 if speedup >= 9.95 else 1 if speedup > 1 else 2}f}×"
+    return f"{'about' if 1 / TIE < speedup < TIE else speed} as fast as {describe_pick(baseline)}"
+
+
+def _for_which_data(case: Case, best: Candidate) -> str:
+    dtype, stored = case.question.dtype, stored_as(best.precision)
+    if dtype:
+        return f" on {dtype} arrays" if stored == dtype else f" on {dtype} arrays, casts included"
+    return "" if case.workload.is_model or stored == "fp32" else f" if you store your data in {stored}"
+
+
+def _on_fp32_arrays(case: Case, pick: Candidate, answer: OnArrays | None) -> str:
+    """State the gain for a caller who keeps FP32 arrays, unless that is the pick's own gain."""
+    if case.question.dtype or not (answer and answer.best and answer.baseline):
+        return ""
+    best, baseline = answer.best, answer.baseline
+    if setting_of(best) == setting_of(pick) and stored_as(pick.precision) == "fp32":
+        return ""
+    if setting_of(best) == setting_of(baseline):
+        return "On fp32 arrays there is no gain, so keep to the plain call."
+    casts = "" if stored_as(best.precision) == "fp32" else ", casts included"
+    speed = _speed(best, baseline).removesuffix(f" as {describe_pick(baseline)}")
+    return f"On fp32 arrays the best is {describe_pick(best)}, {speed}{casts}."
+
+
 def _merits(case: Case, best: Candidate, baseline: Candidate | None) -> str:
     merits, question = [], case.question
     fit, setting = case.fit, setting_of(best)
@@ -133,18 +168,14 @@ def _merits(case: Case, best: Candidate, baseline: Candidate | None) -> str:
     elif baseline and setting == setting_of(baseline):
         merits.append("what you get by default")
     elif baseline and best.speedup:
-        about = "about " if "estimated" in (best.evidence, baseline.evidence) else ""
-        speed = f"{about}{best.speedup:.{0 if best.speedup >= 9.95 else 1 if best.speedup > 1 else 2}f}×"
-        merits.append(
-            f"{'about' if 1 / TIE < best.speedup < TIE else speed} as fast as {describe_pick(baseline)}"
-        )
+        merits.append(f"{_speed(best, baseline)}{_for_which_data(case, best)}")
     narrowed = fit.is_needed(setting) and not fit.structure.scheme if fit else case.nothing_wider_fits
     if narrowed and is_needed(best):
         merits.append(f"as wide as fits in {_memory(case)}")
     if (safe := best.safe_max_abs) and not (question.sample or question.max_abs):
         runner = case.runners[best.library]
-        note = " (the snippet scales them)" if runner.scales_fp16 else ""
-        if runner.fp16_shrinkage > 1:
+        note = " (the snippet scales them)" if case.workload.scales_fp16 else ""
+        if case.workload.fp16_shrinkage > 1:
             note = f" (down to {least_fp16_input(runner, question.tolerance):.2g})"
         merits.append(f"safe for input magnitudes under {format_magnitude(safe)}{note}")
     needed = fit.needed(setting) if fit else case.workload.part(0).memory(best.precision)

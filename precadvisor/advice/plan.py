@@ -31,12 +31,12 @@ def _untried(case: Case) -> list[Setting]:
 def plan_trials(case: Case) -> list[Plan]:
     if not (untried := _untried(case)):
         return []
-    failed = {setting for setting, trial in case.trials.items() if trial.failure}
+    failed = {s for s in case.settings() if (trial := case.trial_of(s)) and trial.failure}
     working = [s for s in case.settings() if case.can_try(s) and case.runners.offer(s) and s not in failed]
-    seconds = {setting: case.estimator.estimate(setting).seconds for setting in {*untried, *working}}
+    seconds = {setting: case.estimate(setting).seconds for setting in {*untried, *working}}
     times = {setting: seconds[setting] for setting in working}
     plans = [Plan(setting, seconds[setting]) for setting in untried]
-    return [plan for plan in plans if _affordable(case, plan, times)]
+    return [Plan(case.timed_as(p.setting), p.expected_seconds) for p in plans if _affordable(case, p, times)]
 
 
 def plan_references(case: Case) -> list[Plan]:
@@ -50,7 +50,7 @@ def plan_references(case: Case) -> list[Plan]:
 
 
 def _settled(case: Case, setting: Setting) -> bool:
-    trial, question = case.trials.get(setting), case.question
+    trial, question = case.trial_of(setting), case.question
     if trial is None or (trial.seconds is None and trial.part_reason != "time"):
         return trial is not None
     cut_short = trial.part_reason == "time" and question.timeout > 2 * (trial.timeout or 0)
@@ -76,7 +76,7 @@ def _affordable(case: Case, plan: Plan, times: Mapping[Setting, float]) -> bool:
 
 def _worth_trying(case: Case, setting: Setting) -> bool:
     question = case.question
-    if is_unsupported(case, setting):
+    if is_unsupported(case, setting) or not case.suits_arrays(setting):
         return False
     wanted = wants_quantised(question, setting.precision) or case.needs_narrow(setting.precision)
     could_win = setting.precision not in QUANTISED or wanted
@@ -93,5 +93,5 @@ def _timed_through_its_library(case: Case, setting: Setting) -> bool:
     inner = case.runners.wrapped(setting)
     if inner is None or not case.installed(inner.library) or inner not in case.settings():
         return False
-    trial = case.trials.get(inner)
+    trial = case.trial_of(inner)
     return trial is None or trial.failure is None

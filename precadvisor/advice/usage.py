@@ -1,6 +1,7 @@
 """The few lines of code that matter, in a framework that the user has."""
 
 import textwrap
+from collections.abc import Sequence
 from dataclasses import fields
 
 from precadvisor.advice.case import Case
@@ -8,19 +9,35 @@ from precadvisor.core.setting import Setting
 from precadvisor.libraries import libraries_for
 
 _WIDTH = 96
+# By family, the arrays in those lines that a cast to FP16 can ruin.
+_CHECKED_ARRAYS = {"gemm": "a, b, c", "elementwise": "a, b, c", "conv2d": "x, w, y", "attention": "v, y"}
 
 
 def usage(case: Case, setting: Setting) -> str | None:
     language = case.question.language
     if language not in case.runners[setting.library].languages:
         language = "python"
-    for own in (setting, *_through_frameworks(case, setting) * (language == "python")):
-        if lines := case.runners[own.library].usage(own, language):
-            break
+    if language == "python":
+        lines = _in_python(case, setting) or _asking_at_start_up(case)
     else:
-        lines = _asking_at_start_up(case) if language == "python" else []
+        lines = case.runners[setting.library].usage(setting, language)
     # A long line is a call, which can go on in the next.
     return "\n".join(part for line in lines for part in _wrapped(line)) or None
+
+
+def _in_python(case: Case, setting: Setting) -> Sequence[str]:
+    """Return a library's own lines, unless the caller's arrays need casts both ways and scaling."""
+    if case.timed_as(setting).cast_from:
+        return ()
+    for own in (setting, *_through_frameworks(case, setting)):
+        if lines := case.runners[own.library].usage(own, "python"):
+            if setting.precision == "fp16" and (names := _CHECKED_ARRAYS.get(case.workload.family)):
+                return (
+                    *lines,
+                    f"assert all(6.1e-5 < abs(each).max() <= 65504 for each in ({names}))  # fp16's range",
+                )
+            return lines
+    return ()
 
 
 def _wrapped(line: str) -> list[str]:
@@ -47,6 +64,7 @@ def _asking_at_start_up(case: Case) -> list[str]:
     given = {f.name: getattr(work, f.name) for f in fields(work) if getattr(work, f.name) != f.default}
     limits = {
         "device": None if case.on_accelerator else "cpu",  # Unasked, a machine with a GPU would use that.
+        "dtype": None if question.sample else question.dtype,
         "libraries": list(question.libraries),
         "precisions": list(question.precisions),
         "tolerance": question.given_tolerance,

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from precadvisor.advice.answer import Advice
 from precadvisor.advice.choose import is_guess, is_needed
 from precadvisor.advice.reasons import Reason, every_reason, main_reasons, never_ran
+from precadvisor.advice.rules.arrays import CHANNELS_LAST
 from precadvisor.core.precisions import QUANTISED, TIE
 from precadvisor.core.results import Candidate, setting_of
 from precadvisor.core.units import (
@@ -166,6 +167,7 @@ def _remark(advice: Advice, candidate: Candidate) -> str:
         return "baseline" if advice.baseline and setting_of(candidate) == setting_of(advice.baseline) else ""
     causes = {
         "not allowed": candidate not in advice.candidates,
+        "needs channels_last": any(finding.rule == CHANNELS_LAST for finding in candidate.findings),
         "not installed": candidate.installed is False and best.installed is not False,
         "a guess": is_guess(candidate) and candidate.library != best.library,
         "near tie": (candidate.seconds or 0) * TIE >= (best.seconds or 0),

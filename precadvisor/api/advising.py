@@ -14,6 +14,7 @@ from precadvisor.advice.answer import Advice
 from precadvisor.advice.case import Case
 from precadvisor.advice.conclude import conclude, faster_of
 from precadvisor.advice.elsewhere import case_elsewhere, distinct_devices, wanted_libraries
+from precadvisor.advice.on_arrays import plan_casts
 from precadvisor.advice.plan import plan_references, plan_trials
 from precadvisor.api.handover import handover
 from precadvisor.api.question import parse_question
@@ -47,6 +48,7 @@ def recommend(
     shape: str | int | Sequence[int] | None = None,
     batch: int | None = None,
     device: str | os.PathLike[str] = "auto",
+    dtype: Any = None,
     libraries: str | Iterable[str] | None = None,
     precisions: str | Iterable[Any] | None = None,
     tolerance: float | None = None,
@@ -172,7 +174,7 @@ def _advise_on(machine: Machine, device: Device, question: Question) -> Advice:
     [device] = with_peaks(machine, [device])
     trials = _kind_of_trials(question)(machine, question, device, installations)
     case = Case(question, device, installations, trials.known, records(question.workload.family, device.kind))
-    trials.recall(case.settings_with_baseline())
+    trials.recall(map(case.timed_as, case.settings_with_baseline()))
 
     trials.run(partial(plan_trials, case), partial(plan_references, case))
     # Where a library called directly has failed, the frameworks that wrap it get their turn. So do the
@@ -180,6 +182,9 @@ def _advise_on(machine: Machine, device: Device, question: Question) -> Advice:
     if machine.complete and (question.workload.is_model or any(t.failure for t in trials.known.values())):
         trials.run(partial(plan_trials, case), partial(plan_references, case))
     trials.repeat_close_rivals()
+    if machine.complete and (with_casts := plan_casts(case)):
+        trials.recall(plan.setting for plan in with_casts)
+        trials.run(partial(plan_casts, case), partial(plan_references, case))
     findings = (*machine.findings, *_bans(question))
     return conclude(case, findings, complete=machine.complete, handover=handover(question, installations))
 

@@ -7,18 +7,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from precadvisor.advice.answer import Advice, Handover
-from precadvisor.api.operation_handover import OperationHandover
+from precadvisor.api.operation_handover import OperationHandover, SavedOperation
 from precadvisor.core.errors import BadInput, NoAnswer, WorkerError
 from precadvisor.core.setting import Setting
 from precadvisor.core.trial import Installation, Plan
 from precadvisor.core.units import quote
-from precadvisor.libraries import LIBRARIES, parse_library
+from precadvisor.libraries import LIBRARIES
 from precadvisor.libraries.network import NetworkRunner
-from precadvisor.trials.detection import select_device
 from precadvisor.trials.machine import Machine
 from precadvisor.trials.request import TrialRequest
 from precadvisor.workloads import WORKLOADS
-from precadvisor.workloads.question import DEFAULT_TIMEOUT, Question, parse_workload
+from precadvisor.workloads.question import Question
 
 _LEAST_WRITING_SECONDS = 600  # A build that is no longer kept has to be made again.
 
@@ -95,8 +94,7 @@ def handover(
 ) -> Handover:
     if question.workload.is_model:
         return _Model(question, installations or {})
-    range_known = bool(question.sample or question.max_abs)
-    return OperationHandover(question.workload, question.data_on, range_known, question.language, by_daemon)
+    return OperationHandover(question, by_daemon)
 
 
 def load(folder: str | os.PathLike[str]) -> Any:
@@ -107,13 +105,10 @@ def load(folder: str | os.PathLike[str]) -> Any:
     if (path / RUN_FILE).exists():
         return run_folder(path)
     try:
-        parameters, best, device_id = dict(advice["workload"]), advice["best"], str(advice["device"]["id"])
-        kind = WORKLOADS.get(parameters.pop("name"))
-        setting = Setting.parse(parse_library(best["library"]), best["precision"], best["variant"])
-    except (LookupError, TypeError, ValueError, AttributeError):
+        kind = WORKLOADS.get(advice["workload"]["name"])
+        saved = SavedOperation.read(path, advice) if kind and not kind.is_model else None
+    except (LookupError, TypeError, ValueError, AttributeError, OSError):
         raise BadInput(f"the {ADVICE_FILE} of {quote(str(folder))} is damaged") from None
-    if kind is None or kind.is_model:
+    if saved is None:
         raise BadInput(f"{quote(str(folder))} has lost its {RUN_FILE}")
-    with closing(Machine(DEFAULT_TIMEOUT)) as machine:
-        device = select_device(machine, device_id)
-    return OperationHandover(parse_workload(kind.name, parameters), "host").on(device, setting)
+    return saved.function()

@@ -1,40 +1,121 @@
 """Delivers the pick for a single operation: as a function, or as an example program in a saved folder."""
 
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from precadvisor.advice.answer import Advice
 from precadvisor.backends import backend_of
 from precadvisor.core.devices import Device
 from precadvisor.core.errors import NoAnswer
+from precadvisor.core.forms import read
+from precadvisor.core.precisions import HALVES, WIDE, accuracy_rank, loses_accuracy, stored_as
+from precadvisor.core.results import Candidate, OnArrays, setting_of
 from precadvisor.core.setting import Setting
-from precadvisor.libraries import LIBRARIES
+from precadvisor.libraries import LIBRARIES, parse_library
+from precadvisor.trials.detection import select_device
+from precadvisor.trials.machine import Machine
 from precadvisor.workloads.base import Workload
+from precadvisor.workloads.fft import Fft
+from precadvisor.workloads.question import DEFAULT_TIMEOUT, Question, parse_workload
 
-_EXAMPLE_FILE = "example"
+if TYPE_CHECKING:
+    from precadvisor.libraries.selection import Choices
+
+_EXAMPLE_FILE, _FUNCTION_FILE = "example", "function.json"
+_SAVED_ANSWER = {"tolerance": float, "best": Candidate, "candidates": tuple[Candidate, ...]}
 
 
 class OperationHandover(NamedTuple):
-    workload: Workload
-    data_on: str
-    range_known: bool = False
-    language: str = "python"
+    question: Question
     by_daemon: bool = False  # Which was taken to run on this machine, and numbers the devices in its own way.
 
     def function(self, advice: Advice, setting: Setting, *, check: bool) -> Any:
-        return self.on(_own_device(advice.device) if self.by_daemon else advice.device, setting)
+        from precadvisor.libraries.function import Function
 
-    def on(self, device: Device, setting: Setting) -> Any:
-        from precadvisor.libraries.function import make_function
-
-        return make_function(
-            self.workload, device, setting, data_on=self.data_on, range_known=self.range_known
-        )
+        assert advice.best is not None
+        device = _own_device(advice.device) if self.by_daemon else advice.device
+        choices = _choices(advice.best, advice.candidates, advice.tolerance, advice.on_arrays)
+        keywords: dict[str, Any] = {"data_on": self.question.data_on, "fits_fp16": self._fits_fp16}
+        return Function(self.question.workload, device, setting, choices, check=check, **keywords)
 
     def write(self, advice: Advice, setting: Setting, folder: Path) -> None:
-        languages = LIBRARIES[setting.library].runner(self.workload, advice.device).languages
-        ending = "cu" if self.language == "cpp" and "cpp" in languages else "py"
+        languages = LIBRARIES[setting.library].runner(self.question.workload, advice.device).languages
+        ending = "cu" if self.question.language == "cpp" and "cpp" in languages else "py"
         (folder / f"{_EXAMPLE_FILE}.{ending}").write_text(advice.snippet or "", encoding="utf-8")
+        (folder / _FUNCTION_FILE).write_text(json.dumps({"fits_fp16": self._fits_fp16}), encoding="utf-8")
+
+    @property
+    def _fits_fp16(self) -> bool:
+        """Whether the user has chosen an FFT's norm, or shown that their values fit FP16 without one."""
+        question, work = self.question, self.question.workload
+        if not isinstance(work, Fft) or work.norm or (question.sample and question.dtype == "fp16"):
+            return True
+        largest = question.max_abs or max((operand.max_abs for operand in question.sample), default=None)
+        return largest is not None and largest <= work.safe_max_abs
+
+
+class SavedOperation(NamedTuple):
+    """What the folder of a single operation holds."""
+
+    workload: Workload
+    device_id: str
+    pick: Setting
+    choices: "Mapping[str, Choices]"
+    fits_fp16: bool
+
+    @classmethod
+    def read(cls, folder: Path, advice: Mapping[str, Any]) -> "SavedOperation":
+        """Read the folder, given its advice.json. Damage shows as a failed look-up or conversion."""
+        parameters, answer = dict(advice["workload"]), read(_SAVED_ANSWER, advice)
+        work, best = parse_workload(parameters.pop("name"), parameters), answer["best"]
+        pick = setting_of(best)._replace(library=parse_library(best.library))
+        by_type = read(Mapping[str, OnArrays], advice.get("on_arrays", {}))
+        choices = _choices(best, answer["candidates"], answer["tolerance"], by_type)
+        if "on_arrays" in advice:
+            fits_fp16 = json.loads((folder / _FUNCTION_FILE).read_bytes())["fits_fp16"] is True
+        else:  # Saved by 0.1, whose function took any FP16 array, and whose own FP16 FFT divided by N.
+            fits_fp16 = True
+            if isinstance(work, Fft) and pick[:2] == ("cuda", "fp16"):
+                work = replace(work, norm="forward")
+        return cls(work, str(advice["device"]["id"]), pick, choices, fits_fp16)
+
+    def function(self) -> Any:
+        from precadvisor.libraries.function import Function
+
+        with closing(Machine(DEFAULT_TIMEOUT)) as machine:
+            device = select_device(machine, self.device_id)
+        return Function(
+            self.workload, device, self.pick, self.choices, data_on="host", fits_fp16=self.fits_fp16
+        )
+
+
+def _choices(
+    pick: Candidate, candidates: Sequence[Candidate], tolerance: float, on_arrays: Mapping[str, OnArrays]
+) -> "dict[str, Choices]":
+    """Rank the settings for each type of arrays. With no answer for a type, those that need no cast."""
+    from precadvisor.libraries.selection import Choice, Choices
+
+    def ranked(best: Candidate | None, others: Iterable[Candidate]) -> list[Choice]:
+        usable = [c for c in others if c.status == "ok" and c.seconds and c.installed is not False]
+        # An estimate may be for a library that would first have to be imported, only to call the same code.
+        usable.sort(key=lambda c: (c.evidence == "estimated", c.seconds, accuracy_rank(c.precision)))
+        return [Choice(setting_of(c), c.seconds or 0) for c in filter(None, [best, *usable])]
+
+    choices = {}
+    for dtype in dict.fromkeys((*WIDE, *HALVES, stored_as(pick.precision))):
+        if (answer := on_arrays.get(dtype)) and answer.best:
+            choices[dtype] = Choices(answer.tolerance, ranked(answer.best, answer.candidates))
+            continue
+        own = [c for c in candidates if stored_as(c.precision) == dtype]
+        is_own = stored_as(pick.precision) == dtype
+        others = ranked(pick if is_own else None, own)
+        wider = not is_own and not loses_accuracy(pick.precision, dtype)
+        choices[dtype] = Choices(tolerance, others or ranked(pick if wider else None, ()))
+    return choices
 
 
 def _own_device(theirs: Device) -> Device:

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 from precadvisor.api.config import load_config
 from precadvisor.core.errors import BadInput
+from precadvisor.core.precisions import widest
 from precadvisor.libraries import framework_calling, libraries_for, parse_library
 from precadvisor.workloads.base import Workload
 from precadvisor.workloads.fields import OPTIONS, parse_several
 from precadvisor.workloads.metric import TEXT_METRICS, Metric
 from precadvisor.workloads.network import Network
 from precadvisor.workloads.question import Question, operand_count, parse_workload, workload_named
-from precadvisor.workloads.sample import read_sample
+from precadvisor.workloads.sample import Sample, read_sample
 from precadvisor.workloads.text import TEXT, read_text_sample
 
 MOST_SAMPLES = 1000
@@ -34,10 +35,21 @@ def parse_question(workload: object, **given: object) -> Question:
     options["libraries"] = parse_several(options.get("libraries", ()), lambda name: _library(name, work))
     options["given_tolerance"] = options.pop("tolerance", config.tolerance)
     options["more_samples"] = tuple(read_sample(other, free_form=True) for other in others)
+    options["dtype"] = _dtype(work, options.get("dtype"), options.get("sample", ()))
     question = Question(work, banned=config.banned, **options)
     _check_judging(question)
     config.check_allowed([*question.libraries, *question.precisions])
     return question
+
+
+def _dtype(workload: Workload, named: str | None, sample: Sample) -> str | None:
+    """Return the type of the caller's arrays: the one that is named, or else the sample's."""
+    if workload.is_model:
+        if named:
+            raise BadInput("dtype is for single operations; a model keeps the types of its own inputs")
+        return None
+    types = [operand.precision for operand in sample if operand.precision]
+    return named or (widest(types) if types else None)
 
 
 def _samples(given: dict[str, object]) -> Sequence[object]:

@@ -66,10 +66,11 @@ def _file_stem(device: Device) -> str:
 
 
 def _rows(profile: Profile, device: Device) -> Iterator[dict[str, Any]]:
-    """A row for each trial that timed the whole workload, without copies."""
+    """A row for each trial that timed the whole workload, without copies or casts."""
     for trial in profile.trials:
         kind = WORKLOADS.get(trial["workload"]["name"])
         plain = trial["device"] == device.id and trial.get("data_on", "device") == "device"
+        plain &= not trial.get("cast_from")
         if kind and plain and trial.get("seconds") and not (trial.get("part") or trial.get("disturbance")):
             time = [
                 trial["library"],

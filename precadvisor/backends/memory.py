@@ -15,6 +15,15 @@ if TYPE_CHECKING:
 
 # Below this share of the energy, what is left beside the zero-frequency bins is the reference's own rounding.
 _NEGLIGIBLE_ENERGY = 1e-24
+SCALING_BYTES = 32  # That `Memory.scaler` needs on the device.
+
+
+class Scaling(NamedTuple):
+    """How operands are scaled into a narrow type's range at each call, and the output back."""
+
+    target: float  # What an operand's largest magnitude becomes.
+    exact: bool  # By a power of two, which brings the largest finite magnitude to under twice the target.
+    shared: bool  # Whether all operands get one factor.
 
 
 class Differences(NamedTuple):
@@ -66,8 +75,19 @@ class Memory(ABC):
         """Waits for the work that has been launched."""
         raise NotImplementedError
 
-    def caster(self, count: int, old: str, new: str, scale: float) -> Callable[[int, int, int], None]:
-        """For libraries that take addresses: launches `cast`, given a stream, the target and the source."""
+    def caster(self, count: int, old: str, new: str, scale: float) -> Callable[..., None]:
+        """Return a call that launches `cast`, for libraries that take addresses.
+
+        It takes a stream, the target, the source, and 0 or the address of a further factor from `scaler`.
+        """
+        raise NotImplementedError
+
+    def scaler(self, counts: Sequence[int], precision: str, scaling: Scaling) -> Callable[..., None]:
+        """Return a call that works out scale factors on the device, for one or two operands.
+
+        It takes a stream, the address of `SCALING_BYTES` that began as zeros, and the operands. It writes
+        the output's factor there and then each operand's, in FP64.
+        """
         raise NotImplementedError
 
     @abstractmethod

@@ -44,11 +44,13 @@ HALVES = tuple(name for name, precision in PRECISIONS.items() if precision.bits 
 QUANTISED = tuple(name for name, precision in PRECISIONS.items() if precision.bits < 16)
 EIGHT_BIT = tuple(name for name, precision in PRECISIONS.items() if precision.bits == 8)
 FOUR_BIT = tuple(name for name, precision in PRECISIONS.items() if precision.bits < 8)
+WIDE = ("fp32", "fp64")  # The types of ordinary arrays.
 
 TIE = 1.10  # Accuracy is not traded for less speed than this.
 
 FP16_MAX = PRECISIONS["fp16"].largest
 FP16_SMALLEST_NORMAL = 2.0**-14
+_SMALLEST_NORMAL = {"fp64": 2.0**-1022, "fp32": 2.0**-126, "bf16": 2.0**-126, "fp16": FP16_SMALLEST_NORMAL}
 
 # What frameworks write around a type's name: tf.float16, <dtype: 'float16'>, tensor(float16), at::kHalf,
 # trt.DataType.HALF, CUDA_R_16F, CUDNN_DATA_HALF, CV_16F, __nv_bfloat16, mixed_float16 and int8_t.
@@ -78,6 +80,22 @@ def stored_as(precision: str) -> str:
 
 def widest(precisions: Iterable[str]) -> str:
     return max(precisions, key=lambda precision: PRECISIONS[precision].bits)
+
+
+def range_of(precision: str) -> tuple[float, float]:
+    """Return the least and the largest magnitude that a floating-point type holds with all its digits."""
+    return _SMALLEST_NORMAL[precision], PRECISIONS[precision].largest
+
+
+def loses_range(precision: str, arrays: str) -> bool:
+    """Whether arrays of that type can hold values far beyond the precision's range."""
+    return PRECISIONS[stored_as(precision)].largest < PRECISIONS[arrays].largest / 2
+
+
+def loses_accuracy(precision: str, arrays: str) -> bool:
+    """Whether the precision has fewer digits, or less range, than arrays of that type."""
+    fewer_digits = PRECISIONS[precision].significand_bits < PRECISIONS[arrays].significand_bits
+    return fewer_digits or loses_range(precision, arrays)
 
 
 def accuracy_rank(precision: str) -> tuple[int, float]:

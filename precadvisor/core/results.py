@@ -51,6 +51,16 @@ class Candidate(Plain):
 
 
 @dataclass(frozen=True, kw_only=True)
+class OnArrays(Plain):
+    """The answer for arrays of one type, with every cast and scaling counted."""
+
+    tolerance: float
+    best: Candidate | None
+    baseline: Candidate | None  # The plain call in that type.
+    candidates: tuple[Candidate, ...]  # Those that `Advice.function` may choose from.
+
+
+@dataclass(frozen=True, kw_only=True)
 class Step(Plain):
     """A statement of a tuned function, a module of a torch model, or a node of an ONNX file."""
 

@@ -16,6 +16,9 @@ class Setting(NamedTuple):
     precision: str
     options: tuple[Option | str, ...] = ()
     overrides: tuple[tuple[str, str], ...] = ()  # Steps that run in another precision: (step, precision).
+    cast_from: str | None = (
+        None  # In a trial: the type of the caller's arrays, if it needs casts to and from it.
+    )
 
     @staticmethod
     def parse(library: str, precision: str, variant: str | None = None) -> "Setting":
@@ -32,4 +35,5 @@ class Setting(NamedTuple):
 
     def __str__(self) -> str:
         details = filter(None, [self.variant, *(f"{step} in {other}" for step, other in self.overrides)])
+        details = filter(None, [*details, self.cast_from and f"on {self.cast_from} arrays"])
         return f"{self.library} {self.precision} ({', '.join(details)})".removesuffix(" ()")

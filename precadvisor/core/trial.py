@@ -48,7 +48,6 @@ class Trial(NamedTuple):
     thorough: bool = False
     timeout: float | None = None
     searched: bool = False  # Whether the library timed its kernels, and ran the fastest.
-    cast_from: str | None = None  # The sample's precision, if the time includes casts from it and back.
     build_seconds: float | None = None  # Exporting, converting and compiling, when they were done.
     memory_bytes: int | None = None  # The most that a model added while it was loaded and first run.
     gradient_error: float | None = None  # Of a training step, in L2.

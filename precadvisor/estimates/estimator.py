@@ -11,6 +11,7 @@ from precadvisor.catalog.facts.records import Record
 from precadvisor.core.devices import Device
 from precadvisor.core.setting import Setting
 from precadvisor.core.units import join_words
+from precadvisor.estimates.casts import conversion_seconds
 from precadvisor.estimates.factors import fit_for, fitted_timing, model_name, modelled_timing
 from precadvisor.estimates.neighbours import Neighbour, find_neighbours
 from precadvisor.estimates.ranges import UNRECORDED, Doubt, doubt_of
@@ -50,6 +51,13 @@ def span(value: float, logarithm: float) -> Span:
     return value / math.exp(logarithm), value * math.exp(logarithm)
 
 
+def _adding(found: Estimate, extra: float, what: str) -> Estimate:
+    """Add a time that no record backs."""
+    seconds, own = found.seconds + extra, found.doubt or Doubt(0, 0)
+    doubt = own._replace(seconds=(own.seconds * found.seconds + UNRECORDED.seconds * extra) / seconds)
+    return Estimate(seconds, "estimated", f"{found.source}, and {what}", doubt)
+
+
 class Estimator:
     def __init__(self, runners: Runners, records: Iterable[Record], data_on: str) -> None:
         self._runners, self._workload, self._device = runners, runners.workload, runners.device
@@ -63,13 +71,15 @@ class Estimator:
         self._known: dict[Setting, Estimate] = {}
 
     def estimate(self, setting: Setting) -> Estimate:
-        found = self._on_device(setting)
+        found = self._on_device(setting._replace(cast_from=None) if setting.cast_from else setting)
+        if converting := not self._workload.is_model and conversion_seconds(
+            self._runners[setting.library], setting
+        ):
+            found = _adding(found, converting, "casts" if setting.cast_from else "the normalisation")
         if not self._copied:
             return found
-        copying = self._workload.memory(setting.precision) / _HOST_BYTES_PER_SECOND
-        seconds, own = found.seconds + copying, found.doubt or Doubt(0, 0)
-        doubt = own._replace(seconds=(own.seconds * found.seconds + UNRECORDED.seconds * copying) / seconds)
-        return Estimate(seconds, "estimated", f"{found.source}, and copies at 10 GB/s", doubt)
+        copying = self._workload.memory(setting.cast_from or setting.precision) / _HOST_BYTES_PER_SECOND
+        return _adding(found, copying, "copies at 10 GB/s")
 
     def has_records(self, library: str) -> bool:
         """Whether a recorded timing of the library, or of the one that it wraps, is behind its estimates."""

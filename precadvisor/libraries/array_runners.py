@@ -9,11 +9,12 @@ from typing import Any, ClassVar
 
 from precadvisor.backends.arrays import Array, Shape, from_numpy, to_numpy
 from precadvisor.backends.memory import Memory
-from precadvisor.core.precisions import COMPLEX_TYPES, PRECISIONS
+from precadvisor.core.precisions import COMPLEX_TYPES, PRECISIONS, loses_accuracy, stored_as
 from precadvisor.core.setting import Setting
 from precadvisor.libraries.base import ArrayTypes, ImageFilterRunner, Run, Runner, Supplies
+from precadvisor.libraries.casting import Cast, casting_arrays
 from precadvisor.libraries.holders import Form, Holder
-from precadvisor.libraries.routine import Cast, Routine, casting_arrays
+from precadvisor.libraries.routine import Routine
 from precadvisor.libraries.templates import Snippet
 from precadvisor.workloads.base import W
 from precadvisor.workloads.conv2d import Conv2d
@@ -42,12 +43,22 @@ class ArrayRunner(Runner[W]):
 
     def prepare(self, setting: Setting, given: Supplies) -> Run:
         holder, routine = self.holder(), self.routine(setting, given.memory, given.build)
-        casts, last = self.casts(setting, routine, given.operands)
-        views = []
+        arrays = given.operands[0].precision
+        conversion, views = self.conversion(setting, routine, arrays), []
+        casts = conversion.operands
         for array, shape, cast in zip(given.operands, self.shapes_for(casts), casts, strict=True):
             x = holder.convert(self.view(array), Form(array.precision), cast.old).reshape(shape)
             views.append(holder.channels_last(x) if routine.channels_last else x)
-        return self.run(setting, partial(casting_arrays(routine, holder, casts, last).call, *views))
+        if routine.with_weights:  # They are packed once, which is not timed.
+            weights = holder.convert(views.pop(), casts[1].old, casts[1].new)
+            routine = routine._replace(call=routine.with_weights(weights))
+            conversion = conversion._replace(operands=casts[:1])
+        call: Callable[[], Any] = partial(casting_arrays(routine, holder, conversion).call, *views)
+        if arrays != stored_as(setting.precision) and loses_accuracy(setting.precision, arrays):
+            from precadvisor.libraries.checked import guard_for, with_cost_of
+
+            call = with_cost_of(guard_for(self, setting, arrays), call, views)
+        return self.run(setting, call)
 
     def cast_line(self, names: str, setting: Setting) -> str:
         """Code that converts the variables, each named by one letter."""
@@ -71,8 +82,12 @@ class FftRunner(Runner[Fft]):
     def function_name(self) -> str:
         return "rfftn" if self.workload.real else "fftn"
 
+    def applies_norm(self, setting: Setting) -> bool:
+        return False
+
     def snippet(self, setting: Setting, language: str) -> Snippet:
-        snippet = super().snippet(setting, language)
+        snippet, fft = super().snippet(setting, language), self.workload
+        norm = fft.norm if fft.norm_power else None
         return snippet.adding(
             "real" if self.workload.real else "complex",
             spectrum_shape=self.workload.spectrum_shape,
@@ -80,10 +95,15 @@ class FftRunner(Runner[Fft]):
             forward=self.function_name,
             inverse=f"i{self.function_name}",
             complex_type=COMPLEX_TYPES.get(setting.precision),
+            norm_keyword=f', norm="{norm}"' if norm else "",
+            norm_left=norm if not self.applies_norm(setting) else None,
+            norm_scale=fft.scale,
         )
 
 
 class ArrayFft(FftRunner, ArrayRunner[Fft]):
+    takes_real_signal: ClassVar[bool] = True
+
     @property
     def module(self) -> str:
         return f"{self.library}.fft"
@@ -91,17 +111,27 @@ class ArrayFft(FftRunner, ArrayRunner[Fft]):
     def keywords(self, setting: Setting) -> dict[str, object]:
         return {"axes": self.workload.axes}
 
+    def applies_norm(self, setting: Setting) -> bool:
+        return setting.precision in COMPLEX_TYPES
+
+    def _all_keywords(self, setting: Setting) -> dict[str, object]:
+        normalises = self.workload.norm_power and self.applies_norm(setting)
+        return self.keywords(setting) | ({"norm": self.workload.norm} if normalises else {})
+
     def transform(self, name: str, setting: Setting) -> Callable[..., Any]:
-        return partial(getattr(import_module(self.module), name), **self.keywords(setting))
+        return partial(getattr(import_module(self.module), name), **self._all_keywords(setting))
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
         inverse = partial(self.transform(f"i{self.function_name}", setting), s=self.workload.shape)
-        return Routine(self.transform(self.function_name, setting), inverse=lambda: Routine(inverse))
+        scale = self.workload.scale if self.applies_norm(setting) else 1
+        return Routine(
+            self.transform(self.function_name, setting), scale, lambda: Routine(inverse, 1 / scale)
+        )
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
         if setting.precision not in COMPLEX_TYPES:
             return ()
-        keywords = ", ".join(f"{name}={value}" for name, value in self.keywords(setting).items())
+        keywords = ", ".join(f"{name}={value!r}" for name, value in self._all_keywords(setting).items())
         return self.cast_line("x", setting), f"spectrum = {self.module}.{self.function_name}(x, {keywords})"
 
 

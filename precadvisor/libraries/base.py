@@ -7,20 +7,20 @@ from typing import Any, ClassVar, Generic, NamedTuple
 
 from precadvisor.backends import backend_of
 from precadvisor.backends.arrays import STORAGE_TYPES, Array
-from precadvisor.backends.memory import Memory
+from precadvisor.backends.memory import Memory, Scaling
 from precadvisor.core.devices import Device
-from precadvisor.core.precisions import PRECISIONS, QUANTISED, stored_as, widest
+from precadvisor.core.precisions import PRECISIONS, QUANTISED, loses_range, range_of, stored_as
 from precadvisor.core.setting import Option, Setting
 from precadvisor.core.trial import Installation
 from precadvisor.core.units import version_numbers
+from precadvisor.libraries.casting import Cast, Conversion, casting_addresses
 from precadvisor.libraries.holders import Form, Holder
 from precadvisor.libraries.nvidia import CUDA_TYPES, ordinal
-from precadvisor.libraries.routine import Cast, Routine, casting_addresses
+from precadvisor.libraries.routine import Routine
 from precadvisor.libraries.rule import Rule
 from precadvisor.libraries.templates import Snippet
-from precadvisor.workloads.base import W, Workload
+from precadvisor.workloads.base import W, Workload, power_of_two_below
 from precadvisor.workloads.conv2d import Conv2d
-from precadvisor.workloads.sample import Sample
 
 
 class Supplies(NamedTuple):
@@ -44,7 +44,6 @@ class Run(NamedTuple):
     first_overflow: Callable[[], str | None] = lambda: None  # Names the first step that is not finite.
     gradients: Callable[[], Any] = lambda: None  # Of a training step, as one NumPy array.
     remark: str | None = None  # What the library says that it really runs.
-    scale: float = 1  # The output is the true result times this.
 
 
 class Runner(Generic[W]):
@@ -57,6 +56,7 @@ class Runner(Generic[W]):
     # The library that does the work on the devices that it serves. Timing it spares importing this one.
     wraps: ClassVar[str | None] = None
     holder: ClassVar[type[Holder] | None] = None  # Whose arrays its routine takes, if not addresses.
+    takes_real_signal: ClassVar[bool] = False  # Whether its complex FFT takes real arrays as they are.
     candidate_rules: ClassVar[tuple[Rule, ...]] = ()  # Each takes the runner and one of its settings.
     answer_rules: ClassVar[tuple[Rule, ...]] = ()  # With the outcome, if the library is asked for or picked.
 
@@ -112,22 +112,23 @@ class Runner(Generic[W]):
         return self.workload.expected_error(setting.precision)
 
     @property
-    def scales_fp16(self) -> bool:
-        """Whether its FP16 snippet scales the input."""
-        return self.workload.scales_fp16
-
-    @property
     def safe_max_abs(self) -> float:
         """The largest input magnitude with which its FP16 cannot overflow."""
         return self.workload.safe_max_abs
 
-    @property
-    def fp16_shrinkage(self) -> float:
-        """How many times smaller than the input's its typical FP16 values can get."""
-        return 1
+    def applies_norm(self, setting: Setting) -> bool:
+        """Whether its routine normalises the result. Otherwise that takes another pass over the output."""
+        return True
 
-    def fp16_scale(self, input_max: float, output_max: float) -> float | None:
-        return self.workload.fp16_scale(input_max, output_max)
+    def needs_scaling(self, setting: Setting, arrays: str) -> bool:
+        """Whether arrays of that type are scaled into the setting's range at each call."""
+        # FP16 may hold a normalised spectrum, and not the values on the way to it.
+        grows = setting.precision == "fp16" and self.workload.scale != 1 and not self.applies_norm(setting)
+        return self.workload.scale_free and (grows or loses_range(setting.precision, arrays))
+
+    def is_range_safe(self, setting: Setting, arrays: str) -> bool:
+        """Whether it handles every magnitude that the plain call on such arrays does."""
+        return self.workload.scale_free or not loses_range(setting.precision, arrays)
 
     def workspace(self, setting: Setting) -> int:
         """Bytes of temporaries, where they can dwarf the operands."""
@@ -183,41 +184,36 @@ class Runner(Generic[W]):
         native = self.holder.complex_precisions if self.holder else ()
         return Form(precision, complex_values and precision in native)
 
-    def given_as(self, setting: Setting, sample: Sample) -> list[str]:
-        """Each operand's precision in a trial. A sample's wider type stays, so that its cast is timed."""
-        stored = stored_as(setting.precision)
-        own = [operand.precision for operand in sample] if self.has_routine else []
-        own += [None] * (len(self.workload.operand_shapes) - len(own))
-        return [widest([stored, precision or stored]) for precision in own]
+    def given_as(self, setting: Setting) -> str:
+        """Return the type of a trial's operands."""
+        return setting.cast_from or stored_as(setting.precision)
 
-    def cast_from(self, setting: Setting, sample: Sample) -> str | None:
-        wide = widest(self.given_as(setting, sample)) if sample and self.has_routine else None
-        return None if wide == stored_as(setting.precision) else wide
-
-    def casts(self, setting: Setting, routine: Routine, given: Sequence[Array]) -> tuple[list[Cast], Cast]:
-        """For a trial whose operands come in wider types. The output then goes back to the widest."""
+    def conversion(self, setting: Setting, routine: Routine, arrays: str) -> Conversion:
+        """Plan the casts and scaling between arrays of that type and the routine's own."""
         work, stored = self.workload, stored_as(setting.precision)
         operand = partial(self.form, complex_values=work.complex_input)
         output = partial(self.form, complex_values=work.complex_output)
-        own, wide = routine.output_precision or stored, widest(array.precision for array in given)
-        return (
-            [Cast(array.shape, operand(array.precision), operand(stored)) for array in given],
-            Cast(
-                routine.output_shape or work.output_shape,
-                output(own),
-                output(own if wide == stored else wide),
-            ),
-        )
+        own, factor = routine.output_precision or stored, work.scale / routine.scale
+        casts = [Cast(shape, operand(arrays), operand(stored)) for shape in work.operand_shapes]
+        shape = routine.output_shape or work.output_shape
+        last = Cast(shape, output(own), output(own if arrays == stored else arrays), factor)
+        if not self.needs_scaling(setting, arrays):
+            return Conversion(casts, last)
+        if stored in QUANTISED:
+            target = PRECISIONS[stored].largest
+        else:  # Scaled values reach twice the target, and complex ones √2 times that.
+            target = power_of_two_below(self.safe_max_abs * factor / 3) if stored == "fp16" else 1
+        return Conversion(casts, last, Scaling(target, stored not in QUANTISED, work.operands_share_scale))
 
     def prepare(self, setting: Setting, given: Supplies) -> Run:
         """Binds the routine to a trial's arrays. A model's runner has no routine, and overrides this."""
         memory, routine = given.memory, self.routine(setting, given.memory, given.build)
-        casts, last = self.casts(setting, routine, given.operands)
-        routine = casting_addresses(routine, memory, casts, last)
-        output = memory.empty(last.shape, last.new.precision)
+        conversion = self.conversion(setting, routine, given.operands[0].precision)
+        routine = casting_addresses(routine, memory, conversion)
+        output = memory.empty(conversion.output.shape, conversion.output.new.precision)
         workspace = memory.zeros((routine.workspace_bytes,), "int8")
         call = partial(routine.call, 0, *(array.address for array in (workspace, output, *given.operands)))
-        return Run(call, lambda _: output, keeps=(workspace, *given.operands), scale=routine.scale)
+        return Run(call, lambda _: output, keeps=(workspace, *given.operands))
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
         """The few lines that matter, for the short answer. Empty where they would not be few."""
@@ -232,6 +228,7 @@ class Runner(Generic[W]):
             "numpy_type": STORAGE_TYPES.get(stored),
             "cpp_type": stored in CUDA_TYPES and CUDA_TYPES[stored].cpp,
             "ordinal": ordinal(self.device),
+            "checked_range": range_of("fp16") if stored == "fp16" else None,
         }
         tags = [setting.precision, *map(str, setting.options), self.device.kind]
         return Snippet(f"{self.template}.{'cu' if language == 'cpp' else 'py'}", tags, values)

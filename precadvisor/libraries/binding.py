@@ -9,9 +9,10 @@ from precadvisor.backends import backend_of
 from precadvisor.backends.arrays import Shape
 from precadvisor.backends.memory import Memory
 from precadvisor.libraries.base import Runner
+from precadvisor.libraries.casting import Cast, Conversion, casting_addresses, casting_arrays
 from precadvisor.libraries.holders import HOST, Form, Holder
 from precadvisor.libraries.nvidia import ordinal
-from precadvisor.libraries.routine import OPERAND_ALIGNMENT, Cast, Routine, casting_addresses, casting_arrays
+from precadvisor.libraries.routine import OPERAND_ALIGNMENT, Routine
 
 Call = Callable[..., Any]
 # Routines share their libraries' handles, and those that take addresses keep state between launches.
@@ -37,8 +38,7 @@ class Binding(NamedTuple):
     holder: Holder
     place: str
     shapes: Sequence[Shape]
-    casts: Sequence[Cast]
-    last: Cast
+    conversion: Conversion
     result_shape: Shape
 
 
@@ -46,12 +46,12 @@ def bind(site: Site, routine: Routine, binding: Binding) -> Call:
     """What can be decided is decided here: a small operation takes less time than a few lines of Python."""
     if site.runner.holder:
         return _on_arrays(site, routine, binding)
-    return _on_addresses(site, casting_addresses(routine, site.memory, binding.casts, binding.last), binding)
+    return _on_addresses(site, casting_addresses(routine, site.memory, binding.conversion), binding)
 
 
 def _on_arrays(site: Site, routine: Routine, binding: Binding) -> Call:
     runner: Any = site.runner
-    holder, place, given_shapes, casts, last, result_shape = binding
+    holder, place, given_shapes, (casts, last, scaling), result_shape = binding
     own, device, gpu = runner.holder(), site.place, ordinal(runner.device)
 
     def shared(form: Form) -> Form:
@@ -60,7 +60,7 @@ def _on_arrays(site: Site, routine: Routine, binding: Binding) -> Call:
 
     inner, made = [cast._replace(old=shared(cast.old)) for cast in casts], shared(last.new)
     shapes = runner.shapes_for(inner)
-    compute = casting_arrays(routine, own, inner, last._replace(new=made)).call
+    compute = casting_arrays(routine, own, Conversion(inner, last._replace(new=made), scaling)).call
 
     def arranging(*arrays: Any) -> Any:
         operands = [x.reshape(shape) for x, shape in zip(arrays, shapes, strict=True)]
@@ -93,7 +93,7 @@ def _on_arrays(site: Site, routine: Routine, binding: Binding) -> Call:
 
 
 def _on_addresses(site: Site, routine: Routine, binding: Binding) -> Call:
-    holder, place, _, casts, last, result_shape = binding
+    holder, place, _, (casts, last, _), result_shape = binding
     channels_last, entered, is_dense, address = (
         routine.channels_last,
         site.entered,
@@ -130,24 +130,30 @@ def _on_addresses(site: Site, routine: Routine, binding: Binding) -> Call:
 
 def _in_place(site: Site, routine: Routine, binding: Binding) -> Callable[[int, Sequence[int]], None]:
     holder, gpu, call = binding.holder, ordinal(site.runner.device), routine.call
-    workspaces: dict[int, tuple[Any, int]] = {}  # By stream, as work on two streams overlaps.
+    workspaces: dict[int, int] = {}  # By stream, as work on two streams overlaps.
+    kept: list[Any] = []
+
+    def new_workspace(stream: int) -> int:
+        kept.append(workspace := holder.maker(binding.place, (routine.workspace_bytes,), "uint8")())
+        workspace[...] = 0
+        # In a CUDA graph it is cleared only when the graph runs, so that one serves no other call.
+        if not holder.is_capturing(workspace):
+            workspaces[stream] = holder.address(workspace)
+        return holder.address(workspace)
 
     def launch(target: int, sources: Sequence[int]) -> None:
         stream = holder.stream(gpu)
-        if stream not in workspaces:
-            workspace = holder.maker(binding.place, (routine.workspace_bytes,), "uint8")()
-            workspace[...] = 0
-            workspaces[stream] = workspace, holder.address(workspace)
-        call(stream, workspaces[stream][1], target, *sources)
+        workspace = routine.workspace_bytes and (workspaces.get(stream) or new_workspace(stream))
+        call(stream, workspace, target, *sources)
 
     return launch
 
 
 def _through_copies(site: Site, routine: Routine, binding: Binding) -> Callable[[int, Sequence[int]], None]:
-    memory = site.memory
+    memory, (casts, last, _) = site.memory, binding.conversion
     with site.entered:
-        inputs = [memory.empty(cast.shape, cast.old.precision) for cast in binding.casts]
-        output = memory.empty(binding.last.shape, binding.last.new.precision)
+        inputs = [memory.empty(cast.shape, cast.old.precision) for cast in casts]
+        output = memory.empty(last.shape, last.new.precision)
         workspace = memory.zeros((routine.workspace_bytes,), "int8")
 
     def launch(target: int, sources: Sequence[int]) -> None:

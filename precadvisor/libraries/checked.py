@@ -1,21 +1,27 @@
 """The checked wrapper: runs a fast version of some code, and compares it with an accurate one when needed."""
 
 import math
+import sys
 import threading
+import traceback
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
 from enum import Enum
 from typing import Any
 
+from precadvisor.core.setting import Setting
 from precadvisor.core.units import describe_exception
 from precadvisor.libraries import holder_of
+from precadvisor.libraries.base import Runner
 from precadvisor.libraries.holders import Holder
 
 _LONGEST_INTERVAL = 1024  # Calls. Without a limit, a long run would be checked ever more rarely.
 _MOST_HISTORIES = 1024
 # In powers of two: how far a verdict reaches around the magnitudes that were checked.
 _PASS_MARGIN, _MISS_MARGIN, _MERGE_DISTANCE = 1 / 3, 1.0, 1.0
+# Reading a few values from a GPU takes tens of microseconds, which a call must gain several times over.
+_LEAST_GAIN_FOR_A_LOOK = 3e-4
 _SMALLEST, _LARGEST = 5e-324, 1.7e308
 
 Magnitudes = Sequence[float]
@@ -26,6 +32,7 @@ class Guard(Enum):
     """What is looked at on every call, to decide whether it needs a check."""
 
     FULL = "the arguments' magnitudes, and whether the result is finite; on a GPU this waits for the result"
+    MAGNITUDES = "the arguments' magnitudes; on a GPU this waits for earlier work"
     UNLESS_BUSY = "the arguments' magnitudes, unless that would mean waiting for earlier work on a GPU"
     NONE = "only types, shapes and scalars"
 
@@ -78,9 +85,32 @@ def _peak(result: object) -> float:
     return sum(peak for peak in peaks if not math.isfinite(peak))
 
 
-def read_guard(guard: Guard, arguments: object, result: object) -> object:
-    """Do the work that the guard adds to a call, so that a trial can time it."""
-    return _magnitudes(_arrays_in(arguments)), guard is Guard.FULL and _peak(result)
+def _stack_level_of_caller() -> int:
+    """Return the `stacklevel` at which a warning points to the first line outside this package."""
+    names = (frame.f_globals.get("__package__") or "" for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return next((level for level, name in enumerate(names, 1) if name.split(".")[0] != "precadvisor"), 1)
+
+
+def guard_for(runner: Runner[Any], setting: Setting, arrays: str, gain_seconds: float = 0) -> Guard:
+    """Return the guard that a single operation needs, on arrays that are more accurate than its setting."""
+    if not runner.workload.scale_free:
+        return Guard.MAGNITUDES if runner.is_range_safe(setting, arrays) else Guard.FULL
+    # Its range is safe and its error does not depend on the scale, so only a new offset can show.
+    affordable = not runner.on_accelerator or gain_seconds > _LEAST_GAIN_FOR_A_LOOK
+    return Guard.UNLESS_BUSY if affordable else Guard.NONE
+
+
+def with_cost_of(guard: Guard, call: Callable[[], Any], arguments: object) -> Callable[[], Any]:
+    """Add to a call the work that the guard does each time, so that a trial can time it."""
+
+    def guarded() -> Any:
+        _magnitudes(_arrays_in(arguments))
+        result = call()
+        if guard is Guard.FULL:
+            _peak(result)
+        return result
+
+    return call if guard is Guard.NONE else guarded
 
 
 @dataclass
@@ -191,6 +221,21 @@ class Checked:
             return result
         return self._compare(history, point or _magnitudes(arrays), result, self.accurate(*args, **kwargs))
 
+    def for_one_signature(self) -> Callable[..., Any]:
+        """Return a quicker call, for a caller who always gives arrays of the same types and shapes."""
+        if self._guard is not Guard.NONE:
+            return self
+        fast, histories = self.fast, self._histories
+
+        def call(*arrays: Any) -> Any:
+            for history in tuple(histories.values()):
+                if history.calls + 1 < history.next_check and not history.missed:
+                    history.calls += 1
+                    return fast(*arrays)
+            return self(*arrays)
+
+        return call
+
     def _history_of(self, arguments: object) -> tuple[_History, Arrays]:
         key: list[Hashable] = [self._state()]
         arrays = []
@@ -211,7 +256,7 @@ class Checked:
     def _reads_magnitudes(self, arrays: Arrays) -> bool:
         if self._guard is Guard.UNLESS_BUSY:
             return all(holder.is_idle(x) for holder, x in arrays)
-        return self._guard is Guard.FULL
+        return self._guard is not Guard.NONE
 
     def _compare(self, history: _History, point: Magnitudes, result: Any, reference: Any) -> Any:
         """Record the verdict, and return the result to hand back."""
@@ -233,4 +278,4 @@ class Checked:
             warned, self._warned = self._warned, True
         if not warned:
             message = f"precadvisor: {self._name} {problem}. Such calls now run the accurate version."
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
+            warnings.warn(message, RuntimeWarning, stacklevel=_stack_level_of_caller())

@@ -155,7 +155,7 @@ class _Runner(FftRunner):
         return Routine(from_a_copy, fft.points, workspace_bytes=aligned(size) + plan.workspace_bytes)
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
-        if language != "cpp":
+        if language != "cpp" or self.workload.norm_power:
             return ()
         names = self.snippet(setting, language).values
         signal, spectrum = (f"nullptr, 1, 0, {names[f'{side}_name']}" for side in ("signal", "spectrum"))

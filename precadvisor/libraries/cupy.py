@@ -86,7 +86,7 @@ class _Holder(Holder):
         return f"cuda:{x.device.id}"
 
     def signature(self, x: Any) -> tuple[Any, ...]:
-        return x.dtype, x.shape, x.data.device_id
+        return x.dtype, x.shape, x.data.device_id, x.ndim == 4 and self.is_dense(x, channels_last=True)
 
     def adopt(self, lent: Any, place: str, same_stream: bool) -> Any:
         if not hasattr(lent, "is_cuda"):

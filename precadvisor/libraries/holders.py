@@ -42,7 +42,7 @@ class Holder:
 
     def signature(self, x: Any) -> tuple[Any, ...]:
         """All that the checks of an array depend on. It is asked at every call, so it must be quick."""
-        return type(x), x.dtype, x.shape
+        return type(x), x.dtype, x.shape, x.ndim == 4 and self.is_dense(x, channels_last=True)
 
     def type_name(self, x: Any) -> str:
         return str(x.dtype)
@@ -65,13 +65,13 @@ class Holder:
         x = self.dense(x)
         return self.copy(x) if self.address(x) % (PRECISIONS[precision].bits // 4) else x
 
-    def convert(self, x: Any, old: Form, new: Form, factor: float = 1) -> Any:
-        """The values times the factor, in the new form. It copies only if the values change."""
-        if old == new and factor == 1:
+    def convert(self, x: Any, old: Form, new: Form, factor: Any = None) -> Any:
+        """Return the values in the new form, times any factor. It copies only if they change."""
+        if old == new and factor is None:
             return x
         if old.complex:
             x = self.as_pairs(x, old.precision)
-        if factor != 1:
+        if factor is not None:
             x = self.cast(x, "fp64" if "fp64" in (old.precision, new.precision) else "fp32") * factor
         if new.precision in QUANTISED:
             largest = PRECISIONS[new.precision].largest

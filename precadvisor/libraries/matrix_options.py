@@ -19,6 +19,10 @@ class Layout(Option):
     NHWC = "nhwc"
 
 
+def is_channels_last(setting: Setting) -> bool:
+    return Layout.NHWC in setting.options
+
+
 def gpu_gemm_settings(runner: Runner[Gemm]) -> list[Setting]:
     gemm, tensor = runner.workload, tensor_precisions(runner.device)
     plain = [runner.setting(precision) for precision in (*_FLOATS, *(EIGHT_BIT if gemm.batch == 1 else ()))]

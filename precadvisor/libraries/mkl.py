@@ -26,6 +26,10 @@ class _Fft(ArrayFft):
     def module(self) -> str:
         return "mkl_fft"
 
+    def keywords(self, setting: Setting) -> dict[str, object]:
+        # Without the sizes, mkl_fft 2.3 counts the batch too when it normalises.
+        return super().keywords(setting) | ({"s": self.workload.shape} if self.workload.norm_power else {})
+
 
 LIBRARY = Library(
     name="mkl",

@@ -2,14 +2,20 @@
 
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
+from typing import Any
 
+from precadvisor.backends.memory import Memory
 from precadvisor.catalog.facts.installing import install_command
 from precadvisor.core.devices import figure
 from precadvisor.core.setting import Option, Setting
 from precadvisor.libraries.array_runners import ArrayFft, NdimageFilter
 from precadvisor.libraries.base import Library, Quirks
 from precadvisor.libraries.locate import locate_package
+from precadvisor.libraries.routine import Routine
 from precadvisor.libraries.templates import Snippet
+
+_SMALL_WEIGHTS = 1e-4
 
 
 class Threads(Option):
@@ -40,6 +46,17 @@ class _Fft(ArrayFft):
 
 class _Filter(NdimageFilter):
     module = "scipy.ndimage"
+
+    def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
+        correlate = super().routine(setting, memory, build).call
+
+        def call(images: Any, weights: Any) -> Any:
+            # SciPy takes weights under 2.2e-16 for zeros, however small the others are.
+            if 0 < (unit := abs(weights).max()) < _SMALL_WEIGHTS:
+                return correlate(images, weights / unit) * unit
+            return correlate(images, weights)
+
+        return Routine(call)
 
 
 LIBRARY = Library(

@@ -38,11 +38,15 @@ def no_half(runner: object, setting: Setting) -> Verdict | None:
 class _Runner(cupy.OnCupy, ArrayFft):
     template = "vkfft_fft"
     languages = ("python", "cpp")
+    takes_real_signal = False
     candidate_rules = (no_half,)
 
     @classmethod
     def handles(cls, workload: Fft) -> bool:
         return not workload.real
+
+    def applies_norm(self, setting: Setting) -> bool:
+        return False
 
     def references(self) -> Sequence[Setting]:
         return ()  # cuFFT's needs no import and no compiler.
@@ -66,7 +70,7 @@ class _Runner(cupy.OnCupy, ArrayFft):
         return Routine(partial(call, "fft"), inverse=lambda: Routine(partial(call, "ifft")))
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
-        if language == "cpp":
+        if language == "cpp" or self.workload.norm_power:
             return ()
         rank = len(self.workload.shape)
         return (

@@ -2,12 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from precadvisor.backends.arrays import Array
 from precadvisor.backends.memory import Memory
 from precadvisor.core.precisions import EIGHT_BIT, PRECISIONS
-from precadvisor.libraries.base import Runner
 from precadvisor.workloads.base import Shape, Workload
 from precadvisor.workloads.sample import Operand, Sample
 
@@ -31,8 +29,9 @@ class Operands:
             arrays.append(self._exact[index]._replace(shape=shape))
         return arrays
 
-    def rounded(self, part: Workload, precisions: Sequence[str], scales: Sequence[float]) -> list[Array]:
-        return [self._memory.cast(*each) for each in zip(self.exact(part), precisions, scales, strict=True)]
+    def rounded(self, part: Workload, precision: str, scales: Sequence[float]) -> list[Array]:
+        pairs = zip(self.exact(part), scales, strict=True)
+        return [self._memory.cast(array, precision, scale) for array, scale in pairs]
 
     def max_abs(self, part: Workload, index: int = 0) -> float:
         if index < len(self._sample):
@@ -40,15 +39,14 @@ class Operands:
         array = self.exact(part)[index]
         return self._memory.compare(array, array, 1, 0).reference_max_abs
 
-    def usual_scales(self, runner: Runner[Any], precision: str) -> Sequence[float]:
-        """The factors that the snippet applies. Their product multiplies the output."""
-        part: Workload = runner.workload
+    def usual_scales(self, part: Workload, precision: str) -> Sequence[float]:
+        """Return the factors that the snippet applies to data stored in that type."""
         if precision in EIGHT_BIT:
             indices = range(len(part.operand_shapes))
             return [PRECISIONS[precision].largest / self.max_abs(part, index) for index in indices]
-        if precision == "fp16" and runner.scales_fp16 and not self._sample:
+        if precision == "fp16" and part.scales_fp16 and not self._sample:
             largest = self.max_abs(part)
-            return part.operand_scales(runner.fp16_scale(largest, largest) or 1)
+            return part.operand_scales(part.fp16_scale(largest, largest) or 1)
         return part.operand_scales(1)
 
     def _from_sample(self, operand: Operand, shape: Shape, as_complex: bool) -> Array:

@@ -33,9 +33,8 @@ class OperationData(TrialData):
     def footprint(self, setting: Setting, part: Workload | None = None) -> int:
         """Operands and output, as much again for the library's own use, and the exact copy of the data."""
         part = part or self.workload
-        runner = self._runner(setting, part)
-        wide = runner.cast_from(setting, self.request.question.sample)
-        extra = runner.workspace(setting) + (part.memory(wide) if wide else 0)
+        casts = part.memory(setting.cast_from) if setting.cast_from else 0
+        extra = self._runner(setting, part).workspace(setting) + casts
         return 2 * part.memory(setting.precision) + extra + part.memory("fp32") // 2
 
     def largest_part(self, setting: Setting) -> tuple[Workload, str]:
@@ -51,28 +50,21 @@ class OperationData(TrialData):
         return self._fitting(plan.setting, min(fractions))
 
     def operands(self, setting: Setting, part: Workload) -> Sequence[Array]:
-        scales = self._operands.usual_scales(self._runner(setting, part), setting.precision)
-        return self._rounded(setting, part, scales)
-
-    def _rounded(self, setting: Setting, part: Workload, scales: Sequence[float]) -> Sequence[Array]:
-        runner = self._runner(setting, part)
-        return self._operands.rounded(part, runner.given_as(setting, self.request.question.sample), scales)
+        given = self._runner(setting, part).given_as(setting)
+        return self._operands.rounded(part, given, self._operands.usual_scales(part, given))
 
     def judge(self, trial: Trial, setting: Setting, part: Workload, started: Started) -> Trial:
         runner = self._runner(setting, part)
-        trial = trial._replace(
-            finite=self._finite(started.output),
-            searched=runner.searches(setting),
-            cast_from=runner.cast_from(setting, self.request.question.sample),
-        )
+        trial = trial._replace(finite=self._finite(started.output), searched=runner.searches(setting))
         if self.reference is None:
             return trial
-        undo = 1 / (started.run.scale * math.prod(self._operands.usual_scales(runner, setting.precision)))
+        given = runner.given_as(setting)
+        undo = 1 / math.prod(self._operands.usual_scales(part, given))
         differences = self.memory.compare(started.output, self.reference[1], undo, part.zero_frequency_period)
-        if trial.finite and setting.precision != "fp64":
+        if trial.finite and (setting.precision != "fp64" or setting.cast_from):
             trial = trial._replace(error=differences.error)
-        if setting.precision == "fp16" and self.request.question.sample:
-            scale = runner.fp16_scale(self._operands.max_abs(part), differences.reference_max_abs)
+        if given == "fp16" and self.request.question.sample:
+            scale = part.fp16_scale(self._operands.max_abs(part), differences.reference_max_abs)
             if scale and scale != 1:
                 trial = trial._replace(
                     scale=scale, scaled_error=self._error_when_scaled(setting, part, scale)
@@ -96,10 +88,10 @@ class OperationData(TrialData):
         return self.memory.compare(output, output, 1, 0).finite
 
     def _error_when_scaled(self, setting: Setting, part: Workload, scale: float) -> float | None:
-        operands = self._rounded(setting, part, part.operand_scales(scale))
+        operands = self._operands.rounded(part, "fp16", part.operand_scales(scale))
         started = self.starter.start(setting, part, operands)
         if self.reference is None or not self._finite(started.output):
             return None
         return self.memory.compare(
-            started.output, self.reference[1], 1 / (scale * started.run.scale), part.zero_frequency_period
+            started.output, self.reference[1], 1 / scale, part.zero_frequency_period
         ).error

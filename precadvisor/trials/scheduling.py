@@ -78,10 +78,10 @@ class Trials:
                 self.known[setting] = trial
 
     def _is_outdated(self, setting: Setting, trial: Trial) -> bool:
-        """An earlier release did not search for kernels, nor time the casts of a sample."""
-        runner = self._runners[setting.library]
-        now = runner.searches(setting), runner.cast_from(setting, self._question.sample)
-        return trial.seconds is not None and (trial.searched, trial.cast_from) != now
+        """An earlier release did not search for kernels."""
+        return trial.seconds is not None and trial.searched != self._runners[setting.library].searches(
+            setting
+        )
 
     def run(
         self, plan_trials: Callable[[], Sequence[Plan]], plan_references: Callable[[], Sequence[Plan]]
@@ -240,6 +240,7 @@ class Trials:
         return {
             "workload": self._question.workload.to_dict(),
             **setting.to_dict(),
+            "cast_from": setting.cast_from,
             "version": installation and installation.version,
             "data_on": self._question.data_on if backend_of(self._device).accelerator else "device",
             "sample": [operand.digest for operand in self._question.sample] + self._judging(),

@@ -38,7 +38,9 @@ class Starter:
         self._threads: list[threading.Thread] = []
         self._preload_seconds: dict[Setting, float] = {}
         self._direct = {
-            setting: LIBRARIES[setting.library].runner(request.question.workload, request.device)
+            setting._replace(cast_from=None): LIBRARIES[setting.library].runner(
+                request.question.workload, request.device
+            )
             for setting, _ in request.plans
             if LIBRARIES[setting.library].direct
         }
@@ -106,6 +108,7 @@ class Starter:
         return self.builds.get(build_name(installation and installation.version, setting, key), make)
 
     def start(self, setting: Setting, part: Workload, operands: Sequence[Any]) -> Started:
+        setting = setting._replace(cast_from=None)  # The runner sees that from the operands' type.
         runner = self.load(setting.library, part)
         build = self.build(runner, setting, operands)
         with self._peak_memory(setting) if part.is_model else nullcontext() as peak:

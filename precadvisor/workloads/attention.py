@@ -17,6 +17,7 @@ class Attention(Workload):
     name = family = "attention"
     default_shape = (1024, 64)
     shape_meaning = "sequence×head size"
+    scale_free = False  # Larger queries and keys make the softmax sharper.
 
     heads: int = 8
     causal: bool = False

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, TypeVar
 
@@ -19,6 +19,10 @@ def power_of_two_below(value: float) -> float:
     return 2.0 ** math.floor(math.log2(value))
 
 
+def can_broadcast(first: Shape, second: Shape) -> bool:
+    return all(a == b or 1 in (a, b) for a, b in zip(reversed(first), reversed(second), strict=False))
+
+
 @dataclass(frozen=True)
 class Workload(ABC):
     """Subclasses add their parameters as fields, named as the flags are."""
@@ -30,6 +34,9 @@ class Workload(ABC):
     can_be_square: ClassVar[bool] = False  # Whether a lone size stands for all of its sizes.
     scales_fp16: ClassVar[bool] = False  # Whether its FP16 snippets scale their input.
     fp16_range_known: ClassVar[bool] = True  # Whether inputs within `safe_max_abs` rule out overflow.
+    # Whether scaling the operands only scales the output, so that any magnitude can be brought into range.
+    scale_free: ClassVar[bool] = True
+    operands_share_scale: ClassVar[bool] = False  # As in a sum. In a product each has its own.
     takes_any_shape: ClassVar[bool] = False  # Whether only the number of values in an operand matters.
     is_model: ClassVar[bool] = False
     free_form_sample: ClassVar[bool] = False  # Whether its sample is the arguments of a call, of any shape.
@@ -95,6 +102,20 @@ class Workload(ABC):
         """Output values between one zero-frequency bin and the next, or 0 if there are none."""
         return 0
 
+    @property
+    def scale(self) -> float:
+        """The factor of an FFT's normalisation."""
+        return 1
+
+    @property
+    def fp16_shrinkage(self) -> float:
+        """How many times smaller than the input's its typical output values are."""
+        return 1
+
+    def operator_for(self, shapes: Sequence[Shape]) -> Callable[..., Any] | None:
+        """Return Python's operator for this work, if it has one that takes arrays of these shapes."""
+        return None
+
     def memory(self, precision: str) -> int:
         """Bytes of operands and output."""
         values = sum(map(math.prod, self.operand_shapes)) + math.prod(self.output_shape)
@@ -114,7 +135,8 @@ class Workload(ABC):
 
     def operand_scales(self, scale: float) -> tuple[float, ...]:
         """What to multiply each operand by, for the output to be multiplied by `scale`."""
-        return (scale, *[1.0] * (len(self.operand_shapes) - 1))
+        others = scale if self.operands_share_scale else 1.0
+        return (scale, *[others] * (len(self.operand_shapes) - 1))
 
     def describe(self) -> str:
         return f"{self.name} {format_shape(self.shape)}" + (f", batch {self.batch}" if self.batch > 1 else "")

@@ -1,13 +1,14 @@
 """a + b, which stands for all work that does little with each value."""
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from precadvisor.core.errors import BadInput
 from precadvisor.core.precisions import FP16_MAX, unit_roundoff
-from precadvisor.workloads.base import Shape, Workload
+from precadvisor.workloads.base import Shape, Workload, can_broadcast
 
 
 class Elementwise(Workload):
@@ -15,6 +16,7 @@ class Elementwise(Workload):
     default_shape = (16777216,)
     shape_meaning = "N"
     takes_any_shape = True
+    operands_share_scale = True
 
     @property
     def operations(self) -> float:
@@ -38,8 +40,8 @@ class Elementwise(Workload):
     def expected_error(self, precision: str) -> float:
         return 0.6 * unit_roundoff(precision)
 
-    def operand_scales(self, scale: float) -> tuple[float, ...]:
-        return scale, scale
+    def operator_for(self, shapes: Sequence[Shape]) -> Callable[..., Any] | None:
+        return operator.add if can_broadcast(*shapes) else None
 
     def part(self, fraction: float) -> "Elementwise":
         if self.batch * fraction >= 1:

@@ -1,4 +1,4 @@
-"""Forward, unnormalised, out-of-place Fourier transforms."""
+"""Forward, out-of-place Fourier transforms, normalised as in NumPy."""
 
 import math
 from collections.abc import Sequence
@@ -11,6 +11,8 @@ from precadvisor.workloads.base import Shape, Workload, power_of_two_below
 
 # A transform longer than this no longer fits in on-chip memory, and takes two passes.
 _ONE_PASS_POINTS = 16384
+# The forward transform divides by the number of points to this power, and the inverse by the rest.
+NORMS = {"backward": 0, "ortho": 0.5, "forward": 1}
 
 
 def is_smooth(size: int, factors: Sequence[int]) -> bool:
@@ -38,6 +40,7 @@ class Fft(Workload):
     can_be_square = True
 
     real: bool = False
+    norm: str | None = None  # Unless it is named, "backward".
 
     def __post_init__(self) -> None:
         if min(self.shape) < 2:
@@ -46,6 +49,18 @@ class Fft(Workload):
     @property
     def points(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def norm_power(self) -> float:
+        return NORMS[self.norm or "backward"]
+
+    @property
+    def scale(self) -> float:
+        return float(self.points**-self.norm_power) if self.norm_power else 1
+
+    @property
+    def fp16_shrinkage(self) -> float:
+        return max(1, 1 / (self.scale * math.sqrt(self.points)))
 
     @property
     def axes(self) -> tuple[int, ...]:
@@ -85,10 +100,10 @@ class Fft(Workload):
 
     @property
     def safe_max_abs(self) -> float:
-        return FP16_MAX / self.points
+        return FP16_MAX / (self.points * self.scale)
 
     def largest_output(self, max_abs: float) -> float:
-        return self.points * max_abs
+        return self.points * self.scale * max_abs
 
     def traffic(self, precision: str) -> float:
         passes = sum(1 if size <= _ONE_PASS_POINTS else 2 for size in self.shape)
@@ -111,7 +126,15 @@ class Fft(Workload):
         return {"shape": shapes[0][-rank:], "batch": math.prod(shapes[0][:-rank])}
 
     def describe(self) -> str:
-        return ("real " if self.real else "") + super().describe()
+        return (
+            ("real " if self.real else "")
+            + super().describe()
+            + (f", norm {self.norm}" if self.norm_power else "")
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """Records and profiles name no norm, so the usual one is left out."""
+        return {name: value for name, value in super().to_dict().items() if name != "norm" or self.norm_power}
 
 
 class Fft1d(Fft):

@@ -6,13 +6,15 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from precadvisor.core.errors import BadInput
-from precadvisor.core.precisions import PRECISIONS, parse_precision
+from precadvisor.core.precisions import HALVES, PRECISIONS, WIDE, parse_precision
 from precadvisor.core.units import quote
 from precadvisor.workloads import WORKLOADS
+from precadvisor.workloads.fft import NORMS
 from precadvisor.workloads.metric import NAMES, parse_metric
 from precadvisor.workloads.values import items_of, parse_positive, parse_share, parse_size
 
 _LANGUAGES = ("python", "cpp")
+_DTYPES = (*WIDE, *HALVES)
 
 
 class Kind(NamedTuple):
@@ -60,6 +62,10 @@ def _language(what: str, value: object) -> str:
     return parse_one_of(what, str(value).replace("++", "pp"), _LANGUAGES)
 
 
+def _dtype(what: str, value: object) -> str:
+    return parse_one_of(what, parse_precision(value), _DTYPES)
+
+
 def _device(what: str, value: object) -> str:
     return re.sub(r"^(\d)$", r"cuda:\1", str(value).strip())  # More digits are a product's name.
 
@@ -91,6 +97,7 @@ PARAMETERS = (
     ),
     Field("batch", _SIZE, "Items in one call. Default 1."),
     Field("real", _SWITCH, "FFTs: the input is real."),
+    Field("norm", _one_of("NAME", *NORMS), "FFTs: as in NumPy, backward (the default), ortho or forward."),
     Field("in_channels", _SIZE, "conv2d. Default 1."),
     Field("out_channels", _SIZE, "conv2d. Default 1."),
     Field("kernel", Kind(int, "K", parse_size), "conv2d: the filter is K×K. Default 3."),
@@ -111,13 +118,19 @@ OPTIONS = (
         "or a daemon's URL.",
         "auto",
     ),
+    Field(
+        "dtype",
+        Kind(str, "TYPE", _dtype, _DTYPES),
+        "The type of your arrays and results: {choices}. Times then include the casts.",
+    ),
     Field("libraries", _NAMES, "Only these; repeatable: {choices}.", (), "library"),
     Field("precisions", _PRECISIONS, "Only these; repeatable: {choices}.", (), "precision"),
     Field("banned", _NAMES, "Precisions and libraries to leave out, beyond the config's.", (), local=False),
     Field(
         "tolerance",
         _SHARE,
-        "Largest relative L2 error against FP64, such as 1e-3 or 0.1%. Default {tolerance}.",
+        "Largest relative L2 error against FP64, such as 1e-3 or 0.1%. "
+        "Default {tolerance}, or 1e-5 for fp64 arrays.",
     ),
     Field(
         "metric",

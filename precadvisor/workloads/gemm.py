@@ -1,14 +1,15 @@
 """Row-major matrix products, (M×K)(K×N)."""
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from precadvisor.core.errors import BadInput
 from precadvisor.core.precisions import PRECISIONS
 from precadvisor.core.units import format_shape
-from precadvisor.workloads.base import Shape, SumOfProducts
+from precadvisor.workloads.base import Shape, SumOfProducts, can_broadcast
 
 _ROW_STEP = 32  # Parts keep whole tiles of rows, so that they run the same kernels.
 
@@ -31,6 +32,11 @@ class Gemm(SumOfProducts):
     @property
     def output_shape(self) -> Shape:
         return self.batch, self.shape[0], self.shape[1]
+
+    def operator_for(self, shapes: Sequence[Shape]) -> Callable[..., Any] | None:
+        a, b = shapes
+        fits = a and b and a[-1] == b[-2:][0] and can_broadcast(a[:-2], b[:-2])
+        return operator.matmul if fits else None
 
     def aligned(self, precision: str) -> bool:
         """Whether every row starts on a multiple of 16 bytes, as the fastest tensor-core kernels need."""
@@ -56,8 +62,13 @@ class Gemm(SumOfProducts):
 
     @classmethod
     def parameters_of_sample(cls, shapes: Sequence[Shape]) -> dict[str, Any]:
-        if min(map(len, shapes)) < 2:
-            raise BadInput("a gemm sample must be a matrix, or a stack of them")
+        if len(shapes[0]) < 2 and len(shapes) == 1:
+            raise BadInput("a gemm sample must be a matrix or a stack of them, or both operands")
+        # As for `a @ b`, a vector is a row on the left and a column on the right.
+        shapes = [
+            (1, *shapes[0])[-max(len(shapes[0]), 2) :],
+            *((*b, 1)[: max(len(b), 2)] for b in shapes[1:]),
+        ]
         *batch, m, k = shapes[0]
         if len(shapes) > 1 and shapes[1][-2] != k:
             first, second = (format_shape(shape[-2:]) for shape in shapes[:2])

@@ -18,7 +18,12 @@ _CHUNK_VALUES = 1 << 22
 LONGEST_HEADER = 10_000  # NumPy's own limit, which it applies only after reading up to 4 GB.
 LARGEST_ARCHIVED = 2**30  # Bytes. Unlike a .npy file, an archive cannot be mapped, and is read whole.
 WIDEST_MAGNITUDE = 1e60  # Errors are sums of squares of products, which must stay within FP64.
-_WIDE_TYPES = {"float64": "fp64", "complex128": "fp64", "float32": "fp32", "complex64": "fp32"}
+_FLOAT_TYPES = {
+    **dict.fromkeys(("float64", "complex128"), "fp64"),
+    **dict.fromkeys(("float32", "complex64"), "fp32"),
+    **dict.fromkeys(("float16", "complex32"), "fp16"),
+    "bfloat16": "bf16",
+}
 _NPY_MAGIC = b"\x93NUMPY"
 _ZIP_MAGIC, _PICKLE_MAGIC = b"PK", b"\x80"
 
@@ -30,7 +35,7 @@ class Operand(NamedTuple):
     max_abs: float
     digest: str
     name: str | None = None  # Of a model's argument.
-    precision: str | None = None  # "fp64" or "fp32", if that is the type that the user has it in.
+    precision: str | None = None  # The floating-point type that the user has it in, if any.
 
     def values(self) -> NDArray[Any]:
         return _read_file(self.source) if isinstance(self.source, str) else self.source
@@ -83,8 +88,9 @@ def _read_operand(given: object, name: str | None, takes_zeros: bool) -> Operand
         raise BadInput(
             f"{label} reaches {max_abs:.0e}; its largest value must be from 1e-60 to 1e60, so scale it"
         )
-    widened = getattr(getattr(given, "dtype", None), "itemsize", values.itemsize) < values.itemsize
-    precision = None if widened else _WIDE_TYPES.get(values.dtype.name)
+    own_type = getattr(given, "dtype", values.dtype)
+    widened = getattr(own_type, "itemsize", values.itemsize) < values.itemsize
+    precision = _FLOAT_TYPES.get(str(own_type).removeprefix("torch.") if widened else values.dtype.name)
     digest += "-widened" * widened  # The same values in FP32 need other casts.
     return Operand(source, values.shape, values.dtype.kind == "c", max_abs, digest, name, precision)
 

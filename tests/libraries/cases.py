@@ -10,8 +10,11 @@ from precadvisor.backends import backend_of
 from precadvisor.backends.cpu.detect import detect_cpu
 from precadvisor.backends.cuda.detect import detect_gpus
 from precadvisor.core.devices import Device, Gpu
+from precadvisor.core.precisions import HALVES, WIDE, stored_as
 from precadvisor.core.trial import Installation
 from precadvisor.libraries import LIBRARIES, libraries_for
+from precadvisor.libraries.function import Function
+from precadvisor.libraries.selection import Choice, Choices
 from precadvisor.workloads.attention import Attention
 from precadvisor.workloads.conv2d import Conv2d
 from precadvisor.workloads.elementwise import Elementwise
@@ -26,6 +29,8 @@ WORKLOADS = [
     Fft3d((10, 54, 45), 3),
     Fft2d((64, 128), 3, real=True),
     Fft3d((6, 10, 15), 2, real=True),
+    Fft2d((32, 64), 2, norm="ortho"),
+    Fft2d((16, 32), real=True, norm="forward"),
     Gemm((96, 48, 160)),
     Gemm((33, 45, 67), 3),
     Gemm((40, 45, 64)),
@@ -84,3 +89,11 @@ def supported_settings(workload, library, device):
 
 def allowed_error(workload, precision):
     return 3 * workload.expected_error(precision) + 1e-13
+
+
+def function_of(workload, device, setting, tolerance=0.01, **keywords):
+    """A function that runs this one setting on arrays of any floating-point type, unchecked by default."""
+    choices = dict.fromkeys(
+        (*WIDE, *HALVES, stored_as(setting.precision)), Choices(tolerance, [Choice(setting)])
+    )
+    return Function(workload, device, setting, choices, **{"check": False, "fits_fp16": True} | keywords)

@@ -60,7 +60,7 @@ def test_a_call_outside_what_has_passed_is_right_at_once_and_warns_once(args, kw
     with pytest.warns(RuntimeWarning, match="the test .* accurate version") as caught:
         results = [run(*args, **kwargs) for _ in range(3)]
     assert all(np.array_equal(result, differences(*args, **kwargs)) for result in results)
-    assert len(caught) == 1
+    assert [each.filename for each in caught] == [__file__]
 
 
 def test_calls_unlike_the_miss_stay_fast():
@@ -77,6 +77,17 @@ def test_a_miss_that_magnitudes_do_not_show_is_found_by_the_next_regular_check()
     with pytest.warns(RuntimeWarning):
         right = [np.array_equal(run(smooth), differences(smooth)) for _ in range(8)]
     assert right == [False] * 3 + [True] * 5
+
+
+def test_the_call_for_one_signature_keeps_the_regular_checks():
+    run = Counted(guard=Guard.NONE)
+    run.checked = run.checked.for_one_signature()
+    for _ in range(20):
+        run(NOISE)
+    assert run.accurate_calls == [1, 2, 4, 8, 16]
+    with pytest.warns(RuntimeWarning):
+        right = [np.array_equal(run(NOISE + 1000), differences(NOISE + 1000)) for _ in range(14)]
+    assert right == [False] * 11 + [True] * 3
 
 
 def test_a_change_of_state_is_checked():

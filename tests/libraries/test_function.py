@@ -12,8 +12,6 @@ from precadvisor import BadInput, NoAnswer
 from precadvisor.core.precisions import QUANTISED
 from precadvisor.core.setting import Setting
 from precadvisor.libraries import LIBRARIES
-from precadvisor.libraries.function import make_function
-from precadvisor.trials import scheduling
 from precadvisor.workloads.conv2d import Conv2d
 from precadvisor.workloads.elementwise import Elementwise
 from precadvisor.workloads.fft import Fft1d, Fft2d
@@ -22,6 +20,7 @@ from tests.advice.cases import advise, candidate, rules_of
 from tests.libraries.cases import (
     WORKLOADS,
     allowed_error,
+    function_of,
     local_device,
     pairings,
     require_library,
@@ -37,7 +36,7 @@ HOLDERS = {"cpu": ("numpy", "torch"), "gpu": ("cupy", "torch")}
 def function(workload, key, kind="cpu", **keywords):
     setting = Setting.parse(*key.split())
     require_library(setting.library, kind)
-    return make_function(workload, local_device(kind), setting, **keywords)
+    return function_of(workload, local_device(kind), setting, **keywords)
 
 
 def held(values, holder, kind, dtype):
@@ -72,7 +71,7 @@ def test_every_setting_runs_on_every_kind_of_array(workload, library, kind):
     values = [x / 8 for x in random_operands(workload)]  # Small enough for an unscaled FP16 FFT.
     wanted, widest = reference(workload, *values), "complex128" if workload.complex_input else "float64"
     for setting in supported_settings(workload, library, device):
-        run = make_function(workload, device, setting)
+        run = function_of(workload, device, setting)
         single = {"complex128": "complex64", "float64": "float32"}[widest]
         types = {
             widest,
@@ -88,7 +87,7 @@ def test_every_setting_runs_on_every_kind_of_array(workload, library, kind):
             assert (type(result), str(result.device)) == (type(arrays[0]), str(arrays[0].device))
             output = as_pairs(result)
             assert output.shape == workload.output_shape
-            errors = [relative_error(output / run.scale, wanted)]
+            errors = [relative_error(output, wanted)]
             if workload.family == "fft":
                 restored = run.inverse(result)
                 assert (restored.shape, restored.dtype) == (arrays[0].shape, arrays[0].dtype)
@@ -114,18 +113,12 @@ def test_an_app_asks_and_then_calls(keep_when_busy):
     assert "_handover" not in advice.to_dict()
 
 
-def test_a_samples_casts_are_timed_and_older_trials_without_them_are_made_again(keep_when_busy, monkeypatch):
+def test_a_samples_casts_are_timed(keep_when_busy):
     def ask(dtype):
         sample = tuple(x.astype(dtype) for x in random_operands(Elementwise((1 << 16,))))
         advice = precadvisor.recommend("elementwise", sample=sample, libraries="numpy", precisions="fp32")
         return rules_of(candidate(advice, "numpy fp32")).get("sample-cast")
 
-    keep = scheduling.Trials._keep
-    with monkeypatch.context() as earlier:
-        earlier.setattr(
-            scheduling.Trials, "_keep", lambda t, s, trial: keep(t, s, trial._replace(cast_from=None))
-        )
-        assert ask("float64") is None
     assert "casting your fp64 data to fp32 and back" in ask("float64").message
     assert ask("float32") is None
 
@@ -168,10 +161,9 @@ def test_the_result_keeps_the_callers_leading_axes_whatever_the_strides(workload
     ("arrays", "message"),
     [
         ([np.ones((2, 8, 7), "complex64")], r"shape \(2, 8, 7\).* takes \(2, 8, 6\)"),
-        ([np.ones((8, 6), "complex64")], r"batch 2 takes \(2, 8, 6\)"),
-        ([np.ones((2, 8, 6), "float32")], "real values.*real=True"),
-        ([np.ones((2, 8, 6), "uint8")], "is uint8.* takes complex64 or complex128"),
-        ([np.ones((2, 8, 6, 2), "float16")], "is float16.*pairs of float32 or float64"),
+        ([np.ones((2, 8, 7), "float32")], r"shape \(2, 8, 7\).* takes \(2, 8, 6\)"),
+        ([np.ones((0, 8, 6), "complex64")], r"shape \(0, 8, 6\)"),
+        ([np.ones((2, 8, 6), "U1")], "is <U1.* takes complex64, complex128"),
         ([[1, 2]], "not a list"),
         ([np.float32(1)], "not a float32"),
         ([], "takes 1 array, not 0"),
@@ -182,7 +174,7 @@ def test_wrong_arrays_are_named(arrays, message):
         function(Fft2d((8, 6), 2), "numpy fp32")(*arrays)
 
 
-def test_wrong_devices_mixtures_and_lost_gradients_are_named():
+def test_wrong_devices_and_mixtures_are_named_and_gradients_pass():
     require_module("torch")
     import torch
 
@@ -192,13 +184,14 @@ def test_wrong_devices_mixtures_and_lost_gradients_are_named():
         ((a.to("meta"),) * 2, "is on meta, and the advice is for cpu"),
         ((a, a.to("meta")), "on cpu and meta"),
         ((a, a.numpy()), "from one library"),
-        ((a, a.clone().requires_grad_()), "passes no gradient back"),
+        ((a, torch.ones(5, 4)), r"array 2 has shape \(5, 4\)"),
+        ((a.int(), a.int()), "is int32"),
     ]:
         with pytest.raises(BadInput, match=message):
             multiply(*arrays)
     with pytest.raises(BadInput, match="inverse is for FFTs"):
         multiply.inverse(a)
-    assert function(Gemm((4, 4, 4)), "torch fp32")(a, a.clone().requires_grad_()).grad_fn
+    assert multiply(a, a.clone().requires_grad_()).grad_fn
 
 
 def test_torchs_switches_stay_as_the_app_set_them():
@@ -223,7 +216,7 @@ def test_a_pick_that_cannot_run_here_says_why(monkeypatch):
         advise("cnn", model="resnet50").function()
     monkeypatch.setitem(LIBRARIES, "scipy", LIBRARIES["scipy"]._replace(locate=lambda: None))
     with pytest.raises(NoAnswer, match="SciPy is not installed: pip install scipy"):
-        make_function(Fft1d((8,)), local_device("cpu"), Setting("scipy", "fp32"))
+        function_of(Fft1d((8,)), local_device("cpu"), Setting("scipy", "fp32"))
 
 
 def test_a_daemons_advice_runs_only_on_the_same_hardware():
@@ -285,15 +278,13 @@ def test_work_follows_the_callers_stream_from_any_thread(workload, key):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("workload", "key"), [*ON_STREAMS, (Gemm((8, 8, 8)), "torch fp16")], ids=str)
-def test_host_arrays_are_copied_only_if_the_question_said_so(workload, key):
+def test_host_arrays_are_copied_if_the_question_said_so_and_else_stay_on_the_host(workload, key):
     values = [x.astype("float32") for x in random_operands(workload)]
-    with pytest.raises(BadInput, match=r"is on cpu.*data_on='host'"):
-        function(workload, key, "gpu")(*values)
-    output = function(workload, key, "gpu", data_on="host")(*values)
-    assert isinstance(output, np.ndarray)
-    assert relative_error(as_pairs(output), reference(workload, *values)) < allowed_error(
-        workload, key.split()[1]
-    )
+    wanted, allowed = reference(workload, *values), allowed_error(workload, key.split()[1])
+    for data_on in ("host", "device"):
+        output = function(workload, key, "gpu", data_on=data_on)(*values)
+        assert isinstance(output, np.ndarray)
+        assert relative_error(as_pairs(output), wanted) < (allowed if data_on == "host" else 1e-5)
 
 
 @pytest.mark.gpu
@@ -304,11 +295,11 @@ def test_host_arrays_are_copied_only_if_the_question_said_so(workload, key):
 def test_an_image_survives_a_half_precision_round_trip(key, holder, dtype):
     """Unscaled, its zero-frequency bin would be 500 times too large for FP16."""
     fft, image = Fft2d((512, 512)), np.random.default_rng(0).integers(0, 256, (1, 512, 512, 2)).astype(float)
-    image /= 1024 if dtype == "complex32" else 1  # Values that come in 16 bits are the caller's to scale.
+    fft = replace(fft, norm="forward") if dtype == "complex32" else fft
     run, x = function(fft, key, "gpu"), held(image, holder, "gpu", dtype)
     spectrum = run(x)
     assert (spectrum.dtype, run.dtype) == (x.dtype, "float16")
-    assert relative_error(as_pairs(spectrum) / run.scale, reference(fft, image)) < 5e-3
+    assert relative_error(as_pairs(spectrum), reference(fft, image)) < 5e-3
     assert relative_error(as_pairs(run.inverse(spectrum)), image) < 1e-2
 
 

@@ -9,11 +9,9 @@ QUESTION = {"shape": (3, 48, 256), "precisions": "int4", "libraries": "torch", "
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
-def test_it_is_timed_and_packs_each_weight_once_until_that_changes(device, monkeypatch):
+def test_it_is_timed_and_never_multiplies_by_stale_weights(device):
     require_module("torch")
     import torch
-
-    from precadvisor.libraries.torch import int4
 
     advice = precadvisor.recommend("gemm", device=device, timeout=120, **QUESTION)
     assert (advice.precision, advice.best.evidence, advice.best.error_evidence) == ("int4", *["measured"] * 2)
@@ -23,15 +21,19 @@ def test_it_is_timed_and_packs_each_weight_once_until_that_changes(device, monke
         return (c.float() - a.float() @ b.float()).norm() < 0.15 * c.float().norm()
 
     exec(advice.snippet, names := {})
-    a, b, multiply, packings, pack = names["a"], names["b"], advice.function(), [], int4.pack
+    a, b, multiply = names["a"], names["b"], advice.function()
     assert is_near(names["c"], a, b)
     assert names["codes"].is_contiguous()  # Only the GPU's packing demands it.
-    monkeypatch.setattr(int4, "pack", lambda *given: packings.append(1) or pack(*given))
-    other = torch.randn_like(b)
-    assert all(is_near(multiply(a, weights), a, weights) for weights in (b, other, b, other))
-    assert len(packings) == 2
-    assert is_near(multiply(a, b.neg_()), a, b)
-    assert is_near(multiply(a.float(), other.float()), a, other)
+    first, packed = b.clone(), multiply.with_weights(b)
+    assert is_near(multiply(a, b), a, b)
+    b.data.copy_(torch.randn_like(b))  # torch does not count a change through .data.
+    assert is_near(multiply(a, b), a, b)
+    b.data[5, 7] = 1000
+    assert is_near(multiply(a, b), a, b)
+    assert torch.equal(packed(a), names["c"])
+    assert is_near(packed(a[0].float()), a[0], first)
+    with pytest.raises(precadvisor.BadInput, match=r"tensor of shape \(256, 48\)"):
+        multiply.with_weights(b.T)
 
 
 @pytest.mark.parametrize(

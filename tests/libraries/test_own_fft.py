@@ -44,9 +44,9 @@ extern "C" void launch(Pass* pass, int blocks, void* x, void* y, int batch, int 
 """
 
 
-def runner_for(shape, batch=1, *, on):
+def runner_for(shape, batch=1, *, on, norm=None):
     device = resolve_name(on).profile.devices[0] if isinstance(on, str) else on
-    return LIBRARIES["cuda"].runner((Fft1d, Fft2d, Fft3d)[len(shape) - 1](shape, batch), device)
+    return LIBRARIES["cuda"].runner((Fft1d, Fft2d, Fft3d)[len(shape) - 1](shape, batch, norm=norm), device)
 
 
 def random_shape(rng, most_points):
@@ -56,8 +56,8 @@ def random_shape(rng, most_points):
             return shape
 
 
-def spectrum_of(pairs):
-    spectrum = np.fft.fftn(pairs.astype(np.float64) @ [1, 1j], axes=range(1, pairs.ndim - 1))
+def spectrum_of(pairs, norm=None):
+    spectrum = np.fft.fftn(pairs.astype(np.float64) @ [1, 1j], axes=range(1, pairs.ndim - 1), norm=norm)
     return np.stack([spectrum.real, spectrum.imag], -1)
 
 
@@ -66,13 +66,19 @@ def error(values, truth):
 
 
 @pytest.mark.parametrize(
-    ("shape", "batch"),
-    [((6,), 700), ((3840,), 2), ((270, 100), 2), ((50, 18, 36), 1), ((3, 5, 2), 71)],
+    ("shape", "batch", "norm"),
+    [
+        ((6,), 700, None),
+        ((3840,), 2, "ortho"),
+        ((270, 100), 2, "forward"),
+        ((50, 18, 36), 1, "ortho"),
+        ((3, 5, 2), 71, None),
+    ],
     ids=str,
 )
-def test_the_kernels_source_computes_the_transform(shape, batch, tmp_path):
+def test_the_kernels_source_computes_the_transform(shape, batch, norm, tmp_path):
     require(shutil.which("g++"), "g++")
-    runner, library = runner_for(shape, batch, on="GTX 1080"), tmp_path / "fft.so"
+    runner, library = runner_for(shape, batch, on="GTX 1080", norm=norm), tmp_path / "fft.so"
     source = ON_HOST + re.sub(r"start \+= \d+", "start++", runner.source("fp32"))
     subprocess.run(
         ["g++", "-w", "-shared", "-fPIC", "-xc++", "-", "-o", library], input=source.encode(), check=True
@@ -89,7 +95,7 @@ def test_the_kernels_source_computes_the_transform(shape, batch, tmp_path):
 
     x = np.random.default_rng(0).standard_normal((batch, *shape, 2), np.float32)
     spectrum = transform(x, False)
-    assert error(spectrum, spectrum_of(x)) < LARGEST_ERROR["fp32"]
+    assert error(spectrum, spectrum_of(x, norm)) < LARGEST_ERROR["fp32"]
     assert error(transform(spectrum, True), x) < LARGEST_ERROR["fp32"]
 
 
@@ -137,14 +143,16 @@ def test_other_sizes_are_unsupported_with_the_reason(shape, on, precision, reaso
 
 
 def test_cuffts_limits_are_not_ours():
-    advice = advise("fft2d", on="GTX 1080", shape="1080x1920", max_abs=255)
+    advice = advise("fft2d", on="GTX 1080", shape="1080x1920", max_abs=255, norm="forward")
     assert [candidate(advice, f"cufft {half}").status for half in ("fp16", "bf16")] == ["unsupported"] * 2
     assert [candidate(advice, f"cuda {half}").status for half in ("fp16", "bf16")] == ["ok"] * 2
 
 
 @pytest.mark.parametrize(("max_abs", "rule"), [(1e5, "overflow"), (1e-3, "underflow")])
 def test_its_fp16_has_its_own_range(max_abs, rule):
-    ours = candidate(advise("fft2d", on="H100", shape="2048x2048", max_abs=max_abs), "cuda fp16")
+    ours = candidate(
+        advise("fft2d", on="H100", shape="2048x2048", norm="forward", max_abs=max_abs), "cuda fp16"
+    )
     assert (ours.status, ours.safe_max_abs) == ("inaccurate", 60000)
     assert rule in rules_of(ours)
     assert 1000 < max_abs * ours.scale < 60000
@@ -184,7 +192,7 @@ def test_random_sizes_match_fp64(seed, tmp_path):
     rng = random.Random(seed)
     shape = random_shape(rng, 2**21)
     batch = rng.randint(1, max(1, min(2**18 // math.prod(shape), 300)))
-    gpu = OnGpu(runner_for(shape, batch, on=local_device("gpu")), tmp_path)
+    gpu = OnGpu(runner_for(shape, batch, on=local_device("gpu"), norm="forward"), tmp_path)
     noise = np.random.default_rng(seed).standard_normal((batch, *shape, 2))
     image = np.random.default_rng(seed).integers(0, 256, noise.shape) * np.array([1.0, 0.0])
     for values in (noise, image):
@@ -204,7 +212,7 @@ def test_random_sizes_match_fp64(seed, tmp_path):
 def test_fp16_cannot_overflow_within_its_safe_range(shape, tmp_path):
     """A single wave is the worst input, as all of it lands in one bin."""
     require_library("cuda", "gpu")
-    runner = runner_for(shape, on=local_device("gpu"))
+    runner = runner_for(shape, on=local_device("gpu"), norm="forward")
     gpu = OnGpu(runner, tmp_path)
     turns = sum(n * (size // 3) / size for n, size in zip(np.indices(shape, sparse=True), shape, strict=True))
     wave = runner.safe_max_abs * np.stack([np.cos(math.tau * turns), np.sin(math.tau * turns)], -1)[None]

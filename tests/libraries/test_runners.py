@@ -45,9 +45,7 @@ def test_output_matches_the_definition(workload, library, kind, tmp_path):
         output = run.output(run.call())  # A second call must find its buffers as the first did.
         memory.synchronize()
         assert output.size == wanted.size
-        errors[precision, variant] = memory.compare(
-            output, wanted, 1 / (run.scale * np.prod(scales)), 0
-        ).error
+        errors[precision, variant] = memory.compare(output, wanted, 1 / np.prod(scales), 0).error
 
     wrong = {key: e for key, e in errors.items() if e is None or e > allowed_error(workload, key[0])}
     assert not wrong

@@ -7,6 +7,7 @@ from importlib import import_module
 from precadvisor.advice.case import Case
 from precadvisor.advice.rules import (  # noqa: F401
     accuracy,
+    arrays,
     convolution,
     estimates,
     fft,

@@ -7,7 +7,7 @@ from typing import Any
 from precadvisor.advice.case import Case
 from precadvisor.advice.choose import NEEDED
 from precadvisor.advice.rules.registry import candidate_rule
-from precadvisor.core.precisions import FOUR_BIT, FP16_MAX, FP16_SMALLEST_NORMAL, PRECISIONS, QUANTISED
+from precadvisor.core.precisions import FOUR_BIT, FP16_MAX, FP16_SMALLEST_NORMAL, QUANTISED, range_of
 from precadvisor.core.results import Candidate, setting_of
 from precadvisor.core.trial import Trial
 from precadvisor.core.units import format_magnitude
@@ -16,14 +16,15 @@ from precadvisor.libraries.rule import OUR_METHOD, Verdict, inaccurate, unsuppor
 from precadvisor.workloads.base import power_of_two_below
 
 _IEEE = "IEEE 754 binary16; https://github.com/pytorch/pytorch/issues/33485"
-_FP32_SMALLEST_NORMAL = 2.0**-126
+_TYPICAL_SHARE = 2.0**-10  # Values this far below the largest must keep their digits too.
 
 
 def least_fp16_input(runner: Runner[Any], tolerance: float) -> float:
     """The least that the largest input magnitude may be, before FP16 loses too many digits."""
     # Below the normal range the step is fixed, and typical values are a few times under the largest.
     step = FP16_SMALLEST_NORMAL / 1024
-    return runner.fp16_shrinkage * min(FP16_SMALLEST_NORMAL, step / tolerance)
+    shrinkage: float = runner.workload.fp16_shrinkage
+    return shrinkage * min(FP16_SMALLEST_NORMAL, step / tolerance)
 
 
 def _scale_advice(scale: float) -> str:
@@ -40,12 +41,9 @@ def _cure(case: Case, trial: Trial | None) -> float | None:
 def _largest_input(case: Case, candidate: Candidate, precisions: Sequence[str] = ("fp16",)) -> float | None:
     """What is known of the user's values, where no trial on those values has spoken."""
     question = case.question
-    if (
-        case.fit
-        or candidate.precision not in precisions
-        or candidate.status != "ok"
-        or candidate.error_data == "sample"
-    ):
+    # Wider arrays are scaled into range, so only the range of their own type matters.
+    limiting = question.dtype if question.dtype and case.workload.scale_free else candidate.precision
+    if case.fit or limiting not in precisions or candidate.status != "ok" or candidate.error_data == "sample":
         return None
     return question.max_abs or max((operand.max_abs for operand in question.sample), default=None)
 
@@ -54,11 +52,12 @@ def _largest_input(case: Case, candidate: Candidate, precisions: Sequence[str] =
 def overflow(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict | None:
     """FP16 ends at 65504. An FFT's zero-frequency bin is the number of points times the mean, so a
     256×256 image of ones overflows, which zero-mean test data never shows. Sums in matrix products and
-    filters grow likewise. Scaling the input by a power of two avoids it and adds no error. Our own FFT
-    divides as it goes, so only its input has to fit."""
+    filters grow likewise. Scaling the input by a power of two avoids it and adds no error, and
+    `Advice.function` does that for wider arrays. With the norm "forward", only an FFT's input has to fit."""
     if trial and not trial.finite:
         data = "your data" if case.question.sample else "standard normal data"
-        message = f"{candidate.precision} overflows on {data}: the output holds infinity or NaN."
+        narrow = "fp16" if case.question.dtype == "fp16" else candidate.precision
+        message = f"{narrow} overflows on {data}: the output holds infinity or NaN."
         if scale := _cure(case, trial):
             return inaccurate(
                 message, f"{_scale_advice(scale)} The error is then {trial.scaled_error:.1e}.", scale
@@ -72,7 +71,7 @@ def overflow(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict |
         return None
     safe = format_magnitude(runner.safe_max_abs)
     message = f"Inputs up to {largest:g} can overflow fp16; up to {safe} is safe."
-    scale = runner.fp16_scale(largest, workload.largest_output(largest))
+    scale = workload.fp16_scale(largest, workload.largest_output(largest))
     if scale and largest * max(workload.operand_scales(scale)) > FP16_MAX:
         scale = None  # An operand that is not scaled would still overflow.
     return inaccurate(message, _scale_advice(scale) if scale else None, scale)
@@ -91,7 +90,7 @@ def underflow(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict 
     largest, runner = _largest_input(case, candidate), case.runners[candidate.library]
     if not largest or largest >= least_fp16_input(runner, tolerance):
         return None
-    scale = power_of_two_below(min(runner.fp16_shrinkage, runner.safe_max_abs / 2) / largest)
+    scale = power_of_two_below(min(case.workload.fp16_shrinkage, runner.safe_max_abs / 2) / largest)
     return inaccurate(f"Inputs up to {largest:g} underflow in fp16.", _scale_advice(scale), scale)
 
 
@@ -102,8 +101,10 @@ def beyond_fp32(case: Case, candidate: Candidate, trial: Trial | None) -> Verdic
     largest = _largest_input(case, candidate, ("fp32", "tf32", "bf16"))
     if not (largest and case.workload.fp16_range_known):
         return None
-    extremes = largest, case.workload.largest_output(largest)
-    if min(extremes) >= _FP32_SMALLEST_NORMAL and max(extremes) <= PRECISIONS["fp32"].largest:
+    least, most = range_of("fp32")
+    output = case.workload.largest_output(largest)
+    term = output / case.workload.largest_output(1)  # In a product, of one pair of values.
+    if min(largest, term) * _TYPICAL_SHARE >= least and max(largest, output) <= most:
         return None
     return inaccurate(f"With inputs up to {largest:g}, values can leave this type's range.")
 

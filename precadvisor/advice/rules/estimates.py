@@ -38,6 +38,7 @@ def _trial_command(case: Case, *candidates: Candidate) -> str:
     if isinstance(work, Network) and work.model.origin not in ("name", "typical"):
         given["model"] = work.model.path or "MODEL"
     given |= {"tolerance": question.given_tolerance} if question.given_tolerance else {}
+    given |= {name: value for name in ("dtype", "max_abs") if (value := getattr(question, name))}
     given |= {"data_on": question.data_on} if question.data_on != "device" else {}
     words = ["precadvisor", "recommend", "--workload", work.name]
     for name, value in given.items():

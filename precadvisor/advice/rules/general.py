@@ -5,7 +5,7 @@ from precadvisor.advice.choose import GUESS, is_guess
 from precadvisor.advice.rules.registry import answer_rule, candidate_rule, title
 from precadvisor.backends import HOST
 from precadvisor.core.devices import kind_in_words
-from precadvisor.core.precisions import accuracy_rank, stored_as
+from precadvisor.core.precisions import accuracy_rank
 from precadvisor.core.results import DISTURBED, Candidate, setting_of
 from precadvisor.core.trial import Trial
 from precadvisor.core.units import join_words
@@ -65,17 +65,6 @@ def unrecorded_library(case: Case, candidate: Candidate, trial: Trial | None) ->
     if candidate.library in case.question.libraries or case.estimator.has_records(candidate.library):
         return None
     return Verdict(f"No recorded timing of {title(candidate)} is behind this estimate.")
-
-
-@candidate_rule("sample-cast", source=OUR_METHOD)
-def sample_cast(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict | None:
-    """A sample in FP32 or FP64 shows which type your arrays have. The trial of a narrower type then includes
-    the casts to it and back, which `Advice.function` would make."""
-    if trial is None or trial.cast_from is None:
-        return None
-    stored = stored_as(candidate.precision)
-    message = f"The time includes casting your {trial.cast_from} data to {stored} and back."
-    return Verdict(message, fix=f"Keep your data in {stored}, and the casts go.")
 
 
 @candidate_rule("not-searched", source=OUR_METHOD, fix="Ask on that machine again, and save a new profile.")

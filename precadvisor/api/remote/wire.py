@@ -8,7 +8,7 @@ from precadvisor.advice.answer import Advice
 from precadvisor.api.remote import LONGEST_TIMEOUT
 from precadvisor.core.devices import Device
 from precadvisor.core.forms import Bound, read
-from precadvisor.core.results import Candidate, Finding
+from precadvisor.core.results import Candidate, Finding, OnArrays
 from precadvisor.workloads.fields import FIELDS
 from precadvisor.workloads.network import Network
 from precadvisor.workloads.question import Question
@@ -28,6 +28,7 @@ _ANSWER = {
     "casts": Mapping[str, str],
     "usage": str | None,
     "metric": str,
+    "on_arrays": Mapping[str, OnArrays],
 }
 
 
@@ -45,6 +46,8 @@ def question_to_dict(question: Question) -> dict[str, Any]:
 
 def read_advice(plain: Any, devices: Mapping[str, Device]) -> Advice:
     """The JSON only names the device, so the rest of it comes from `devices`."""
-    known = read(_ANSWER, {"usage": None, "metric": "l2"} | plain)  # An earlier daemon gives neither.
+    known = read(
+        _ANSWER, {"usage": None, "metric": "l2", "on_arrays": {}} | plain
+    )  # An earlier daemon gives none.
     named = Device(**known.pop("device"))
     return Advice(**known, device=devices.get(named.id, named))

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from precadvisor.backends.arrays import Array, Shape, from_numpy
 from precadvisor.backends.cuda.driver import Allocation, KernelArgument, Launch, open_driver
-from precadvisor.backends.memory import Differences, Memory
+from precadvisor.backends.memory import Differences, Memory, Scaling
 from precadvisor.core.devices import Gpu
-from precadvisor.core.precisions import HALVES
+from precadvisor.core.precisions import HALVES, range_of, widest
 from precadvisor.core.resources import PROBES
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ _TYPE_CODES = ("fp64", "fp32", "fp16", "bf16", "int8", "fp8", "int32")
 _THREADS = 256
 _MOST_BLOCKS = 2048
 _MOST_CASTING_BLOCKS = 32768
+_LARGEST_OFFSET = 24  # After the three factors, find_largest has a word for each operand.
 _MOST_COMPARING_BLOCKS = 64  # Each of their threads' sums is added up in Python.
 
 
@@ -109,6 +110,7 @@ class GpuMemory(Memory):
         arguments = (
             c_uint64(),
             c_uint64(),
+            c_uint64(),
             type_code(new),
             type_code(old),
             c_uint64(count // 4),
@@ -117,8 +119,29 @@ class GpuMemory(Memory):
         return self.launcher("cast_fours", count // 4, *arguments, most_blocks=_MOST_CASTING_BLOCKS)
 
     def _cast_each(self, count: int, old: str, new: str, scale: float) -> Launch:
-        arguments = c_uint64(), c_uint64(), type_code(new), type_code(old), c_uint64(count), c_double(scale)
-        return self.launcher("cast", count, *arguments)
+        numbers = type_code(new), type_code(old), c_uint64(count), c_double(scale)
+        return self.launcher("cast", count, c_uint64(), c_uint64(), c_uint64(), *numbers)
+
+    def scaler(self, counts: Sequence[int], precision: str, scaling: Scaling) -> Callable[..., None]:
+        searches = [
+            self.launcher(
+                "find_largest",
+                math.ceil(count / 4),
+                *(c_uint64(), c_uint64(), type_code(precision), c_uint64(count), c_uint(scaling.exact)),
+            )
+            for count in counts
+        ]
+        least, most = range_of(widest(["fp32", precision]))
+        switches = map(c_uint, (scaling.exact, scaling.shared, len(counts) > 1 and not scaling.shared))
+        numbers = map(c_double, (scaling.target, least, most / 4))
+        finish = self.launcher("find_factors", 1, c_uint64(), *switches, *numbers)
+
+        def call(stream: int, factors: int, *sources: int) -> None:
+            for index, (search, source) in enumerate(zip(searches, sources, strict=True)):
+                search(stream, factors + _LARGEST_OFFSET + 4 * index, source)
+            finish(stream, factors)
+
+        return call
 
     def compare(self, output: Array, reference: Array, scale: float, period: int) -> Differences:
         count = min(output.size, reference.size)

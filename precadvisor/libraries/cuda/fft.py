@@ -9,15 +9,14 @@ from typing import TYPE_CHECKING, Any
 from precadvisor.backends.memory import Memory
 from precadvisor.catalog.facts.architectures import shared_memory_bytes
 from precadvisor.core.devices import figure
-from precadvisor.core.precisions import HALVES, PRECISIONS, unit_roundoff
+from precadvisor.core.precisions import FP16_MAX, HALVES, PRECISIONS, unit_roundoff
 from precadvisor.core.setting import Setting
 from precadvisor.core.units import format_shape
 from precadvisor.libraries.array_runners import FftRunner
 from precadvisor.libraries.cuda.nvrtc import compile_source
 from precadvisor.libraries.routine import Routine
-from precadvisor.libraries.rule import OUR_METHOD, Outcome, Verdict, rule, unsupported
+from precadvisor.libraries.rule import OUR_METHOD, Verdict, rule, unsupported
 from precadvisor.libraries.templates import Snippet
-from precadvisor.workloads.base import power_of_two_below
 from precadvisor.workloads.fft import Fft, is_smooth, next_smooth
 
 if TYPE_CHECKING:
@@ -49,17 +48,6 @@ def sizes(runner: "OwnFft", setting: Setting) -> Verdict | None:
     return None
 
 
-@rule("fft-own-scale", "fft", source=OUR_METHOD)
-def divided(runner: "OwnFft", outcome: Outcome) -> Verdict | None:
-    """In FP16 our FFT divides by the number of points, a little at each stage, so that no value ever grows.
-    Its inverse gives the signal back as it was. Small inputs are the ones that lose digits."""
-    if not (outcome.best and (outcome.best.library, outcome.best.precision) == (runner.library, "fp16")):
-        return None
-    return Verdict(
-        f"So that nothing overflows, this FFT gives the spectrum divided by {runner.workload.points}."
-    )
-
-
 def _point_bytes(precision: str) -> int:
     return PRECISIONS[precision].bytes_for(2)
 
@@ -69,26 +57,17 @@ class OwnFft(FftRunner):
     languages = ("python", "cpp")
     template = "cuda_fft"
     candidate_rules = (sizes,)
-    answer_rules = (divided,)
 
     @classmethod
     def handles(cls, workload: Fft) -> bool:
         return not workload.real
 
-    @property
-    def scales_fp16(self) -> bool:
-        return False
+    def applies_norm(self, setting: Setting) -> bool:
+        return True
 
     @property
     def safe_max_abs(self) -> float:
-        return _SAFE_MAX_ABS
-
-    @property
-    def fp16_shrinkage(self) -> float:
-        return math.sqrt(self.workload.points)
-
-    def fp16_scale(self, input_max: float, output_max: float) -> float:
-        return power_of_two_below(_SAFE_MAX_ABS / 2 / input_max)
+        return self.workload.safe_max_abs * _SAFE_MAX_ABS / FP16_MAX
 
     def expected_error(self, setting: Setting) -> float:
         if setting.precision not in HALVES:
@@ -146,10 +125,9 @@ class OwnFft(FftRunner):
                 launch(stream, source, target)
                 source = target
 
-        if precision != "fp16":
-            return Routine(call)
-        return Routine(call, scale=fft.points if inverse else 1 / fft.points)
+        return Routine(call, scale=1 / fft.scale if inverse else fft.scale)
 
     def snippet(self, setting: Setting, language: str) -> Snippet:
         plan = partial(self.passes, setting.precision)  # Only a snippet that is read pays for it.
-        return super().snippet(setting, language).adding(plan=plan, points=self.workload.points)
+        fft, snippet = self.workload, super().snippet(setting, language)
+        return snippet.adding(plan=plan, points=fft.points, norm=fft.norm or "backward", power=fft.norm_power)

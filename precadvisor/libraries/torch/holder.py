@@ -18,7 +18,14 @@ class TorchHolder(Holder):
         return str(x.device)
 
     def signature(self, x: Any) -> tuple[Any, ...]:
-        return x.dtype, x.shape, x.device, x.requires_grad and self.xp.is_grad_enabled()
+        needs_gradient = x.requires_grad and self.xp.is_grad_enabled()
+        return (
+            x.dtype,
+            x.shape,
+            x.device,
+            needs_gradient,
+            x.is_contiguous(memory_format=self.xp.channels_last),
+        )
 
     def type_name(self, x: Any) -> str:
         return str(x.dtype).removeprefix("torch.")

@@ -1,9 +1,9 @@
 """Products with the second matrix in 4 bits, as torch's kernels for weights take it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 
 def pack(b: Any, group: int) -> tuple[Any, Any]:
@@ -18,22 +18,8 @@ def pack(b: Any, group: int) -> tuple[Any, Any]:
     return torch._convert_weight_to_int4pack((codes[:, ::2] << 4 | codes[:, 1::2]).byte(), 8), scales
 
 
-class Int4Product:
-    """Packs a tensor when it first comes, and again only if it has changed."""
-
-    def __init__(self, group: int) -> None:
-        self._group, self._known = group, WeakIdKeyDictionary()
-
-    def __call__(self, a: Any, b: Any) -> Any:
-        codes, scales = self._packed(b)
-        multiply = torch._weight_int4pack_mm if a.is_cuda else torch._weight_int4pack_mm_for_cpu
-        return multiply(a.contiguous(), codes, self._group, scales)
-
-    def _packed(self, b: Any) -> Any:
-        if b.is_inference():  # torch does not count the changes to those.
-            return pack(b, self._group)
-        owner, state = b if b._base is None else b._base, (b._version, b.data_ptr(), b.stride())
-        known_state, packed = self._known.get(owner, (None, None))
-        if packed is None or known_state != state:
-            _, packed = self._known[owner] = state, pack(b.detach(), self._group)
-        return packed
+def with_weights(group: int, b: Any) -> Callable[[Any], Any]:
+    """Pack a copy of b, and return the product with it as a call on the left operand."""
+    codes, scales = pack(b.detach(), group)
+    multiply = torch._weight_int4pack_mm if b.is_cuda else torch._weight_int4pack_mm_for_cpu
+    return lambda a: multiply(a.contiguous(), codes, group, scales)

@@ -80,7 +80,10 @@ def int4_product(runner: "GemmRunner", setting: Setting) -> Verdict | None:
     if k % limit["group"] or n % limit["columns"]:
         needs = f"int4 needs K in multiples of {limit['group']}, and N of {limit['columns']}."
         return unsupported(needs, "Pad the matrices.")
-    return Verdict("Only B is in 4 bits. It is packed once, and that is not in the time.")
+    return Verdict(
+        "Only B is in 4 bits. It is packed once, and that is not in the time.",
+        fix="function().with_weights(b) packs it.",
+    )
 
 
 class GemmRunner(OnTorch, ArrayGemm):
@@ -113,7 +116,7 @@ class GemmRunner(OnTorch, ArrayGemm):
         import torch
         from torch.nn.functional import pad
 
-        from precadvisor.libraries.torch.int4 import Int4Product
+        from precadvisor.libraries.torch.int4 import with_weights
         from precadvisor.libraries.torch.tf32 import multiplying_with_tf32
 
         precision, (_, n, k) = setting.precision, self.workload.shape
@@ -132,7 +135,8 @@ class GemmRunner(OnTorch, ArrayGemm):
             )
 
         if precision == "int4":
-            return Routine(Int4Product(library_limit("torch_int4")["group"]))
+            packing = partial(with_weights, library_limit("torch_int4")["group"])
+            return Routine(lambda a, b: packing(b)(a), with_weights=packing)
         if precision == "int8":
             return Routine(int8, output_precision="int32")
         if self._has_own_fp8(setting):

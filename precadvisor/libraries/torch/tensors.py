@@ -13,7 +13,6 @@ from precadvisor.libraries.nvidia import CudaView, ordinal
 from precadvisor.libraries.rule import Rule, Verdict, rule, unsupported
 from precadvisor.libraries.templates import Snippet
 from precadvisor.libraries.torch.holder import TorchHolder
-from precadvisor.workloads.sample import Sample
 
 _BY_TYPE = {f"torch.{name}": precision for precision, name in ARRAY_TYPES.items()}
 # For a GPU that is only named, or whose build of torch is yet to be installed. ROCm calls itself "cuda".
@@ -85,11 +84,9 @@ class OnTorch(ArrayRunner[Any]):
     def can_try(self, setting: Setting) -> bool:
         return sees(self.device) and (self.has_fp64 or setting.precision != "fp64")
 
-    def given_as(self, setting: Setting, sample: Sample) -> list[str]:
-        precisions = super().given_as(setting, sample)
-        if self.has_fp64 or setting.precision == "fp64":
-            return precisions
-        return ["fp32" if precision == "fp64" else precision for precision in precisions]
+    def given_as(self, setting: Setting) -> str:
+        given = super().given_as(setting)
+        return "fp32" if setting.cast_from == "fp64" and not self.has_fp64 else given
 
     def view(self, array: Array) -> Any:
         import torch

@@ -1,0 +1,105 @@
+"""The best setting for ordinary FP32 and FP64 arrays, beside the answer on which type to store data in."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from precadvisor.advice.assess import against, assess
+from precadvisor.advice.case import Case
+from precadvisor.advice.choose import choose, contenders, wants_quantised
+from precadvisor.core.precisions import FOUR_BIT, PRECISIONS, QUANTISED, WIDE, stored_as
+from precadvisor.core.results import Candidate, OnArrays, setting_of
+from precadvisor.core.setting import Setting
+from precadvisor.core.trial import Plan
+from precadvisor.estimates.casts import conversion_seconds
+from precadvisor.libraries.matrix_options import is_channels_last
+
+# Casts are timed only where they promise this gain. A pick then rests on two timings, and not on one's noise.
+_LEAST_GAIN = 1.15
+
+
+def _cases_by_type(case: Case) -> Iterator[Case]:
+    if not (case.workload.is_model or case.question.dtype):
+        yield from map(case.for_arrays, WIDE)
+
+
+def _is_worth_casting_to(case: Case, setting: Setting) -> bool:
+    """Whether the setting is narrower than the case's arrays, and may run on them."""
+    precision, dtype = setting.precision, case.question.dtype
+    if PRECISIONS[precision].bits >= PRECISIONS[str(dtype)].bits or precision in FOUR_BIT:
+        return False
+    return precision not in QUANTISED or wants_quantised(case.question, precision)
+
+
+def plan_casts(case: Case) -> list[Plan]:
+    """Plan trials with casts, for the settings that could still beat the arrays' own type with them."""
+    return [plan for typed in _cases_by_type(case) for plan in _promising(typed)]
+
+
+def _promising(case: Case) -> Iterator[Plan]:
+    times = {
+        setting: trial.seconds
+        for setting, trial in case.trials.items()
+        if trial.seconds and not setting.cast_from and trial.meets(case.question.tolerance)
+    }
+    leaders: dict[tuple[str, bool], Setting] = {}
+    for setting in sorted(times, key=times.__getitem__):
+        if _is_worth_casting_to(case, setting) and case.can_try(setting) and case.suits_arrays(setting):
+            leaders.setdefault((setting.precision, is_channels_last(setting)), setting)
+    for setting in leaders.values():
+        timed = case.timed_as(setting)
+        seconds = times[setting] + conversion_seconds(case.runners[setting.library], timed)
+        if timed not in case.trials and seconds * _LEAST_GAIN < _uncast_seconds(case, times, setting):
+            yield Plan(timed, seconds)
+
+
+def _uncast_seconds(case: Case, times: Mapping[Setting, float], rival: Setting) -> float:
+    """Return the best time in the arrays' own type, in the rival's layout or the ordinary one."""
+    own = [
+        seconds
+        for setting, seconds in times.items()
+        if stored_as(setting.precision) == case.question.dtype
+        and is_channels_last(setting) <= is_channels_last(rival)
+    ]
+    baseline = case.baseline()
+    return min(own) if own else case.estimate(baseline).seconds if baseline else math.inf
+
+
+def in_ordinary_layout(candidates: Iterable[Candidate]) -> list[Candidate]:
+    """Leave out what is timed on channels-last data, as converting to that takes time."""
+    return [candidate for candidate in candidates if not is_channels_last(setting_of(candidate))]
+
+
+def on_arrays(
+    case: Case, candidates: Sequence[Candidate], best: Candidate | None, baseline: Candidate | None
+) -> dict[str, OnArrays]:
+    """Return the answer for the question's type of arrays, or if it names none, for FP32 and FP64."""
+    if dtype := case.question.dtype:
+        return {dtype: _answer(case, candidates, best, baseline)}
+    return {str(typed.question.dtype): _answer_for(typed, candidates) for typed in _cases_by_type(case)}
+
+
+def _answer_for(case: Case, stored: Sequence[Candidate]) -> OnArrays:
+    """Derive it from the candidates for data that is stored in their own types."""
+    stored = [c for c in stored if c.seconds and c.installed is not False]
+    own = [c for c in stored if stored_as(c.precision) == case.question.dtype]
+    narrower = [c for c in stored if c.status != "failed" and _is_worth_casting_to(case, setting_of(c))]
+    if any(trial.seconds for trial in case.trials.values()):  # Then an estimate cannot win.
+        narrower = [c for c in narrower if case.trial(c)]
+    # The plain call competes even where the user named another precision, as it is what they have now.
+    plain = case.baseline()
+    settings = dict.fromkeys([*map(setting_of, (*own, *narrower)), *filter(None, [plain])])
+    assessed = {setting: assess(case, setting) for setting in settings}
+    baseline = assessed[plain] if plain else None
+    candidates = [against(case, candidate, baseline) for candidate in assessed.values()]
+    best = choose(case, in_ordinary_layout(candidates))
+    return _answer(case, candidates, best, baseline and against(case, baseline, baseline))
+
+
+def _answer(
+    case: Case, candidates: Sequence[Candidate], best: Candidate | None, baseline: Candidate | None
+) -> OnArrays:
+    usable = [c for c in contenders(case.question, candidates) if c.installed is not False]
+    # The findings of each are in the answer already, or say only that casts are counted.
+    bare = [replace(candidate, findings=()) for candidate in sorted(usable, key=lambda c: c.seconds or 0)]
+    return OnArrays(tolerance=case.question.tolerance, best=best, baseline=baseline, candidates=tuple(bare))

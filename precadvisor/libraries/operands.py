@@ -1,0 +1,193 @@
+"""Reads the types and shapes of the arrays that a caller gives to an operation's function."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from precadvisor.backends.arrays import Shape
+from precadvisor.core.errors import BadInput
+from precadvisor.core.precisions import PRECISIONS, QUANTISED, widest
+from precadvisor.core.units import join_words
+from precadvisor.libraries import LIBRARIES, holder_of
+from precadvisor.libraries.holders import Form, Holder
+from precadvisor.workloads.base import Workload
+
+# The floating-point type that holds each kind of integer, such as an image's pixels.
+_INTEGER_TYPES = {
+    **dict.fromkeys(("bool", "int8", "uint8", "int16", "uint16"), "fp32"),
+    **dict.fromkeys(("int32", "uint32", "int64", "uint64"), "fp64"),
+}
+
+
+class Values(NamedTuple):
+    """An operand or a result, as the workload defines it."""
+
+    shape: Shape  # With a last axis of two if it is complex.
+    complex: bool
+
+    def shape_in(self, form: Form) -> Shape:
+        return self.shape[:-1] if form.complex else self.shape
+
+
+class Operands(NamedTuple):
+    """One kind of call."""
+
+    holder: Holder
+    place: str
+    form: Form  # Of every operand, once they are in one type.
+    shapes: Sequence[Shape]
+    workload: Workload  # With the call's batch.
+    values: Sequence[Values]
+    result: Values
+    result_form: Form
+    result_shape: Shape
+    channels_last: bool
+    needs_gradient: bool
+    real_signal: bool  # Whether a complex FFT is given real values.
+    promote: Callable[[Any], Any] | None  # Brings an operand to `form`, if their types differ from it.
+    operator: Callable[..., Any] | None = None  # Set where the shapes are not the workload's, but suit this.
+
+
+def read_operands(work: Workload, arrays: Sequence[Any], own_type: str, *, inverse: bool) -> Operands:
+    """Describe a call. `own_type` is the pick's. Raises `BadInput` for arrays that do not suit the work."""
+    if len(arrays) != (count := len(work.operand_shapes)):
+        raise BadInput(f"{work.name} takes {count} {'array' if count == 1 else 'arrays'}, not {len(arrays)}")
+    holder, shapes = _common_holder(arrays), [tuple(x.shape) for x in arrays]
+    values, _ = _sides(work, inverse)
+    forms = [_form(work, holder, x, each, own_type) for x, each in zip(arrays, values, strict=True)]
+    form = _common_form(forms)
+    real_signal = work.complex_input and not (inverse or form.complex or _are_pairs(shapes[0], values[0]))
+    if real_signal:
+        form, values = Form(widest(["fp32", form.precision])), [Values(values[0].shape[:-1], False)]
+    wanted = values[0].shape_in(form)
+    resized = _resized(work, shapes[0], wanted)
+    values, result = _sides(resized, inverse)
+    if real_signal:
+        values = [Values(values[0].shape[:-1], False)]
+    operator = _check_shapes(resized, shapes, [each.shape_in(form) for each in values], form)
+    in_pairs = values[0].complex and not form.complex
+    result_form = Form(
+        form.precision, result.complex and not in_pairs and form.precision in holder.complex_precisions
+    )
+    result_shape = _result_shape(shapes[0], values[0].shape_in(form), result.shape_in(result_form))
+    uniform = all(holder.type_name(x) == form.type_name for x in arrays)
+    return Operands(
+        holder=holder,
+        place=_common_place(holder, arrays),
+        form=form,
+        shapes=shapes,
+        workload=resized,
+        values=values,
+        result=result,
+        result_form=result_form,
+        result_shape=shapes[0] if work.takes_any_shape else result_shape,
+        channels_last=holder.is_dense(arrays[0], channels_last=True),
+        needs_gradient=any(map(holder.needs_gradient, arrays)),
+        real_signal=real_signal,
+        promote=None if uniform else lambda x: holder.cast(x, form.precision),
+        operator=operator,
+    )
+
+
+def _sides(work: Workload, inverse: bool) -> tuple[list[Values], Values]:
+    operands = [Values(shape, work.complex_input) for shape in work.operand_shapes]
+    result = Values(work.output_shape, work.complex_output)
+    return ([result], operands[0]) if inverse else (operands, result)
+
+
+def _common_holder(arrays: Sequence[Any]) -> Holder:
+    holders = []
+    for x in arrays:
+        if (holder := holder_of(x)) is None:
+            known = join_words(library.title for library in LIBRARIES.values() if library.holder)
+            raise BadInput(
+                f"the function takes arrays of {known}, not a {type(x).__name__}; "
+                "convert it with asarray or from_dlpack"
+            )
+        holders.append(holder)
+    if len(modules := dict.fromkeys(holder.module for holder in holders)) > 1:
+        raise BadInput(f"the arrays are of {join_words(modules)}; give them all from one library")
+    return holders[0]
+
+
+def _common_place(holder: Holder, arrays: Sequence[Any]) -> str:
+    if len(places := list(dict.fromkeys(map(holder.place, arrays)))) > 1:
+        raise BadInput(f"the arrays are on {join_words(places)}; move them to one device")
+    return places[0]
+
+
+def _form(work: Workload, holder: Holder, x: Any, values: Values, own_type: str) -> Form:
+    usable = [each for each in holder.precisions if each == own_type or each not in QUANTISED]
+    forms = [Form(each, True) for each in usable if values.complex and each in holder.complex_precisions]
+    forms += map(Form, usable)
+    name = holder.type_name(x)
+    if form := next((form for form in forms if form.type_name == name), None):
+        return form
+    # `@` and `+` keep integers, where transforms and filters make floating-point values of them.
+    if name in _INTEGER_TYPES and not work.operator_for(work.operand_shapes):
+        return Form(_INTEGER_TYPES[name])
+    accepted = join_words((form.type_name for form in forms), "or")
+    raise BadInput(f"an array is {name}, and {work.name} takes {accepted}")
+
+
+def _common_form(forms: Sequence[Form]) -> Form:
+    precisions = {form.precision for form in forms}
+    if len(precisions) == 1:
+        return forms[0]
+    return Form(max(("fp32", *precisions), key=lambda precision: PRECISIONS[precision].bits))
+
+
+def _are_pairs(shape: Shape, values: Values) -> bool:
+    """Whether an array of real numbers holds (real, imaginary) pairs in its last axis."""
+    item = values.shape[1:]
+    return shape[-len(item) :] == item
+
+
+def _resized(work: Workload, given: Shape, wanted: Shape) -> Workload:
+    """Return the workload at the batch that the first operand has."""
+    if work.takes_any_shape:
+        return work
+    padded = (1,) * (len(wanted) - len(given)) + given
+    batch = math.prod(padded[: len(padded) - len(wanted) + 1])
+    return replace(work, batch=batch) if batch else work
+
+
+def _fits(given: Shape, wanted: Shape) -> bool:
+    """Leading axes of size 1 may be left out, and the first axis may be split into several."""
+    padded, item = (1,) * (len(wanted) - len(given)) + given, len(wanted) - 1
+    return padded[-item:] == wanted[1:] and math.prod(padded[:-item]) == wanted[0]
+
+
+def _check_shapes(
+    work: Workload, shapes: Sequence[Shape], wanted: Sequence[Shape], form: Form
+) -> Callable[..., Any] | None:
+    """Return None if the shapes are the workload's, or else Python's operator if that takes them."""
+    operator = work.operator_for(shapes)
+    if work.takes_any_shape:
+        fitting = [shape == shapes[0] and math.prod(shape) == math.prod(wanted[0]) for shape in shapes]
+    else:
+        fitting = list(map(_fits, shapes, wanted))
+    # An operator reads vectors and unequal stacks in its own way, which the caller expects.
+    if all(fitting) and not (operator and len({(len(shape), shape[:-2]) for shape in shapes}) > 1):
+        return None
+    if operator and form.precision not in QUANTISED:  # On 8-bit arrays it would overflow.
+        return operator
+    if all(fitting):
+        return None
+    wrong = fitting.index(False)
+    name = "the array" if len(shapes) == 1 else f"array {wrong + 1}"
+    raise BadInput(
+        f"{name} has shape {shapes[wrong]}, and {work.describe()} takes {wanted[wrong]}; "
+        "ask again for another shape"
+    )
+
+
+def _result_shape(first: Shape, wanted_first: Shape, result: Shape) -> Shape:
+    """Return the result's shape with the leading axes of the first operand."""
+    left_out = len(wanted_first) - len(first)
+    if left_out <= 0:
+        return (*first[: 1 - left_out], *result[1:])
+    while left_out and result[0] == 1:
+        result, left_out = result[1:], left_out - 1
+    return result

@@ -1,0 +1,135 @@
+"""Chooses the setting that an operation's function runs, for the arrays of one kind of call."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import product
+from typing import Any, NamedTuple
+
+from precadvisor.core.devices import Device
+from precadvisor.core.errors import BadInput
+from precadvisor.core.precisions import FOUR_BIT, HALVES, WIDE, accuracy_rank, loses_accuracy, stored_as
+from precadvisor.core.setting import Setting
+from precadvisor.libraries import LIBRARIES, USUAL_LIBRARIES, Runners, libraries_for
+from precadvisor.libraries.base import Runner
+from precadvisor.libraries.matrix_options import is_channels_last
+from precadvisor.libraries.operands import Operands
+from precadvisor.workloads.base import Workload
+from precadvisor.workloads.fft import Fft
+
+# The caller's own library wins within this share and these seconds: it needs no views, no lock and no second
+# pool of threads.
+_OWN_LIBRARY_SHARE, _OWN_LIBRARY_SECONDS = 1.05, 1e-5
+_LEAST_BATCH_SHARE = 0.5  # Of the batch that was timed. Below it, casts may cost more than they save.
+
+
+class Choice(NamedTuple):
+    setting: Setting
+    seconds: float = 0  # At the batch that was asked about, or 0 if that is not known.
+
+
+class Choices(NamedTuple):
+    """The settings that meet the request for one type of arrays, the preferred one first."""
+
+    tolerance: float
+    ranked: Sequence[Choice]
+
+
+class Selection:
+    """The settings of one answer. Where none suits a call, the plain call of an installed library does."""
+
+    def __init__(self, workload: Workload, device: Device, by_type: Mapping[str, Choices]) -> None:
+        self._workload, self._device, self.by_type = workload, device, by_type
+        self._runners = Runners(workload, device, {})
+
+    def fastest(self, given: Operands, *, check: bool) -> Choice:
+        """Return the best setting for the call. With no check, it must be safe for any magnitude."""
+        dtype, batch = given.form.precision, given.workload.batch
+
+        def suits(setting: Setting) -> bool:
+            runner, casts = self._runners[setting.library], stored_as(setting.precision) != dtype
+            if casts and (given.needs_gradient or batch < _LEAST_BATCH_SHARE * self._workload.batch):
+                return False
+            return check or runner.is_range_safe(setting, dtype)
+
+        return self._choose(given, suits)
+
+    def accurate(self, given: Operands) -> Choice:
+        """Return the best setting that keeps all the digits and the range of the call's arrays."""
+        return self._choose(
+            given, lambda setting: not loses_accuracy(setting.precision, given.form.precision)
+        )
+
+    def for_inverse(self, given: Operands) -> Choice:
+        """Return an accurate setting whose inverse FFT cannot overflow where its result does not."""
+        dtype = given.form.precision
+        norm_is_forward = isinstance(self._workload, Fft) and self._workload.norm == "forward"
+
+        def suits(setting: Setting) -> bool:
+            divides = norm_is_forward or self._runners[setting.library].applies_norm(setting)
+            return not loses_accuracy(setting.precision, dtype) and (setting.precision != "fp16" or divides)
+
+        return self._choose(given, suits)
+
+    def _choose(self, given: Operands, suits: Callable[[Setting], bool]) -> Choice:
+        runners, choices = Runners(given.workload, self._device, {}), self.by_type.get(given.form.precision)
+
+        def is_usable(setting: Setting) -> bool:
+            return _takes(runners[setting.library], setting, given) and suits(setting)
+
+        usable = [each for each in (choices.ranked if choices else ()) if is_usable(each.setting)]
+        if given.workload.batch != self._workload.batch:  # A search for kernels would have to be repeated.
+            usable = [each for each in usable if not self._searches(each.setting)] or usable
+        if not usable:
+            return Choice(self._plain(given, is_usable))
+        best = usable[0]
+        laid_out = [each for each in usable if is_channels_last(each.setting)]
+        if given.channels_last and laid_out:
+            usable, best = laid_out, laid_out[0]
+        limit = _OWN_LIBRARY_SHARE * best.seconds + _OWN_LIBRARY_SECONDS
+        own = [each for each in usable if each.seconds <= limit and self._is_callers(given, each.setting)]
+        own = [
+            each
+            for each in own
+            if accuracy_rank(each.setting.precision) <= accuracy_rank(best.setting.precision)
+        ]
+        return min(own, key=lambda each: each.seconds, default=best)
+
+    def _searches(self, setting: Setting) -> bool:
+        return LIBRARIES[setting.library].direct and self._runners[setting.library].searches(setting)
+
+    def _is_callers(self, given: Operands, setting: Setting) -> bool:
+        """Whether it is the call that the caller would write."""
+        if setting.library != given.holder.module or stored_as(setting.precision) != given.form.precision:
+            return False
+        return self._runners[setting.library].is_plain_cast(setting)
+
+    def _plain(self, given: Operands, is_usable: Callable[[Setting], bool]) -> Setting:
+        """Return an ordinary setting in the arrays' own type, or for 16-bit arrays in FP32 if need be."""
+        dtype = given.form.precision
+        for precision, name in product(
+            (dtype, "fp32") if dtype in HALVES else (dtype,), self._libraries(given)
+        ):
+            runner = self._runners[name]
+            usable = [each for each in runner.settings() if each.precision == precision and is_usable(each)]
+            if usable and (found := LIBRARIES[name].locate()) and self._device.kind in found.kinds:
+                return max(usable, key=lambda each: (is_channels_last(each), runner.is_plain_cast(each)))
+        raise BadInput(f"no installed library runs {given.workload.describe()} on these {dtype} arrays")
+
+    def _libraries(self, given: Operands) -> list[str]:
+        """Return the libraries that offer the work here: the caller's own, the usual ones, and the rest."""
+        offering = [library.name for library in libraries_for(self._workload, self._device.kind)]
+        preferred = given.holder.module, *USUAL_LIBRARIES.get(self._workload.family, ()), *offering
+        return [name for name in dict.fromkeys(preferred) if name in offering]
+
+
+def _takes(runner: Runner[Any], setting: Setting, given: Operands) -> bool:
+    """Whether the setting can run the call. The runner is for the call's own batch."""
+    verdicts = (rule.check(runner, setting) for rule in runner.candidate_rules)
+    return (
+        setting in runner.settings()
+        and not any(verdict and verdict.status for verdict in verdicts)
+        and setting.precision not in FOUR_BIT  # It pays only with weights that are packed beforehand.
+        and (not runner.holder or given.form.precision in runner.holder.precisions)
+        and (given.channels_last or not is_channels_last(setting))
+        and (not given.needs_gradient or runner.holder is type(given.holder))
+        and (not given.real_signal or (runner.takes_real_signal and setting.precision in WIDE))
+    )
