@@ -1,8 +1,6 @@
 """The libraries that can be put on trial, a file for each."""
 
-import sys
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
 from typing import Any
 
 from precadvisor.core.devices import Device
@@ -30,7 +28,6 @@ from precadvisor.libraries import (
     vkfft,
 )
 from precadvisor.libraries.base import Library, Runner
-from precadvisor.libraries.holders import Holder
 from precadvisor.libraries.self_timed import SelfTimedRunner
 from precadvisor.workloads.base import Workload
 
@@ -73,20 +70,6 @@ def parse_library(value: object, *, choices: Iterable[str] = LIBRARIES) -> str:
         if str(value).strip().lower() in (library.name, library.title.lower()):
             return library.name
     raise BadInput(f"unknown library {quote(value)}; choose from {', '.join(choices)}")
-
-
-def holder_of(x: object) -> Holder | None:
-    """Return the adapter for an array's library, or None for anything that is not an array."""
-    kind: type = type(x)
-    return _holder_for(kind)
-
-
-@lru_cache(maxsize=256)
-def _holder_for(kind: type) -> Holder | None:
-    for holder in filter(None, (library.holder for library in LIBRARIES.values())):
-        if issubclass(kind, getattr(sys.modules.get(holder.module), holder.array_class, ())):
-            return holder()
-    return None
 
 
 def libraries_for(workload: Workload, kind: str | None = None) -> list[Library]:

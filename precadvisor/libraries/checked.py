@@ -12,9 +12,8 @@ from typing import Any
 
 from precadvisor.core.setting import Setting
 from precadvisor.core.units import describe_exception
-from precadvisor.libraries import holder_of
 from precadvisor.libraries.base import Runner
-from precadvisor.libraries.holders import Holder
+from precadvisor.libraries.holders import Holder, holder_of
 
 _LONGEST_INTERVAL = 1024  # Calls. Without a limit, a long run would be checked ever more rarely.
 _MOST_HISTORIES = 1024

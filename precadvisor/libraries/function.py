@@ -12,13 +12,13 @@ from precadvisor.core.errors import BadInput, NoAnswer
 from precadvisor.core.precisions import PRECISIONS, loses_accuracy, stored_as
 from precadvisor.core.setting import Setting
 from precadvisor.core.units import describe_exception, format_magnitude
-from precadvisor.libraries import LIBRARIES, holder_of
+from precadvisor.libraries import LIBRARIES
 from precadvisor.libraries.base import Runner
 from precadvisor.libraries.binding import LAUNCHING, Binding, Call, Site, bind
 from precadvisor.libraries.builds import build_name, kept_or_temporary
 from precadvisor.libraries.casting import Cast, Conversion
 from precadvisor.libraries.checked import Checked, guard_for, worst_error
-from precadvisor.libraries.holders import HOST, Form
+from precadvisor.libraries.holders import HOST, Form, holder_of
 from precadvisor.libraries.operands import Operands, read_operands
 from precadvisor.libraries.routine import Routine
 from precadvisor.libraries.selection import Choices, Selection

@@ -1,8 +1,9 @@
 """The libraries that hold arrays: how to look at one, cast it, make one, and view another library's."""
 
 import math
+import sys
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from importlib import import_module
 from typing import Any, ClassVar, NamedTuple
 
@@ -175,3 +176,17 @@ class Holder:
     def stream(self, ordinal: int) -> int:
         """The library's current CUDA stream on that GPU."""
         return 0
+
+
+def holder_of(x: object) -> Holder | None:
+    """Return the adapter for an array's library, or None for anything that is not an array."""
+    kind: type = type(x)
+    return _holder_for(kind)
+
+
+@lru_cache(maxsize=256)
+def _holder_for(kind: type) -> Holder | None:
+    for holder in (Holder, *Holder.__subclasses__()):
+        if issubclass(kind, getattr(sys.modules.get(holder.module), holder.array_class, ())):
+            return holder()
+    return None

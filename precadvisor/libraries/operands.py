@@ -9,8 +9,8 @@ from precadvisor.backends.arrays import Shape
 from precadvisor.core.errors import BadInput
 from precadvisor.core.precisions import PRECISIONS, QUANTISED, widest
 from precadvisor.core.units import join_words
-from precadvisor.libraries import LIBRARIES, holder_of
-from precadvisor.libraries.holders import Form, Holder
+from precadvisor.libraries import LIBRARIES
+from precadvisor.libraries.holders import Form, Holder, holder_of
 from precadvisor.workloads.base import Workload
 
 # The floating-point type that holds each kind of integer, such as an image's pixels.

@@ -60,9 +60,9 @@ def test_the_default_answer_fits_one_screen_and_shows_the_pick_and_the_baseline(
 def test_the_headline_gives_the_gain_and_the_safe_range():
     short = describe(advise("fft2d", MEASURED, shape="64x64"))
     assert short.headline == "Use cuFFT in fp16 for fft2d 64×64 on NVIDIA H200."
-    assert short.summary.startswith(
-        "It is 2.0× as fast as cuFFT in fp32, and safe for input magnitudes under 16"
-    )
+    assert short.summary.startswith("It is 2.0× as fast as cuFFT in fp32 if you store your data in fp16")
+    assert "safe for input magnitudes under 16" in short.summary
+    assert short.summary.endswith("On fp32 arrays there is no gain, so keep to the plain call.")
 
 
 def test_a_faster_row_says_why_it_lost():

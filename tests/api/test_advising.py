@@ -113,7 +113,8 @@ def test_overflow_on_the_users_data_comes_with_a_scale_that_cures_it():
 def test_underflow_on_the_users_data_comes_with_a_scale_too():
     tiny = RNG.standard_normal((2, 1000)) * 1e-9
     half = candidate(
-        precadvisor.recommend("elementwise", sample=tuple(tiny), libraries="numpy"), "numpy fp16"
+        precadvisor.recommend("elementwise", sample=tuple(tiny), dtype="fp16", libraries="numpy"),
+        "numpy fp16",
     )
     assert (half.status, half.error, "underflow" in rules_of(half)) == ("inaccurate", 1, True)
     assert half.scale > 1e6
@@ -122,7 +123,8 @@ def test_underflow_on_the_users_data_comes_with_a_scale_too():
 def test_a_sample_that_passed_overrides_the_worst_case():
     sample = RNG.standard_normal((32, 256)) * 30
     half = candidate(
-        precadvisor.recommend("gemm", sample=sample, max_abs=200, libraries="numpy"), "numpy fp16"
+        precadvisor.recommend("gemm", sample=sample, max_abs=200, dtype="fp16", libraries="numpy"),
+        "numpy fp16",
     )
     assert (half.status, half.safe_max_abs < 30) == ("ok", True)
 

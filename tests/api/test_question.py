@@ -64,7 +64,7 @@ def test_limits_may_be_repeated_listed_or_given_by_title():
         ("fft1d", {"sample": "a\0.npy"}, "expected the path of a file"),
         ("fft2d", {"batch": -1}, "batch must be"),
         ("fft2d", {"batch": True}, "batch must be"),
-        ("fft2d", {"kernel": 3}, "fft2d has no parameter 'kernel'; it takes shape, batch and real"),
+        ("fft2d", {"kernel": 3}, "fft2d has no parameter 'kernel'; it takes shape, batch, real and norm"),
         ("fft2d", {"real": "no"}, "True or False"),
         ("fft2d", {"tolerance": 0}, "tolerance must be a positive number"),
         ("fft2d", {"timeout": float("nan")}, "timeout must be a positive number"),

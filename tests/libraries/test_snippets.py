@@ -170,7 +170,7 @@ def test_without_scaling_the_snippets_data_would_overflow():
     """Guards the round-trip tests above: their data must be the kind that breaks an unscaled FP16 FFT."""
     fft = Fft2d((256, 512))
     code = snippets(fft, "cufft", resolve_name("H200").profile.devices[0], "python")["fp16", None]
-    [line] = [line for line in code.splitlines() if "your data" in line]
+    [line] = [line for line in code.splitlines() if "your data" in line and line.startswith("x =")]
     names = {"np": np, "rng": np.random.default_rng(0), "batch": 1, "shape": fft.shape}
     exec(line, names)
     assert names["x"][..., 0].sum() > 100 * np.finfo(np.float16).max.item()
