@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import tempfile
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 
 from precadvisor.core.errors import BadInput, NoAnswer
 from precadvisor.core.units import describe_exception, quote
+from precadvisor.libraries.scratch import draft_folder
 
 FORMAT_VERSION = 1
 ADVICE_FILE, RUN_FILE = "advice.json", "run.py"
@@ -33,8 +33,8 @@ def write_folder(folder: object, advice: Mapping[str, Any], fill: Callable[[Path
     path = unused_folder(folder)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".precadvisor-", dir=path.parent) as hidden:
-            (draft := Path(hidden, "draft")).mkdir()
+        with draft_folder(path.parent) as hidden:
+            (draft := hidden / "draft").mkdir()
             fill(draft)
             text = json.dumps({"format_version": FORMAT_VERSION, **advice}, indent=2)
             (draft / ADVICE_FILE).write_text(text + "\n", encoding="utf-8")

@@ -1,4 +1,4 @@
-"""A process that is killed leaves no copy of the user's weights behind, and a full disk costs no old file."""
+"""The user's files stay as they were, and no copy of their weights is left, even after a kill."""
 
 import os
 import subprocess
@@ -7,11 +7,14 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from precadvisor.libraries import builds
 from tests.fakes.packages import WORKING, write_scipy
+from tests.optional import require_module
 from tests.startup.apps import recommend
+from tests.workloads.networks import save_cnn
 
 # A library that copies the weights to a temporary folder, and is half-way through a build.
 _COPYING = """
@@ -26,12 +29,15 @@ Builds().get("half", make)
 """
 _OWNER = """
 import pathlib, sys
-from precadvisor.libraries.scratch import draft_folder, temporary_folder
-with temporary_folder() as temporary, draft_folder(pathlib.Path(sys.argv[1])) as draft:
-    (temporary / "weights").touch()
+from precadvisor.libraries.saved import write_folder
+from precadvisor.libraries.scratch import temporary_folder
+def fill(draft):
     (draft / "weights").touch()
     print(flush=True)
     sys.stdin.read()
+with temporary_folder() as temporary:
+    (temporary / "weights").touch()
+    write_folder(pathlib.Path(sys.argv[1], "fast"), {}, fill)
 """
 
 
@@ -87,6 +93,84 @@ def test_the_next_question_sweeps_the_folders_of_the_dead_and_no_others(temporar
     assert copies == [1, 1]
     recommend(libraries="scipy", refresh=True)
     assert (os.listdir(temporary), os.listdir(saved)) == (["precadvisor-notes"], [])
+
+
+_USERS_SCRIPT = """
+import numpy as np
+
+weights = np.load("weights.npy")
+np.save("last_run.npy", weights)
+
+
+def project(x):
+    return np.tanh(x @ weights)
+"""
+_USERS_LAYERS = """
+import torch
+
+
+class Net(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(8, 8)
+"""
+_USERS_PROGRAM = """
+import os, sys
+sys.dont_write_bytecode = True  # Workers do not inherit this, so any bytecode is theirs.
+import numpy as np, precadvisor, torch
+from layers import Net
+from script import project
+
+out, x, image = sys.argv[1], np.load("x.npy"), np.load("image.npy")
+imported = os.stat("last_run.npy").st_mtime_ns
+net = Net()
+net.load_state_dict(torch.load("net.pt"))
+here = {"device": "cpu", "timeout": 200}
+in_onnx = here | {"libraries": "onnxruntime", "tolerance": 0.1}
+answers = [
+    precadvisor.tune(project, [x], precisions="fp32", **here),
+    precadvisor.tune("model.fp16.ONNX", [image], precisions="fp16", **in_onnx),
+    precadvisor.recommend("cnn", model="model.fp16.ONNX", sample=image, precisions="int8", **in_onnx),
+    precadvisor.recommend("transformer", model=net, sample=torch.ones(2, 3, 8), precisions="fp32", **in_onnx),
+]
+for number, advice in enumerate(answers):
+    advice.function()
+    precadvisor.load(advice.save(f"{out}/{number}"))
+assert os.stat("last_run.npy").st_mtime_ns == imported
+"""
+
+
+def test_recommend_tune_and_save_leave_the_users_folder_as_it_was(temporary, tmp_path, store_folder):
+    for name in ("torch", "onnxruntime"):
+        require_module(name)
+    import onnx
+    import torch
+
+    (mine := tmp_path / "mine").mkdir()
+    (home := tmp_path / "home").mkdir()
+    save_cnn(model := mine / "model.fp16.ONNX")
+    onnx.save(onnx.load(model), model, save_as_external_data=True, location="model.data", size_threshold=0)
+    torch.save(torch.nn.Linear(8, 8).state_dict(), mine / "net.pt")
+    for name, shape in {"weights": (8, 8), "x": (64, 8), "image": (4, 3, 8, 8)}.items():
+        values = np.random.default_rng(0).random(shape, "float32" if name == "image" else "float64")
+        np.save(mine / name, values)
+    (mine / "script.py").write_text(_USERS_SCRIPT)
+    (mine / "layers.py").write_text(_USERS_LAYERS)
+    for name in ("model.onnx", "model.onnx.data", "model.int8.onnx", "model-inferred.onnx", "run.py"):
+        (mine / name).write_text("mine")
+
+    def files():
+        paths = (path for path in mine.rglob("*") if path.name != "last_run.npy")
+        return {path: (path.is_dir() or path.read_bytes(), path.stat().st_mtime_ns) for path in paths}
+
+    before = files()
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("XDG_")}
+    environment |= {"HOME": str(home), "PYTHONPATH": str(Path(__file__).parents[2])}
+    command = [sys.executable, "-c", _USERS_PROGRAM, tmp_path / "saved"]
+    subprocess.run(command, cwd=mine, env=environment, check=True)
+    assert files() == before
+    assert sorted(os.listdir(tmp_path / "saved")) == ["0", "1", "2", "3"]
+    assert [path for path in (*temporary.rglob("*"), *home.rglob("*")) if not path.is_dir()] == []
+    assert set((store_folder / "builds").iterdir()) == set(builds.kept_builds())
 
 
 def write_page(path, size, limit):
