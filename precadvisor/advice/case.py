@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from precadvisor.backends import backend_of
+from precadvisor.catalog.facts.other_gpus import usable_memory
 from precadvisor.catalog.facts.records import Record
 from precadvisor.core.devices import Device
 from precadvisor.core.precisions import FOUR_BIT, HALVES, PRECISIONS, QUANTISED, stored_as
@@ -83,7 +84,7 @@ class Case:
     @cached_property
     def nothing_wider_fits(self) -> bool:
         """Whether the model is too large for the device in 16 bits, even at batch 1."""
-        capacity = self.device.memory_bytes
+        capacity = usable_memory(self.device)
         return bool(self.workload.is_model and capacity and self.workload.part(0).memory("fp16") > capacity)
 
     def needs_narrow(self, precision: str) -> bool:

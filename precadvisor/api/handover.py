@@ -13,6 +13,7 @@ from precadvisor.core.setting import Setting
 from precadvisor.core.trial import Installation, Plan
 from precadvisor.core.units import quote
 from precadvisor.libraries import LIBRARIES
+from precadvisor.libraries.locate import install_hint
 from precadvisor.libraries.network import NetworkRunner
 from precadvisor.trials.machine import Machine
 from precadvisor.trials.request import TrialRequest
@@ -80,7 +81,8 @@ class _Model(NamedTuple):
                 f"{model.name} or its weights have changed since this advice was given. Ask again."
             )
         if not (advice.best and advice.best.installed):
-            raise NoAnswer(f"{library.title} is not installed: {library.install_command(advice.device)}")
+            hint = install_hint(library, advice.device, self.installations.get(library.name))
+            raise NoAnswer(f"{library.title} is not installed for this device: {hint}")
         if not runner.can_try(setting):
             raise NoAnswer(f"{setting} cannot be run by precadvisor. The snippet has its code.")
         return runner

@@ -10,6 +10,9 @@ from precadvisor.core.trial import Installation
 if TYPE_CHECKING:
     from ctypes import CDLL
 
+    from precadvisor.core.devices import Device
+    from precadvisor.libraries.base import Library
+
 
 def locate_package(module: str, *distributions: str) -> Installation | None:
     """`distributions` are the names that the module is installed under, if not its own."""
@@ -79,6 +82,12 @@ def version_properties(function: str, library: "CDLL") -> list[int]:
     for index, number in enumerate(numbers):
         getattr(library, function)(index, ctypes.byref(number))
     return [number.value for number in numbers]
+
+
+def install_hint(library: "Library", device: "Device", found: Installation | None) -> str:
+    """Return the command that installs the library, or that replaces its build for another kind of device."""
+    command = library.install_command(device)
+    return reinstall_command(command) if found else command
 
 
 def reinstall_command(install_command: str) -> str:

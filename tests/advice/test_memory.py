@@ -3,6 +3,7 @@
 import pytest
 
 import precadvisor
+from precadvisor.advice.conclude import conclude
 from precadvisor.advice.wording import describe
 from tests.advice.cases import make_case, rules_of
 from tests.advice.test_headline import screen
@@ -74,6 +75,7 @@ def test_a_model_that_needs_two_gpus_is_split_over_them():
     advice = decode("llama-3.1-70b", "2x RTX 3090")
     assert (advice.library, advice.variant) == ("llama.cpp", "Q4_K_M")
     assert "on 2 × NVIDIA GeForce RTX 3090" in advice.headline
+    assert all(" -sm layer -ngl 999 " in code for code in (advice.usage, advice.snippet))
     # The layers run in turn, so the second card adds no speed.
     assert advice.best.seconds == pytest.approx(decode("llama-3.1-70b", "RTX 3090 48GB").best.seconds)
 
@@ -103,3 +105,14 @@ def test_the_unlike_cards_of_a_paste_share_a_model():
 def test_the_headline_gives_the_memory_that_an_integrated_gpu_can_use():
     advice = precadvisor.recommend("gemm", shape="200000x200000x200000", device="M2 Pro 32GB")
     assert "does not fit in 22.9 GB" in advice.headline
+
+
+def test_a_model_must_fit_in_the_share_that_an_integrated_gpu_can_use():
+    def case(shape):
+        return make_case("cnn", on="M2 Pro 32GB", shape=shape)
+
+    sizes = ((side, side) for side in range(4096, 2**16, 256))
+    between = next(size for size in sizes if case(size).workload.memory("fp16") > 25e9)
+    assert case(between).workload.memory("fp16") < 32 * GIB
+    assert case(between).nothing_wider_fits
+    assert "does not fit in 22.9 GB" in rules_of(conclude(case(between)))["model-memory"].message

@@ -11,9 +11,11 @@ import pytest
 
 import precadvisor
 from precadvisor.advice.conclude import conclude
+from precadvisor.api.handover import handover
 from precadvisor.core.trial import Installation
 from tests.advice.cases import make_case, rules_of
 from tests.language_models import TINY, save_config
+from tests.workloads.networks import save_cnn
 
 FP8 = {"quant_method": "fp8"}
 NF4 = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
@@ -93,3 +95,11 @@ def test_the_hint_replaces_a_build_for_the_cpu(library, start):
     assert "reinstall" not in rules_of(conclude(case))["not-installed"].fix
     with_cpu_build = replace(case, installations={library: Installation("1", kinds=("cpu",))})
     assert rules_of(conclude(with_cpu_build))["not-installed"].fix.startswith(start)
+
+
+def test_so_does_the_hint_of_a_model_that_cannot_be_handed_over(tmp_path):
+    save_cnn(path := tmp_path / "net.onnx")
+    case = make_case("cnn", model=path, libraries="onnxruntime", installed=())
+    case.installations["onnxruntime"] = Installation("1", kinds=("cpu",))
+    with pytest.raises(precadvisor.NoAnswer, match="pip uninstall -y onnxruntime && pip install --force"):
+        conclude(case, handover=handover(case.question, case.installations)).function()

@@ -10,7 +10,7 @@ from precadvisor.core.results import DISTURBED, Candidate, setting_of
 from precadvisor.core.trial import Trial
 from precadvisor.core.units import join_words
 from precadvisor.libraries import LIBRARIES
-from precadvisor.libraries.locate import reinstall_command
+from precadvisor.libraries.locate import install_hint
 from precadvisor.libraries.rule import OUR_METHOD, Outcome, Verdict, unsupported
 
 _CLEARLY_FASTER = 1.5
@@ -112,9 +112,7 @@ def not_installed(case: Case, outcome: Outcome) -> Verdict | None:
 
 
 def _install_command(case: Case, missing: Candidate) -> str:
-    """Return the command that installs the library, or that replaces its build for another kind of device."""
-    command = LIBRARIES[missing.library].install_command(case.device)
-    return reinstall_command(command) if case.installations.get(missing.library) else command
+    return install_hint(LIBRARIES[missing.library], case.device, case.installations.get(missing.library))
 
 
 def _with_handicap(missing: Candidate) -> float:

@@ -8,6 +8,7 @@ from precadvisor.advice.rules.language import memory_account
 from precadvisor.advice.rules.other_gpus import lacking
 from precadvisor.advice.rules.registry import answer_rule, candidate_rule
 from precadvisor.catalog.facts.architectures import first_capability, later_capabilities_without
+from precadvisor.catalog.facts.other_gpus import usable_memory
 from precadvisor.core.devices import figure, has_cuda, has_fast, kind_in_words
 from precadvisor.core.precisions import FOUR_BIT, HALVES, QUANTISED
 from precadvisor.core.results import Candidate, setting_of
@@ -184,7 +185,7 @@ def model_memory(case: Case, outcome: Outcome) -> Verdict | None:
     language model, the driver or the system keeps some of the memory, and the runtime needs its own."""
     if case.fit:
         return memory_account(case, outcome)
-    network, capacity = case.workload_as(Network), case.device.memory_bytes
+    network, capacity = case.workload_as(Network), usable_memory(case.device)
     precision = outcome.best.precision if outcome.best else "fp16"
     if not capacity or not (network.decoding or network.memory("fp32") > capacity):
         return None

@@ -35,7 +35,12 @@ def speed_legend(sweep: Sweep) -> str:
     parts = [f"Speed is against {join_words(names, 'or')} at the same size."] if names else []
     if any(speed_of(point).startswith("~") for rung in sweep.rungs for point in rung.points):
         parts.append("~ marks a speed against a baseline whose time was not measured.")
-    return " ".join([*parts, f"The tolerance is {sweep.tolerance:g}."])
+    picks = filter(None, (rung.advice.best for rung in sweep.rungs))
+    if waived := dict.fromkeys(pick.precision for pick in picks if (pick.error or 0) > sweep.tolerance):
+        parts.append(f"The default tolerance of {sweep.tolerance:g} is waived for {join_words(waived)}.")
+    else:
+        parts.append(f"The tolerance is {sweep.tolerance:g}.")
+    return " ".join(parts)
 
 
 def remarks_on(rung: Rung) -> list[str]:

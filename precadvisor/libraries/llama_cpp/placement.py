@@ -1,9 +1,9 @@
-"""The flags that put llama.cpp's work on one device. Trials and the snippet use the same ones."""
+"""The flags that put llama.cpp's work on a device. Trials and the snippet use the same ones."""
 
 import os
 
 from precadvisor.backends import backend_of
-from precadvisor.core.devices import OTHER_GPU_MAKERS, Device, figure
+from precadvisor.core.devices import OTHER_GPU_MAKERS, Device, figure, is_gpu_group
 from precadvisor.core.trial import Installation
 from precadvisor.core.units import squash
 from precadvisor.libraries.nvidia import ordinal
@@ -24,6 +24,8 @@ def placement(device: Device, installation: Installation | None) -> list[str]:
     if not backend_of(device).accelerator:
         count = _known_threads(device)
         return ["-dev", "none", "-ngl", "0", *(["-t", str(count)] if count else [])]
+    if is_gpu_group(device):
+        return ["-sm", "layer", "-ngl", ALL_LAYERS]
     known = installation.accelerators if installation else ()
     listed = [(name, text) for kind, name, text in known if kind == device.kind]
     if not listed:  # Its name depends on the build. Unasked, llama.cpp spreads the model over every GPU.

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 import precadvisor
+from precadvisor.advice.sweeps.wording import speed_legend
 from precadvisor.cli.sweep import render_sweep
 from tests.advice.sweeps.made_up import GPU, HALF_LOSES, HALF_WINS, fft_sweep
 
@@ -131,3 +132,10 @@ def test_bars_are_in_proportion_and_fit_the_terminal(monkeypatch):
     assert half == pytest.approx(3 * single, abs=2)
     assert single > 5
     assert max(map(len, lines)) <= 80
+
+
+def test_a_pick_over_the_default_tolerance_is_not_said_to_meet_it():
+    sweep = precadvisor.sweep("llm-decode", model="llama-3.1-8b", device="RTX 4060")
+    assert sweep.rungs[0].advice.best.error > sweep.tolerance
+    assert speed_legend(sweep).endswith("The default tolerance of 0.01 is waived for int4.")
+    assert speed_legend(fft_sweep({128: HALF_WINS})).endswith("The tolerance is 0.01.")
