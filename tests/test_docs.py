@@ -22,7 +22,7 @@ from tests.generated_docs import DOCS, FILES, current
 from tests.optional import require, require_module
 
 README = DOCS.parent / "README.md"
-PAGES = [README, *sorted(DOCS.glob("*.md"))]
+PAGES = [README, README.with_name("CHANGELOG.md"), *sorted(DOCS.glob("*.md"))]
 _FLEET = re.compile(r"https?://gpu\d:\d+")
 # Importing these would take most of each example's time.
 _SLOW_TO_LOAD = ["scipy", "mkl", "openvino", "tvm"]
@@ -124,7 +124,7 @@ def test_a_command_runs_and_prints_what_is_shown(words, shown, monkeypatch):
         pytest.param(code, id=page.name)
         for page in PAGES
         for code in blocks(page, "python")
-        if code.startswith("import precadvisor")  # Others are fragments.
+        if re.match("(import numpy as np\n)?import precadvisor", code)  # Others are fragments.
     ],
 )
 def test_a_python_example_runs_and_prints(code, capsys, monkeypatch):
@@ -171,7 +171,7 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in _anchors(target), f"{path}#{anchor}"
-    assert page == README or f"(docs/{page.name})" in text_of(README)
+    assert page == README or f"({page.relative_to(README.parent).as_posix()})" in text_of(README)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

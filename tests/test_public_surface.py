@@ -139,7 +139,7 @@ def _real_documents(folder):
         ["recommend", *(f"--{name}={value}" for name, value in SMALL.items())],
         *(["recommend", "--workload", name, "--device", "T4"] for name in WORKLOADS),
         ["recommend", "--workload", "gemm", "--device", "T4", "--tolerance", "1e-30"],
-        ["sweep", "--workload", "fft2d", "--device", "T4"],
+        ["sweep", "--workload", "fft2d", "--device", "T4", "--norm", "ortho"],
         ["compare", "--workload", "gemm", "--device", "T4", "--device", "Zen 4"],
         ["probe", "--device", "cpu"],
         ["probe", "--device", "Jetson AGX Xavier"],
