@@ -87,6 +87,7 @@ def require_same_outputs(
 
     work = _network(question)
     original = UsersModule.of(work.model)
+    original.serve_as_reference(setting)
     judge = _Judge(question, setting, original, original.precision)
     try:
         reference = call_with(judge.accurate, make_arguments(work, question.sample))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 from precadvisor.advice.answer import Advice, Handover
@@ -26,11 +27,12 @@ from precadvisor.trials.worker.pool import Progress
 from precadvisor.tuning.arrays import leaves
 from precadvisor.tuning.functions.handover import TunedFunction
 from precadvisor.tuning.job import Job, ModelNeeds, Report, Surroundings, Tried
-from precadvisor.tuning.kinds import Packed, copied, pack
+from precadvisor.tuning.kinds import Packed, copied, module_of, pack
 from precadvisor.tuning.module_handover import TunedModule, module_snippet
 from precadvisor.tuning.samples import Call, call_of
 from precadvisor.workloads.fields import FIELDS, parse_several
 from precadvisor.workloads.metric import Metric
+from precadvisor.workloads.models.base import Original
 from precadvisor.workloads.question import DEFAULT_TOLERANCE, Question
 
 TUNING_TIMEOUT = 300.0
@@ -86,7 +88,10 @@ def run_tuning(target: Any, samples: object, progress: Progress | None = None, *
         with machine.workers.limited_to(1 if packed.kind == "function" else _SEARCHING_SHARE):
             report = _report(machine, job)
         own, question = report.tried[0].setting.library, getattr(report.needs, "question", None)
+        original = Original(module_of(target))  # The worker had only a copy, which later edits do not reach.
         if question and job.at_hand:
+            model = question.workload.model._replace(original=original)
+            question = question._replace(workload=replace(question.workload, model=model))
             machine.workers.dismiss(device.kind)  # It holds the model, and has run the user's code.
             report, raced = race(machine, job, question, report)
             handover, snippet = raced._handover, _model_snippet(job, report, question)
@@ -95,12 +100,14 @@ def run_tuning(target: Any, samples: object, progress: Progress | None = None, *
                 f"{report.name} runs in {own}, and cannot be moved to {join_words(libraries, 'or')}"
             )
         else:
-            handover, snippet = _result(job, report, choose(job, report))
+            handover, snippet = _result(job, report, choose(job, report), original)
         return conclude(job, report, (*findings, *machine.findings), handover, snippet)
 
 
-def _result(job: Job, report: Report, pick: Tried | None) -> tuple[Handover | None, str | None]:
-    """Of what was not raced."""
+def _result(
+    job: Job, report: Report, pick: Tried | None, original: Original
+) -> tuple[Handover | None, str | None]:
+    """Build the callable and snippet for a target that skipped the runtime comparison."""
     if pick and pick.source and isinstance(report.needs, Surroundings):
         function = TunedFunction(pick.source, report.needs)
         return function, function.snippet
@@ -109,7 +116,7 @@ def _result(job: Job, report: Report, pick: Tried | None) -> tuple[Handover | No
     if report.needs.question:
         return None, _model_snippet(job, report, report.needs.question)
     place = backend_of(job.device).place(job.device)
-    return TunedModule(report.needs, place) if job.at_hand else None, module_snippet(pick.setting)
+    return TunedModule(report.needs, place, original) if job.at_hand else None, module_snippet(pick.setting)
 
 
 def _model_snippet(job: Job, report: Report, question: Question) -> str | None:

@@ -10,7 +10,7 @@ from precadvisor.core.setting import Setting
 from precadvisor.libraries.saved import RUN_FILE
 from precadvisor.libraries.torch.apply import convert
 from precadvisor.tuning.job import ModelNeeds
-from precadvisor.workloads.pickling import unpickled
+from precadvisor.workloads.models.base import Original
 
 _GROSS_ERROR = 0.5  # The limit on the L2 error where the tolerance is in another metric.
 _PREPARE = '''
@@ -58,13 +58,14 @@ def module_snippet(setting: Setting) -> str:
 class TunedModule(NamedTuple):
     needs: ModelNeeds
     device: str
+    original: Original
 
     def function(self, advice: Any, setting: Setting, *, check: bool) -> Any:
         from precadvisor.libraries.torch.module_function import ModuleFunction
         from precadvisor.libraries.torch.original import UsersModule
 
         method = self.needs.method
-        original = UsersModule(self.needs.pickled, method=method)
+        original = UsersModule(self.needs.pickled, self.original, method)
         advised = convert(original.get(), setting, self.device, False)
         if method == "generate":  # Texts part ways at the first near tie, so they cannot be compared.
             return advised.generate
@@ -74,12 +75,14 @@ class TunedModule(NamedTuple):
         return function
 
     def write(self, advice: object, setting: Setting, folder: Path) -> None:
+        from precadvisor.libraries.torch.original import UsersModule
+
         needs = self.needs
         if needs.stock_class is None:
             raise NoAnswer(
                 f"{needs.method} cannot be exported with these arguments. Use the snippet, or apply."
             )
-        unpickled(needs.pickled).save_pretrained(folder / "model")
+        UsersModule(needs.pickled, self.original).get().save_pretrained(folder / "model")
         values = {"kind": needs.stock_class, "method": needs.method, "root": _root_type(setting)}
         text = module_snippet(setting) + _LOAD.format(device=self.device, **values)
         (folder / RUN_FILE).write_text(text, encoding="utf-8")

@@ -92,6 +92,19 @@ def test_an_edited_module_is_never_served_by_its_old_export(program, torch, tmp_
     assert sorted(os.listdir(folder)) == ["advice.json", "model.onnx", "run.py"]
 
 
+@pytest.mark.parametrize(
+    "edit", ["net.norm.eps = 5.0", "net.layer.register_forward_hook(lambda layer, inputs, y: y * y)"]
+)
+def test_a_function_sees_an_edit_to_one_of_torchs_own_layers_at_once(program, torch, edit):
+    x = program["x"]
+    function = ask(program["net"], "torch", sample=x).function()
+    for _ in range(5):  # The next call is not due for a regular check.
+        function(x)
+    exec(edit, program)
+    with pytest.warns(RuntimeWarning):
+        torch.testing.assert_close(function(x), truth(program, x))
+
+
 def test_tvm_keeps_a_branch_on_values_and_function_serves_other_sizes(torch):
     class Net(torch.nn.Linear):
         def forward(self, x):

@@ -112,6 +112,9 @@ def _network():
                 x = layer(x)
             return x
 
+        def encode(self, x):
+            return self(x)
+
         def labels(self, x, count):
             return self(x).topk(count).indices
 
@@ -152,6 +155,37 @@ def test_a_bound_method_is_tuned_with_its_other_arguments():
     for ours in (advice.function()(fresh, 1), advice.apply(network).labels(fresh, 1), from_snippet):
         assert torch.equal(ours, network.labels(fresh, 1))
     assert (network.training, network.layers[0].weight.dtype) == (True, torch.float32)
+
+
+@pytest.mark.filterwarnings("error:precadvisor")
+@pytest.mark.parametrize("method", ["forward", "encode"])
+def test_a_mended_fp16_module_is_not_checked_against_its_own_overflow(tmp_path, method):
+    require_module("torch")
+    import torch
+
+    network, [*samples, fresh] = _network().half(), (torch.from_numpy(x).half() for x in inputs(1000))
+    truth, target = _network()(fresh.float()).half(), getattr(network, method)
+    assert not torch.allclose(target(fresh), truth, atol=0.1)
+    advice = precadvisor.tune(target, samples, precisions=["fp16"], libraries=["torch"], device="cpu")
+    torch.testing.assert_close(advice.function()(fresh), truth, atol=0.01, rtol=0)
+    if method == "forward":
+        saved = precadvisor.load(advice.save(tmp_path / "fast"))
+        torch.testing.assert_close(saved(fresh), truth, atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("method", ["forward", "encode"])
+def test_a_module_that_is_edited_after_tuning_is_not_served_as_it_was(tmp_path, method):
+    require_module("torch")
+    import torch
+
+    network, [*samples, fresh] = _network(), map(torch.from_numpy, inputs(1000))
+    target = getattr(network, method)
+    advice = precadvisor.tune(target, samples, precisions=["fp16"], libraries=["torch"], device="cpu")
+    network.layers[2].reset_parameters()
+    torch.testing.assert_close(advice.function()(fresh), target(fresh), atol=0.01, rtol=0)
+    if method == "forward":
+        with pytest.raises(precadvisor.NoAnswer, match="as it is now"):
+            advice.save(tmp_path / "stale")
 
 
 def test_recommend_does_not_pass_an_overflow_that_the_cpu_hides(tmp_path):

@@ -21,6 +21,7 @@ class ModuleFunction:
 
     def check(self, original: UsersModule, setting: Setting, tolerance: float, **how: Any) -> None:
         """Have calls compared with the user's module from now on. The keywords are those of `Checked`."""
+        original.serve_as_reference(setting)
         original.watch()
         how.setdefault("accurate", original)
         in_torch = isinstance(self._fast, AdvisedModule)

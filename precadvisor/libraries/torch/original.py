@@ -8,8 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from precadvisor.core.precisions import HALVES, QUANTISED
+from precadvisor.core.setting import Setting
 from precadvisor.libraries.torch.tf32 import using_tf32
 from precadvisor.workloads.models.base import Model, Original
 from precadvisor.workloads.models.torch_content import Content
@@ -29,6 +32,7 @@ class UsersModule:
         self._pickled, self._original, self._method = pickled, original or Original(), method
         self._on_host: Any = None
         self._watched: list[_Watched] = []
+        self._widened = False
 
     @classmethod
     def of(cls, model: Model) -> "UsersModule":
@@ -47,6 +51,12 @@ class UsersModule:
     def precision(self) -> str:
         return _NARROW_TYPES.get(getattr(_first_float(self.get()), "dtype", None), "fp32")
 
+    def serve_as_reference(self, setting: Setting) -> None:
+        """Compute in FP32 if the setting widens a 16-bit module, whose own result may be the wrong one."""
+        own = self.precision
+        changed = bool(setting.overrides) or setting.precision not in (own, *QUANTISED)
+        self._widened = own in HALVES and changed
+
     def watch(self) -> None:
         """Start to follow changes to the module, for `state`."""
         if (module := self._original.get()) is not None:
@@ -64,33 +74,47 @@ class UsersModule:
             dtype = weight.dtype if weight is not None and tensor.is_floating_point() else None
             return tensor.to(getattr(weight, "device", tensor.device), dtype, copy=True)
 
+        def restored(tensor: Any, home: Any) -> Any:
+            return tensor.to(home, weight.dtype if self._widened and tensor.is_floating_point() else None)
+
         def run(*args: Any, **kwargs: Any) -> Any:
             home = next((x.device for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)), None)
             args, kwargs = tree_map_only(torch.Tensor, placed, (args, kwargs))
-            with torch.no_grad(), using_tf32(False) if getattr(weight, "is_cuda", False) else nullcontext():
-                result = (module if self._method == "forward" else getattr(module, self._method))(
-                    *args, **kwargs
-                )
-            return tree_map_only(torch.Tensor, lambda tensor: tensor.to(home), result)
+            entry = module if self._method == "forward" else getattr(module, self._method)
+            exact = using_tf32(False) if getattr(weight, "is_cuda", False) else nullcontext()
+            with torch.no_grad(), exact, _InFp32() if self._widened else nullcontext():
+                result = entry(*args, **kwargs)
+            return tree_map_only(torch.Tensor, lambda tensor: restored(tensor, home), result)
 
         for watched in self._watched:
             return watched.ignore_changes_by(lambda: with_tensors(run, *args, **kwargs))
         return with_tensors(run, *args, **kwargs)
 
 
+class _InFp32(TorchDispatchMode):  # type: ignore[misc]
+    """Widens each operation's 16-bit operands as it runs, so the weights are never all held in FP32."""
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widen(value: Any) -> Any:
+            if isinstance(value, torch.dtype):
+                return torch.float32 if value in _NARROW_TYPES else value
+            return value.float() if torch.is_tensor(value) and value.dtype in _NARROW_TYPES else value
+
+        args, kwargs = tree_map(widen, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
 class _Watched:
-    """What can be seen to change at little cost: tensors, submodules, the user's attributes and globals."""
+    """What can be seen to change at little cost: tensors, submodules, hooks, attributes and globals."""
 
     def __init__(self, module: Any) -> None:
         parts = list(module.modules())
-        own = [
-            vars(part) for part in parts if not type(part).__module__.startswith(("torch.", "transformers."))
-        ]
         tables = [
             table for part in parts for table in (part._modules, part._parameters, part._buffers) if table
         ]
         slots = [(table, name) for table in tables for name in table]
-        slots += [(space, name) for space in own for name in space if name[0] != "_" and name != "training"]
+        slots += [(vars(part), name) for part in parts for name in _settings_of(part)]
+        self._hooks = [hooks for part in parts for hooks in (part._forward_pre_hooks, part._forward_hooks)]
         slots += Content(module, hashes_tensors=False).globals
         values = {id(value): value for space, name in slots if torch.is_tensor(value := space[name])}
         self._follow(slots, [tensor for tensor in values.values() if not tensor.is_inference()])
@@ -101,7 +125,7 @@ class _Watched:
 
     def state(self) -> int:
         spaces, names, tensors = self._followed
-        return hash((*map(id, map(dict.get, spaces, names)), *map(_VERSION, tensors)))
+        return hash((*map(id, map(dict.get, spaces, names)), *map(_VERSION, tensors), *map(len, self._hooks)))
 
     def ignore_changes_by(self, run: Callable[[], Any]) -> Any:
         """Run the module, and stop watching what it changes itself, such as a counter or a cached result."""
@@ -115,6 +139,13 @@ class _Watched:
                 [(space, name) for space, name, before in slots if space.get(name) is before],
                 [tensor for tensor, before in versions if tensor._version == before],
             )
+
+
+def _settings_of(part: Any) -> list[str]:
+    """Return the public attributes. A library's whole numbers are sizes, which change with its tensors."""
+    stock = type(part).__module__.startswith(("torch.", "transformers."))
+    names = (name for name, value in vars(part).items() if not (stock and type(value) is int))
+    return [name for name in names if name[0] != "_" and name != "training"]
 
 
 def _first_float(module: Any) -> Any:
