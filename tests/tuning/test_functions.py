@@ -1,5 +1,6 @@
 import functools
 import json
+import runpy
 import subprocess
 import sys
 
@@ -85,6 +86,19 @@ def test_the_snippet_names_the_global_arrays_and_the_function_holds_them():
     advice = lowered(lambda x: x * NOISE, normal())
     assert "# It uses your own NOISE." in advice.snippet
     assert error_of(advice.function()(x), x * NOISE) < 1e-6
+
+
+def test_the_statement_that_made_a_global_is_not_run_again(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "script.py").write_text(
+        "import numpy as np\n"
+        'weights = np.asarray(np.memmap("weights.dat", "float64", "w+", shape=500))\n'
+        "def project(x):\n    return x * weights\n"
+    )
+    names = runpy.run_path("script.py")
+    names["weights"][:] = 3  # As training would.
+    lowered(names["project"], normal())
+    assert set(np.fromfile("weights.dat")) == {3}
 
 
 def test_arrays_that_it_makes_promote_nothing():
