@@ -156,6 +156,12 @@ def test_an_fp16_pick_falls_back_where_it_overflows(torch):
     assert not advice.function(check=False)(x * 1000).isfinite().all()
 
 
+def test_a_16_bit_module_whose_layers_check_their_types_can_be_the_reference(torch):
+    net = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.LSTM(8, 8)).half()
+    x = torch.randn(4, 6, 8).half()
+    torch.testing.assert_close(ask(net, "torch", sample=x).function()(x), net(x), atol=2e-3, rtol=0)
+
+
 def test_a_function_does_not_keep_the_users_weights_alive(torch):
     net, x = torch.nn.Linear(8, 8), torch.randn(4, 3, 8)
     function, wanted, weight = in_fp16(net, x).function(), net(x * 1e6).detach(), weakref.ref(net.weight)

@@ -200,6 +200,21 @@ def test_a_checked_function_keeps_no_second_copy_on_the_gpu():
     assert sorted(t.element_size() for t in tensors if t.shape == net.weight.shape) in ([2, 4], [4, 4])
 
 
+@pytest.mark.filterwarnings("error:precadvisor")
+def test_an_fp16_module_that_overflows_is_checked_in_fp32_without_keeping_that_copy():
+    net = torch.nn.Sequential(torch.nn.Linear(1024, 1024), torch.nn.LayerNorm(1024)).cuda().half()
+    net[0].weight.data *= 1000
+    x = torch.randn(8, 16, 1024, device="cuda").half() * 1000
+    assert not net(x).isfinite().all()
+    function = precadvisor.recommend(
+        "transformer", model=net, sample=x, precisions="bf16", **PATIENT
+    ).function()
+    assert (function(x).dtype, bool(function(x).isfinite().all())) == (torch.float16, True)
+    gc.collect()
+    tensors = [each for each in gc.get_objects() if type(each) is torch.nn.Parameter and each.is_cuda]
+    assert {t.element_size() for t in tensors if t.shape == net[0].weight.shape} == {2}
+
+
 @pytest.mark.parametrize("library", ["torch", "onnxruntime"])
 def test_a_saved_gpu_folder_refuses_another_branch_and_leaves_tf32_alone(library, tmp_path):
     pytest.importorskip(library)

@@ -2,20 +2,20 @@
 
 import weakref
 from collections.abc import Callable, Hashable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from precadvisor.core.precisions import HALVES, QUANTISED
 from precadvisor.core.setting import Setting
 from precadvisor.libraries.torch.tf32 import using_tf32
 from precadvisor.workloads.models.base import Model, Original
 from precadvisor.workloads.models.torch_content import Content
+from precadvisor.workloads.models.torch_copies import copy_module
 from precadvisor.workloads.pickling import unpickled
 
 _VERSION = attrgetter("_version")  # torch counts the changes that are made to a tensor in place.
@@ -68,40 +68,25 @@ class UsersModule:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = _in_eval_mode(self.get())
+        own_type = _first_float(module).dtype if self._widened else None
+        module = _widened_copy(module) if self._widened else module
         weight = _first_float(module)
 
         def placed(tensor: Any) -> Any:  # It is a copy, as the module may change its arguments.
             dtype = weight.dtype if weight is not None and tensor.is_floating_point() else None
             return tensor.to(getattr(weight, "device", tensor.device), dtype, copy=True)
 
-        def restored(tensor: Any, home: Any) -> Any:
-            return tensor.to(home, weight.dtype if self._widened and tensor.is_floating_point() else None)
-
         def run(*args: Any, **kwargs: Any) -> Any:
             home = next((x.device for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)), None)
             args, kwargs = tree_map_only(torch.Tensor, placed, (args, kwargs))
             entry = module if self._method == "forward" else getattr(module, self._method)
-            exact = using_tf32(False) if getattr(weight, "is_cuda", False) else nullcontext()
-            with torch.no_grad(), exact, _InFp32() if self._widened else nullcontext():
+            with torch.no_grad(), using_tf32(False) if getattr(weight, "is_cuda", False) else nullcontext():
                 result = entry(*args, **kwargs)
-            return tree_map_only(torch.Tensor, lambda tensor: restored(tensor, home), result)
+            return tree_map_only(torch.Tensor, lambda x: _moved(x, home, own_type), result)
 
         for watched in self._watched:
             return watched.ignore_changes_by(lambda: with_tensors(run, *args, **kwargs))
         return with_tensors(run, *args, **kwargs)
-
-
-class _InFp32(TorchDispatchMode):  # type: ignore[misc]
-    """Widens each operation's 16-bit operands as it runs, so the weights are never all held in FP32."""
-
-    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def widen(value: Any) -> Any:
-            if isinstance(value, torch.dtype):
-                return torch.float32 if value in _NARROW_TYPES else value
-            return value.float() if torch.is_tensor(value) and value.dtype in _NARROW_TYPES else value
-
-        args, kwargs = tree_map(widen, (args, kwargs or {}))
-        return function(*args, **kwargs)
 
 
 class _Watched:
@@ -151,6 +136,17 @@ def _settings_of(part: Any) -> list[str]:
 def _first_float(module: Any) -> Any:
     tensors = (tensor for group in (module.parameters(), module.buffers()) for tensor in group)
     return next((tensor for tensor in tensors if tensor.is_floating_point()), None)
+
+
+def _moved(tensor: Any, device: Any, float_type: Any) -> Any:
+    return tensor.to(device, float_type if tensor.is_floating_point() else None)
+
+
+def _widened_copy(module: Any) -> Any:
+    """Return an FP32 copy for one call. It is beside the module, or on the host if there is no room."""
+    with suppress(torch.cuda.OutOfMemoryError):
+        return copy_module(module, lambda tensor: _moved(tensor, None, torch.float32))
+    return copy_module(module, lambda tensor: _moved(tensor, "cpu", torch.float32))
 
 
 def _in_eval_mode(module: Any) -> Any:
