@@ -19,8 +19,8 @@ _LONGEST_INTERVAL = 1024  # Calls. Without a limit, a long run would be checked 
 _MOST_HISTORIES = 1024
 # In powers of two: how far a verdict reaches around the magnitudes that were checked.
 _PASS_MARGIN, _MISS_MARGIN, _MERGE_DISTANCE = 1 / 3, 1.0, 1.0
-# Reading a few values from a GPU takes tens of microseconds, which a call must gain several times over.
-_LEAST_GAIN_FOR_A_LOOK = 3e-4
+# Reading a few values from a GPU takes up to 0.1 ms, which should be a small part of the call.
+_LEAST_SECONDS_FOR_A_LOOK = 1e-3
 _SMALLEST, _LARGEST = 5e-324, 1.7e308
 
 Magnitudes = Sequence[float]
@@ -90,12 +90,12 @@ def _stack_level_of_caller() -> int:
     return next((level for level, name in enumerate(names, 1) if name.split(".")[0] != "precadvisor"), 1)
 
 
-def guard_for(runner: Runner[Any], setting: Setting, arrays: str, gain_seconds: float = 0) -> Guard:
+def guard_for(runner: Runner[Any], setting: Setting, arrays: str, call_seconds: float = 0) -> Guard:
     """Return the guard that a single operation needs, on arrays that are more accurate than its setting."""
     if not runner.workload.scale_free:
         return Guard.MAGNITUDES if runner.is_range_safe(setting, arrays) else Guard.FULL
     # Its range is safe and its error does not depend on the scale, so only a new offset can show.
-    affordable = not runner.on_accelerator or gain_seconds > _LEAST_GAIN_FOR_A_LOOK
+    affordable = not runner.on_accelerator or call_seconds > _LEAST_SECONDS_FOR_A_LOOK
     return Guard.UNLESS_BUSY if affordable else Guard.NONE
 
 

@@ -11,6 +11,7 @@ from precadvisor.core.devices import Device
 from precadvisor.core.errors import BadInput, NoAnswer
 from precadvisor.core.precisions import PRECISIONS, loses_accuracy, stored_as
 from precadvisor.core.setting import Setting
+from precadvisor.core.trial import Installation
 from precadvisor.core.units import describe_exception, format_magnitude
 from precadvisor.libraries import LIBRARIES
 from precadvisor.libraries.base import Runner
@@ -23,6 +24,9 @@ from precadvisor.libraries.operands import Operands, read_operands
 from precadvisor.libraries.routine import Routine
 from precadvisor.libraries.selection import Choices, Selection
 from precadvisor.workloads.base import Workload
+
+# Finding a library takes milliseconds, and one that this process has loaded does not change.
+_located: dict[Callable[[], Installation | None], Installation] = {}
 
 
 class _Routines:
@@ -54,9 +58,10 @@ class _Routines:
         runner: Runner[Any] = library.runner(work, device)
         if not runner.has_routine:
             raise NoAnswer(f"{library.title} cannot be handed over as a function. The snippet has its code.")
-        installation = library.locate()
+        installation = _located.get(library.locate) or library.locate()
         if installation is None or device.kind not in installation.kinds:
             raise NoAnswer(f"{library.title} is not installed: {library.install_command(device)}")
+        _located[library.locate] = installation
         key = runner.build_key(setting, (work.to_dict(), []))
         name = None if key is None else build_name(installation.version, setting, key)
         entered = backend_of(device).entered(device)
@@ -203,7 +208,7 @@ class Function:
             error=partial(_spectrum_error, given.workload.batch)
             if self._work.complex_output
             else worst_error,
-            guard=guard_for(runner, fast.setting, dtype, accurate.seconds - fast.seconds),
+            guard=guard_for(runner, fast.setting, dtype, fast.seconds),
         ).for_one_signature()
 
 

@@ -12,6 +12,7 @@ from precadvisor.core.precisions import COMPLEX_TYPES, PRECISIONS, QUANTISED
 
 HOST = "cpu"
 _SAMPLED_VALUES = 256
+_MODERATE_NORM = 1e9  # Within this of 1, the squares that matter stay in FP32's range.
 
 
 class Form(NamedTuple):
@@ -136,6 +137,9 @@ class Holder:
     def relative_error(self, x: Any, reference: Any) -> float:
         """Return the relative L2 error, over the values that are finite in the reference."""
         x, reference = (self.widened(self.real_values(each)) for each in (x, reference))
+        error, size = self._norms(x, reference)
+        if math.isfinite(error) and 1 / _MODERATE_NORM < size < _MODERATE_NORM:
+            return error / size
         if not math.isfinite(unit := float(self.largest(reference))):
             x, reference = (self.xp.where(self.xp.isfinite(reference), each, 0) for each in (x, reference))
             unit = float(self.largest(reference))
@@ -144,8 +148,16 @@ class Holder:
         if unit == 0:
             return 0
         # In units of the largest value, squares stay within the type's range.
-        norm = self.xp.linalg.norm
-        return float(norm(((x - reference) / unit).reshape(-1)) / norm((reference / unit).reshape(-1)))
+        error, size = self._norms(x / unit, reference / unit)
+        return error / size
+
+    def _norms(self, x: Any, reference: Any) -> tuple[float, float]:
+        """Return the L2 norms of the difference and of the reference. They may overflow."""
+        import numpy as np
+
+        with np.errstate(all="ignore"):
+            error, size = (self.xp.linalg.norm(each.reshape(-1)) for each in (x - reference, reference))
+        return float(error), float(size)
 
     # The rest serves libraries that take addresses.
 
