@@ -92,7 +92,10 @@ class Advice(Headlined):
             raise NoAnswer(f"The type is {self.casts[name]}, but {name} is not installed.") from None
 
     def apply(self, module: Any) -> Any:
-        """A copy of a torch module in PyTorch's best setting, with the same input and output types."""
+        """Return a torch module in PyTorch's best setting, with the same input and output types.
+
+        For inference it is a copy. For training it shares the module's parameters.
+        """
         if "model" not in self.workload:
             raise BadInput(f"apply is for whole models; for {self.workload['name']} use dtype")
         self._answer()

@@ -20,6 +20,7 @@ from precadvisor.libraries.builds import build_name, kept_or_temporary
 from precadvisor.libraries.casting import Cast, Conversion
 from precadvisor.libraries.checked import Checked, guard_for, worst_error
 from precadvisor.libraries.holders import HOST, Form, holder_of
+from precadvisor.libraries.locate import install_hint
 from precadvisor.libraries.operands import Operands, read_operands
 from precadvisor.libraries.routine import Routine
 from precadvisor.libraries.selection import Choices, Selection
@@ -60,7 +61,7 @@ class _Routines:
             raise NoAnswer(f"{library.title} cannot be handed over as a function. The snippet has its code.")
         installation = _located.get(library.locate) or library.locate()
         if installation is None or device.kind not in installation.kinds:
-            raise NoAnswer(f"{library.title} is not installed: {library.install_command(device)}")
+            raise NoAnswer(f"{library.title} is not installed: {install_hint(library, device, installation)}")
         _located[library.locate] = installation
         key = runner.build_key(setting, (work.to_dict(), []))
         name = None if key is None else build_name(installation.version, setting, key)

@@ -198,7 +198,8 @@ def holder_of(x: object) -> Holder | None:
 
 @lru_cache(maxsize=256)
 def _holder_for(kind: type) -> Holder | None:
-    for holder in (Holder, *Holder.__subclasses__()):
+    holders: list[type[Holder]] = [Holder, *Holder.__subclasses__()]
+    for holder in holders:
         if issubclass(kind, getattr(sys.modules.get(holder.module), holder.array_class, ())):
             return holder()
     return None
