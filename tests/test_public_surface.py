@@ -14,11 +14,11 @@ from jsonschema import Draft202012Validator
 import precadvisor
 from precadvisor import cli
 from precadvisor.api.question import parse_question
+from precadvisor.binding.function import Function
 from precadvisor.core.precisions import PRECISIONS
 from precadvisor.daemon.metrics import make_registry
 from precadvisor.daemon.service import Service
 from precadvisor.libraries import LIBRARIES
-from precadvisor.libraries.function import Function
 from precadvisor.workloads import WORKLOADS
 from tests.artifacts import engines
 from tests.cli.running import run

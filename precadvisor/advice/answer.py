@@ -124,7 +124,7 @@ class Advice(Headlined):
 
     def save(self, folder: "str | os.PathLike[str]") -> "Path":
         """Writes the pick to a new folder, which runs without precadvisor. Gives the folder's path."""
-        from precadvisor.libraries.saved import write_folder
+        from precadvisor.runners.saved import write_folder
 
         fill = partial(self._here().write, self, setting_of(self._answer()))
         return write_folder(folder, self.to_dict(), fill)

@@ -15,7 +15,7 @@ from precadvisor.core.setting import Setting
 from precadvisor.core.trial import OUT_OF_MEMORY, Installation, Trial
 from precadvisor.estimates.estimator import Estimate, Estimator
 from precadvisor.libraries import LIBRARIES, USUAL_LIBRARIES, Runners, libraries_for
-from precadvisor.libraries.base import Library
+from precadvisor.runners.base import Library
 from precadvisor.workloads.base import W, Workload
 from precadvisor.workloads.network import Network
 from precadvisor.workloads.question import Question
@@ -111,8 +111,8 @@ class Case:
 
     def holds_arrays(self, setting: Setting) -> bool:
         """Whether the setting's library can hold arrays of the caller's type."""
-        holder, dtype = self.runners[setting.library].holder, self.question.dtype
-        return not (dtype and holder) or dtype in holder.precisions
+        adapter, dtype = self.runners[setting.library].adapter, self.question.dtype
+        return not (dtype and adapter) or dtype in adapter.precisions
 
     def suits_arrays(self, setting: Setting) -> bool:
         """Whether it may run on the caller's arrays. On the host, the checked wrapper sees to the range."""

@@ -18,9 +18,9 @@ from precadvisor.core.precisions import QUANTISED, accuracy_rank, loses_range, r
 from precadvisor.core.results import Candidate, Finding, setting_of
 from precadvisor.core.units import format_seconds
 from precadvisor.libraries import LIBRARIES
-from precadvisor.libraries.rule import Outcome
-from precadvisor.libraries.self_timed import SelfTimedRunner
-from precadvisor.libraries.templates import Snippet
+from precadvisor.runners.rule import Outcome
+from precadvisor.runners.self_timed import SelfTimedRunner
+from precadvisor.runners.templates import Snippet
 
 _STATUS_ORDER = ("ok", "inaccurate", "failed", "unsupported")
 

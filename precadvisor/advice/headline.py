@@ -12,7 +12,7 @@ from precadvisor.core.precisions import QUANTISED, TIE, accuracy_rank, stored_as
 from precadvisor.core.results import DISTURBED, Candidate, Finding, OnArrays, setting_of
 from precadvisor.core.units import format_bytes, format_magnitude, join_words
 from precadvisor.libraries import LIBRARIES
-from precadvisor.libraries.rule import Outcome
+from precadvisor.runners.rule import Outcome
 from precadvisor.workloads.network import Network
 
 _USUAL_MEMORY = 4 * 2**30  # Work that needs more may not fit a device whose memory is unknown.

@@ -10,9 +10,9 @@ from precadvisor.advice.choose import choose, contenders, wants_quantised
 from precadvisor.core.precisions import FOUR_BIT, PRECISIONS, QUANTISED, WIDE, stored_as
 from precadvisor.core.results import Candidate, OnArrays, setting_of
 from precadvisor.core.setting import Setting
-from precadvisor.core.trial import Plan
+from precadvisor.core.trial import PlannedTrial
 from precadvisor.estimates.casts import conversion_seconds
-from precadvisor.libraries.matrix_options import is_channels_last
+from precadvisor.runners.matrix_options import is_channels_last
 
 # Casts are timed only where they promise this gain. A pick then rests on two timings, and not on one's noise.
 _LEAST_GAIN = 1.15
@@ -31,12 +31,12 @@ def _is_worth_casting_to(case: Case, setting: Setting) -> bool:
     return precision not in QUANTISED or wants_quantised(case.question, precision)
 
 
-def plan_casts(case: Case) -> list[Plan]:
+def plan_casts(case: Case) -> list[PlannedTrial]:
     """Plan trials with casts, for the settings that could still beat the arrays' own type with them."""
     return [plan for typed in _cases_by_type(case) for plan in _promising(typed)]
 
 
-def _promising(case: Case) -> Iterator[Plan]:
+def _promising(case: Case) -> Iterator[PlannedTrial]:
     times = {
         setting: trial.seconds
         for setting, trial in case.trials.items()
@@ -50,7 +50,7 @@ def _promising(case: Case) -> Iterator[Plan]:
         timed = case.timed_as(setting)
         seconds = times[setting] + conversion_seconds(case.runners[setting.library], timed)
         if timed not in case.trials and seconds * _LEAST_GAIN < _uncast_seconds(case, times, setting):
-            yield Plan(timed, seconds)
+            yield PlannedTrial(timed, seconds)
 
 
 def _uncast_seconds(case: Case, times: Mapping[Setting, float], rival: Setting) -> float:

@@ -9,7 +9,7 @@ from precadvisor.advice.choose import wants_quantised
 from precadvisor.advice.slow_builds import is_worth_building
 from precadvisor.core.precisions import QUANTISED
 from precadvisor.core.setting import Setting
-from precadvisor.core.trial import Plan
+from precadvisor.core.trial import PlannedTrial
 from precadvisor.libraries import LIBRARIES, libraries_for
 
 # Importing a framework takes seconds, so a quick answer does that only for one that could win.
@@ -28,23 +28,27 @@ def _untried(case: Case) -> list[Setting]:
     return sorted(wanted, key=lambda s: (libraries.index(s.library), s.precision == "fp64"))
 
 
-def plan_trials(case: Case) -> list[Plan]:
+def plan_trials(case: Case) -> list[PlannedTrial]:
     if not (untried := _untried(case)):
         return []
     failed = {s for s in case.settings() if (trial := case.trial_of(s)) and trial.failure}
     working = [s for s in case.settings() if case.can_try(s) and case.runners.offer(s) and s not in failed]
     seconds = {setting: case.estimate(setting).seconds for setting in {*untried, *working}}
     times = {setting: seconds[setting] for setting in working}
-    plans = [Plan(setting, seconds[setting]) for setting in untried]
-    return [Plan(case.timed_as(p.setting), p.expected_seconds) for p in plans if _affordable(case, p, times)]
+    plans = [PlannedTrial(setting, seconds[setting]) for setting in untried]
+    return [
+        PlannedTrial(case.timed_as(p.setting), p.expected_seconds)
+        for p in plans
+        if _affordable(case, p, times)
+    ]
 
 
-def plan_references(case: Case) -> list[Plan]:
+def plan_references(case: Case) -> list[PlannedTrial]:
     """What the installed libraries can run as a reference. Each one's fastest comes first."""
     references = []
     for library in libraries_for(case.workload, case.device.kind):
         settings = case.runners[library.name].references() if case.can_measure(library.name) else ()
-        plans = [Plan(setting, case.estimator.estimate(setting).seconds) for setting in settings]
+        plans = [PlannedTrial(setting, case.estimator.estimate(setting).seconds) for setting in settings]
         references += sorted(plans, key=lambda plan: plan.expected_seconds)
     return references
 
@@ -57,7 +61,7 @@ def _settled(case: Case, setting: Setting) -> bool:
     return not cut_short and (trial.thorough or question.effort != "thorough")
 
 
-def _affordable(case: Case, plan: Plan, times: Mapping[Setting, float]) -> bool:
+def _affordable(case: Case, plan: PlannedTrial, times: Mapping[Setting, float]) -> bool:
     """Judged by estimates alone, so that asking again does not change the verdict and start a trial."""
     question, setting, workload = case.question, plan.setting, case.workload
     least_seconds = plan.expected_seconds * workload.part(0).operations / workload.operations

@@ -10,11 +10,11 @@ from precadvisor.advice.answer import Advice, Handover
 from precadvisor.api.operation_handover import OperationHandover, SavedOperation
 from precadvisor.core.errors import BadInput, NoAnswer, WorkerError
 from precadvisor.core.setting import Setting
-from precadvisor.core.trial import Installation, Plan
+from precadvisor.core.trial import Installation, PlannedTrial
 from precadvisor.core.units import quote
 from precadvisor.libraries import LIBRARIES
-from precadvisor.libraries.locate import install_hint
-from precadvisor.libraries.network import NetworkRunner
+from precadvisor.runners.locate import install_hint
+from precadvisor.runners.network import NetworkRunner
 from precadvisor.trials.machine import Machine
 from precadvisor.trials.request import TrialRequest
 from precadvisor.workloads import WORKLOADS
@@ -29,8 +29,8 @@ class _Model(NamedTuple):
 
     def function(self, advice: Advice, setting: Setting, *, check: bool) -> Any:
         from precadvisor.api.model_checks import checked_file, checked_module
-        from precadvisor.libraries.saved import run_folder
-        from precadvisor.libraries.scratch import temporary_folder
+        from precadvisor.runners.saved import run_folder
+        from precadvisor.runners.scratch import temporary_folder
 
         runner = self._runner(advice, setting)
         if runner.runs_in_place:
@@ -54,12 +54,14 @@ class _Model(NamedTuple):
 
     def _write_unchecked(self, advice: Advice, setting: Setting, folder: Path) -> list[Any] | None:
         """Fill the folder. For a module, return what the folder gives for the sample."""
-        from precadvisor.libraries.saved import take_outputs
+        from precadvisor.runners.saved import take_outputs
 
         self._runner(advice, setting)
         device, seconds = advice.device, max(self.question.timeout, _LEAST_WRITING_SECONDS)
         question = self.question._replace(refresh=False)
-        request = TrialRequest(question, device, self.installations, [Plan(setting, 0)], (), seconds, 0)
+        request = TrialRequest(
+            question, device, self.installations, [PlannedTrial(setting, 0)], (), seconds, 0
+        )
         with closing(Machine(seconds)) as machine:
             machine.workers.take_turn()
             try:
@@ -101,7 +103,7 @@ def handover(
 
 def load(folder: str | os.PathLike[str]) -> Any:
     """The function of a folder that `Advice.save` wrote. It runs the folder's code, so trust the folder."""
-    from precadvisor.libraries.saved import ADVICE_FILE, RUN_FILE, read_advice, run_folder
+    from precadvisor.runners.saved import ADVICE_FILE, RUN_FILE, read_advice, run_folder
 
     path, advice = read_advice(folder)
     if (path / RUN_FILE).exists():

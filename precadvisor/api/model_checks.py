@@ -14,9 +14,9 @@ from precadvisor.core.errors import NoAnswer
 from precadvisor.core.setting import Setting
 from precadvisor.core.units import describe_exception
 from precadvisor.libraries import LIBRARIES
-from precadvisor.libraries.checked import Checked
-from precadvisor.libraries.onnx_runners import OnnxRunner
-from precadvisor.libraries.saved import arrays_in, call_with
+from precadvisor.runners.checked import Checked
+from precadvisor.runners.onnx_runners import OnnxRunner
+from precadvisor.runners.saved import arrays_in, call_with
 from precadvisor.trials.arguments import make_arguments
 from precadvisor.trials.metrics import Compared, error_of
 from precadvisor.trials.model_data import masks_in

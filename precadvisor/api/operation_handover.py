@@ -23,7 +23,7 @@ from precadvisor.workloads.fft import Fft
 from precadvisor.workloads.question import DEFAULT_TIMEOUT, Question, parse_workload
 
 if TYPE_CHECKING:
-    from precadvisor.libraries.selection import Choices
+    from precadvisor.binding.selection import Choices
 
 _EXAMPLE_FILE, _FUNCTION_FILE = "example", "function.json"
 _SAVED_ANSWER = {"tolerance": float, "best": Candidate, "candidates": tuple[Candidate, ...]}
@@ -34,7 +34,7 @@ class OperationHandover(NamedTuple):
     by_daemon: bool = False  # Which was taken to run on this machine, and numbers the devices in its own way.
 
     def function(self, advice: Advice, setting: Setting, *, check: bool) -> Any:
-        from precadvisor.libraries.function import Function
+        from precadvisor.binding.function import Function
 
         assert advice.best is not None
         device = _own_device(advice.device) if self.by_daemon else advice.device
@@ -84,7 +84,7 @@ class SavedOperation(NamedTuple):
         return cls(work, str(advice["device"]["id"]), pick, choices, fits_fp16)
 
     def function(self) -> Any:
-        from precadvisor.libraries.function import Function
+        from precadvisor.binding.function import Function
 
         with closing(Machine(DEFAULT_TIMEOUT)) as machine:
             device = select_device(machine, self.device_id)
@@ -97,7 +97,7 @@ def _choices(
     pick: Candidate, candidates: Sequence[Candidate], tolerance: float, on_arrays: Mapping[str, OnArrays]
 ) -> "dict[str, Choices]":
     """Rank the settings for each type of arrays. With no answer for a type, those that need no cast."""
-    from precadvisor.libraries.selection import Choice, Choices
+    from precadvisor.binding.selection import Choice, Choices
 
     def ranked(best: Candidate | None, others: Iterable[Candidate]) -> list[Choice]:
         usable = [c for c in others if c.status == "ok" and c.seconds and c.installed is not False]

@@ -8,7 +8,7 @@ from typing import Any
 
 from precadvisor.catalog.described_gpus import describe_gpu
 from precadvisor.catalog.facts.records import FORMAT_VERSION, read_lines
-from precadvisor.catalog.sighting import Sighting
+from precadvisor.catalog.gpu_description import GpuDescription
 from precadvisor.core.devices import LIVE_FIELDS, Device, Gpu
 from precadvisor.core.digest import digest
 from precadvisor.core.errors import BadInput, Error
@@ -52,7 +52,7 @@ def _product_name(device: Device) -> str | None:
         return None
     try:
         described = describe_gpu(
-            Sighting(device.jetson_module or device.name, device.compute_capability), guess=False
+            GpuDescription(device.jetson_module or device.name, device.compute_capability), guess=False
         )
     except BadInput:
         return None

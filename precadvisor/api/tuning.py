@@ -26,7 +26,7 @@ from precadvisor.trials.machine import Machine
 from precadvisor.trials.worker.pool import Progress
 from precadvisor.tuning.arrays import leaves
 from precadvisor.tuning.functions.handover import TunedFunction
-from precadvisor.tuning.job import Job, ModelNeeds, Report, Surroundings, Tried
+from precadvisor.tuning.job import FunctionGlobals, Job, ModelNeeds, Report, Tried
 from precadvisor.tuning.kinds import Packed, copied, module_of, pack
 from precadvisor.tuning.module_handover import TunedModule, module_snippet
 from precadvisor.tuning.samples import Call, call_of
@@ -108,7 +108,7 @@ def _result(
     job: Job, report: Report, pick: Tried | None, original: Original
 ) -> tuple[Handover | None, str | None]:
     """Build the callable and snippet for a target that skipped the runtime comparison."""
-    if pick and pick.source and isinstance(report.needs, Surroundings):
+    if pick and pick.source and isinstance(report.needs, FunctionGlobals):
         function = TunedFunction(pick.source, report.needs)
         return function, function.snippet
     if not (pick and isinstance(report.needs, ModelNeeds)):

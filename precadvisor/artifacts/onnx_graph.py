@@ -59,7 +59,7 @@ class Walk:
             if (key := (node.domain, node.op_type)) in self._functions and key not in self._sizes:
                 self._sizes[key] = self._expanded_size(self._functions[key], depth + 1)
             size += 1 + len(node.input) + len(node.output) + len(node.attribute) + self._sizes.get(key, 0)
-            size += sum(self._expanded_size(inner, depth + 1) for inner in _subgraphs(node))
+            size += sum(self._expanded_size(inner, depth + 1) for inner in subgraphs(node))
             if size > MOST_STEPS:
                 break
         return size
@@ -105,7 +105,7 @@ class Walk:
                 defaults = {attribute.name: attribute for attribute in function.attribute_proto}
                 self._nodes(function, local, defaults | attributes, f"{name}/", depth + 1)
                 results = [local.get(output, Value()) for output in function.output]
-            elif subgraphs := list(_subgraphs(node)):
+            elif subgraphs := list(subgraphs(node)):
                 for subgraph in [_taken(inputs, attributes) or subgraphs[0]] if self._sized else subgraphs:
                     results = self._graph(subgraph, inputs, scope, caller, f"{name}/", depth + 1)
                 results = results[node.op_type == "Loop" :]  # A loop's body returns its condition first.
@@ -125,7 +125,7 @@ def _check_depth(depth: int) -> None:
         raise BadInput(f"its functions and subgraphs nest deeper than the limit of {DEEPEST}")
 
 
-def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
     return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
 
 
@@ -134,3 +134,22 @@ def _taken(inputs: Sequence[Value], attributes: Mapping[str, onnx.AttributeProto
     is_false = inputs and inputs[0].contents is not None and not inputs[0].contents.any()
     branch = attributes.get("else_branch" if is_false else "then_branch")
     return branch.g if branch else None
+
+
+def names_read(node: onnx.NodeProto) -> Iterator[str]:
+    """Yield a node's inputs, and the names that its subgraphs take from around them."""
+    yield from node.input
+    for graph in subgraphs(node):
+        yield from (name for inner in graph.node for name in names_read(inner))
+        yield from (output.name for output in graph.output)
+
+
+def drop_last_output(graph: onnx.GraphProto) -> None:
+    """Remove a graph's last output, and the nodes that only it needs. The nodes must be in running order."""
+    del graph.output[-1]
+    needed = {output.name for output in graph.output}
+    for index in reversed(range(len(graph.node))):
+        if needed.intersection(graph.node[index].output):
+            needed.update(names_read(graph.node[index]))
+        else:
+            del graph.node[index]

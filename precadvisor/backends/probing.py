@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from precadvisor.backends.sampler import Subject, Timing, sample
+from precadvisor.backends.sampler import TimedCall, Timing, sample
 from precadvisor.core.errors import Error
 from precadvisor.core.results import Finding
 
@@ -21,4 +21,4 @@ def failure(what: str, reason: object) -> Finding:
 
 
 def sample_bursts(seconds: float, *bursts: Burst) -> list[Timing]:
-    return sample([Subject(burst, budget_seconds=0, least_samples=_SAMPLES) for burst in bursts], seconds)
+    return sample([TimedCall(burst, budget_seconds=0, least_samples=_SAMPLES) for burst in bursts], seconds)

@@ -22,7 +22,7 @@ class Timing(NamedTuple):
     spread: float | None  # The interquartile range over the median.
 
 
-class Subject(NamedTuple):
+class TimedCall(NamedTuple):
     burst: Callable[[int], float]  # Makes that many calls back to back, and returns the seconds they took.
     budget_seconds: float
     least_samples: int = 3
@@ -63,7 +63,7 @@ def wall_clock_burst(call: Callable[[], object], synchronize: Callable[[], None]
 
 
 class _Series:
-    def __init__(self, subject: Subject, burst_seconds: float) -> None:
+    def __init__(self, subject: TimedCall, burst_seconds: float) -> None:
         self.subject, self.repeats = subject, 1
         took = self.spent = subject.burst(1)
         while took < burst_seconds * 0.7:
@@ -91,7 +91,7 @@ class _Series:
         self.samples.append(took / self.repeats)
 
 
-def sample(subjects: Sequence[Subject], burst_seconds: float = BURST_SECONDS) -> list[Timing]:
+def sample(subjects: Sequence[TimedCall], burst_seconds: float = BURST_SECONDS) -> list[Timing]:
     """Seconds per call for each subject. Each drops out once it is steady or has spent its budget."""
     everyone, chance = [_Series(subject, burst_seconds) for subject in subjects], random.Random(0)
     while running := [series for series in everyone if not series.finished()]:

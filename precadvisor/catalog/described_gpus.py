@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from precadvisor.catalog.facts.architectures import architecture_names, nearest_capability, rates_of
 from precadvisor.catalog.facts.gpus import Family, Product, editions_of, family_of_chip, typical_product
+from precadvisor.catalog.gpu_description import GpuDescription
 from precadvisor.catalog.gpu_models import identify
 from precadvisor.catalog.gpu_names import Clues, Match, find_product, guess_product, stand_in
 from precadvisor.catalog.memory_sizes import GIB, with_assumed_memory, with_stated_memory
 from precadvisor.catalog.name_words import read_words, slug
-from precadvisor.catalog.sighting import Sighting
 from precadvisor.core.devices import Gpu, Peak
 from precadvisor.core.errors import BadInput
 from precadvisor.core.results import Finding
@@ -30,7 +30,7 @@ class Described(NamedTuple):
     findings: tuple[Finding, ...]
 
 
-def describe_gpu(seen: Sighting, *, guess: bool = True) -> Described | None:
+def describe_gpu(seen: GpuDescription, *, guess: bool = True) -> Described | None:
     """None if nothing says what GPU this is. Without `guess`, every word of the name must fit a product."""
     mig, virtual = _MIG_NAME.search(seen.name), _VIRTUAL_NAME.fullmatch(seen.name)
     card = virtual[1] if virtual else _MIG_NAME.sub("", seen.name)
@@ -73,14 +73,16 @@ def describe_capability(text: str) -> Described | None:
     names = ["sm_" + capability.replace(".", "") for capability in capabilities]
     if len(names) > 1:
         raise BadInput(f"{quote(text)} spans GPUs that need different advice: {join_words(names)}; say which")
-    return describe_gpu(Sighting(names[0], capabilities[0]))
+    return describe_gpu(GpuDescription(names[0], capabilities[0]))
 
 
 def with_estimated_peaks(gpu: Gpu) -> tuple[Gpu, tuple[Finding, ...]]:
     """For a GPU that was detected but not measured. What was detected is kept."""
     if gpu.peaks:
         return gpu, ()
-    seen = Sighting(gpu.jetson_module or gpu.name, gpu.compute_capability, memory_bytes=gpu.memory_bytes)
+    seen = GpuDescription(
+        gpu.jetson_module or gpu.name, gpu.compute_capability, memory_bytes=gpu.memory_bytes
+    )
     described = describe_gpu(seen)
     assert described is not None  # A capability is enough.
     model = described.gpu
@@ -129,7 +131,7 @@ def product_gpu(product: Product, capability: str | None = None, pci_device_id: 
     )
 
 
-def _match(name: str, seen: Sighting, *, guess: bool) -> Match | None:
+def _match(name: str, seen: GpuDescription, *, guess: bool) -> Match | None:
     chip = family_of_chip(seen.pci_device_id) if seen.pci_device_id else None
     capability = seen.compute_capability or (chip.like.compute_capability if chip else None)
     clues = Clues(capability, seen.memory_bytes and seen.memory_bytes / GIB, seen.compute_units)
@@ -149,7 +151,7 @@ def _match(name: str, seen: Sighting, *, guess: bool) -> Match | None:
     return stand_in(name, Family(f"compute capability {capability}", typical), typical)
 
 
-def _with_memory(gpu: Gpu, name: str, seen: Sighting, match: Match) -> Gpu:
+def _with_memory(gpu: Gpu, name: str, seen: GpuDescription, match: Match) -> Gpu:
     """Use the size that was stated, or else assume one of the product's editions."""
     product, named = match.product, read_words(name).memory_gb
     # A size in the name may be part of the product's own: "GH200 480GB" is the CPU's.

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from itertools import islice, pairwise
 
+from precadvisor.catalog.gpu_description import GpuDescription
 from precadvisor.catalog.memory_sizes import bytes_of
-from precadvisor.catalog.sighting import Sighting
 from precadvisor.catalog.smi_captures import MOST_GPUS
 
 KINDS_BY_PCI_VENDOR = {"1002": "amd-gpu", "8086": "intel-gpu", "106b": "apple-gpu"}
@@ -50,36 +50,36 @@ def blocks(start: str, text: str) -> Iterator[str]:
         yield text[first : min(last, first + 20_000)]
 
 
-def from_collect_env(text: str) -> Iterator[Sighting]:
+def from_collect_env(text: str) -> Iterator[GpuDescription]:
     """vLLM's and others' copies of the script pad the keys. Some pastes have lost their line ends."""
     driver = re.search(r"Nvidia driver version *: *(\d{3}\.[\d.]{1,9})", text)
     listed = re.search(r"(?is)GPU models and configuration *:(.{0,20000})", text)
     section = re.split(r"Nvidia driver|cuDNN version|\n *\n(?! *GPU)", listed[1])[0] if listed else ""
     cards = re.findall(r"GPU \d+: *(.{1,200}?) *(?=GPU \d+:|\(UUID|MIG \d|\n|$)", section)
-    yield from (Sighting(name, driver_version=driver and driver[1]) for name in cards)
+    yield from (GpuDescription(name, driver_version=driver and driver[1]) for name in cards)
     only = section.strip().partition("\n")[0]
     if not (cards or _NONE.match(only)):  # Under ROCm: "AMD Radeon Graphics (gfx1103)".
         gfx = re.search(r"\((gfx\w{3,4})", only)
-        yield Sighting(re.sub(r"\(gfx.*|NoGCNArch.*", "", only).strip(), gfx_target=gfx and gfx[1])
+        yield GpuDescription(re.sub(r"\(gfx.*|NoGCNArch.*", "", only).strip(), gfx_target=gfx and gfx[1])
     for properties in re.findall(r"_XpuDeviceProperties\((.{1,600})", text):
         fields = dict(re.findall(r"(\w+)='?([^',]*)", properties))
-        yield Sighting(
+        yield GpuDescription(
             fields.get("name", "Intel GPU"),
             pci_device_id=number_in(fields.get("device_id", ""), 16),
             memory_bytes=bytes_in(fields.get("total_memory", "")),
             kind="intel-gpu",
         )
     if chip := re.search(r"\bCPU:\s+(Apple M\d[\w ]{0,6})", text):
-        yield Sighting(chip[1].strip(), kind="apple-gpu")
+        yield GpuDescription(chip[1].strip(), kind="apple-gpu")
 
 
-def from_device_query(text: str) -> Iterator[Sighting]:
+def from_device_query(text: str) -> Iterator[GpuDescription]:
     for block in blocks(r'Device \d+: *["“]', text):
         capability = re.match(r"[1-9]\d?\.\d\b", value_of(r"CUDA Capability [\w/ ]{1,40}", block))
         cuda = re.match(r"\d\d?\.\d", value_of("CUDA Driver Version(?: / Runtime Version)?", block))
         cuda = cuda or re.search(r"(?<=Runtime Version) +\d\d?\.\d", block)
         sms = re.search(r"\( *(\d{1,4})\) Multiprocessors", block)
-        yield Sighting(
+        yield GpuDescription(
             re.split(r'["“”\n]', block)[1],
             capability and capability[0],
             memory_bytes=bytes_in(value_of("Total amount of global memory", block)),
@@ -88,7 +88,7 @@ def from_device_query(text: str) -> Iterator[Sighting]:
         )
 
 
-def from_clinfo(text: str) -> Iterator[Iterator[Sighting]]:
+def from_clinfo(text: str) -> Iterator[Iterator[GpuDescription]]:
     """Yield the GPUs of each OpenCL platform apart, as several platforms can list the same card."""
     for platform in re.split(r"Number of devices:?\s+\d", text, maxsplit=MOST_GPUS)[1:] or [text]:
         # AMD ships a clinfo of its own, which puts a colon after each key and the name near the end.
@@ -96,7 +96,7 @@ def from_clinfo(text: str) -> Iterator[Iterator[Sighting]]:
         yield filter(None, map(_opencl_device, blocks(start, platform)))
 
 
-def _opencl_device(block: str) -> Sighting | None:
+def _opencl_device(block: str) -> GpuDescription | None:
     def value(key: str) -> str:
         found = re.search(rf"(?m)^[ \t]{{0,20}}(?:{key})(?::|  )[ \t]*(.{{0,200}})", block)
         return found[1].strip() if found else ""
@@ -109,7 +109,7 @@ def _opencl_device(block: str) -> Sighting | None:
     capability = re.match(r"[1-9]\d?\.\d\b", value(r"Compute Capability \(NV\)"))
     # For AMD's and Intel's GPUs, OpenCL counts other units than the makers do.
     counted = capability or name.startswith("Apple")
-    return Sighting(
+    return GpuDescription(
         name,
         capability and capability[0],
         memory_bytes=number_in(value("Global memory size")),
@@ -118,9 +118,9 @@ def _opencl_device(block: str) -> Sighting | None:
     )
 
 
-def from_vulkaninfo(text: str) -> Iterator[Sighting]:
+def from_vulkaninfo(text: str) -> Iterator[GpuDescription]:
     """A card that two drivers serve is listed twice. A cut output may have only "GPU id" lines."""
-    found: dict[object, Sighting] = {}
+    found: dict[object, GpuDescription] = {}
     for before, after in pairwise(re.split(r"deviceName *= *", text, maxsplit=MOST_GPUS + 1)):
         name, fields = after[:200].partition("\n")[0].strip(), before[-300:]  # The name is the last field.
         vendor = value_of("vendorID", fields).lower().removeprefix("0x")
@@ -128,17 +128,22 @@ def from_vulkaninfo(text: str) -> Iterator[Sighting]:
         pci = pci if vendor in _WITH_PCI_IDS else None
         if name and "TYPE_CPU" not in fields:
             heap = _OWN_HEAP.search(after) if "TYPE_DISCRETE" in fields else None
-            seen = Sighting(name, pci_device_id=pci, memory_bytes=heap and number_in(heap[1]), kind=kind)
+            seen = GpuDescription(
+                name, pci_device_id=pci, memory_bytes=heap and number_in(heap[1]), kind=kind
+            )
             found.setdefault(pci or name, seen)
     names = re.findall(r"(?m)GPU id\s{0,9}[:=] *\d+ \((.{1,200})\)[:\t ]*$", text)
     known = {seen.name for seen in found.values()}
-    for seen in [*found.values(), *(Sighting(name) for name in dict.fromkeys(names) if name not in known)]:
+    for seen in [
+        *found.values(),
+        *(GpuDescription(name) for name in dict.fromkeys(names) if name not in known),
+    ]:
         name = re.sub(r"^(?:Microsoft Direct3D12|Virtio-GPU Venus) \((.*)\)$", r"\1", seen.name)
         if not SOFTWARE.search(name):
             yield seen._replace(name=re.sub(r" \(NVK \w+\)", "", name))
 
 
-def from_system_profiler(text: str) -> Iterator[Sighting]:
+def from_system_profiler(text: str) -> Iterator[GpuDescription]:
     """Either of its two reports may be missing. In -json the keys are in alphabetical order."""
     if not any(key in text for key in ("Chipset Model", "Chip:", "chip_type", "sppci_")):
         return
@@ -148,7 +153,7 @@ def from_system_profiler(text: str) -> Iterator[Sighting]:
         block = re.split(r"Displays:|Hardware Overview", block)[0]
         vendor = re.search(r"0x(\w{4})", value_of("Vendor", block))
         seen.append(
-            Sighting(
+            GpuDescription(
                 value_of("Chipset Model", block),
                 pci_device_id=number_in(value_of("Device ID", block), 16),
                 memory_bytes=bytes_in(value_of(r"VRAM \(Total\)", block)),
@@ -158,7 +163,7 @@ def from_system_profiler(text: str) -> Iterator[Sighting]:
         )
     chip = value_of("sppci_model", text) or value_of("Chip|chip_type", text)
     if not seen and (chip.startswith("Apple") or "sppci_model" in text):
-        seen.append(Sighting(chip, compute_units=number_in(value_of("sppci_cores", text))))
+        seen.append(GpuDescription(chip, compute_units=number_in(value_of("sppci_cores", text))))
     for gpu in seen:
         shared = memory if gpu.name.startswith("Apple") else None
         if gpu.name and not SOFTWARE.search(gpu.name):

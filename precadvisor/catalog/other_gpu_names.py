@@ -14,7 +14,7 @@ from precadvisor.catalog.facts.other_gpus import (
     kind_by_brand,
     other_products,
 )
-from precadvisor.catalog.sighting import Sighting
+from precadvisor.catalog.gpu_description import GpuDescription
 from precadvisor.core.units import squash
 
 _OPTIONAL = re.compile(
@@ -54,7 +54,7 @@ def _models() -> list[tuple[str, OtherProduct]]:
     return [(_model(spell(name)), each) for each in products for name in (each.name, *each.aliases)]
 
 
-def kind_of(seen: Sighting) -> str | None:
+def kind_of(seen: GpuDescription) -> str | None:
     """None if nothing shows it to be another maker's GPU."""
     if seen.kind or seen.gfx_target:
         return seen.kind or "amd-gpu"
@@ -78,7 +78,7 @@ def product_in_chip(name: str) -> OtherProduct | None:
     return next((p for p in inside if re.search(rf"\b({p.chips})\b", spelling)), None)
 
 
-def match_product(seen: Sighting, kind: str) -> OtherMatch | None:
+def match_product(seen: GpuDescription, kind: str) -> OtherMatch | None:
     """The name says most: a user can override the gfx target, and several products share a PCI id."""
     spelling = spell(seen.name)
     own = [product for product in other_products().values() if product.kind == kind]
@@ -144,7 +144,7 @@ def _narrow(fits: list[OtherProduct], wanted: Callable[[OtherProduct], object]) 
     return [product for product in fits if wanted(product)] or fits
 
 
-def _choose(fits: list[OtherProduct], seen: Sighting) -> OtherMatch:
+def _choose(fits: list[OtherProduct], seen: GpuDescription) -> OtherMatch:
     counts = [int(gpu or bare) for gpu, bare in _GPU_CORES.findall(spell(seen.name))]
     for units in (seen.compute_units, *reversed(counts)):
         fits = [product for product in fits if product.units == units] or fits

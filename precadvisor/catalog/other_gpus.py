@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from precadvisor.catalog.cpu_names import find_cpu
 from precadvisor.catalog.facts.other_gpus import OtherProduct, architectures
+from precadvisor.catalog.gpu_description import GpuDescription
 from precadvisor.catalog.memory_sizes import GIB, with_assumed_memory, with_stated_memory
 from precadvisor.catalog.name_words import slug
 from precadvisor.catalog.other_gpu_names import OtherMatch, kind_of, match_product, named_memory_gb
-from precadvisor.catalog.sighting import Sighting
 from precadvisor.core.devices import Cpu, OtherGpu, Peak
 from precadvisor.core.precisions import PRECISIONS
 from precadvisor.core.results import Finding
@@ -27,7 +27,7 @@ class DescribedOther(NamedTuple):
     findings: tuple[Finding, ...]
 
 
-def describe_other_gpu(seen: Sighting) -> DescribedOther | None:
+def describe_other_gpu(seen: GpuDescription) -> DescribedOther | None:
     """None if the database has neither the product nor its family. Only the name is needed."""
     kind = kind_of(seen)
     match = match_product(seen, kind) if kind else None
@@ -49,7 +49,7 @@ def describe_other_gpu(seen: Sighting) -> DescribedOther | None:
     return DescribedOther(gpu, product, tuple(_doubts(seen, match)))
 
 
-def _with_memory(gpu: OtherGpu, seen: Sighting, match: OtherMatch) -> OtherGpu:
+def _with_memory(gpu: OtherGpu, seen: GpuDescription, match: OtherMatch) -> OtherGpu:
     """Use the size that was stated. Without one, assume the smallest that the name is sold with."""
     own = seen.memory_bytes or (seen.free_memory_bytes if gpu.integrated else None)
     named = (named_memory_gb(seen.name) or 0) * GIB
@@ -70,7 +70,7 @@ def _with_memory(gpu: OtherGpu, seen: Sighting, match: OtherMatch) -> OtherGpu:
 
 def with_estimated_peaks(gpu: OtherGpu) -> tuple[OtherGpu, tuple[Finding, ...]]:
     """For a GPU that was detected. What was detected or measured is kept, and the database adds the rest."""
-    seen = Sighting(
+    seen = GpuDescription(
         gpu.name,
         memory_bytes=gpu.memory_bytes,
         compute_units=gpu.compute_units,
@@ -139,7 +139,7 @@ def other_product_gpu(product: OtherProduct) -> OtherGpu:
     )
 
 
-def _doubts(seen: Sighting, match: OtherMatch) -> Iterator[Finding]:
+def _doubts(seen: GpuDescription, match: OtherMatch) -> Iterator[Finding]:
     product = match.product
     if match.stand_in:
         message = (

@@ -10,11 +10,11 @@ from precadvisor.catalog.cpu_captures import parse_cpu_capture
 from precadvisor.catalog.cpu_names import find_cpu, with_estimated_peaks
 from precadvisor.catalog.described_gpus import Described, describe_gpu
 from precadvisor.catalog.facts.gpus import without_memory_size
+from precadvisor.catalog.gpu_description import GpuDescription
 from precadvisor.catalog.memory_sizes import system_memory_bytes, with_stated_memory
 from precadvisor.catalog.name_words import count_before
 from precadvisor.catalog.other_gpu_names import kind_of
 from precadvisor.catalog.other_gpus import DescribedOther, cpu_beside, describe_other_gpu
-from precadvisor.catalog.sighting import Sighting
 from precadvisor.catalog.smi_captures import LONGEST_NAME, MOST_GPUS, parse_smi_capture, smi_failure
 from precadvisor.catalog.unknown_names import unknown
 from precadvisor.core.devices import Cpu, Device, figure, has_cuda, is_graphics_card
@@ -55,7 +55,7 @@ def read_paste(text: str) -> tuple[list[Device], list[Finding]]:
     return [*_numbered([each.gpu for each in gpus], [n for n, _ in problems]), *filter(None, [cpu])], findings
 
 
-def _describe(seen: Sighting) -> _Gpu | None:
+def _describe(seen: GpuDescription) -> _Gpu | None:
     described = describe_other_gpu(seen) if kind_of(seen) else describe_gpu(seen)
     free = seen.free_memory_bytes
     if not (described and free) or seen.memory_bytes or figure(described.gpu, "usable_memory_bytes"):
@@ -66,7 +66,7 @@ def _describe(seen: Sighting) -> _Gpu | None:
     return _describe(seen._replace(memory_bytes=possible[0])) if len(possible) == 1 else described
 
 
-def _sightings(text: str) -> Iterable[Sequence[Sighting]]:
+def _sightings(text: str) -> Iterable[Sequence[GpuDescription]]:
     """Yield each tool's list of GPUs. Those that say most come first."""
     smi = parse_smi_capture(text)
     cut = any(seen.name.endswith(("...", "…")) for seen in smi)
@@ -96,7 +96,7 @@ def _sightings(text: str) -> Iterable[Sequence[Sighting]]:
 def _listed_gpus(text: str) -> tuple[list[_Gpu], list[tuple[int, str]]]:
     """Join the tools' lists. One unknown card, perhaps there only for a screen, does not spoil the others."""
     gpus: list[_Gpu] = []
-    sighted: list[Sighting] = []
+    sighted: list[GpuDescription] = []
     problems: list[tuple[int, str]] = []
     system_bytes = system_memory_bytes(text)
     for sightings in _sightings(text):
@@ -158,7 +158,7 @@ def _mentioned_gpus(text: str, gpus: list[_Gpu], *, take: bool) -> list[Finding]
         if number and not take and any(number[0] in each.gpu.name for each in gpus):
             continue  # It is the start of a listed name, such as "GTX 1060 with Max-Q Design".
         try:
-            described = _describe(Sighting(name, system_memory_bytes=system_bytes))
+            described = _describe(GpuDescription(name, system_memory_bytes=system_bytes))
         except BadInput:
             continue
         if described is None or _is_among(described, known):

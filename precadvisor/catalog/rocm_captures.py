@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from precadvisor.catalog.gpu_captures import blocks, bytes_in, number_in, value_of
-from precadvisor.catalog.sighting import Sighting
+from precadvisor.catalog.gpu_description import GpuDescription
 
 _GFX = re.compile(r"gfx\d{2,3}[0-9a-f]\b")
 # rocm-smi has printed the last digit in decimal.
@@ -27,13 +27,13 @@ def _gfx(text: str) -> str | None:
     return found and _MISPRINTED.get(found[0], found[0])
 
 
-def from_rocminfo(text: str) -> Iterator[Sighting]:
+def from_rocminfo(text: str) -> Iterator[GpuDescription]:
     """People often keep only the lines that `grep Name` or `grep gfx` finds."""
     for agent in blocks(r"(?<!\w )Name: +gfx\d", text):
         agent = re.split(r"\bAgent \d", agent)[0]
         gfx, megahertz = _gfx(agent), number_in(value_of(r"Max Clock Freq\. \(MHz\)", agent))
         name = value_of("Marketing Name", agent)
-        yield Sighting(
+        yield GpuDescription(
             name or gfx or "AMD GPU",
             pci_device_id=number_in(value_of("Chip ID", agent)),
             memory_bytes=bytes_in(value_of("Size", agent.partition("Pool Info")[2])),
@@ -50,7 +50,7 @@ def rocminfo_cpu(text: str) -> str | None:
     return found and found[1].strip()
 
 
-def from_amd_smi(text: str) -> Iterator[Sighting]:
+def from_amd_smi(text: str) -> Iterator[GpuDescription]:
     """Read `amd-smi static`, as text or JSON. The output of `amd-smi metric` may add the memory size."""
     reports: dict[str, str] = {}
     for block in blocks(r'\bGPU: *\d+\s*\n|"gpu": *\d', text):
@@ -60,7 +60,7 @@ def from_amd_smi(text: str) -> Iterator[Sighting]:
         name, gfx = value_of("market_name", report), _gfx(value_of("target_graphics_version", report))
         if name or gfx:
             pci, size = value_of("device_id", report), _VRAM.search(report)
-            yield Sighting(
+            yield GpuDescription(
                 name if name not in ("", "N/A") else f"AMD GPU {gfx or pci}",
                 pci_device_id=number_in(pci, 16),
                 memory_bytes=size and bytes_in(f"{size[1]} MB"),
@@ -70,14 +70,14 @@ def from_amd_smi(text: str) -> Iterator[Sighting]:
             )
 
 
-def from_amd_smi_table(text: str) -> Iterator[Sighting]:
+def from_amd_smi_table(text: str) -> Iterator[GpuDescription]:
     """Read the table that amd-smi prints by default. It cuts the start off a long name."""
     for row in _TABLE_ROWS.finditer(text if "GPU-Name" in text else ""):
         name = re.sub(r"^\.\.\.[a-z]*", "AMD", row[1].strip())
-        yield Sighting(name, memory_bytes=bytes_in(row[2] or ""), kind="amd-gpu")
+        yield GpuDescription(name, memory_bytes=bytes_in(row[2] or ""), kind="amd-gpu")
 
 
-def from_rocm_smi(text: str) -> Iterator[Sighting]:
+def from_rocm_smi(text: str) -> Iterator[GpuDescription]:
     """Its reports as text, JSON or CSV. The plain table has only each card's PCI id."""
     cards: dict[str, list[str]] = {}
     for index, line in re.findall(r"GPU\[(\d{1,3})\]\s*: *(.{1,300})", text):
@@ -99,7 +99,7 @@ def from_rocm_smi(text: str) -> Iterator[Sighting]:
         names = [value for value in values if value not in (*ids, "", "N/A")]
         gfx = _gfx(value_of("GFX Version", report))
         if names or ids or gfx:
-            yield Sighting(
+            yield GpuDescription(
                 names[0] if names else f"AMD GPU {gfx or ids[0]}",
                 pci_device_id=number_in(ids[0], 16) if ids else None,
                 memory_bytes=number_in(value_of(r"VRAM Total Memory \(B\)", report)),

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from precadvisor.catalog.gpu_captures import SOFTWARE, bytes_in, number_in
-from precadvisor.catalog.sighting import Sighting
+from precadvisor.catalog.gpu_description import GpuDescription
 
 _MOST_LINES = 5000
 _OLLAMAS_BACK_ENDS = ("cuda", "rocm", "vulkan", "metal", "oneapi")
@@ -28,7 +28,7 @@ _LLAMA_CPP_LINES = (
 _METAL_LIMIT = re.compile(r"recommendedMaxWorkingSetSize *= *(\d{1,7}\.\d\d) (MiB|MB)")
 
 
-def from_llama_cpp(text: str) -> list[list[Sighting]]:
+def from_llama_cpp(text: str) -> list[list[GpuDescription]]:
     cards: dict[str, dict[int, dict[str, Any]]] = {}
     for pattern in _LLAMA_CPP_LINES:
         for line in islice(re.finditer(pattern, text), _MOST_LINES):
@@ -41,7 +41,7 @@ def from_llama_cpp(text: str) -> list[list[Sighting]]:
     limit = _metal_limit(text)
     return [
         [
-            Sighting(
+            GpuDescription(
                 card["name"].strip(),
                 card.get("capability"),
                 memory_bytes=bytes_in(card.get("total", "")) or (limit if back_end == "metal" else None),
@@ -65,8 +65,8 @@ def _metal_limit(text: str) -> int | None:
     return round(float(found[1]) * (2**20 if binary else 1e6)) or None
 
 
-def from_ollama(text: str) -> list[list[Sighting]]:
-    cards: dict[str, dict[str, Sighting]] = {}
+def from_ollama(text: str) -> list[list[GpuDescription]]:
+    cards: dict[str, dict[str, GpuDescription]] = {}
     for line in islice(re.finditer(r'msg="inference compute" (.{1,1000})', text), _MOST_LINES):
         said = {key: value.strip('"') for key, value in re.findall(r'(\w{1,20})=("[^"]*"|\S*)', line[1])}
         library, compute = said.get("library", "").lower(), said.get("compute", "")
@@ -74,7 +74,7 @@ def from_ollama(text: str) -> list[list[Sighting]]:
         pci = re.fullmatch(r"1002:(\w{4})", name)  # Older releases name an AMD GPU by its PCI id.
         gfx = re.fullmatch(r"gfx\d{2,3}[0-9a-f]", compute)
         if library in _OLLAMAS_BACK_ENDS and (name or gfx) and not SOFTWARE.search(name):
-            cards.setdefault(library, {})[said.get("id", "")] = Sighting(
+            cards.setdefault(library, {})[said.get("id", "")] = GpuDescription(
                 f"AMD GPU {compute}" if pci or not name else name,
                 compute if library == "cuda" and re.fullmatch(r"[1-9]\d?\.\d", compute) else None,
                 pci_device_id=pci and number_in(pci[1], 16),

@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import islice
 from xml.parsers import expat
 
-from precadvisor.catalog.sighting import Sighting
+from precadvisor.catalog.gpu_description import GpuDescription
 from precadvisor.core.errors import BadInput
 from precadvisor.core.units import printable, quote
 
@@ -28,11 +28,11 @@ _FAILURE = re.compile(
 )
 
 
-def parse_smi_capture(text: str) -> list[Sighting]:
+def parse_smi_capture(text: str) -> list[GpuDescription]:
     """Empty if the text is not nvidia-smi's. A card in MIG mode gives its slices, where they are shown."""
     lines = text.split("\n")
     short = [" ".join(line[:_LONGEST_LINE].split()) for line in lines]
-    readers: tuple[Callable[[], Iterator[Sighting]], ...] = (
+    readers: tuple[Callable[[], Iterator[GpuDescription]], ...] = (
         lambda: _from_report(_xml_fields(text)),
         lambda: _from_report(_text_fields(short)),
         lambda: _from_list(dict.fromkeys(short)),
@@ -122,9 +122,9 @@ def _text_fields(lines: Iterable[str]) -> Iterator[tuple[str, str]]:
         yield key.strip("> ").lower(), value.strip()
 
 
-def _from_report(fields: Iterable[tuple[str, str]]) -> Iterator[Sighting]:
+def _from_report(fields: Iterable[tuple[str, str]]) -> Iterator[GpuDescription]:
     """-q and -q -x hold the same fields in the same order. Indentation is not used: pasting loses it."""
-    machine, card = Sighting(""), None
+    machine, card = GpuDescription(""), None
     slices: list[tuple[int, int | None]] = []
     slice_sms, previous = None, ""
     for key, value in fields:
@@ -153,13 +153,15 @@ def _from_report(fields: Iterable[tuple[str, str]]) -> Iterator[Sighting]:
     yield from _card_or_slices(card, slices)
 
 
-def _card_or_slices(card: Sighting | None, slices: Iterable[tuple[int, int | None]]) -> list[Sighting]:
+def _card_or_slices(
+    card: GpuDescription | None, slices: Iterable[tuple[int, int | None]]
+) -> list[GpuDescription]:
     if card is None:
         return []
     return [card._replace(mig=True, mig_sms=sms, mig_memory_bytes=memory) for sms, memory in slices] or [card]
 
 
-def _from_list(lines: Iterable[str]) -> Iterator[Sighting]:
+def _from_list(lines: Iterable[str]) -> Iterator[GpuDescription]:
     cards: list[tuple[str, list[str]]] = []
     for line in lines:
         if "UUID" in line and (gpu := _LISTED_GPU.search(line)):
@@ -167,17 +169,17 @@ def _from_list(lines: Iterable[str]) -> Iterator[Sighting]:
         elif cards and (mig := _LISTED_SLICE.search(line)):
             card, slices = cards[-1]
             slices.append(f"{card} {mig[1]}")
-    return (Sighting(name) for card, slices in cards for name in slices or [card])
+    return (GpuDescription(name) for card, slices in cards for name in slices or [card])
 
 
-def _from_table(lines: Iterable[str]) -> Iterator[Sighting]:
-    machine, index = Sighting(""), None
-    cards: dict[str, Sighting] = {}
+def _from_table(lines: Iterable[str]) -> Iterator[GpuDescription]:
+    machine, index = GpuDescription(""), None
+    cards: dict[str, GpuDescription] = {}
     slices: dict[str, dict[str, tuple[int, int | None]]] = {}
     for line in lines:
         if version := re.search(r"NVIDIA-SMI (\S+)", line):
             cuda = re.search(r"CUDA (?:UMD )?Version: (\S+)", line)
-            machine = Sighting(
+            machine = GpuDescription(
                 "", driver_version=_version(version[1]), cuda_version=cuda and _version(cuda[1])
             )
         cells = [cell.strip() for cell in line.split("|")[1:-1]]
@@ -204,7 +206,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return []
 
 
-def _from_csv(lines: Iterable[str]) -> Iterator[Sighting]:
+def _from_csv(lines: Iterable[str]) -> Iterator[GpuDescription]:
     """A log repeats its GPUs; each is given once."""
     rest = iter(lines)
     heading, delimiter = _csv_heading(rest)
@@ -216,7 +218,7 @@ def _from_csv(lines: Iterable[str]) -> Iterator[Sighting]:
             continue
         if len(heading) == 1 and not re.fullmatch(r"[\w ()-]+", row["name"]):
             continue  # The shell's next prompt.
-        gpu = Sighting(
+        gpu = GpuDescription(
             row["name"],
             _capability(row.get("compute_cap", "")),
             _pci_device_id(row.get("pci.device_id", "")),
@@ -242,7 +244,7 @@ def _csv_heading(lines: Iterator[str]) -> tuple[list[str], str]:
     return [], ","
 
 
-def _from_bare_csv(lines: Iterable[str]) -> Iterator[Sighting]:
+def _from_bare_csv(lines: Iterable[str]) -> Iterator[GpuDescription]:
     """--format=csv,noheader. Only the name can be told without a heading."""
     names = set()
     for line in lines:
@@ -250,4 +252,4 @@ def _from_bare_csv(lines: Iterable[str]) -> Iterator[Sighting]:
         name = next((cell for cell in cells if _BARE_NAME.fullmatch(cell)), None)
         if name and name not in names:
             names.add(name)
-            yield Sighting(name)
+            yield GpuDescription(name)

@@ -9,12 +9,12 @@ from precadvisor.catalog import described_gpus, other_gpus
 from precadvisor.catalog.cpu_names import ASSUMED, find_cpu, with_estimated_peaks
 from precadvisor.catalog.described_gpus import Described, describe_capability, describe_gpu
 from precadvisor.catalog.facts.cpu_numbering import chip_by_number
+from precadvisor.catalog.gpu_description import GpuDescription
 from precadvisor.catalog.memory_sizes import memory_findings
 from precadvisor.catalog.name_words import counted_names, slug
 from precadvisor.catalog.other_gpu_names import kind_of, spell
 from precadvisor.catalog.other_gpus import cpu_beside, describe_other_gpu
 from precadvisor.catalog.pastes import read_paste
-from precadvisor.catalog.sighting import Sighting
 from precadvisor.catalog.smi_captures import LONGEST_NAME, MOST_GPUS
 from precadvisor.catalog.unknown_names import has_a_gpus_brand, is_like_a_cpu, unknown
 from precadvisor.core.devices import Cpu, Device, Gpu, OtherGpu, is_gpu, is_graphics_card
@@ -119,7 +119,10 @@ def _several_gpus(name: str) -> Target | None:
 
 
 def _one_device(name: str) -> Target:
-    cpu, described = find_cpu(name), describe_capability(name) or describe_gpu(Sighting(name), guess=False)
+    cpu, described = (
+        find_cpu(name),
+        describe_capability(name) or describe_gpu(GpuDescription(name), guess=False),
+    )
     if not (described or has_a_gpus_brand(name)) and (target := _other_gpu(name, cpu)):
         return target
     if cpu and described:
@@ -128,7 +131,7 @@ def _one_device(name: str) -> Target:
         )
     if cpu:
         return Target(Profile(devices=(cpu,)), _assumed_of_cpu(name, cpu))
-    if described := described or (None if is_like_a_cpu(name) else describe_gpu(Sighting(name))):
+    if described := described or (None if is_like_a_cpu(name) else describe_gpu(GpuDescription(name))):
         return _named(described)
     raise BadInput(unknown(name))
 
@@ -181,9 +184,9 @@ def _named(described: Described) -> Target:
 
 def _other_gpu(name: str, cpu: Cpu | None) -> Target | None:
     """A chip that has both comes with its CPU, and the word "CPU" or "GPU" in its name chooses one."""
-    described = describe_other_gpu(Sighting(name))
+    described = describe_other_gpu(GpuDescription(name))
     if described is None:
-        if kind_of(Sighting(name)) and not cpu:
+        if kind_of(GpuDescription(name)) and not cpu:
             raise BadInput(unknown(name))
         return None
     for_cpu, for_gpu = (bool(re.search(word, spell(name))) for word in (r"\bcpu\b", r"gpu\b"))

@@ -7,15 +7,15 @@ from precadvisor.catalog.cpu_names import cpu_names
 from precadvisor.catalog.facts.cpu_numbering import is_written_like_a_cpu
 from precadvisor.catalog.facts.gpus import products
 from precadvisor.catalog.facts.other_gpus import other_products
+from precadvisor.catalog.gpu_description import GpuDescription
 from precadvisor.catalog.gpu_names import products_within, search_products
 from precadvisor.catalog.name_words import brands, optional_words, read_words
 from precadvisor.catalog.other_gpu_names import kind_of
-from precadvisor.catalog.sighting import Sighting
 from precadvisor.core.units import join_words, quote, squash
 
 
 def unknown(name: str) -> str:
-    kind = kind_of(Sighting(name))
+    kind = kind_of(GpuDescription(name))
     if kind or re.search(r"(?i)\btpu", name):
         return f"unknown device {quote(name)}; {_other_advice(name, kind)}"
     nearest = _nearest_names(name)

@@ -10,7 +10,7 @@ import typer
 from precadvisor.cli.output import JsonFlag, finding_lines, print_json, table
 from precadvisor.core.errors import BadInput
 from precadvisor.core.units import format_bytes, format_shape, printable, quote
-from precadvisor.libraries.builds import clear_builds, kept_builds
+from precadvisor.runners.builds import clear_builds, kept_builds
 from precadvisor.trials.store import Store
 from precadvisor.workloads.models.onnx_file import MEMO_FOLDER
 

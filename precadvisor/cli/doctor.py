@@ -20,8 +20,8 @@ from precadvisor.core.results import Finding
 from precadvisor.core.units import describe_exception
 from precadvisor.core.version import __version__
 from precadvisor.libraries import LIBRARIES
-from precadvisor.libraries.base import Library
-from precadvisor.libraries.locate import reinstall_command
+from precadvisor.runners.base import Library
+from precadvisor.runners.locate import reinstall_command
 from precadvisor.trials.detection import find_devices
 from precadvisor.trials.installations import find_libraries
 from precadvisor.trials.machine import Machine

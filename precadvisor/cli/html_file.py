@@ -8,7 +8,7 @@ from pathlib import Path
 
 from precadvisor.core.errors import BadInput
 from precadvisor.core.units import printable, quote
-from precadvisor.libraries.scratch import draft_folder
+from precadvisor.runners.scratch import draft_folder
 
 
 def _cannot_write(path: str, reason: str | None) -> BadInput:

@@ -13,7 +13,7 @@ from precadvisor.cli.output import JsonFlag, bold, columns, join_blocks, json_te
 from precadvisor.cli.question import question_from, takes_question
 from precadvisor.core.errors import BadInput, NoAnswer
 from precadvisor.core.units import printable
-from precadvisor.libraries.saved import unused_folder
+from precadvisor.runners.saved import unused_folder
 
 
 @takes_question

@@ -9,7 +9,7 @@ from precadvisor.advice.rules import all_rules
 from precadvisor.cli.output import JsonFlag, bold, paragraph, print_json
 from precadvisor.core.errors import BadInput
 from precadvisor.core.units import quote
-from precadvisor.libraries.rule import Rule
+from precadvisor.runners.rule import Rule
 
 
 def rules(

@@ -55,8 +55,8 @@ def tune(
     from precadvisor.advice.tuned.wording import blocks
     from precadvisor.api.tuning import run_tuning
     from precadvisor.cli.html_file import check_writable, write_page
-    from precadvisor.libraries.saved import unused_folder
     from precadvisor.pages.tuned import render_page
+    from precadvisor.runners.saved import unused_folder
 
     if not inputs:
         raise BadInput("give --input FILE: a .npy file, or a .npz file of keywords, for each call")

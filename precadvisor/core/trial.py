@@ -21,7 +21,7 @@ class Installation(NamedTuple):
     too_old: bool = False  # It works, but lacks what a trial needs.
 
 
-class Plan(NamedTuple):
+class PlannedTrial(NamedTuple):
     """A trial worth making, with a guess at its time so that a huge one can start small."""
 
     setting: Setting

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from precadvisor.core.errors import NeedsWorker
 from precadvisor.core.plain import plain
 from precadvisor.daemon.connections import most_connections
-from precadvisor.daemon.jobs import Job, JobQueue, Overloaded
+from precadvisor.daemon.jobs import JobQueue, Overloaded, QueuedJob
 
 _T = TypeVar("_T")
 _Present = Callable[[Any], object]  # From a job's result to what is sent.
@@ -32,7 +32,9 @@ class Answers:
         self._askers = 0
         self._most_askers = most_connections() // 2  # So that a health check always finds room.
 
-    async def get(self, request: Hashable, make_job: Callable[[], Job], present: _Present = plain) -> bytes:
+    async def get(
+        self, request: Hashable, make_job: Callable[[], QueuedJob], present: _Present = plain
+    ) -> bytes:
         """`request` is what was sent, so that a repeat of it costs no parsing."""
         if kept := self._kept.get(request):
             return kept
@@ -49,7 +51,7 @@ class Answers:
         finally:
             self._askers -= 1
 
-    async def _answer(self, request: Hashable, make_job: Callable[[], Job], present: _Present) -> bytes:
+    async def _answer(self, request: Hashable, make_job: Callable[[], QueuedJob], present: _Present) -> bytes:
         job = await self._read(make_job)
         if not job.refresh:
             with suppress(NeedsWorker):

@@ -15,7 +15,7 @@ from precadvisor.core.version import __version__
 from precadvisor.daemon.answers import Answers, to_json
 from precadvisor.daemon.asking import Asked, advice_job, from_json, from_query, profile_job, read_question
 from precadvisor.daemon.guard import BODY_TOO_LARGE, LARGEST_BODY, PROBLEM_TYPE, Access, Guard, problem
-from precadvisor.daemon.jobs import Job, Overloaded
+from precadvisor.daemon.jobs import Overloaded, QueuedJob
 from precadvisor.daemon.metrics import make_registry
 from precadvisor.daemon.page import present_advice, render_page
 from precadvisor.daemon.service import Service
@@ -136,7 +136,7 @@ def _add_page(app: FastAPI, service: Service, answers: Answers) -> None:
         return _json(await answers.get(key, lambda: _job_in_query(request), present_advice))
 
 
-def _job_in_query(request: Request) -> Job:
+def _job_in_query(request: Request) -> QueuedJob:
     return advice_job(read_question(from_query(request.query_params.multi_items())))
 
 

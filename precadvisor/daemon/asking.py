@@ -19,7 +19,7 @@ from precadvisor.core.errors import BadInput
 from precadvisor.core.precisions import PRECISIONS
 from precadvisor.core.reading import parse_json
 from precadvisor.core.units import quote
-from precadvisor.daemon.jobs import Job
+from precadvisor.daemon.jobs import QueuedJob
 from precadvisor.libraries import LIBRARIES
 from precadvisor.workloads import WORKLOADS
 from precadvisor.workloads.fields import FIELDS
@@ -110,25 +110,27 @@ def read_question(plain: Mapping[str, Any]) -> Question:
     return question._replace(banned=tuple(dict.fromkeys([*question.banned, *banned])))
 
 
-def advice_job(question: Question) -> Job:
+def advice_job(question: Question) -> QueuedJob:
     """The timeout is part of the key, as an answer made in haste will not do for a patient asker."""
     asked = question_to_dict(question)
-    job = partial(Job, json.dumps(asked), question.workload.describe(), timeout=question.timeout, asked=asked)
+    job = partial(
+        QueuedJob, json.dumps(asked), question.workload.describe(), timeout=question.timeout, asked=asked
+    )
     if is_local_device(question.device):
         return job(lambda here: advise_here(here, question), refresh=question.refresh)
     target = resolve_name(question.device)
     return job(lambda _: advise_for_target(question, target))
 
 
-def profile_job(device: str | None = None, *, refresh: bool = False) -> Job:
+def profile_job(device: str | None = None, *, refresh: bool = False) -> QueuedJob:
     if device is not None and not is_local_device(device):
         raise BadInput(f"only this machine's devices can be probed (auto, cpu, gpu:N), not {quote(device)}")
     key = f"profile {refresh} {device}"
-    job = Job(key, "the profile", lambda machine: profile_here(machine, device), PROBE_TIMEOUT, refresh)
+    job = QueuedJob(key, "the profile", lambda machine: profile_here(machine, device), PROBE_TIMEOUT, refresh)
     return job if refresh else job.unrequested()  # Reading the stored profile is no request to measure.
 
 
-def standing_jobs(config: Config) -> list[Job]:
+def standing_jobs(config: Config) -> list[QueuedJob]:
     jobs = []
     for number, plain in enumerate(config.workloads, 1):
         try:

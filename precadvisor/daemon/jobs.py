@@ -24,7 +24,7 @@ class Overloaded(Error):
     pass
 
 
-class Job(NamedTuple):
+class QueuedJob(NamedTuple):
     key: str  # Jobs with the same key give the same result.
     title: str
     run: Callable[[Machine], Any]
@@ -33,7 +33,7 @@ class Job(NamedTuple):
     asked: Mapping[str, Any] | None = None  # The parameters of the question that it answers.
     requested: bool = True  # Whether a client asked for the measuring.
 
-    def unrequested(self) -> "Job":
+    def unrequested(self) -> "QueuedJob":
         """Return it as the daemon's own work, under another key, since it may then measure less."""
         return self._replace(key=f"unrequested {self.key}", requested=False)
 
@@ -46,12 +46,12 @@ class Failure(NamedTuple):
 class JobQueue:
     def __init__(self, after_job: Callable[[], None]) -> None:
         self.recent: dict[tuple[str, str, str], Entry] = {}
-        self.current: Job | None = None
+        self.current: QueuedJob | None = None
         self.failures = 0
         self.last_failure: Failure | None = None
         self._after_job = after_job
         self._lock = threading.Lock()
-        self._queue: queue.SimpleQueue[tuple[Job, Future[Any]]] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[tuple[QueuedJob, Future[Any]]] = queue.SimpleQueue()
         self._unfinished: dict[str, Future[Any]] = {}
         self._workers: Workers | None = None
         self._stopped = False
@@ -62,13 +62,13 @@ class JobQueue:
     def waiting(self) -> int:
         return self._queue.qsize()
 
-    def from_store(self, job: Job, excuse: str | None = None) -> Any:
+    def from_store(self, job: QueuedJob, excuse: str | None = None) -> Any:
         """In the calling thread, so that a stored answer never waits behind a measurement."""
         policy = Policy(partial(object_always, excuse), store_only=True, recent=self.recent)
         with closing(Machine(job.timeout, policy=policy)) as machine:
             return job.run(machine)
 
-    def submit(self, job: Job, *, bounded: bool = True) -> Future[Any]:
+    def submit(self, job: QueuedJob, *, bounded: bool = True) -> Future[Any]:
         with self._lock:
             if self._stopped:
                 raise Stopping("the daemon is stopping")
@@ -103,7 +103,7 @@ class JobQueue:
                 del self._unfinished[key]
                 future.set_exception(error) if error else future.set_result(result)
 
-    def _run(self, job: Job) -> Any:
+    def _run(self, job: QueuedJob) -> Any:
         objection = object_if_busy if job.requested else object_unless_idle
         policy = Policy(objection, self._note_failure, recent=self.recent)
         with closing(Machine(job.timeout, refresh=job.refresh, policy=policy)) as machine:

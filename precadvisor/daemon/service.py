@@ -21,7 +21,7 @@ from precadvisor.core.units import describe_exception
 from precadvisor.core.version import __version__
 from precadvisor.daemon import history
 from precadvisor.daemon.asking import advice_job
-from precadvisor.daemon.jobs import Job, JobQueue
+from precadvisor.daemon.jobs import JobQueue, QueuedJob
 from precadvisor.daemon.labels import label_question, labels_of, write_labels
 from precadvisor.daemon.live import Live, read_live
 from precadvisor.daemon.page import present_advice
@@ -49,14 +49,14 @@ class _Standing(NamedTuple):
     for_page: dict[str, Any]
 
 
-def _standing(job: Job, advice: Advice) -> _Standing:
+def _standing(job: QueuedJob, advice: Advice) -> _Standing:
     return _Standing(advice.to_dict(), present_advice(advice) | {"asked": job.asked})
 
 
 class Service:
     """Its threads replace whole attributes and never change them in place, so `status` needs no lock."""
 
-    def __init__(self, standing: Sequence[Job], labels_file: Path | None) -> None:
+    def __init__(self, standing: Sequence[QueuedJob], labels_file: Path | None) -> None:
         self.jobs = JobQueue(after_job=self._read_history)
         self._standing, self._labels_file = standing, labels_file
         self._survey = _Survey()
@@ -131,8 +131,8 @@ class Service:
             message = "The driver has stopped answering, so there are no live readings."
             yield Finding("readings-stalled", "warning", message, "Run nvidia-smi, and read the kernel log.")
 
-    def _survey_job(self) -> Job:
-        return Job("survey", "the devices", self._take_survey, PROBE_TIMEOUT)
+    def _survey_job(self) -> QueuedJob:
+        return QueuedJob("survey", "the devices", self._take_survey, PROBE_TIMEOUT)
 
     def _take_survey(self, machine: Machine) -> None:
         profile = profile_here(machine, None)
@@ -173,10 +173,12 @@ class Service:
     def _review(self) -> None:
         if self._changed.is_set():
             self._changed.clear()
-            self._run(Job("forget", "the devices", self._forget_detection, PROBE_TIMEOUT))
+            self._run(QueuedJob("forget", "the devices", self._forget_detection, PROBE_TIMEOUT))
         self._run(self._survey_job())
         if old := self._with_old_peaks():
-            self._run(Job("renew", "the devices", lambda here: with_peaks(here, old), PROBE_TIMEOUT, True))
+            self._run(
+                QueuedJob("renew", "the devices", lambda here: with_peaks(here, old), PROBE_TIMEOUT, True)
+            )
             self._run(self._survey_job())
         if self._labels_file:
             labels = labels_of(self._run(advice_job(label_question())))
@@ -204,7 +206,7 @@ class Service:
             stored = [(d, store.get("peaks", device_identity(d))) for d in self._survey.devices]
         return [device for device, entry in stored if entry and time.time() - entry.created > _PEAK_LIFETIME]
 
-    def _run(self, job: Job) -> Any:
+    def _run(self, job: QueuedJob) -> Any:
         return self.jobs.submit(job.unrequested(), bounded=False).result()
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from precadvisor.core.precisions import PRECISIONS, stored_as
 from precadvisor.core.setting import Setting
 from precadvisor.estimates.roofline import bandwidth
-from precadvisor.libraries.base import Runner
+from precadvisor.runners.base import Runner
 
 # For each pass over an array, apart from its bytes: a kernel's start on a GPU, a few calls on the host.
 _GPU_PASS_SECONDS, _HOST_PASS_SECONDS = 3e-6, 5e-6
@@ -32,4 +32,4 @@ def conversion_seconds(runner: Runner[Any], setting: Setting) -> float:
     if not runner.on_accelerator:
         return moved / bandwidth(runner.device, one_thread=True) + passes * _HOST_PASS_SECONDS
     seconds = moved / (_GPU_BANDWIDTH_SHARE * bandwidth(runner.device)) + passes * _GPU_PASS_SECONDS
-    return seconds * _UNFUSED_SCALING if scaled and runner.holder else seconds
+    return seconds * _UNFUSED_SCALING if scaled and runner.adapter else seconds

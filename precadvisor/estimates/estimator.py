@@ -15,7 +15,7 @@ from precadvisor.estimates.casts import conversion_seconds
 from precadvisor.estimates.factors import fit_for, fitted_timing, model_name, modelled_timing
 from precadvisor.estimates.neighbours import Neighbour, find_neighbours
 from precadvisor.estimates.ranges import UNRECORDED, Doubt, doubt_of
-from precadvisor.estimates.roofline import OVERLAP, Roofline, Timing, arithmetic_path, combine_call
+from precadvisor.estimates.roofline import OVERLAP, Roofline, TimeParts, arithmetic_path, combine_call
 from precadvisor.estimates.similarity import is_more_work, roofline_weight
 from precadvisor.libraries import LIBRARIES, Runners, wrapped_library
 
@@ -209,7 +209,7 @@ class Estimator:
         )
         return _Vote(neighbour.weight * share**2, correction - common, record.product or record.device.name)
 
-    def _correction(self, timing: Timing, seconds: float) -> float:
+    def _correction(self, timing: TimeParts, seconds: float) -> float:
         power = OVERLAP if self._overlapped else 1  # This undoes `combine_call`.
         working = max(seconds**power - timing.calling**power, 0) ** (1 / power) - timing.launching
         return math.log(max(working, _LEAST_WORK * min(timing.working, seconds)) / timing.working)

@@ -7,7 +7,7 @@ from precadvisor.catalog.facts.libraries import Fitted, fit_name, fitted, tight_
 from precadvisor.core.devices import Device, figure
 from precadvisor.core.precisions import HALVES, PRECISIONS
 from precadvisor.core.setting import Setting
-from precadvisor.estimates.roofline import Roofline, Terms, Timing, bandwidth, fp32_rate, is_unaligned
+from precadvisor.estimates.roofline import Roofline, Terms, TimeParts, bandwidth, fp32_rate, is_unaligned
 from precadvisor.workloads.base import Workload
 from precadvisor.workloads.conv2d import Conv2d
 from precadvisor.workloads.fft import Fft
@@ -106,7 +106,7 @@ def fit_for(workload: Workload, device: Device) -> Fitted:
     return fitted(fit_name(workload.family, device.kind))
 
 
-def fitted_timing(roofline: Roofline) -> Timing:
+def fitted_timing(roofline: Roofline) -> TimeParts:
     known, logarithms = fit_for(roofline.workload, roofline.device).factors, dict.fromkeys(Terms._fields, 0.0)
     for trait, strength in traits(roofline).items():
         for name, logarithm in known.get(trait, {}).items():
@@ -115,5 +115,5 @@ def fitted_timing(roofline: Roofline) -> Timing:
     return roofline.timing(Terms(*map(math.exp, logarithms.values())))
 
 
-def modelled_timing(workload: Workload, setting: Setting, device: Device) -> Timing:
+def modelled_timing(workload: Workload, setting: Setting, device: Device) -> TimeParts:
     return fitted_timing(Roofline(workload, setting, device))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from precadvisor.catalog.facts.libraries import Efficiency
 from precadvisor.core.precisions import PRECISIONS, QUANTISED
 from precadvisor.core.setting import Setting
-from precadvisor.libraries.matrix_options import Layout
+from precadvisor.runners.matrix_options import Layout
 from precadvisor.workloads.attention import Attention
 from precadvisor.workloads.base import Workload
 from precadvisor.workloads.conv2d import Conv2d

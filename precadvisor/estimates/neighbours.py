@@ -9,7 +9,7 @@ from precadvisor.core.devices import Device
 from precadvisor.core.errors import BadInput
 from precadvisor.core.setting import Setting
 from precadvisor.estimates.factors import modelled_timing
-from precadvisor.estimates.roofline import Timing
+from precadvisor.estimates.roofline import TimeParts
 from precadvisor.estimates.similarity import device_weight, is_same_model, workload_weight
 from precadvisor.libraries import wrapped_library
 from precadvisor.workloads.base import Workload
@@ -23,9 +23,9 @@ class Neighbour:
         self.weight, self.record, self.family = weight, record, family
         self.identical = False  # The same device model and workload, with true times.
         self.device, self.same_model = record.device, False
-        self._timings: dict[Setting, Timing] = {}
+        self._timings: dict[Setting, TimeParts] = {}
 
-    def timing(self, setting: Setting) -> Timing:
+    def timing(self, setting: Setting) -> TimeParts:
         """What the fitted roofline makes of the record's workload."""
         if setting not in self._timings:
             assert self.workload

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from precadvisor.core.precisions import HALVES
 from precadvisor.estimates.factors import design_name, fit_for, model_name, outline_of
-from precadvisor.estimates.roofline import Roofline, Timing
+from precadvisor.estimates.roofline import Roofline, TimeParts
 
 _LESS_KNOWN = 1.25  # On the width, for each of the design and the precision that the fit has not seen.
 _UNTIMED_NETWORK = 1.45  # On the width: the errors grow so much where no network has factors of its own.
@@ -23,7 +23,7 @@ UNRECORDED = Doubt(math.log(2.5), math.log(1.7))
 SCALED = Doubt(math.log(1.3), math.log(1.3))  # Nor is this, for a time scaled up from a trial of a part.
 
 
-def kinds_of_case(roofline: Roofline, timing: Timing) -> list[str]:
+def kinds_of_case(roofline: Roofline, timing: TimeParts) -> list[str]:
     """The narrowest first."""
     workload, bound = roofline.workload, "arithmetic" if timing.computing > 0.8 * timing.working else "memory"
     if timing.calling + timing.launching > timing.working:
@@ -39,7 +39,7 @@ def covered(roofline: Roofline) -> list[str]:
     return [model_name(roofline.device), design_name(roofline.device), work]
 
 
-def doubt_of(roofline: Roofline, timing: Timing) -> Doubt:
+def doubt_of(roofline: Roofline, timing: TimeParts) -> Doubt:
     fit, kinds = fit_for(roofline.workload, roofline.device), kinds_of_case(roofline, timing)
     if kinds[-1] not in fit.recorded:
         return UNRECORDED

@@ -14,7 +14,7 @@ from precadvisor.core.devices import OTHER_GPU_KINDS, Device, figure, has_fast
 from precadvisor.core.precisions import PRECISIONS, QUANTISED
 from precadvisor.core.setting import Setting
 from precadvisor.estimates.kernels import Kernel, Product, kernels_of
-from precadvisor.libraries.matrix_options import Layout
+from precadvisor.runners.matrix_options import Layout
 from precadvisor.workloads.base import Workload
 from precadvisor.workloads.conv2d import Conv2d
 from precadvisor.workloads.gemm import Gemm
@@ -59,7 +59,7 @@ class Terms(NamedTuple):
 _LEAST_WORK = Terms(weights=1e-9)  # A model may have no layers.
 
 
-class Timing(NamedTuple):
+class TimeParts(NamedTuple):
     """Seconds, summed over a call's kernels."""
 
     calling: Any  # The host's.
@@ -68,14 +68,14 @@ class Timing(NamedTuple):
     computing: Any  # What the arithmetic alone would take.
 
 
-def combine_kernel(terms: Terms, factors: Terms) -> Timing:
+def combine_kernel(terms: Terms, factors: Terms) -> TimeParts:
     seconds = list(map(mul, terms, factors))
     computing, moving = sum(seconds[:7]), sum(seconds[7:12])
     # Arithmetic and traffic overlap, but not perfectly.
-    return Timing(seconds[13] + seconds[14], seconds[12], (computing**2 + moving**2) ** 0.5, computing)
+    return TimeParts(seconds[13] + seconds[14], seconds[12], (computing**2 + moving**2) ** 0.5, computing)
 
 
-def combine_call(timing: Timing, overlapped: bool) -> Any:
+def combine_call(timing: TimeParts, overlapped: bool) -> Any:
     """An accelerator works while the host makes its next call."""
     device, power = timing.launching + timing.working, OVERLAP if overlapped else 1
     return (timing.calling**power + device**power) ** (1 / power)
@@ -210,7 +210,7 @@ class Roofline:
         kernels = kernels_of(workload, self.setting, shares, on_matrix)
         return [(kernel.repeats, terms_of(kernel)) for kernel in kernels]
 
-    def timing(self, factors: Terms) -> Timing:
+    def timing(self, factors: Terms) -> TimeParts:
         repeats, terms = zip((1, _LEAST_WORK), *self.terms(), strict=True)
         parts = zip(*(combine_kernel(each, factors) for each in terms), strict=True)
-        return Timing(*(sum(map(mul, repeats, part)) for part in parts))
+        return TimeParts(*(sum(map(mul, repeats, part)) for part in parts))

@@ -27,8 +27,8 @@ from precadvisor.libraries import (
     tvm,
     vkfft,
 )
-from precadvisor.libraries.base import Library, Runner
-from precadvisor.libraries.self_timed import SelfTimedRunner
+from precadvisor.runners.base import Library, Runner
+from precadvisor.runners.self_timed import SelfTimedRunner
 from precadvisor.workloads.base import Workload
 
 # Trials run in this order, so the libraries that load quickly come first.

@@ -12,17 +12,17 @@ from precadvisor.core.devices import figure, lacks
 from precadvisor.core.precisions import HALVES, PRECISIONS
 from precadvisor.core.setting import Setting
 from precadvisor.core.units import format_shape
-from precadvisor.libraries.array_runners import FftRunner
-from precadvisor.libraries.base import Library
-from precadvisor.libraries.locate import (
+from precadvisor.runners.array_runners import FftRunner
+from precadvisor.runners.base import Library
+from precadvisor.runners.locate import (
     load_nvidia,
     locate_nvidia,
     version_properties,
 )
-from precadvisor.libraries.nvidia import CUDA_TYPES, check
-from precadvisor.libraries.routine import Routine, aligned
-from precadvisor.libraries.rule import Verdict, rule, unsupported
-from precadvisor.libraries.templates import Snippet
+from precadvisor.runners.nvidia import CUDA_TYPES, check
+from precadvisor.runners.routine import Routine, aligned
+from precadvisor.runners.rule import Verdict, rule, unsupported
+from precadvisor.runners.templates import Snippet
 from precadvisor.workloads.fft import Fft
 
 GUIDE = "cuFFT guide, sections 1.3.1 and 1.3.2 (https://docs.nvidia.com/cuda/cufft/)"

@@ -8,13 +8,15 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from precadvisor.arrays.adapter import ArrayAdapter
 from precadvisor.backends.arrays import STORAGE_TYPES, Array, describe
 from precadvisor.backends.memory import Memory
 from precadvisor.catalog.facts.installing import install_command
 from precadvisor.catalog.facts.library_limits import library_limit
 from precadvisor.core.precisions import HALVES
 from precadvisor.core.setting import Option, Setting
-from precadvisor.libraries.array_runners import (
+from precadvisor.libraries.cufft import HALF_RULES
+from precadvisor.runners.array_runners import (
     NUMPY_TYPES,
     ArrayElementwise,
     ArrayFft,
@@ -22,14 +24,12 @@ from precadvisor.libraries.array_runners import (
     ArrayRunner,
     NdimageFilter,
 )
-from precadvisor.libraries.base import Library, Quirks, Run, Runner
-from precadvisor.libraries.cufft import HALF_RULES
-from precadvisor.libraries.holders import Holder
-from precadvisor.libraries.locate import locate_package
-from precadvisor.libraries.nvidia import CudaView, ordinal
-from precadvisor.libraries.routine import Routine
-from precadvisor.libraries.rule import Verdict, rule, unsupported
-from precadvisor.libraries.templates import Snippet
+from precadvisor.runners.base import Library, Quirks, Run, Runner
+from precadvisor.runners.locate import locate_package
+from precadvisor.runners.nvidia import CudaView, ordinal
+from precadvisor.runners.routine import Routine
+from precadvisor.runners.rule import Verdict, rule, unsupported
+from precadvisor.runners.templates import Snippet
 from precadvisor.workloads.gemm import Gemm
 
 _GUIDE = "CuPy's FFT guide (https://docs.cupy.dev/en/stable/user_guide/fft.html)"
@@ -72,7 +72,7 @@ def stacked_halves(runner: Runner[Gemm], setting: Setting) -> Verdict | None:
     return unsupported("CuPy has no product of stacks of bf16 matrices.")
 
 
-class _Holder(Holder):
+class _Holder(ArrayAdapter):
     module = "cupy"
     precisions = ("int8", "fp16", "bf16", "fp32", "fp64")
     follows_current_device = True
@@ -119,7 +119,7 @@ class _Holder(Holder):
 
 class OnCupy(ArrayRunner[Any]):
     alias = "cp"
-    holder = _Holder
+    adapter = _Holder
 
     def view(self, array: Array) -> Any:
         import cupy
@@ -224,5 +224,5 @@ LIBRARY = Library(
     runners=(_Fft, _Gemm, _Filter, _Elementwise),
     quirks=Quirks(promotes_float16=True),
     array_types=NUMPY_TYPES,
-    holder=_Holder,
+    adapter=_Holder,
 )

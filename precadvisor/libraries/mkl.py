@@ -4,10 +4,10 @@ from functools import partial
 
 from precadvisor.catalog.facts.installing import install_command
 from precadvisor.core.setting import Setting
-from precadvisor.libraries.array_runners import ArrayFft
-from precadvisor.libraries.base import Library, Quirks
-from precadvisor.libraries.locate import locate_package
-from precadvisor.libraries.rule import Verdict, rule, unsupported
+from precadvisor.runners.array_runners import ArrayFft
+from precadvisor.runners.base import Library, Quirks
+from precadvisor.runners.locate import locate_package
+from precadvisor.runners.rule import Verdict, rule, unsupported
 
 
 @rule("mkl-x86", "fft", source="Intel's system requirements for oneMKL", fix="Use SciPy on this CPU.")

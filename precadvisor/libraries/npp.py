@@ -15,11 +15,11 @@ from precadvisor.catalog.facts.installing import install_command
 from precadvisor.core.devices import Device
 from precadvisor.core.precisions import PRECISIONS
 from precadvisor.core.setting import Setting
-from precadvisor.libraries.base import ImageFilterRunner, Library, Supplies
-from precadvisor.libraries.locate import load_nvidia, locate_nvidia
-from precadvisor.libraries.nvidia import check, ordinal
-from precadvisor.libraries.routine import Routine, aligned
-from precadvisor.libraries.templates import Snippet
+from precadvisor.runners.base import ImageFilterRunner, Library, TrialInputs
+from precadvisor.runners.locate import load_nvidia, locate_nvidia
+from precadvisor.runners.nvidia import check, ordinal
+from precadvisor.runners.routine import Routine, aligned
+from precadvisor.runners.templates import Snippet
 
 # The plain FP32 filter ignores the frame at 3×3 and 5×5, so that one is told where the frame ends.
 _FUNCTIONS = {
@@ -69,7 +69,7 @@ class FilterRunner(ImageFilterRunner):
 
         small = replace(self.workload, shape=(self.workload.kernel,) * 2, batch=1)
         operands = [memory.zeros(shape, setting.precision) for shape in small.operand_shapes]
-        run = FilterRunner(self.library, small, self.device).prepare(setting, Supplies(operands, memory))
+        run = FilterRunner(self.library, small, self.device).prepare(setting, TrialInputs(operands, memory))
         run.call()
         open_driver().synchronize()  # The kernel must not outlive its arrays.
 

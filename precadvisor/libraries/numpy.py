@@ -2,14 +2,14 @@
 
 from functools import partial
 
+from precadvisor.arrays.adapter import ArrayAdapter
 from precadvisor.catalog.facts.installing import install_command
 from precadvisor.catalog.facts.library_limits import library_limit
 from precadvisor.core.setting import Setting
-from precadvisor.libraries.array_runners import NUMPY_TYPES, ArrayElementwise, ArrayFft, ArrayGemm
-from precadvisor.libraries.base import Library, Quirks
-from precadvisor.libraries.holders import Holder
-from precadvisor.libraries.locate import locate_package
-from precadvisor.libraries.rule import OUR_MEASUREMENTS, Outcome, Verdict, rule, unsupported
+from precadvisor.runners.array_runners import NUMPY_TYPES, ArrayElementwise, ArrayFft, ArrayGemm
+from precadvisor.runners.base import Library, Quirks
+from precadvisor.runners.locate import locate_package
+from precadvisor.runners.rule import OUR_MEASUREMENTS, Outcome, Verdict, rule, unsupported
 
 
 @rule(
@@ -73,5 +73,5 @@ LIBRARY = Library(
     runners=(_Fft, _Gemm, _Elementwise),
     quirks=Quirks(promotes_float16=True, ignores_half_hardware=True),
     array_types=NUMPY_TYPES,
-    holder=Holder,
+    adapter=ArrayAdapter,
 )

@@ -9,10 +9,10 @@ from precadvisor.backends.memory import Memory
 from precadvisor.catalog.facts.installing import install_command
 from precadvisor.core.precisions import PRECISIONS
 from precadvisor.core.setting import Setting
-from precadvisor.libraries.array_runners import ArrayFilter
-from precadvisor.libraries.base import Library
-from precadvisor.libraries.locate import locate_package
-from precadvisor.libraries.routine import Routine
+from precadvisor.runners.array_runners import ArrayFilter
+from precadvisor.runners.base import Library
+from precadvisor.runners.locate import locate_package
+from precadvisor.runners.routine import Routine
 
 _DISTRIBUTIONS = [
     f"opencv{contrib}-python{headless}" for contrib in ("", "-contrib") for headless in ("", "-headless")

@@ -16,12 +16,12 @@ from precadvisor.core.errors import Error
 from precadvisor.core.precisions import HALVES
 from precadvisor.core.setting import Option, Setting
 from precadvisor.core.trial import Installation
-from precadvisor.libraries.base import Library, Run, Supplies
-from precadvisor.libraries.locate import locate_package
-from precadvisor.libraries.network import NetworkRunner, Quantisation
-from precadvisor.libraries.onnx_runners import Feeds, OnnxRunner, run_of
-from precadvisor.libraries.rule import Verdict, rule, unsupported
-from precadvisor.libraries.templates import Snippet
+from precadvisor.runners.base import Library, Run, TrialInputs
+from precadvisor.runners.locate import locate_package
+from precadvisor.runners.network import NetworkRunner, Quantisation
+from precadvisor.runners.onnx_runners import Feeds, OnnxRunner, run_of
+from precadvisor.runners.rule import Verdict, rule, unsupported
+from precadvisor.runners.templates import Snippet
 
 _TYPES = {"fp32": "f32", "fp16": "f16", "bf16": "bf16"}
 _HINT = "INFERENCE_PRECISION_HINT"
@@ -137,10 +137,10 @@ class _Runner(OnnxRunner):
         model = nncf.quantize(model, nncf.Dataset(calls), subset_size=len(calls), **options)
         self._openvino.save_model(model, folder / _MODEL_FILE, compress_to_fp16=False)
 
-    def _read(self, setting: Setting, given: Supplies) -> Any:
+    def _read(self, setting: Setting, given: TrialInputs) -> Any:
         return self._core.read_model(given.build / _MODEL_FILE if self.calibrates(setting) else self.source)
 
-    def prepare(self, setting: Setting, given: Supplies) -> Run:
+    def prepare(self, setting: Setting, given: TrialInputs) -> Run:
         model, config = self._read(setting, given), self._config(setting)
         timed, programs = _shapes(model, self.feeds(given.operands)), dict[bool, Any]()
 
@@ -165,7 +165,7 @@ class _Runner(OnnxRunner):
         program = self._core.compile_model(self._core.read_model(source), "CPU", {_HINT: "f32"})
         return lambda feeds: program.create_infer_request().infer(_used(program, feeds)).to_tuple()
 
-    def write_files(self, setting: Setting, given: Supplies, folder: Path) -> None:
+    def write_files(self, setting: Setting, given: TrialInputs, folder: Path) -> None:
         model = self._read(setting, given)
         self._openvino.save_model(model, folder / _MODEL_FILE, compress_to_fp16=False)
         hint = self._config(setting)[_HINT]

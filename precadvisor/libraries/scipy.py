@@ -9,11 +9,11 @@ from precadvisor.backends.memory import Memory
 from precadvisor.catalog.facts.installing import install_command
 from precadvisor.core.devices import figure
 from precadvisor.core.setting import Option, Setting
-from precadvisor.libraries.array_runners import ArrayFft, NdimageFilter
-from precadvisor.libraries.base import Library, Quirks
-from precadvisor.libraries.locate import locate_package
-from precadvisor.libraries.routine import Routine
-from precadvisor.libraries.templates import Snippet
+from precadvisor.runners.array_runners import ArrayFft, NdimageFilter
+from precadvisor.runners.base import Library, Quirks
+from precadvisor.runners.locate import locate_package
+from precadvisor.runners.routine import Routine
+from precadvisor.runners.templates import Snippet
 
 _SMALL_WEIGHTS = 1e-4
 

@@ -16,13 +16,13 @@ from precadvisor.core.errors import Error
 from precadvisor.core.results import setting_of
 from precadvisor.core.setting import Setting
 from precadvisor.core.units import join_words
-from precadvisor.libraries.base import Library, Quirks, Run, Supplies
-from precadvisor.libraries.locate import locate_package
-from precadvisor.libraries.network import NetworkRunner
-from precadvisor.libraries.nvidia import ordinal
-from precadvisor.libraries.onnx_runners import CompilingRunner, run_of
-from precadvisor.libraries.rule import Outcome, Verdict, rule, unsupported
-from precadvisor.libraries.templates import Snippet
+from precadvisor.runners.base import Library, Quirks, Run, TrialInputs
+from precadvisor.runners.locate import locate_package
+from precadvisor.runners.network import NetworkRunner
+from precadvisor.runners.nvidia import ordinal
+from precadvisor.runners.onnx_runners import CompilingRunner, run_of
+from precadvisor.runners.rule import Outcome, Verdict, rule, unsupported
+from precadvisor.runners.templates import Snippet
 
 _HEADERS = "NvInfer.h on the release branches of NVIDIA/TensorRT"
 _FALLBACK = f"{_HEADERS}; https://github.com/NVIDIA/TensorRT/issues/1908"
@@ -145,7 +145,7 @@ def engine_verdict(engine: Any) -> str | None:
     import tensorrt
 
     from precadvisor.artifacts import inspect
-    from precadvisor.libraries.scratch import temporary_folder
+    from precadvisor.runners.scratch import temporary_folder
 
     layers = engine.create_engine_inspector().get_engine_information(tensorrt.LayerInformationFormat.JSON)
     with temporary_folder() as folder, suppress(Error):  # The time stands without it.
@@ -228,7 +228,7 @@ class _Runner(CompilingRunner):
             if file.is_file() and file.suffix != ".engine":
                 file.unlink()
 
-    def prepare(self, setting: Setting, given: Supplies) -> Run:
+    def prepare(self, setting: Setting, given: TrialInputs) -> Run:
         call = self.started(setting, given)
         run = run_of(call, self.feeds(given.operands), self.fixed_signature)
         run = run._replace(remark=engine_verdict(call.engine))

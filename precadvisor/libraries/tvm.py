@@ -10,12 +10,12 @@ from precadvisor.catalog.facts.installing import install_command
 from precadvisor.catalog.facts.toolchains import CompilerTarget, cpu_target
 from precadvisor.core.devices import Cpu, Device, Gpu, has_fast
 from precadvisor.core.setting import Option, Setting
-from precadvisor.libraries.base import Library, Run, Supplies
-from precadvisor.libraries.locate import locate_package
-from precadvisor.libraries.network import NetworkRunner
-from precadvisor.libraries.onnx_runners import CompilingRunner, run_of
-from precadvisor.libraries.rule import Outcome, Verdict, rule
-from precadvisor.libraries.templates import Snippet
+from precadvisor.runners.base import Library, Run, TrialInputs
+from precadvisor.runners.locate import locate_package
+from precadvisor.runners.network import NetworkRunner
+from precadvisor.runners.onnx_runners import CompilingRunner, run_of
+from precadvisor.runners.rule import Outcome, Verdict, rule
+from precadvisor.runners.templates import Snippet
 
 _FILE = "model.so"
 _LEAST_BUILD_SECONDS, _SECONDS_PER_LAYER = 5, 0.2
@@ -103,7 +103,7 @@ class _Runner(CompilingRunner):
         ]
         program["build"](self.source, shapes).export_library(str(folder / _FILE))
 
-    def prepare(self, setting: Setting, given: Supplies) -> Run:
+    def prepare(self, setting: Setting, given: TrialInputs) -> Run:
         call = self.started(setting, given)
         return run_of(call, self.feeds(given.operands), self.fixed_signature)
 

@@ -11,11 +11,11 @@ from precadvisor.core.precisions import COMPLEX_TYPES, HALVES
 from precadvisor.core.setting import Setting
 from precadvisor.core.trial import Installation
 from precadvisor.libraries import cupy
-from precadvisor.libraries.array_runners import ArrayFft
-from precadvisor.libraries.base import Library
-from precadvisor.libraries.locate import load_nvidia, locate_package
-from precadvisor.libraries.routine import Routine
-from precadvisor.libraries.rule import Verdict, rule, unsupported
+from precadvisor.runners.array_runners import ArrayFft
+from precadvisor.runners.base import Library
+from precadvisor.runners.locate import load_nvidia, locate_package
+from precadvisor.runners.routine import Routine
+from precadvisor.runners.rule import Verdict, rule, unsupported
 from precadvisor.workloads.fft import Fft
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from precadvisor.libraries.network import Arguments
+from precadvisor.runners.network import Arguments
 from precadvisor.workloads.models.base import Input
 from precadvisor.workloads.network import Network
 from precadvisor.workloads.question import Question

@@ -6,10 +6,10 @@ from contextlib import closing
 from typing import NamedTuple
 
 from precadvisor.backends import backend_of
-from precadvisor.backends.sampler import Subject, sample, wall_clock_burst
+from precadvisor.backends.sampler import TimedCall, sample, wall_clock_burst
 from precadvisor.core.precisions import QUANTISED
 from precadvisor.core.setting import Setting
-from precadvisor.core.trial import Plan, Trial, failed_trial
+from precadvisor.core.trial import PlannedTrial, Trial, failed_trial
 from precadvisor.core.units import describe_exception, format_seconds
 from precadvisor.libraries import LIBRARIES
 from precadvisor.trials.data import TrialData
@@ -83,7 +83,7 @@ class Bench:
     def _is_loser(self, seconds: float) -> bool:
         return not self._blank.thorough and seconds > _LOSER_RATIO * self._fastest
 
-    def _admit(self, plan: Plan, share: float, rivals: list[_Rival]) -> Trial:
+    def _admit(self, plan: PlannedTrial, share: float, rivals: list[_Rival]) -> Trial:
         try:
             if untried := self._untried(plan):
                 return untried
@@ -95,7 +95,7 @@ class Bench:
             self._fastest = min(self._fastest, trial.seconds or 0)
         return trial._replace(provisional=True)
 
-    def _untried(self, plan: Plan) -> Trial | None:
+    def _untried(self, plan: PlannedTrial) -> Trial | None:
         part, _ = self._data.largest_part(plan.setting)
         try:
             self._starter.load(plan.setting.library, part)
@@ -110,7 +110,7 @@ class Bench:
             return self._blank._replace(untried=why, part_reason="time")
         return None
 
-    def _start_sized(self, plan: Plan, longest_call: float) -> _Rival:
+    def _start_sized(self, plan: PlannedTrial, longest_call: float) -> _Rival:
         """Starts small, and grows the part as far as its true speed allows."""
         _ = self._data.reference  # Computed first, while the most memory is free.
         whole, (largest, limit) = self._question.workload, self._data.largest_part(plan.setting)
@@ -162,7 +162,9 @@ class Bench:
         share = self._seconds_left / max(len(rivals), 1)
         budgets = [min(self._data.sampling_seconds[self._effort_for(rival)], share / 2) for rival in rivals]
         subjects = [
-            Subject(burst, budget, self._least_samples(rival, share), min(_NOISY_EFFORT * budget, share / 2))
+            TimedCall(
+                burst, budget, self._least_samples(rival, share), min(_NOISY_EFFORT * budget, share / 2)
+            )
             for rival, budget in zip(rivals, budgets, strict=True)
             for burst in (rival.burst, rival.copy_burst)
             if burst

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from precadvisor.backends.sampler import BURST_SECONDS
 from precadvisor.core.setting import Setting
-from precadvisor.core.trial import Plan, Trial
+from precadvisor.core.trial import PlannedTrial, Trial
 from precadvisor.trials.request import TrialRequest
 from precadvisor.trials.starter import Started, Starter
 from precadvisor.workloads.base import Workload
@@ -35,7 +35,7 @@ class TrialData(ABC):
         return None
 
     @abstractmethod
-    def reference_part(self, plan: Plan) -> Workload | None: ...
+    def reference_part(self, plan: PlannedTrial) -> Workload | None: ...
 
     @abstractmethod
     def footprint(self, setting: Setting) -> int:

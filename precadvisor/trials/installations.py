@@ -9,7 +9,7 @@ from precadvisor.core.errors import CannotStartError, DeadlineError, KilledError
 from precadvisor.core.results import Finding
 from precadvisor.core.trial import Installation
 from precadvisor.libraries import LIBRARIES
-from precadvisor.libraries.locate import reinstall_command
+from precadvisor.runners.locate import reinstall_command
 from precadvisor.trials.fingerprint import modified
 from precadvisor.trials.machine import DAY, Machine
 

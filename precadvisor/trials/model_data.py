@@ -11,8 +11,8 @@ import numpy as np
 
 from precadvisor.core.errors import Error
 from precadvisor.core.setting import Setting
-from precadvisor.core.trial import Plan, Trial
-from precadvisor.libraries.network import Arguments, NetworkRunner
+from precadvisor.core.trial import PlannedTrial, Trial
+from precadvisor.runners.network import Arguments, NetworkRunner
 from precadvisor.trials.arguments import at_own_size, calibrating_samples, make_arguments, uncalibrated_items
 from precadvisor.trials.data import TrialData
 from precadvisor.trials.metrics import Compared, error_of, likely_error
@@ -78,12 +78,12 @@ class ModelData(TrialData):
                 return plans[int(file["plan"])].setting, _Truth(outputs, file.get("gradients"))
         return None
 
-    def reference_part(self, plan: Plan) -> Workload | None:
+    def reference_part(self, plan: PlannedTrial) -> Workload | None:
         seconds = plan.expected_seconds * len(self._calls) * self._part.operations / self.workload.operations
         slow = seconds > _FP64_SHARE * self.request.question.timeout
         return None if slow and plan != self.request.references[-1] else self._part
 
-    def _compute(self, plans: Sequence[Plan], folder: Path) -> None:
+    def _compute(self, plans: Sequence[PlannedTrial], folder: Path) -> None:
         for number, plan in enumerate(plans):
             with suppress(Exception):
                 started = self.starter.start(plan.setting, self._part, self._calls[0])

@@ -8,9 +8,9 @@ from typing import Any
 
 from precadvisor.backends.arrays import Array
 from precadvisor.core.setting import Setting
-from precadvisor.core.trial import Plan, Trial
+from precadvisor.core.trial import PlannedTrial, Trial
 from precadvisor.libraries import LIBRARIES
-from precadvisor.libraries.base import Runner
+from precadvisor.runners.base import Runner
 from precadvisor.trials.data import TrialData
 from precadvisor.trials.operands import Operands
 from precadvisor.trials.starter import Started
@@ -40,7 +40,7 @@ class OperationData(TrialData):
     def largest_part(self, setting: Setting) -> tuple[Workload, str]:
         return self._fitting(setting, self.memory.free_bytes() / self.footprint(setting)), "memory"
 
-    def reference_part(self, plan: Plan) -> Workload:
+    def reference_part(self, plan: PlannedTrial) -> Workload:
         fractions = [self.memory.free_bytes() / (2 * self.footprint(plan.setting))]
         if self.request.question.sample:
             fractions.append(self.request.seconds / 4 / plan.expected_seconds)

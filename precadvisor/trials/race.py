@@ -10,10 +10,10 @@ from precadvisor.core.devices import figure
 from precadvisor.core.errors import CannotStartError, DeadlineError, WorkerError
 from precadvisor.core.precisions import QUANTISED
 from precadvisor.core.setting import Setting
-from precadvisor.core.trial import EXPORT_FAILED, Plan, Trial
+from precadvisor.core.trial import EXPORT_FAILED, PlannedTrial, Trial
 from precadvisor.core.units import format_seconds, join_words
 from precadvisor.libraries import EXPORTER
-from precadvisor.libraries.network import NetworkRunner
+from precadvisor.runners.network import NetworkRunner
 from precadvisor.trials.detection import select_device
 from precadvisor.trials.request import TrialRequest
 from precadvisor.trials.scheduling import HANGING_SHARE, WORKING_SHARE, Trials
@@ -24,7 +24,7 @@ _CORES_PER_BUILD, _COPIES_PER_BUILD = 2, 3
 _BUILDING_SHARE = 0.6  # Of the time left, for builds that run side by side.
 
 
-def _compiler_of(plan: Plan) -> str:
+def _compiler_of(plan: PlannedTrial) -> str:
     """The name of the worker that compiles it ahead, and is kept for its trial."""
     return f"{plan.setting.library} in {plan.setting.precision}"
 
@@ -47,29 +47,29 @@ class Race(Trials):
         calibrated = isinstance(runner, NetworkRunner) and runner.calibrates(setting)
         return bool(calibrated and trial.seconds and not trial.build_seconds)
 
-    def _grouped(self, plans: Sequence[Plan]) -> list[list[Plan]]:
+    def _grouped(self, plans: Sequence[PlannedTrial]) -> list[list[PlannedTrial]]:
         """The model's own library comes first and slow builds last, each in order of promise."""
         call_seconds = self._machine.workers.seconds_left * WORKING_SHARE / len(plans) / _CALLS_PER_TRIAL
         self._fraction = self._fraction or call_seconds / min(plan.expected_seconds for plan in plans)
         own = self._references[0].setting.library if self._references else None
-        groups: dict[object, list[Plan]] = {}
+        groups: dict[object, list[PlannedTrial]] = {}
         for plan in plans:
             groups.setdefault(plan.setting if self._slow(plan) else plan.setting.library, []).append(plan)
 
-        def order(group: list[Plan]) -> tuple[object, ...]:
+        def order(group: list[PlannedTrial]) -> tuple[object, ...]:
             slow = self._slow(group[0]) > 0
             other = slow or group[0].setting.library != own
             return slow, other, min(plan.expected_seconds for plan in group)
 
         return sorted(groups.values(), key=order)
 
-    def _slow(self, plan: Plan) -> float:
+    def _slow(self, plan: PlannedTrial) -> float:
         return self._runners[plan.setting.library].slow_build_seconds(plan.setting)
 
-    def _cost(self, plan: Plan) -> float:
+    def _cost(self, plan: PlannedTrial) -> float:
         return 1 + self._slow(plan) / _SECONDS_PER_TRIAL
 
-    def _process_of(self, plan: Plan) -> str:
+    def _process_of(self, plan: PlannedTrial) -> str:
         """A quantiser changes the compiler's settings for its whole process."""
         setting = plan.setting
         apart = setting.precision in QUANTISED and self._runners[setting.library].compiles_when_called(
@@ -80,10 +80,10 @@ class Race(Trials):
     def _shares_a_reference(self) -> bool:
         return True
 
-    def _request(self, plans: Sequence[Plan], share: float = 1) -> TrialRequest:
+    def _request(self, plans: Sequence[PlannedTrial], share: float = 1) -> TrialRequest:
         return super()._request(plans, share)._replace(fraction=self._fraction or 1)
 
-    def _is_ready(self, group: list[Plan], later: list[list[Plan]]) -> bool:
+    def _is_ready(self, group: list[PlannedTrial], later: list[list[PlannedTrial]]) -> bool:
         if self._runners[group[0].setting.library].needs_export and (failure := self._export(group)):
             for plan in group:
                 self._keep(plan.setting, failure)
@@ -96,7 +96,7 @@ class Race(Trials):
             )
         return True
 
-    def _cut_short(self, group: list[Plan], seconds: float, error: DeadlineError) -> None:
+    def _cut_short(self, group: list[PlannedTrial], seconds: float, error: DeadlineError) -> None:
         """Once the model has a time, a rival that is too slow to build just loses."""
         timed = [trial for trial in self.known.values() if trial.seconds]
         if not timed or any(trial.provisional for trial in timed):
@@ -111,7 +111,7 @@ class Race(Trials):
         thorough, timeout = self._question.effort == "thorough", self._question.timeout
         return Trial(untried=why, part_reason="time", thorough=thorough, timeout=timeout)
 
-    def _export(self, group: list[Plan]) -> Trial | None:
+    def _export(self, group: list[PlannedTrial]) -> Trial | None:
         """Once, in the process that has the model. If it fails, gives the trial of all who need it."""
         workers, kind = self._machine.workers, self._device.kind
         if self._exported:
@@ -133,9 +133,9 @@ class Race(Trials):
             self._export_failure = Trial(failure=f"{EXPORT_FAILED}: {error}")
         return self._export_failure
 
-    def _build_side_by_side(self, plans: list[Plan]) -> None:
+    def _build_side_by_side(self, plans: list[PlannedTrial]) -> None:
         """Where the cores and the memory allow, and before any is timed."""
-        workers, groups = self._machine.workers, dict[str, list[Plan]]()
+        workers, groups = self._machine.workers, dict[str, list[PlannedTrial]]()
         for plan in (plan for plan in plans if plan.setting not in self._built_in):
             setting, runner = plan.setting, self._runners[plan.setting.library]
             if runner.compiles_when_called(setting):  # Its variants share what is compiled.

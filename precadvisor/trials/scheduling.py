@@ -14,7 +14,7 @@ from precadvisor.core.errors import CannotStartError, DeadlineError, KilledError
 from precadvisor.core.forms import read
 from precadvisor.core.precisions import accuracy_rank
 from precadvisor.core.setting import Setting
-from precadvisor.core.trial import OUT_OF_MEMORY, Installation, Plan, Trial
+from precadvisor.core.trial import OUT_OF_MEMORY, Installation, PlannedTrial, Trial
 from precadvisor.libraries import Runners
 from precadvisor.trials.fingerprint import device_identity
 from precadvisor.trials.machine import Machine
@@ -62,8 +62,8 @@ class Trials:
         self._scope = device_identity(device)
         self._runners = Runners(question.workload, device, installed)
         self.known: dict[Setting, Trial] = {}
-        self._references: Sequence[Plan] = ()
-        self._turns: dict[Plan, int] = {}  # Those of one turn were timed together.
+        self._references: Sequence[PlannedTrial] = ()
+        self._turns: dict[PlannedTrial, int] = {}  # Those of one turn were timed together.
         self._builds_after = time.time() - _FILE_TIME_SLACK if question.refresh else 0
 
     def recall(self, settings: Iterable[Setting]) -> None:
@@ -84,7 +84,9 @@ class Trials:
         )
 
     def run(
-        self, plan_trials: Callable[[], Sequence[Plan]], plan_references: Callable[[], Sequence[Plan]]
+        self,
+        plan_trials: Callable[[], Sequence[PlannedTrial]],
+        plan_references: Callable[[], Sequence[PlannedTrial]],
     ) -> None:
         """Makes the trials that are still planned once it is our turn."""
         if not (plans := plan_trials()) or not self._machine.may_measure(self._device):
@@ -117,14 +119,14 @@ class Trials:
             if all(1 / _STEADY_RATIO <= ratio <= _STEADY_RATIO for ratio in ratios):
                 return
 
-    def _close_rivals(self) -> list[Plan]:
+    def _close_rivals(self) -> list[PlannedTrial]:
         tolerance = self._question.tolerance
         times = {s: t.seconds for s, t in self.known.items() if t.seconds and t.meets(tolerance)}
         limit = _CLOSE_RATIO * min(times.values(), default=0)
         close = [plan for plan in self._turns if times.get(plan.setting, math.inf) <= limit]
         return sorted(close, key=self._process_of) if len({self._turns[plan] for plan in close}) > 1 else []
 
-    def _repeat(self, plans: list[Plan], share: float) -> Iterator[float]:
+    def _repeat(self, plans: list[PlannedTrial], share: float) -> Iterator[float]:
         """Each keeps its better time. Yields the new time over the earlier one."""
         workers, kind = self._machine.workers, self._device.kind
         workers.reserve(kind, self._process_of(plans[0]))
@@ -139,23 +141,23 @@ class Trials:
                 better = earlier._replace(seconds=trial.seconds, spread=trial.spread)
                 self._keep(setting, better._replace(disturbance=earlier.disturbance and trial.disturbance))
 
-    def _grouped(self, plans: Sequence[Plan]) -> list[list[Plan]]:
+    def _grouped(self, plans: Sequence[PlannedTrial]) -> list[list[PlannedTrial]]:
         return [list(group) for _, group in groupby(plans, self._process_of)]
 
-    def _is_ready(self, group: list[Plan], later: list[list[Plan]]) -> bool:
+    def _is_ready(self, group: list[PlannedTrial], later: list[list[PlannedTrial]]) -> bool:
         return True
 
-    def _cost(self, plan: Plan) -> float:
+    def _cost(self, plan: PlannedTrial) -> float:
         return 1
 
     def _shares_a_reference(self) -> bool:
         return False
 
-    def _process_of(self, plan: Plan) -> str:
+    def _process_of(self, plan: PlannedTrial) -> str:
         """On the host, libraries get a process each: one's idle threads spin, and slow the next."""
         return "any" if backend_of(self._device).accelerator else plan.setting.library
 
-    def _run_in_time(self, group: list[Plan], share: float) -> None:
+    def _run_in_time(self, group: list[PlannedTrial], share: float) -> None:
         workers, allowed = self._machine.workers, max(share, HANGING_SHARE)
         workers.reserve(self._device.kind, self._process_of(group[0]))
         seconds = max(workers.seconds_left * allowed, 0)
@@ -165,15 +167,15 @@ class Trials:
         except DeadlineError as error:
             self._cut_short(group, seconds, error)
 
-    def _cut_short(self, group: list[Plan], seconds: float, error: DeadlineError) -> None:
+    def _cut_short(self, group: list[PlannedTrial], seconds: float, error: DeadlineError) -> None:
         self._machine.note_failure("finish the trials", error)
 
-    def _request(self, plans: Sequence[Plan], share: float = 1) -> TrialRequest:
+    def _request(self, plans: Sequence[PlannedTrial], share: float = 1) -> TrialRequest:
         seconds = self._machine.workers.seconds_left * share * WORKING_SHARE
         known = self._question, self._device, self._installed, plans, self._usable(plans)
         return TrialRequest(*known, seconds, self._fastest(), builds_after=self._builds_after)
 
-    def _run_group(self, plans: list[Plan], share: float) -> None:
+    def _run_group(self, plans: list[PlannedTrial], share: float) -> None:
         """After a crash, blames the trial that was starting and gives the others a new worker."""
         workers = self._machine.workers
         while plans:
@@ -202,7 +204,7 @@ class Trials:
                     self._keep(setting, Trial(failure=str(error)))
             plans = [plan for plan in plans if plan.setting not in (*finished, *suspects)]
 
-    def _usable(self, plans: Sequence[Plan]) -> list[Plan]:
+    def _usable(self, plans: Sequence[PlannedTrial]) -> list[PlannedTrial]:
         """Those of the library with the most accurate one. Among equals, one that is to be loaded anyway."""
         libraries = set() if self._shares_a_reference() else {plan.setting.library for plan in plans}
         usable = [plan for plan in self._references if not self._has_failed(plan.setting)]

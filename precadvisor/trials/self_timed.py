@@ -16,12 +16,12 @@ from precadvisor.core.errors import Error
 from precadvisor.core.precisions import QUANTISED
 from precadvisor.core.resources import DATABASE
 from precadvisor.core.setting import Setting
-from precadvisor.core.trial import Plan, Trial, failed_trial
+from precadvisor.core.trial import PlannedTrial, Trial, failed_trial
 from precadvisor.core.units import format_seconds, tidy_message
 from precadvisor.estimates.language import conditions_of, modelled_seconds
 from precadvisor.libraries import Runners
-from precadvisor.libraries.builds import Build, Builds, NoRoom, build_name, is_kept
-from precadvisor.libraries.self_timed import DECODED_TOKENS, SelfTimedRunner
+from precadvisor.runners.builds import Build, Builds, NoRoom, build_name, is_kept
+from precadvisor.runners.self_timed import DECODED_TOKENS, SelfTimedRunner
 from precadvisor.trials.bench import noise
 from precadvisor.trials.request import TrialRequest
 from precadvisor.workloads.network import Network
@@ -56,7 +56,7 @@ class SelfTimedBench:
                 except Exception as error:
                     yield plan.setting, failed_trial(error)
 
-    def _trials(self, plan: Plan) -> Iterator[Trial]:
+    def _trials(self, plan: PlannedTrial) -> Iterator[Trial]:
         setting, runner, whole = plan.setting, self._runner, self._runner.workload
         key, repeats = runner.build_key(setting, None), _REPEATS[self._question.effort]
         building = 0 if key is None or is_kept(self._name(setting, key)) else runner.build_guess(setting)

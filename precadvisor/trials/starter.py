@@ -12,9 +12,9 @@ from precadvisor.backends import backend_of
 from precadvisor.backends.memory import Memory
 from precadvisor.core.setting import Setting
 from precadvisor.libraries import EXPORTER, LIBRARIES
-from precadvisor.libraries.base import Run, Runner, Supplies
-from precadvisor.libraries.builds import Build, Builds, build_name
-from precadvisor.libraries.network import NetworkRunner
+from precadvisor.runners.base import Run, Runner, TrialInputs
+from precadvisor.runners.builds import Build, Builds, build_name
+from precadvisor.runners.network import NetworkRunner
 from precadvisor.trials.request import TrialRequest
 from precadvisor.workloads.base import Workload
 from precadvisor.workloads.network import Network
@@ -125,8 +125,8 @@ class Starter:
         self.memory.synchronize()
         return Started(run, operands, output, seconds, building or None, peak and (peak.bytes or None))
 
-    def supplies(self, operands: Sequence[Any], build: Build) -> Supplies:
-        return Supplies(operands, self.memory, build.folder, self._request.question.data_on)
+    def supplies(self, operands: Sequence[Any], build: Build) -> TrialInputs:
+        return TrialInputs(operands, self.memory, build.folder, self._request.question.data_on)
 
     def build(self, runner: Runner[Any], setting: Setting, operands: Sequence[Any]) -> Build:
         """A model's build gets the calls to calibrate on, in place of the operands."""

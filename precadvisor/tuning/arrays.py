@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from precadvisor.core.precisions import COMPLEX_TYPES, HALVES, PRECISIONS
-from precadvisor.tuning.job import Spread
+from precadvisor.tuning.job import ValueRange
 
 _SKETCH_VALUES = 4096
 _FLOATS = {PRECISIONS[name].type_name: name for name in ("fp64", "fp32", *HALVES)}
@@ -123,18 +123,18 @@ def largest_of(value: Any, limit: float = math.inf) -> float:
     return largest
 
 
-def spread_of(value: Any, *, masks: bool = False) -> Spread:
+def spread_of(value: Any, *, masks: bool = False) -> ValueRange:
     limit, some = MASKS_FROM if masks else math.inf, sketch(value)
     some = some[np.abs(some) < limit]
     if not (magnitudes := np.sort(np.abs(some[some != 0]))).size:
-        return Spread(*[largest_of(value, limit)] * 3)
+        return ValueRange(*[largest_of(value, limit)] * 3)
     scaled = some.real / magnitudes[-1]
     offset = scaled.mean() * magnitudes[-1] if abs(scaled.mean()) > 10 * scaled.std() > 0 else 0
     typical, smallest = (float(magnitudes[magnitudes.size // part]) for part in (2, 100))
-    return Spread(largest_of(value, limit), typical, smallest, float(offset))
+    return ValueRange(largest_of(value, limit), typical, smallest, float(offset))
 
 
-def joined(first: Spread, second: Spread) -> Spread:
+def joined(first: ValueRange, second: ValueRange) -> ValueRange:
     """Of a step that ran twice."""
     if not first.largest:
         return second

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from precadvisor.core.precisions import FP16_SMALLEST_NORMAL, PRECISIONS, unit_roundoff
 from precadvisor.core.results import Finding, Step
-from precadvisor.tuning.job import Fault, Spread
+from precadvisor.tuning.job import Fault, ValueRange
 
 SMALLEST_NORMAL = {"fp64": 2.0**-1022, "fp32": 2.0**-126, "bf16": 2.0**-126, "fp16": FP16_SMALLEST_NORMAL}
 _MUCH = 16  # Times. Four bits are lost.
@@ -16,8 +16,8 @@ _URGENCY = ("overflow", "underflow", "cancellation", "rounding")
 class Symptoms(NamedTuple):
     """What is known of a step from the reference run, and from one run in the lower precision."""
 
-    result: Spread
-    operand: Spread  # The largest that it is given.
+    result: ValueRange
+    operand: ValueRange  # The largest that it is given.
     error: float = 0  # Of its result.
     growth: float = 1  # That error over the error of what it is given.
     subtracts: bool = False  # Its result can be what is left of its operands.

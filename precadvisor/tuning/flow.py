@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from precadvisor.backends import backend_of
-from precadvisor.backends.sampler import Subject as Timed
-from precadvisor.backends.sampler import sample, wall_clock_burst
+from precadvisor.backends.sampler import TimedCall, sample, wall_clock_burst
 from precadvisor.core.errors import BadInput
 from precadvisor.core.precisions import HALVES, PRECISIONS, widest
 from precadvisor.core.results import DISTURBED, Finding, Step
@@ -252,7 +251,7 @@ class Tuning:
             matters = self._tried[plan].accurate or self._tried[plan].original
             least = max(min(effort * _LEAST_TIMINGS if matters else 2, int(left / 2 / burst(1))), 1)
             budget = min(effort * _SECONDS_PER_RIVAL, left / 4) * matters
-            rivals.append(Timed(burst, budget, least, 2 * budget))
+            rivals.append(TimedCall(burst, budget, least, 2 * budget))
         for plan, timing in zip(plans, sample(rivals), strict=True):
             self._tried[plan] = self._tried[plan]._replace(seconds=timing.seconds, spread=timing.spread)
         if disturbance := watch.disturbance():

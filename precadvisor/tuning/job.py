@@ -25,7 +25,7 @@ class Job(NamedTuple):
     seconds: float = 0
 
 
-class Spread(NamedTuple):
+class ValueRange(NamedTuple):
     """The magnitudes of a step's values, less zeros and infinities."""
 
     largest: float = 0
@@ -39,7 +39,7 @@ class Row(NamedTuple):
 
     step: Step
     text: str  # The user's line, or the kind of layer.
-    spread: Spread
+    spread: ValueRange
 
 
 class Fault(NamedTuple):
@@ -65,7 +65,7 @@ class Tried(NamedTuple):
     raced: Candidate | None = None  # What the race of runtimes found.
 
 
-class Surroundings(NamedTuple):
+class FunctionGlobals(NamedTuple):
     """What a function's rewritten source needs in order to run."""
 
     name: str
@@ -95,4 +95,4 @@ class Report(NamedTuple):
     findings: tuple[Finding, ...]
     reference: str  # The precision that errors are against.
     complete: bool
-    needs: Surroundings | ModelNeeds | None  # What the result is made from. Only the first report has it.
+    needs: FunctionGlobals | ModelNeeds | None  # What the result is made from. Only the first report has it.

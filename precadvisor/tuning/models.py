@@ -10,7 +10,7 @@ from precadvisor.core.results import Step
 from precadvisor.core.setting import Setting
 from precadvisor.core.units import printable
 from precadvisor.tuning.diagnosis import Symptoms
-from precadvisor.tuning.job import Job, Row, Spread
+from precadvisor.tuning.job import Job, Row, ValueRange
 from precadvisor.tuning.samples import Call
 from precadvisor.tuning.subject import Plan, Subject
 from precadvisor.workloads.question import Question, parse_workload
@@ -30,7 +30,7 @@ def question_of(job: Job, model: Any, calls: Sequence[Call], *, convolutional: b
 class ModelSubject(Subject):
     names: Sequence[str]  # In running order.
     texts: Sequence[str]
-    spreads: Sequence[Spread]
+    spreads: Sequence[ValueRange]
 
     @property
     def most_trials(self) -> int:  # type: ignore[override]

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from precadvisor.core.errors import NoAnswer
 from precadvisor.core.precisions import PRECISIONS
 from precadvisor.core.setting import Setting
-from precadvisor.libraries.saved import RUN_FILE
 from precadvisor.libraries.torch.apply import convert
+from precadvisor.runners.saved import RUN_FILE
 from precadvisor.tuning.job import ModelNeeds
 from precadvisor.workloads.models.base import Original
 

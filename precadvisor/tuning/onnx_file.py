@@ -18,15 +18,15 @@ from precadvisor.core.errors import BadInput
 from precadvisor.core.precisions import unit_roundoff
 from precadvisor.core.setting import Setting
 from precadvisor.core.units import describe_exception, join_words, printable
-from precadvisor.libraries.network import Quantisation
-from precadvisor.libraries.nvidia import ordinal
 from precadvisor.libraries.onnxruntime import LIBRARY
 from precadvisor.libraries.onnxruntime.imitation import widened
 from precadvisor.libraries.onnxruntime.mixed import MixedGraph
 from precadvisor.libraries.onnxruntime.sessions import host_session, import_quietly
+from precadvisor.runners.network import Quantisation
+from precadvisor.runners.nvidia import ordinal
 from precadvisor.tuning import arrays
 from precadvisor.tuning.diagnosis import Symptoms
-from precadvisor.tuning.job import Job, ModelNeeds, Spread
+from precadvisor.tuning.job import Job, ModelNeeds, ValueRange
 from precadvisor.tuning.models import ModelSubject, question_of
 from precadvisor.tuning.original import check_repeatable, outputs_of
 from precadvisor.tuning.samples import Call
@@ -68,7 +68,7 @@ class OnnxSubject(ModelSubject):
         self._tensors = list(
             dict.fromkeys(n for node in self._nodes for n in (*node.input, *node.output) if n in graph.floats)
         )
-        self._ranges: dict[str, Spread] = defaultdict(Spread)
+        self._ranges: dict[str, ValueRange] = defaultdict(ValueRange)
         self._sketches: dict[str, Any] = {}
         for name, values in self._watched(self.widest, len(self.calls[:WATCHED_CALLS])):
             self._ranges[name] = arrays.joined(self._ranges[name], arrays.spread_of(values, masks=True))

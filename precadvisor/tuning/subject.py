@@ -8,7 +8,7 @@ from precadvisor.core.devices import has_fast
 from precadvisor.core.results import Finding
 from precadvisor.core.setting import Setting
 from precadvisor.tuning.diagnosis import Symptoms
-from precadvisor.tuning.job import Job, ModelNeeds, Row, Surroundings
+from precadvisor.tuning.job import FunctionGlobals, Job, ModelNeeds, Row
 from precadvisor.tuning.samples import Call
 
 # A precision for each part. A part is the least that the search lowers, and a step has one or several.
@@ -94,5 +94,5 @@ class Subject(ABC):
         """The steps in running order. A step's problem is the first of its parts' in `problems`."""
 
     @abstractmethod
-    def needs(self) -> Surroundings | ModelNeeds:
+    def needs(self) -> FunctionGlobals | ModelNeeds:
         """What the caller needs in order to make the result."""

@@ -19,7 +19,7 @@ from precadvisor.libraries.torch.advised import AdvisedModule
 from precadvisor.libraries.torch.mixed import ROOT
 from precadvisor.tuning import arrays
 from precadvisor.tuning.diagnosis import SMALLEST_NORMAL, Symptoms
-from precadvisor.tuning.job import Job, ModelNeeds, Spread
+from precadvisor.tuning.job import Job, ModelNeeds, ValueRange
 from precadvisor.tuning.models import ModelSubject, question_of
 from precadvisor.tuning.original import check_repeatable, checked_result, outputs_of
 from precadvisor.tuning.samples import Call
@@ -46,7 +46,7 @@ class ModuleSubject(ModelSubject):
         self._advised = lru_cache(1)(lambda setting: AdvisedModule(module, setting, self._place, False))
         self._top, self._references = Setting(self.library, top), dict[int, Sequence[Any]]()
         check_repeatable(self.name, list(self.reference(0)), self._reference(0), job.tolerance)
-        self._ranges: dict[str, dict[str, Spread]] = defaultdict(lambda: defaultdict(Spread))
+        self._ranges: dict[str, dict[str, ValueRange]] = defaultdict(lambda: defaultdict(ValueRange))
         self._sketches: dict[tuple[str, str], Any] = {}
         self._order: dict[str, None] = {}
         for call in calls[:WATCHED_CALLS]:
@@ -84,7 +84,7 @@ class ModuleSubject(ModelSubject):
     def _note_range(self, name: str, place: str, tensor: Any) -> None:
         known = self._ranges[name][place]
         spread = (
-            Spread(arrays.largest_of(tensor, arrays.MASKS_FROM))
+            ValueRange(arrays.largest_of(tensor, arrays.MASKS_FROM))
             if known.largest
             else arrays.spread_of(tensor, masks=True)
         )
@@ -101,7 +101,7 @@ class ModuleSubject(ModelSubject):
             own = {p: s for p, s in self._ranges[name].items() if p == "out" or (name, p) in self._in_half}
             own.pop("in", None)
             place = max(own, key=lambda p: (own[p].largest, p == "out"), default="out")
-            spreads.append(own.get(place, Spread()))
+            spreads.append(own.get(place, ValueRange()))
             texts.append(type(self._modules[name]).__name__ + f": {place}" * (place != "out"))
         self.spreads, self.texts = spreads, texts
 
@@ -150,11 +150,11 @@ class ModuleSubject(ModelSubject):
             found[part] = Symptoms(self.spreads[part], operand, error, growth)
         return found
 
-    def _weights(self, name: str) -> list[Spread]:
+    def _weights(self, name: str) -> list[ValueRange]:
         own = [*self._modules[name].parameters(recurse=False), *self._modules[name].buffers(recurse=False)]
         if "weights" not in self._ranges[name]:
             spreads = [arrays.spread_of(tensor.detach(), masks=True) for tensor in floats_in(own)]
-            self._ranges[name]["weights"] = max(spreads, default=Spread())
+            self._ranges[name]["weights"] = max(spreads, default=ValueRange())
         return [self._ranges[name]["weights"]]
 
     def with_more_range(self, plan: Plan, kept: frozenset[int]) -> list[Plan]:

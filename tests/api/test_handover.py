@@ -8,7 +8,7 @@ import pytest
 
 import precadvisor
 from precadvisor import BadInput, NoAnswer
-from precadvisor.libraries.saved import write_folder
+from precadvisor.runners.saved import write_folder
 from tests.advice.cases import advise
 
 

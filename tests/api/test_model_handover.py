@@ -13,8 +13,8 @@ import pytest
 
 import precadvisor
 from precadvisor import NoAnswer
-from precadvisor.libraries.builds import kept_builds
-from precadvisor.libraries.saved import folder_code
+from precadvisor.runners.builds import kept_builds
+from precadvisor.runners.saved import folder_code
 from tests.advice.cases import advise
 from tests.optional import require_module
 from tests.workloads.networks import save_cnn, save_two_inputs
@@ -272,7 +272,7 @@ def test_telemetry_is_off_before_a_runtime_is_imported(tmp_path, monkeypatch, li
 
 def test_a_gpu_folder_does_not_fall_back_to_the_cpu(tmp_path):
     require_module("onnxruntime")
-    from precadvisor.libraries.signature import Parameter, Signature
+    from precadvisor.runners.signature import Parameter, Signature
 
     save_cnn(tmp_path / "model.onnx")
     values = {"providers": [("CUDAExecutionProvider", {"device_id": 99})], "threads": 0}
@@ -331,7 +331,7 @@ def test_a_torch_folder_sets_tf32_only_during_a_call(torch, tmp_path):
     runner = make_case("transformer", model=net, sample=x, on="A100").runners["torch"]
     export = Export(net, net, [(None, x)], "cpu")
     runner._module = type("Loaded", (), {"save": lambda *given: export.as_program(given[-1])})()
-    runner.write_files(runner.setting("tf32"), type("Supplies", (), {"operands": ()}), tmp_path)
+    runner.write_files(runner.setting("tf32"), type("TrialInputs", (), {"operands": ()}), tmp_path)
     (code := folder_code(tmp_path)).DEVICE, seen = "cpu", []
 
     class Spy(torch.overrides.TorchFunctionMode):
@@ -350,7 +350,7 @@ def test_the_cpu_trial_of_a_model_over_2_gb_shows_overflow(tmp_path):
     require_module("onnxruntime")
     import onnx.parser
 
-    from precadvisor.libraries.base import Supplies
+    from precadvisor.runners.base import TrialInputs
     from tests.advice.cases import make_case
 
     text = """<ir_version: 8, opset_import: ["": 17]> g (float[n, 64] x) => (float[n, 64] y) {
@@ -362,5 +362,5 @@ def test_the_cpu_trial_of_a_model_over_2_gb_shows_overflow(tmp_path):
     runner.workload = replace(runner.workload, model=runner.workload.model._replace(parameters=6e8))
     runner.load()
     runner.build(setting := runner.setting("fp16"), [], tmp_path)
-    run = runner.prepare(setting, Supplies([("x", np.full((1, 64), 1000, "float32"))], None, tmp_path))
+    run = runner.prepare(setting, TrialInputs([("x", np.full((1, 64), 1000, "float32"))], None, tmp_path))
     assert np.isinf(run.output((run.checked_call or run.call)())[0]).all()

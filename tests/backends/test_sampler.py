@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from precadvisor.backends.sampler import Subject, sample, summarise
+from precadvisor.backends.sampler import TimedCall, sample, summarise
 
 
 def made_up(times, log=None, name=None):
@@ -24,7 +24,7 @@ def test_the_median_ignores_an_outlier_and_the_spread_is_interquartile():
 
 def test_short_calls_are_timed_in_bursts_and_rivals_take_turns():
     log = []
-    timings = sample([Subject(made_up([1e-5], log, "a"), 1), Subject(made_up([1e-4], log, "b"), 1)])
+    timings = sample([TimedCall(made_up([1e-5], log, "a"), 1), TimedCall(made_up([1e-4], log, "b"), 1)])
     assert [timing.seconds for timing in timings] == pytest.approx([1e-5, 1e-4])
     names = [name for name, repeats in log if repeats > 1][-6:]
     assert [sorted(names[i : i + 2]) for i in (0, 2, 4)] == [["a", "b"]] * 3
@@ -33,32 +33,32 @@ def test_short_calls_are_timed_in_bursts_and_rivals_take_turns():
 
 def test_a_steady_subject_stops_early_and_a_noisy_one_spends_its_budget():
     steady, noisy = [], []
-    sample([Subject(made_up([0.03], steady), 3), Subject(made_up([0.02, 0.03, 0.04], noisy), 3)])
+    sample([TimedCall(made_up([0.03], steady), 3), TimedCall(made_up([0.02, 0.03, 0.04], noisy), 3)])
     assert len(steady) == 7
     assert 95 < len(noisy) <= 100
 
 
 def test_a_long_call_is_made_no_more_often_than_asked():
     log = []
-    assert sample([Subject(made_up([5], log), 0.1, least_samples=1)]) == [(5, None)]
+    assert sample([TimedCall(made_up([5], log), 0.1, least_samples=1)]) == [(5, None)]
     assert len(log) == 1
 
 
 def test_samples_that_a_neighbour_held_up_do_not_move_the_time():
     held_up = [0.03, 0.031, 0.09, 0.15, 0.12, 0.2]
-    [timing] = sample([Subject(made_up(held_up), 0.1, 5, noisy_budget_seconds=3)])
+    [timing] = sample([TimedCall(made_up(held_up), 0.1, 5, noisy_budget_seconds=3)])
     assert timing.seconds == pytest.approx(0.0305, abs=6e-4)
     assert timing.spread > 0.5
 
 
 def test_samples_that_agree_are_not_steady_if_another_was_far_faster():
     mostly_held_up = [0.09, 0.03, 0.09, 0.09, 0.09, 0.09, 0.09]
-    [timing] = sample([Subject(made_up(mostly_held_up), 0.7, 5, noisy_budget_seconds=3.5)])
+    [timing] = sample([TimedCall(made_up(mostly_held_up), 0.7, 5, noisy_budget_seconds=3.5)])
     assert timing.seconds == 0.03
 
 
 @pytest.mark.parametrize("delays", [(0, 0.06), (0.06, 0)])
 def test_an_interruption_in_each_round_does_not_fall_on_one_rival(delays):
     delay = itertools.cycle(delays)
-    subjects = [Subject(lambda _, s=seconds: s + next(delay), 1, 5, 5) for seconds in (0.03, 0.05)]
+    subjects = [TimedCall(lambda _, s=seconds: s + next(delay), 1, 5, 5) for seconds in (0.03, 0.05)]
     assert [timing.seconds for timing in sample(subjects)] == [0.03, 0.05]

@@ -22,13 +22,13 @@ from pathlib import Path
 
 from precadvisor.backends import backend_of
 from precadvisor.backends.cuda.detect import detect_gpus
-from precadvisor.backends.sampler import Subject, sample, wall_clock_burst
+from precadvisor.backends.sampler import TimedCall, sample, wall_clock_burst
 from precadvisor.core.devices import Gpu
 from precadvisor.libraries import LIBRARIES
-from precadvisor.libraries.base import Supplies
 from precadvisor.libraries.cuda.fft import FACTORS, LONGEST_AXIS
-from precadvisor.libraries.locate import load_nvidia
-from precadvisor.libraries.nvidia import LibraryError
+from precadvisor.runners.base import TrialInputs
+from precadvisor.runners.locate import load_nvidia
+from precadvisor.runners.nvidia import LibraryError
 from precadvisor.workloads import WORKLOADS
 from precadvisor.workloads.fft import is_smooth
 
@@ -53,7 +53,7 @@ def time_all(fft, memory, vkfft):
             with tempfile.TemporaryDirectory() as folder:
                 runner.build(runner.setting(precision), (), Path(folder))
                 try:
-                    run = runner.prepare(runner.setting(precision), Supplies([x], memory, Path(folder)))
+                    run = runner.prepare(runner.setting(precision), TrialInputs([x], memory, Path(folder)))
                 except LibraryError:
                     continue
             calls[library, precision] = lambda run=run: run.call()
@@ -64,7 +64,7 @@ def time_all(fft, memory, vkfft):
         if plan := vkfft.make_plan(*sizes, precision == "fp16", *arrays):
             plans.append(pointer(plan))
             calls["vkfft", precision] = partial(vkfft.forward, plans[-1])
-    subjects = [Subject(wall_clock_burst(call, memory.synchronize), 0.04, 5) for call in calls.values()]
+    subjects = [TimedCall(wall_clock_burst(call, memory.synchronize), 0.04, 5) for call in calls.values()]
     seconds = {name: timing.seconds for name, timing in zip(calls, sample(subjects, 0.004), strict=True)}
     for plan in plans:
         vkfft.free_plan(plan)

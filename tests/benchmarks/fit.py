@@ -24,7 +24,7 @@ from precadvisor.core.resources import DATABASE
 from precadvisor.estimates.factors import GROUPS, model_name, traits
 from precadvisor.estimates.neighbours import Neighbour
 from precadvisor.estimates.ranges import UNRECORDED, covered, kinds_of_case
-from precadvisor.estimates.roofline import Roofline, Terms, Timing, combine_call, combine_kernel
+from precadvisor.estimates.roofline import Roofline, Terms, TimeParts, combine_call, combine_kernel
 from precadvisor.libraries import wrapped_library
 from precadvisor.workloads import WORKLOADS
 
@@ -121,7 +121,9 @@ class Problem:
 
     def timing(self, factors):
         parts = combine_kernel(self.terms, factors)
-        return Timing(*(np.bincount(self.owners, self.repeats * part, len(self.samples)) for part in parts))
+        return TimeParts(
+            *(np.bincount(self.owners, self.repeats * part, len(self.samples)) for part in parts)
+        )
 
     def predict(self, factors):
         return np.log(combine_call(self.timing(factors), self.overlapped))
@@ -179,7 +181,7 @@ class Problem:
         ):
             if sample.device == without:
                 continue
-            kinds = kinds_of_case(sample.roofline, Timing(*timing))
+            kinds = kinds_of_case(sample.roofline, TimeParts(*timing))
             recorded[kinds[-1]].update(covered(sample.roofline))
             found = {"seconds": error, "same_model": own}
             key = id(sample.record), sample.roofline.setting.library

@@ -96,9 +96,9 @@ def compare_functions(ask, questions, synchronize):
         best, took = advice.best, time.perf_counter() - start
         print(f"{question.workload.describe()}: asked in {took:.1f} s")
         print(f"  {best.library} {best.precision} {best.variant or ''}: stated {best.seconds * 1e6:.1f} µs")
-        for holder, spent in time_function(question, advice, synchronize):
+        for adapter, spent in time_function(question, advice, synchronize):
             late += (over := spent > SHARE * best.seconds + EXTRA_SECONDS)
-            print(f"  on {holder} arrays {spent * 1e6:.1f} µs{', too slow' * over}")
+            print(f"  on {adapter} arrays {spent * 1e6:.1f} µs{', too slow' * over}")
     return late
 
 

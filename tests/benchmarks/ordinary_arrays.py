@@ -1,6 +1,6 @@
 """Is `function()` never slower than the plain call on FP32 and FP64 arrays, and does it take the stated time?
 
-    python tests/benchmarks/ordinary_arrays.py [--cpu] [--holder NAME] [--dtype] [--every N]
+    python tests/benchmarks/ordinary_arrays.py [--cpu] [--adapter NAME] [--dtype] [--every N]
 
 Each figure is the mean of a new function's first 1,000 calls, so it includes binding and all checks. The
 plain call is the array library's own, timed in turn with it. `--dtype` names the type in each question.
@@ -122,12 +122,12 @@ def time_both(advice, plain, arrays, synchronize):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cpu", action="store_true")
-    parser.add_argument("--holder", default="torch", choices=["torch", "numpy", "cupy"])
+    parser.add_argument("--adapter", default="torch", choices=["torch", "numpy", "cupy"])
     parser.add_argument("--dtype", action="store_true")
     parser.add_argument("--every", type=int, default=1, help="Ask only every Nth question.")
     options = parser.parse_args()
     device, synchronize = ("cpu", lambda: None) if options.cpu else ("cuda:0", torch.cuda.synchronize)
-    xp, rows = importlib.import_module(options.holder), []
+    xp, rows = importlib.import_module(options.adapter), []
     with tempfile.TemporaryDirectory() as folder, adviser(parse_question("gemm", device=device)) as ask:
         os.environ["PRECADVISOR_CACHE_DIR"] = folder
         for given in (ON_CPU if options.cpu else ON_GPU)[:: options.every]:

@@ -4,8 +4,8 @@ import pytest
 
 from precadvisor import BadInput
 from precadvisor.catalog.facts.other_gpus import other_products
+from precadvisor.catalog.gpu_description import GpuDescription
 from precadvisor.catalog.other_gpus import describe_other_gpu, with_estimated_peaks
-from precadvisor.catalog.sighting import Sighting
 from precadvisor.catalog.targets import parse_profile, resolve_target
 from precadvisor.core.devices import OtherGpu, Peak
 
@@ -98,7 +98,7 @@ def test_a_macs_memory_is_shared_and_is_assumed_only_if_it_is_not_named():
 
 
 def test_an_integrated_gpu_that_passes_for_a_card_is_told_by_its_size():
-    seen = Sighting("AMD Radeon Graphics", gfx_target="gfx1100", compute_units=12)
+    seen = GpuDescription("AMD Radeon Graphics", gfx_target="gfx1100", compute_units=12)
     assert describe_other_gpu(seen).gpu.name == "AMD Radeon 780M"
 
 

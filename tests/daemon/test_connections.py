@@ -11,7 +11,7 @@ import uvicorn
 from fastapi import FastAPI, Request, Response
 
 from precadvisor.daemon import answers, connections
-from precadvisor.daemon.jobs import Job, Overloaded
+from precadvisor.daemon.jobs import Overloaded, QueuedJob
 from precadvisor.daemon.server import listen, settings_for
 from tests.daemon.running import daemon, fetch, wait_for
 from tests.optional import require
@@ -109,7 +109,7 @@ def test_those_who_wait_for_answers_leave_room_for_health_checks(monkeypatch):
     asked = answers.Answers(SimpleNamespace(submit=lambda job: measured))
 
     def ask():
-        return asked.get("one question", lambda: Job("key", "title", print, 5, refresh=True))
+        return asked.get("one question", lambda: QueuedJob("key", "title", print, 5, refresh=True))
 
     async def scenario():
         waiting = [asyncio.create_task(ask()) for _ in range(2)]

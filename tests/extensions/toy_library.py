@@ -5,8 +5,8 @@ import os
 from precadvisor.backends.arrays import from_numpy, to_numpy
 from precadvisor.core.precisions import PRECISIONS
 from precadvisor.core.trial import Installation
-from precadvisor.libraries.base import Library, Run, Runner
-from precadvisor.libraries.network import NetworkRunner
+from precadvisor.runners.base import Library, Run, Runner
+from precadvisor.runners.network import NetworkRunner
 
 
 class _Toy(Runner):

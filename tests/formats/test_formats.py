@@ -17,7 +17,7 @@ from precadvisor.api.operation_handover import SavedOperation
 from precadvisor.catalog.facts import records
 from precadvisor.cli.cache import cache
 from precadvisor.core.plain import SCHEMA_VERSION
-from precadvisor.libraries.saved import FORMAT_VERSION as FOLDER_VERSION
+from precadvisor.runners.saved import FORMAT_VERSION as FOLDER_VERSION
 from precadvisor.trials import fingerprint, store
 from tests.advice.cases import candidate
 

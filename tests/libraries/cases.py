@@ -9,12 +9,12 @@ from precadvisor.advice.case import Case
 from precadvisor.backends import backend_of
 from precadvisor.backends.cpu.detect import detect_cpu
 from precadvisor.backends.cuda.detect import detect_gpus
+from precadvisor.binding.function import Function
+from precadvisor.binding.selection import Choice, Choices
 from precadvisor.core.devices import Device, Gpu
 from precadvisor.core.precisions import HALVES, WIDE, stored_as
 from precadvisor.core.trial import Installation
 from precadvisor.libraries import LIBRARIES, libraries_for
-from precadvisor.libraries.function import Function
-from precadvisor.libraries.selection import Choice, Choices
 from precadvisor.workloads.attention import Attention
 from precadvisor.workloads.conv2d import Conv2d
 from precadvisor.workloads.elementwise import Elementwise

@@ -79,7 +79,7 @@ def export_of(step):
 
 
 def check(folder, truth, other, same):
-    from precadvisor.libraries.saved import run_folder
+    from precadvisor.runners.saved import run_folder
 
     model = run_folder(folder)
     np.testing.assert_allclose(model(same), truth(same), rtol=1e-5)
@@ -90,7 +90,7 @@ def check(folder, truth, other, same):
 @pytest.mark.parametrize(("step", "other", "same"), ON_SIZES + ON_VALUES)
 def test_an_onnx_export_refuses_another_branch(tmp_path, step, other, same):
     require_module("onnxruntime")
-    from precadvisor.libraries.signature import Signature
+    from precadvisor.runners.signature import Signature
 
     export, truth = export_of(step)
     export.as_onnx(tmp_path)

@@ -5,9 +5,10 @@ import pytest
 
 from precadvisor.core.devices import Gpu
 from precadvisor.core.setting import Setting
-from precadvisor.core.trial import Plan
-from precadvisor.libraries import LIBRARIES, builds
-from precadvisor.libraries.builds import Builds, kept_builds
+from precadvisor.core.trial import PlannedTrial
+from precadvisor.libraries import LIBRARIES
+from precadvisor.runners import builds
+from precadvisor.runners.builds import Builds, kept_builds
 from precadvisor.trials.request import TrialRequest
 from precadvisor.trials.starter import Starter
 from precadvisor.workloads.conv2d import Conv2d
@@ -52,7 +53,7 @@ def test_a_store_that_cannot_be_written_costs_only_the_keeping(store_folder):
 def test_our_kernel_is_compiled_without_a_gpu_and_another_librarys_fault_is_left_to_its_trial():
     require(LIBRARIES["cuda"].locate(), "NVRTC")
     absent = Gpu(id="cuda:99", name="an absent GPU", compute_capability="9.0")
-    plans = [Plan(Setting(*words.split()), 1) for words in ("cuda fp32", "cuda fp16", "npp fp32")]
+    plans = [PlannedTrial(Setting(*words.split()), 1) for words in ("cuda fp32", "cuda fp16", "npp fp32")]
     starter = Starter(TrialRequest(Question(Conv2d((64, 64))), absent, {}, plans, [], 60, 1))
     starter.memory = None
     starter.preload()

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from precadvisor.libraries.checked import Checked, Guard, worst_error
+from precadvisor.runners.checked import Checked, Guard, worst_error
 from tests.optional import require_module
 
 NOISE = np.random.default_rng(0).standard_normal(4096)

@@ -30,7 +30,7 @@ from tests.optional import require_module
 from tests.references import reference, relative_error
 
 SMALL = [workload for workload in WORKLOADS if workload.memory("fp32") < 100_000] + [Fft2d((6, 10), 2)]
-HOLDERS = {"cpu": ("numpy", "torch"), "gpu": ("cupy", "torch")}
+ADAPTERS = {"cpu": ("numpy", "torch"), "gpu": ("cupy", "torch")}
 
 
 def function(workload, key, kind="cpu", **keywords):
@@ -39,11 +39,11 @@ def function(workload, key, kind="cpu", **keywords):
     return function_of(workload, local_device(kind), setting, **keywords)
 
 
-def held(values, holder, kind, dtype):
+def held(values, adapter, kind, dtype):
     """Complex values come as pairs, and stay so unless the type is complex."""
-    require_module(holder)
-    xp, values = __import__(holder), values @ [1, 1j] if "complex" in dtype else values
-    if holder == "torch":
+    require_module(adapter)
+    xp, values = __import__(adapter), values @ [1, 1j] if "complex" in dtype else values
+    if adapter == "torch":
         return xp.from_numpy(values).to("cuda" if kind == "gpu" else "cpu").to(getattr(xp, dtype))
     return xp.asarray(values.astype(dtype))
 
@@ -78,10 +78,10 @@ def test_every_setting_runs_on_every_kind_of_array(workload, library, kind):
             *[single] * (setting.precision != "fp64"),
             *[run.dtype] * (setting.precision not in QUANTISED),
         }
-        for holder, dtype in ((holder, dtype) for holder in HOLDERS[kind] for dtype in sorted(types)):
-            if dtype == "bfloat16" and holder != "torch":
+        for adapter, dtype in ((adapter, dtype) for adapter in ADAPTERS[kind] for dtype in sorted(types)):
+            if dtype == "bfloat16" and adapter != "torch":
                 continue
-            arrays = [held(x, holder, kind, dtype) for x in values]
+            arrays = [held(x, adapter, kind, dtype) for x in values]
             before, result = [as_pairs(x) for x in arrays], run(*arrays)
             run(*(x * 0 for x in arrays))  # A later call must leave an earlier result alone.
             assert (type(result), str(result.device)) == (type(arrays[0]), str(arrays[0].device))
@@ -97,7 +97,7 @@ def test_every_setting_runs_on_every_kind_of_array(workload, library, kind):
                 assert result.dtype == arrays[0].dtype
             assert all(np.array_equal(as_pairs(x), old) for x, old in zip(arrays, before, strict=True))
             if not all(error < allowed_error(workload, setting.precision) for error in errors):
-                wrong[str(setting), holder, dtype] = errors
+                wrong[str(setting), adapter, dtype] = errors
     assert not wrong
 
 
@@ -123,9 +123,12 @@ def test_a_samples_casts_are_timed(keep_when_busy):
     assert ask("float32") is None
 
 
-@pytest.mark.parametrize("holder", HOLDERS["cpu"])
-def test_arrays_that_fit_are_not_copied(holder):
-    add, a = function(Elementwise((1 << 18,)), "numpy fp32"), held(np.ones(1 << 18), holder, "cpu", "float32")
+@pytest.mark.parametrize("adapter", ADAPTERS["cpu"])
+def test_arrays_that_fit_are_not_copied(adapter):
+    add, a = (
+        function(Elementwise((1 << 18,)), "numpy fp32"),
+        held(np.ones(1 << 18), adapter, "cpu", "float32"),
+    )
     add(a, a)
     tracemalloc.start()
     add(a, a)
@@ -233,10 +236,10 @@ def test_a_daemons_advice_runs_only_on_the_same_hardware():
 @pytest.mark.parametrize("module", ["numpy", "torch"])
 def test_pairs_that_start_within_a_complex_value_are_moved(module):
     require_module(module)
-    holder = LIBRARIES[module].holder()
-    pairs = holder.xp.arange(9, dtype=holder.xp.float32)[1:].reshape(4, 2)
-    values = holder.as_complex(pairs, "fp32")
-    assert (holder.address(values) % 8, values.tolist()) == (0, [1 + 2j, 3 + 4j, 5 + 6j, 7 + 8j])
+    adapter = LIBRARIES[module].adapter()
+    pairs = adapter.xp.arange(9, dtype=adapter.xp.float32)[1:].reshape(4, 2)
+    values = adapter.as_complex(pairs, "fp32")
+    assert (adapter.address(values) % 8, values.tolist()) == (0, [1 + 2j, 3 + 4j, 5 + 6j, 7 + 8j])
 
 
 ON_STREAMS = [
@@ -290,13 +293,13 @@ def test_host_arrays_are_copied_if_the_question_said_so_and_else_stay_on_the_hos
 @pytest.mark.gpu
 @pytest.mark.parametrize("key", ["cuda fp16", "cufft fp16", "torch fp16", "cupy fp16 interleaved"])
 @pytest.mark.parametrize(
-    ("holder", "dtype"), [("cupy", "complex64"), ("torch", "complex64"), ("torch", "complex32")]
+    ("adapter", "dtype"), [("cupy", "complex64"), ("torch", "complex64"), ("torch", "complex32")]
 )
-def test_an_image_survives_a_half_precision_round_trip(key, holder, dtype):
+def test_an_image_survives_a_half_precision_round_trip(key, adapter, dtype):
     """Unscaled, its zero-frequency bin would be 500 times too large for FP16."""
     fft, image = Fft2d((512, 512)), np.random.default_rng(0).integers(0, 256, (1, 512, 512, 2)).astype(float)
     fft = replace(fft, norm="forward") if dtype == "complex32" else fft
-    run, x = function(fft, key, "gpu"), held(image, holder, "gpu", dtype)
+    run, x = function(fft, key, "gpu"), held(image, adapter, "gpu", dtype)
     spectrum = run(x)
     assert (spectrum.dtype, run.dtype) == (x.dtype, "float16")
     assert relative_error(as_pairs(spectrum), reference(fft, image)) < 5e-3

@@ -26,7 +26,7 @@ from tests.libraries.cases import (
     require_library,
     supported_settings,
 )
-from tests.libraries.test_function import HOLDERS, as_pairs, function, held
+from tests.libraries.test_function import ADAPTERS, as_pairs, function, held
 from tests.references import reference, relative_error
 
 WORKLOADS = [
@@ -57,9 +57,9 @@ def noise(workload, seed=0):
     return [rng.standard_normal(shape) for shape in workload.operand_shapes]
 
 
-def error_of(run, workload, values, kind, dtype, holder="torch"):
+def error_of(run, workload, values, kind, dtype, adapter="torch"):
     """An FFT's is the worse of those with and without its zero-frequency bins."""
-    arrays = [held(x, holder, kind, type_name(workload, dtype)) for x in values]
+    arrays = [held(x, adapter, kind, type_name(workload, dtype)) for x in values]
     result = run(*arrays)
     assert str(result.dtype).endswith(("32", "complex64") if dtype == "fp32" else ("float64", "128"))
     got, wanted = as_pairs(result), reference(workload, *map(as_pairs, arrays))
@@ -83,13 +83,13 @@ def test_every_setting_is_safe_for_any_magnitude_without_a_check(workload, libra
     exponents = st.sampled_from(range(-EXPONENTS[dtype], EXPONENTS[dtype] + 1))
 
     @seeded
-    @given(st.tuples(exponents, exponents), st.sampled_from(HOLDERS[kind]))
+    @given(st.tuples(exponents, exponents), st.sampled_from(ADAPTERS[kind]))
     @example((EXPONENTS[dtype],) * 2, "torch")
     @example((-EXPONENTS[dtype],) * 2, "torch")
-    def scaled(exponents, holder):
+    def scaled(exponents, adapter):
         values = [x * 10.0**exponent for x, exponent in zip(noise(workload), exponents, strict=False)]
         for setting, run in functions.items():
-            error = error_of(run, workload, values, kind, dtype, holder)
+            error = error_of(run, workload, values, kind, dtype, adapter)
             assert error < allowed_error(workload, setting.precision), setting
             if setting.precision != "tf32":  # The plain call would be too accurate.
                 assert error > 1e-2 * workload.expected_error(setting.precision), setting
@@ -187,13 +187,13 @@ def test_an_fft_is_numpys_for_any_batch_and_for_real_and_integer_images(norm, ki
     ).function()
     assert fft.scale == pytest.approx({"ortho": 1536**-0.5, "forward": 1 / 1536}.get(norm, 1))
     rng = np.random.default_rng(0)
-    for holder in dict.fromkeys(("numpy", *HOLDERS[kind])):
+    for adapter in dict.fromkeys(("numpy", *ADAPTERS[kind])):
         for leading in ((4,), (), (7,), (2, 3)):
             pairs = rng.integers(0, 256, (*leading, 32, 48, 2)).astype(float)
             for dtype in ("complex64", "complex128", "float32", "float64", "uint8"):
                 values = pairs if "complex" in dtype else pairs[..., 0]
                 signal = pairs @ [1, 1j] if "complex" in dtype else values
-                spectrum = fft(held(values, holder, kind, dtype))
+                spectrum = fft(held(values, adapter, kind, dtype))
                 assert spectrum.shape == signal.shape
                 assert relative_error(as_pairs(spectrum), as_pairs(np.fft.fft2(signal, norm=norm))) < 1e-5
                 assert relative_error(as_pairs(spectrum) / fft.scale, as_pairs(np.fft.fft2(signal))) < 1e-5
@@ -214,7 +214,7 @@ def test_an_fft_is_numpys_for_any_batch_and_for_real_and_integer_images(norm, ki
 def test_fp16_arrays_need_a_norm_or_a_known_range(keywords, takes, kind, tmp_path):
     advice = precadvisor.recommend("fft1d", shape=1024, device=kind, effort="estimate", **keywords)
     pairs = np.random.default_rng(0).random((1024, 2))
-    x = held(pairs, HOLDERS[kind][0], kind, "float16")
+    x = held(pairs, ADAPTERS[kind][0], kind, "float16")
     for fft in (advice.function(), precadvisor.load(advice.save(tmp_path / "fft"))):
         if takes:
             wanted = as_pairs(np.fft.fft(pairs @ [1, 1j], norm=keywords.get("norm")))
@@ -242,8 +242,8 @@ def test_fp16_arrays_need_a_norm_or_a_known_range(keywords, takes, kind, tmp_pat
 def test_a_product_takes_what_matmul_takes(shapes, kind):
     multiply = precadvisor.recommend("gemm", shape=(6, 1, 4), device=kind, effort="estimate").function()
     a, b = (np.random.default_rng(0).standard_normal(shape) for shape in shapes)
-    for holder in HOLDERS[kind]:
-        product = multiply(held(a, holder, kind, "float64"), held(b, holder, kind, "float64"))
+    for adapter in ADAPTERS[kind]:
+        product = multiply(held(a, adapter, kind, "float64"), held(b, adapter, kind, "float64"))
         assert product.shape == (a @ b).shape
         assert relative_error(as_pairs(product), np.asarray(a @ b)) < 1e-5
 

@@ -16,7 +16,7 @@ import pytest
 from precadvisor.catalog.targets import resolve_name
 from precadvisor.libraries import LIBRARIES
 from precadvisor.libraries.cuda.fft import FACTORS, LONGEST_AXIS
-from precadvisor.libraries.locate import load_nvidia
+from precadvisor.runners.locate import load_nvidia
 from precadvisor.workloads.fft import Fft1d, Fft2d, Fft3d, is_smooth
 from tests.advice.cases import advise, candidate, rules_of
 from tests.libraries.cases import local_device, open_memory, require_library

@@ -6,8 +6,8 @@ import pytest
 from precadvisor.core.precisions import PRECISIONS, QUANTISED
 from precadvisor.core.setting import Setting
 from precadvisor.libraries import LIBRARIES
-from precadvisor.libraries.base import Supplies
 from precadvisor.libraries.cublas import Sums
+from precadvisor.runners.base import TrialInputs
 from precadvisor.workloads.gemm import Gemm
 from tests.libraries.cases import (
     allowed_error,
@@ -39,7 +39,7 @@ def test_output_matches_the_definition(workload, library, kind, tmp_path):
         arrays = [memory.cast(memory.upload(x), stored, s) for x, s in zip(operands, scales, strict=True)]
         runner.build(setting, (), tmp_path)
         runner.preload(setting, memory)  # The worker would hide its errors.
-        run = runner.prepare(setting, Supplies(arrays, memory, tmp_path))
+        run = runner.prepare(setting, TrialInputs(arrays, memory, tmp_path))
         run.activate()
         run.call()
         output = run.output(run.call())  # A second call must find its buffers as the first did.
@@ -64,6 +64,6 @@ def test_half_sums_work_although_only_old_gpus_are_offered_them():
     exec(str(runner.snippet(setting, "python")), names)
     wanted = reference(gemm, names["a"], names["b"])
     operands = [memory.cast(memory.upload(names[name]), "fp16", 1) for name in "ab"]
-    run = runner.prepare(setting, Supplies(operands, memory))
+    run = runner.prepare(setting, TrialInputs(operands, memory))
     assert memory.compare(run.output(run.call()), memory.upload(wanted), 1, 0).error < 3e-3
     assert relative_error(names["c"], wanted) < 3e-3

@@ -18,7 +18,7 @@ from precadvisor.advice.conclude import conclude
 from precadvisor.core.setting import Setting
 from precadvisor.core.trial import Installation
 from precadvisor.libraries import tensorrt as library
-from precadvisor.libraries.saved import folder_code
+from precadvisor.runners.saved import folder_code
 from tests.advice.cases import candidate, make_case, rules_of
 from tests.fakes.tensorrt import cuda_driver, tensorrt_module
 from tests.optional import require, require_module

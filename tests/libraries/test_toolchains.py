@@ -12,7 +12,7 @@ import precadvisor
 from precadvisor.artifacts import inspect
 from precadvisor.catalog.facts.cpus import known_cores
 from precadvisor.catalog.facts.toolchains import cpu_target
-from precadvisor.libraries.saved import folder_code
+from precadvisor.runners.saved import folder_code
 from tests.artifacts.tvm_kernel import compile_fp16_kernel
 from tests.optional import require, require_module
 from tests.workloads.networks import finding, save_cnn, save_two_inputs

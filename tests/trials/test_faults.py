@@ -9,7 +9,7 @@ from precadvisor.api.question import parse_question
 from precadvisor.backends.sampler import Timing
 from precadvisor.core.errors import WorkerError
 from precadvisor.core.setting import Setting
-from precadvisor.core.trial import OUT_OF_MEMORY, Plan, Trial
+from precadvisor.core.trial import OUT_OF_MEMORY, PlannedTrial, Trial
 from precadvisor.trials import bench, scheduling
 from precadvisor.trials.request import TrialRequest
 from precadvisor.trials.worker.pool import Workers
@@ -111,9 +111,15 @@ def test_disturbed_and_unfinished_trials_are_not_kept():
 
 
 def run_bench(question, seconds):
-    plan = Plan(Setting("numpy", "fp32"), 1e-3)
+    plan = PlannedTrial(Setting("numpy", "fp32"), 1e-3)
     request = TrialRequest(
-        question, local_device("cpu"), {}, [plan], [Plan(Setting("numpy", "fp64"), 1e-3)], seconds, 1e9
+        question,
+        local_device("cpu"),
+        {},
+        [plan],
+        [PlannedTrial(Setting("numpy", "fp64"), 1e-3)],
+        seconds,
+        1e9,
     )
     return [trial for _, trial in bench.Bench(request).run()][-1]
 

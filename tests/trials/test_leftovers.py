@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from precadvisor.libraries import builds
+from precadvisor.runners import builds
 from tests.fakes.packages import WORKING, write_scipy
 from tests.optional import require_module
 from tests.startup.apps import recommend
@@ -19,7 +19,7 @@ from tests.workloads.networks import save_cnn
 # A library that copies the weights to a temporary folder, and is half-way through a build.
 _COPYING = """
 import os, pathlib, tempfile, time
-from precadvisor.libraries.builds import Builds
+from precadvisor.runners.builds import Builds
 pathlib.Path(tempfile.mkdtemp(), "weights").write_bytes(bytes(1000))
 Builds().get("whole", lambda folder: (folder / "weights").write_bytes(bytes(1000)))
 def make(folder):
@@ -29,8 +29,8 @@ Builds().get("half", make)
 """
 _OWNER = """
 import pathlib, sys
-from precadvisor.libraries.saved import write_folder
-from precadvisor.libraries.scratch import temporary_folder
+from precadvisor.runners.saved import write_folder
+from precadvisor.runners.scratch import temporary_folder
 def fill(draft):
     (draft / "weights").touch()
     print(flush=True)

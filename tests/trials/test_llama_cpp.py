@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 import precadvisor
-from precadvisor.libraries.builds import kept_builds
+from precadvisor.runners.builds import kept_builds
 from precadvisor.trials.worker import tasks
 from precadvisor.trials.worker.pool import Workers
 from tests.advice.cases import candidate, rules_of

@@ -11,7 +11,7 @@ import pytest
 
 import precadvisor
 from precadvisor.core.results import setting_of
-from precadvisor.libraries.builds import kept_builds
+from precadvisor.runners.builds import kept_builds
 from precadvisor.trials import scheduling
 from precadvisor.trials.worker.process import Worker
 from tests.optional import require_module
@@ -153,8 +153,8 @@ def test_a_trace_that_fixes_a_size_is_not_offered_for_others(tmp_path):
     require_module("torch")
     import torch
 
-    from precadvisor.libraries.signature import Signature
     from precadvisor.libraries.torch.export import Export
+    from precadvisor.runners.signature import Signature
 
     class Averager(torch.nn.Module):
         def forward(self, x):

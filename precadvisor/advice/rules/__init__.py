@@ -21,7 +21,7 @@ from precadvisor.advice.rules.registry import ANSWER_RULES, CANDIDATE_RULES
 from precadvisor.core.results import Candidate, Finding, setting_of
 from precadvisor.core.trial import Trial
 from precadvisor.libraries import LIBRARIES
-from precadvisor.libraries.rule import Outcome, Rule, Verdict
+from precadvisor.runners.rule import Outcome, Rule, Verdict
 
 _SEVERITIES = ("error", "warning", "info")
 

@@ -11,8 +11,8 @@ from precadvisor.core.precisions import FOUR_BIT, FP16_MAX, FP16_SMALLEST_NORMAL
 from precadvisor.core.results import Candidate, setting_of
 from precadvisor.core.trial import Trial
 from precadvisor.core.units import format_magnitude
-from precadvisor.libraries.base import Runner
-from precadvisor.libraries.rule import OUR_METHOD, Verdict, inaccurate, unsupported
+from precadvisor.runners.base import Runner
+from precadvisor.runners.rule import OUR_METHOD, Verdict, inaccurate, unsupported
 from precadvisor.workloads.base import power_of_two_below
 
 _IEEE = "IEEE 754 binary16; https://github.com/pytorch/pytorch/issues/33485"

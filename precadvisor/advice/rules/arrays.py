@@ -5,8 +5,8 @@ from precadvisor.advice.rules.registry import answer_rule, candidate_rule, title
 from precadvisor.core.precisions import QUANTISED, stored_as
 from precadvisor.core.results import Candidate, setting_of
 from precadvisor.core.trial import Trial
-from precadvisor.libraries.matrix_options import is_channels_last
-from precadvisor.libraries.rule import OUR_METHOD, Outcome, Verdict, inaccurate, unsupported
+from precadvisor.runners.matrix_options import is_channels_last
+from precadvisor.runners.rule import OUR_METHOD, Outcome, Verdict, inaccurate, unsupported
 from precadvisor.workloads.question import DEFAULT_TOLERANCE
 
 CHANNELS_LAST = "needs-channels-last"

@@ -5,8 +5,8 @@ from precadvisor.advice.rules.registry import answer_rule, title
 from precadvisor.core.devices import has_cuda, tensor_precisions
 from precadvisor.core.results import find_candidate, setting_of
 from precadvisor.core.units import format_seconds
-from precadvisor.libraries.matrix_options import Layout
-from precadvisor.libraries.rule import OUR_MEASUREMENTS, Outcome, Verdict
+from precadvisor.runners.matrix_options import Layout
+from precadvisor.runners.rule import OUR_MEASUREMENTS, Outcome, Verdict
 from precadvisor.workloads.conv2d import Conv2d
 
 _CUDNN_GUIDE = "NVIDIA's guide to convolutional layers (https://docs.nvidia.com/deeplearning/performance/)"

@@ -9,7 +9,7 @@ from precadvisor.advice.rules.registry import answer_rule
 from precadvisor.core.precisions import HALVES
 from precadvisor.core.results import Candidate, setting_of
 from precadvisor.estimates.estimator import Span, span
-from precadvisor.libraries.rule import OUR_METHOD, Outcome, Verdict
+from precadvisor.runners.rule import OUR_METHOD, Outcome, Verdict
 from precadvisor.workloads.network import Network
 
 

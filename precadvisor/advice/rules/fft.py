@@ -8,7 +8,7 @@ from precadvisor.core.results import Candidate, setting_of
 from precadvisor.core.trial import Trial
 from precadvisor.core.units import format_shape, join_words
 from precadvisor.libraries import LIBRARIES, cufft, wrapped_library
-from precadvisor.libraries.rule import OUR_MEASUREMENTS, Outcome, Verdict, unsupported
+from precadvisor.runners.rule import OUR_MEASUREMENTS, Outcome, Verdict, unsupported
 from precadvisor.workloads.fft import is_smooth, next_smooth
 
 _FAST_FACTORS = (2, 3, 5, 7)

@@ -10,8 +10,8 @@ from precadvisor.core.results import DISTURBED, Candidate, setting_of
 from precadvisor.core.trial import Trial
 from precadvisor.core.units import join_words
 from precadvisor.libraries import LIBRARIES
-from precadvisor.libraries.locate import install_hint
-from precadvisor.libraries.rule import OUR_METHOD, Outcome, Verdict, unsupported
+from precadvisor.runners.locate import install_hint
+from precadvisor.runners.rule import OUR_METHOD, Outcome, Verdict, unsupported
 
 _CLEARLY_FASTER = 1.5
 _HEAVY_HANDICAP = 3  # How much faster a framework must be than a light library, to be worth installing.

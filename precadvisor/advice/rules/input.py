@@ -3,7 +3,7 @@
 from precadvisor.advice.case import Case
 from precadvisor.advice.rules.registry import answer_rule
 from precadvisor.core.units import format_shape
-from precadvisor.libraries.rule import OUR_METHOD, Outcome, Verdict
+from precadvisor.runners.rule import OUR_METHOD, Outcome, Verdict
 
 _COLOUR_CHANNELS = (3, 4)
 

@@ -13,8 +13,8 @@ from precadvisor.core.results import Candidate, setting_of
 from precadvisor.core.setting import Setting
 from precadvisor.core.trial import Trial
 from precadvisor.core.units import format_bytes, format_seconds, version_numbers
-from precadvisor.libraries.network import Quantisation
-from precadvisor.libraries.rule import OUR_METHOD, Outcome, Verdict, unsupported
+from precadvisor.runners.network import Quantisation
+from precadvisor.runners.rule import OUR_METHOD, Outcome, Verdict, unsupported
 
 _MUCH_SLOWER = 1.5
 _LAST_RESORTS = ("Q3_K_M", "Q2_K")

@@ -10,8 +10,8 @@ from precadvisor.core.results import Candidate, find_candidate, setting_of
 from precadvisor.core.trial import Trial
 from precadvisor.core.units import format_shape
 from precadvisor.libraries import LIBRARIES
-from precadvisor.libraries.matrix_options import Layout
-from precadvisor.libraries.rule import OUR_MEASUREMENTS, Outcome, Verdict, unsupported
+from precadvisor.runners.matrix_options import Layout
+from precadvisor.runners.rule import OUR_MEASUREMENTS, Outcome, Verdict, unsupported
 from precadvisor.workloads.gemm import Gemm
 
 _OPERATIONS = ("gemm", "conv2d", "attention")

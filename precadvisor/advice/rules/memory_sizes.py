@@ -16,7 +16,7 @@ from precadvisor.catalog.facts.other_gpus import shared_memory_limit, usable_mem
 from precadvisor.core.devices import Device, OtherGpu
 from precadvisor.core.results import Candidate, setting_of
 from precadvisor.core.units import format_bytes, join_words
-from precadvisor.libraries.rule import OUR_METHOD, Outcome, Verdict
+from precadvisor.runners.rule import OUR_METHOD, Outcome, Verdict
 
 MEMORY_DECIDES = "other-memory-sizes"
 

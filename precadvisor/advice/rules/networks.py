@@ -16,8 +16,8 @@ from precadvisor.core.trial import OUT_OF_MEMORY, Trial
 from precadvisor.core.units import format_bytes, format_seconds
 from precadvisor.estimates.factors import modelled_timing
 from precadvisor.libraries import LIBRARIES
-from precadvisor.libraries.network import NetworkRunner, Quantisation
-from precadvisor.libraries.rule import OUR_MEASUREMENTS, OUR_METHOD, Outcome, Verdict, inaccurate, unsupported
+from precadvisor.runners.network import NetworkRunner, Quantisation
+from precadvisor.runners.rule import OUR_MEASUREMENTS, OUR_METHOD, Outcome, Verdict, inaccurate, unsupported
 from precadvisor.workloads.network import Network
 
 _OWN_MODEL = "Give the torch.nn.Module or the ONNX file, with a real input."

@@ -9,7 +9,7 @@ from precadvisor.core.results import Candidate
 from precadvisor.core.trial import Trial
 from precadvisor.core.units import join_words
 from precadvisor.libraries import torch
-from precadvisor.libraries.rule import Outcome, Verdict, unsupported
+from precadvisor.runners.rule import Outcome, Verdict, unsupported
 
 _PRODUCTS = ("gemm", "conv2d", "attention", "network")
 _MOST_NAMED = 3

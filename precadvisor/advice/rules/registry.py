@@ -5,7 +5,7 @@ from functools import partial
 
 from precadvisor.core.results import Candidate
 from precadvisor.libraries import LIBRARIES
-from precadvisor.libraries.rule import Check, Rule
+from precadvisor.runners.rule import Check, Rule
 
 CANDIDATE_RULES: list[Rule] = []  # Each takes the case, a candidate, and the trial behind it if there is one.
 ANSWER_RULES: list[Rule] = []  # Each takes the case and the outcome.

@@ -7,7 +7,7 @@ from precadvisor.core.results import Candidate, setting_of
 from precadvisor.core.trial import OUT_OF_MEMORY, Trial
 from precadvisor.core.units import format_bytes, format_seconds
 from precadvisor.estimates.factors import modelled_timing
-from precadvisor.libraries.rule import OUR_MEASUREMENTS, OUR_METHOD, Outcome, Verdict, unsupported
+from precadvisor.runners.rule import OUR_MEASUREMENTS, OUR_METHOD, Outcome, Verdict, unsupported
 from precadvisor.workloads.base import Workload
 
 

@@ -8,7 +8,7 @@ from precadvisor.core.precisions import QUANTISED
 from precadvisor.core.results import Candidate, setting_of
 from precadvisor.core.trial import EXPORT_FAILED, Trial
 from precadvisor.core.units import join_words
-from precadvisor.libraries.rule import OUR_METHOD, Outcome, Verdict, inaccurate
+from precadvisor.runners.rule import OUR_METHOD, Outcome, Verdict, inaccurate
 
 _LARGEST_GRADIENT_ERROR = 0.5
 _THOROUGH = "--effort thorough --timeout 300"

@@ -11,7 +11,7 @@ from precadvisor.backends.cpu.check import CHECKED_PASSES, Problem
 from precadvisor.backends.cpu.jit import LLVM_VERSION, Buffer, Jit
 from precadvisor.backends.cpu.kernels import Kernel, kernels_for, memory_kernels_for, render
 from precadvisor.backends.cpu.team import KernelCall, Team, assemble
-from precadvisor.backends.sampler import Subject, sample
+from precadvisor.backends.sampler import TimedCall, sample
 from precadvisor.core.devices import Cpu, Peak
 from precadvisor.core.results import Finding
 from precadvisor.core.units import describe_exception
@@ -134,7 +134,9 @@ class CpuProbe:
     def _time(self, trials: Sequence[_Trial], team: Team) -> list[Peak]:
         for trial in trials:
             trial.burst(team, 1)  # A thread's first use of a page, or of AMX, traps into the kernel.
-        subjects = [Subject(partial(trial.burst, team), _BUDGET_SECONDS, _LEAST_SAMPLES) for trial in trials]
+        subjects = [
+            TimedCall(partial(trial.burst, team), _BUDGET_SECONDS, _LEAST_SAMPLES) for trial in trials
+        ]
         return [
             Peak(
                 trial.kernel.precision,

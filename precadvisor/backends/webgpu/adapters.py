@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from precadvisor.backends.choices import asked_for
-from precadvisor.backends.webgpu.accounts import AMD, APPLE, INTEL, NVIDIA, Account
+from precadvisor.backends.webgpu.adapter_info import AMD, APPLE, INTEL, NVIDIA, AdapterInfo
 from precadvisor.core.units import printable
 
 _APIS = ("Metal", "Vulkan", "D3D12", "OpenGL")  # The best first: wgpu's Direct3D has no FP16 by default.
@@ -26,11 +26,11 @@ def all_adapters() -> Sequence[Any]:
     return list(wgpu.gpu.enumerate_adapters_sync())
 
 
-def adapter_accounts(adapters: Sequence[Any], asked: Collection[str]) -> list[Account]:
+def adapter_accounts(adapters: Sequence[Any], asked: Collection[str]) -> list[AdapterInfo]:
     """One for each chip, although every API and every driver lists it again."""
     usable = [(index, adapter) for index, adapter in enumerate(adapters) if _is_wanted(adapter.info, asked)]
     usable.sort(key=lambda pair: _APIS.index(pair[1].info["backend_type"]))
-    found: list[Account] = []
+    found: list[AdapterInfo] = []
     drivers: dict[tuple[int, int | None], tuple[str, str]] = {}
     for index, adapter in usable:
         seen, driver = _account(index, adapter), (adapter.info["backend_type"], adapter.info["vendor"])
@@ -56,9 +56,9 @@ def _vendor_id(info: Any) -> int:
     return int(info["vendor_id"] or next(named, 0))
 
 
-def _account(index: int, adapter: Any) -> Account:
+def _account(index: int, adapter: Any) -> AdapterInfo:
     info, software = adapter.info, adapter.info["adapter_type"] == "CPU"
-    return Account(
+    return AdapterInfo(
         vendor_id=_vendor_id(info),
         name=printable(info["device"]),
         device_id=info["device_id"] or None,

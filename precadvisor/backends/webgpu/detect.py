@@ -6,13 +6,13 @@ from importlib import util
 
 from precadvisor.backends.choices import asked_for
 from precadvisor.backends.cpu.detect import detect_cpu
-from precadvisor.backends.webgpu.accounts import AMD, APPLE, INTEL, Account, join
+from precadvisor.backends.webgpu.adapter_info import AMD, APPLE, INTEL, AdapterInfo, join
 from precadvisor.backends.webgpu.adapters import adapter_accounts, all_adapters
 from precadvisor.backends.webgpu.kernel_files import THIS_KERNEL, KernelFiles
 from precadvisor.backends.webgpu.system import system_accounts
 from precadvisor.backends.webgpu.torch_devices import kinds_of_torch, torch_accounts
+from precadvisor.catalog.gpu_description import GpuDescription
 from precadvisor.catalog.other_gpus import describe_other_gpu, with_estimated_peaks
-from precadvisor.catalog.sighting import Sighting
 from precadvisor.core.devices import OTHER_GPU_MAKERS, OtherGpu
 from precadvisor.core.results import Finding
 from precadvisor.core.units import describe_exception
@@ -27,7 +27,7 @@ _WGPU = "pip install wgpu, which needs Python 3.11 or later."
 def detect_gpus() -> Iterator[OtherGpu | Finding]:
     faults: list[Finding] = []
 
-    def asking(name: str, source: Callable[[], Iterable[Account]]) -> list[Account]:
+    def asking(name: str, source: Callable[[], Iterable[AdapterInfo]]) -> list[AdapterInfo]:
         """A source that fails leaves the others' accounts."""
         try:
             return list(source()) if util.find_spec(name) else []
@@ -43,7 +43,7 @@ def detect_gpus() -> Iterator[OtherGpu | Finding]:
 
 
 def describe_all(
-    accounts: Sequence[Account],
+    accounts: Sequence[AdapterInfo],
     torch_kinds: Sequence[str],
     host_bytes: int | None,
     kernel: KernelFiles = THIS_KERNEL,
@@ -63,11 +63,11 @@ def describe_all(
     yield from (_unreachable(seen, kernel) for seen in accounts if seen not in reached)
 
 
-def _describe(seen: Account, host_bytes: int | None) -> OtherGpu:
+def _describe(seen: AdapterInfo, host_bytes: int | None) -> OtherGpu:
     """With the database's figures, until it is probed."""
     kind = _KINDS.get(seen.vendor_id, "other-gpu")
     name, memory, integrated = _name(seen), seen.memory_bytes, seen.integrated
-    sighting = Sighting(
+    sighting = GpuDescription(
         name, memory_bytes=memory, compute_units=seen.compute_units, kind=kind, gfx_target=seen.target
     )
     if described := describe_other_gpu(sighting):
@@ -95,7 +95,7 @@ def _describe(seen: Account, host_bytes: int | None) -> OtherGpu:
     return with_estimated_peaks(gpu)[0]
 
 
-def _usable_bytes(seen: Account, host_bytes: int | None) -> int | None:
+def _usable_bytes(seen: AdapterInfo, host_bytes: int | None) -> int | None:
     """Return how much memory an integrated GPU's driver lets it use, if the driver says so."""
     own, shared = seen.memory_bytes or 0, seen.shared_bytes
     if shared is None and seen.vendor_id == AMD:  # Its own memory may be only the firmware's frame buffer.
@@ -104,12 +104,12 @@ def _usable_bytes(seen: Account, host_bytes: int | None) -> int | None:
     return max(own, min(shared or 0, host_bytes - 1) if host_bytes else shared or 0) or None
 
 
-def _name(seen: Account) -> str:
+def _name(seen: AdapterInfo) -> str:
     maker = OTHER_GPU_MAKERS[_KINDS.get(seen.vendor_id, "other-gpu")]
     return seen.name or " ".join(filter(None, [maker, "GPU", seen.target]))
 
 
-def _unreachable(seen: Account, kernel: KernelFiles) -> Finding:
+def _unreachable(seen: AdapterInfo, kernel: KernelFiles) -> Finding:
     if seen.pci_address and not kernel.may_open(seen.pci_address):
         cause, fix = "this user may not open it", _GROUP
     else:

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from precadvisor.backends.webgpu.accounts import Account
+from precadvisor.backends.webgpu.adapter_info import AdapterInfo
 from precadvisor.backends.webgpu.presence import event_field, render_nodes
 from precadvisor.core.reading import read_system_file
 from precadvisor.core.units import printable
@@ -36,7 +36,7 @@ class KernelFiles(NamedTuple):
         files = [self.root / "dev/dri" / node.name for node in self._nodes_at(pci_address)]
         return all(os.access(file, os.R_OK | os.W_OK) for file in files)
 
-    def accounts(self) -> list[Account]:
+    def accounts(self) -> list[AdapterInfo]:
         """Those on the PCI bus."""
         compute = self._compute_nodes()
         return [_account(node, compute.get(node.name, {})) for node in self.nodes() if _pci_address(node)]
@@ -70,10 +70,10 @@ def _pci_address(node: Path) -> str:
     return event_field(node, "PCI_SLOT_NAME").partition(".")[0]
 
 
-def _account(node: Path, compute: dict[str, int]) -> Account:
+def _account(node: Path, compute: dict[str, int]) -> AdapterInfo:
     simds, simds_in_unit = compute.get("simd_count"), compute.get("simd_per_cu")
     memory, shared = _reading(node, "own_bytes"), _reading(node, "shared_bytes")
-    return Account(
+    return AdapterInfo(
         vendor_id=_number(read_system_file(node / "device/vendor")) or 0,
         name=printable(read_system_file(node / "device/product_name").strip()) or None,
         device_id=_number(read_system_file(node / "device/device")),

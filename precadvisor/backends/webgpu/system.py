@@ -4,14 +4,14 @@ import json
 import sys
 from contextlib import suppress
 
-from precadvisor.backends.webgpu.accounts import APPLE, Account
+from precadvisor.backends.webgpu.adapter_info import APPLE, AdapterInfo
 from precadvisor.backends.webgpu.kernel_files import THIS_KERNEL
 from precadvisor.core.units import printable
 
 _PROFILER_SECONDS = 10
 
 
-def system_accounts() -> list[Account]:
+def system_accounts() -> list[AdapterInfo]:
     if sys.platform != "darwin":
         return THIS_KERNEL.accounts()
     import subprocess
@@ -22,10 +22,10 @@ def system_accounts() -> list[Account]:
     return []
 
 
-def apple_gpus(report: bytes) -> list[Account]:
+def apple_gpus(report: bytes) -> list[AdapterInfo]:
     with suppress(ValueError, LookupError, TypeError):
         return [
-            Account(
+            AdapterInfo(
                 APPLE, printable(gpu["sppci_model"]), compute_units=int(gpu["sppci_cores"]), integrated=True
             )
             for gpu in json.loads(report)["SPDisplaysDataType"]

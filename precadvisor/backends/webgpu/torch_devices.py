@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from precadvisor.backends.choices import asked_for
-from precadvisor.backends.webgpu.accounts import AMD, APPLE, INTEL, NVIDIA, Account
+from precadvisor.backends.webgpu.adapter_info import AMD, APPLE, INTEL, NVIDIA, AdapterInfo
 from precadvisor.core.units import printable
 
 # A build for ROCm calls its devices "cuda", so only its files tell it from NVIDIA's.
@@ -27,7 +27,7 @@ def kinds_of_torch() -> tuple[str, ...]:
     return tuple(kinds)
 
 
-def torch_accounts() -> Iterator[Account]:
+def torch_accounts() -> Iterator[AdapterInfo]:
     """Importing torch takes seconds, so a build that cannot reach these GPUs is left alone."""
     kinds = kinds_of_torch()
     if "amd-gpu" in kinds or ("gpu" in kinds and "nvidia" in asked_for()):
@@ -36,7 +36,7 @@ def torch_accounts() -> Iterator[Account]:
         yield from _listed("xpu", INTEL)
     if "apple-gpu" in kinds and _module("mps").device_count():
         limit = getattr(_module("mps"), "recommended_max_memory", lambda: None)()  # From torch 2.5.
-        yield Account(APPLE, shared_bytes=limit, integrated=True, has_fp64=False, torch_device="mps")
+        yield AdapterInfo(APPLE, shared_bytes=limit, integrated=True, has_fp64=False, torch_device="mps")
 
 
 def _module(family: str) -> Any:
@@ -45,20 +45,20 @@ def _module(family: str) -> Any:
     return getattr(torch, family)
 
 
-def _listed(family: str, vendor_id: int) -> Iterator[Account]:
+def _listed(family: str, vendor_id: int) -> Iterator[AdapterInfo]:
     module = _module(family)
     for index in range(module.device_count() if module.is_available() else 0):
         yield _account(module.get_device_properties(index), vendor_id, f"{family}:{index}")
 
 
-def _account(properties: Any, vendor_id: int, torch_device: str) -> Account:
+def _account(properties: Any, vendor_id: int, torch_device: str) -> AdapterInfo:
     def given(name: str) -> Any:
         """Releases and builds differ in what they give."""
         return getattr(properties, name, None)
 
     bus = given("pci_domain_id"), given("pci_bus_id"), given("pci_device_id")
     integrated = given("is_integrated_gpu" if vendor_id == INTEL else "is_integrated")
-    return Account(
+    return AdapterInfo(
         vendor_id=vendor_id,
         name=printable(properties.name),
         device_id=given("device_id") or None,

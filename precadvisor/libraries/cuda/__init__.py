@@ -3,11 +3,11 @@
 from functools import partial
 
 from precadvisor.catalog.facts.installing import install_command
-from precadvisor.libraries.base import Library
 from precadvisor.libraries.cuda.fft import OwnFft
 from precadvisor.libraries.cuda.filter import FilterRunner
 from precadvisor.libraries.cuda.nvrtc import read_version
-from precadvisor.libraries.locate import locate_nvidia
+from precadvisor.runners.base import Library
+from precadvisor.runners.locate import locate_nvidia
 
 LIBRARY = Library(
     name="cuda",

@@ -12,11 +12,11 @@ from precadvisor.core.devices import figure
 from precadvisor.core.precisions import FP16_MAX, HALVES, PRECISIONS, unit_roundoff
 from precadvisor.core.setting import Setting
 from precadvisor.core.units import format_shape
-from precadvisor.libraries.array_runners import FftRunner
 from precadvisor.libraries.cuda.nvrtc import compile_source
-from precadvisor.libraries.routine import Routine
-from precadvisor.libraries.rule import OUR_METHOD, Verdict, rule, unsupported
-from precadvisor.libraries.templates import Snippet
+from precadvisor.runners.array_runners import FftRunner
+from precadvisor.runners.routine import Routine
+from precadvisor.runners.rule import OUR_METHOD, Verdict, rule, unsupported
+from precadvisor.runners.templates import Snippet
 from precadvisor.workloads.fft import Fft, is_smooth, next_smooth
 
 if TYPE_CHECKING:

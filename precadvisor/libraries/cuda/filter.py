@@ -8,10 +8,10 @@ from typing import Any
 from precadvisor.backends.memory import Memory
 from precadvisor.core.devices import figure
 from precadvisor.core.setting import Setting
-from precadvisor.libraries.base import ImageFilterRunner
 from precadvisor.libraries.cuda.nvrtc import compile_source
-from precadvisor.libraries.routine import Routine
-from precadvisor.libraries.templates import Snippet, render
+from precadvisor.runners.base import ImageFilterRunner
+from precadvisor.runners.routine import Routine
+from precadvisor.runners.templates import Snippet, render
 from precadvisor.workloads.conv2d import Conv2d
 
 _LARGEST_KERNEL = 15

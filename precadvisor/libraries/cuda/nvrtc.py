@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from precadvisor.libraries.locate import load_nvidia
-from precadvisor.libraries.nvidia import check
+from precadvisor.runners.locate import load_nvidia
+from precadvisor.runners.nvidia import check
 
 
 def read_version(nvrtc: Any) -> list[int]:

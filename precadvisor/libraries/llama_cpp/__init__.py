@@ -13,12 +13,12 @@ from precadvisor.core.errors import Error, NoAnswer
 from precadvisor.core.precisions import HALVES, PRECISIONS, QUANTISED
 from precadvisor.core.setting import Setting
 from precadvisor.core.trial import Installation
-from precadvisor.libraries.base import Library, Quirks, Supplies
-from precadvisor.libraries.builds import check_room
 from precadvisor.libraries.llama_cpp.placement import placement, threads
-from precadvisor.libraries.rule import Outcome, Verdict, rule
-from precadvisor.libraries.self_timed import SelfTimedRunner
-from precadvisor.libraries.templates import Snippet
+from precadvisor.runners.base import Library, Quirks, TrialInputs
+from precadvisor.runners.builds import check_room
+from precadvisor.runners.rule import Outcome, Verdict, rule
+from precadvisor.runners.self_timed import SelfTimedRunner
+from precadvisor.runners.templates import Snippet
 from precadvisor.workloads.network import Network
 
 _USUAL = {"fp16": "F16", "bf16": "BF16", "int8": "Q8_0", "int4": "Q4_K_M"}
@@ -163,7 +163,7 @@ class _Runner(SelfTimedRunner):
         check_room(folder, self.workload.structure.stored_bytes(self.workload.bits(setting)))
         quantise(str(self.file), self._model(setting, folder), str(setting.variant), self.device)
 
-    def write(self, setting: Setting, given: Supplies, folder: Path) -> None:
+    def write(self, setting: Setting, given: TrialInputs, folder: Path) -> None:
         raise Error("its snippet makes the GGUF file, which is all that there is to ship")
 
     def _model(self, setting: Setting, build: Path) -> Path:

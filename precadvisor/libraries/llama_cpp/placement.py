@@ -6,7 +6,7 @@ from precadvisor.backends import backend_of
 from precadvisor.core.devices import OTHER_GPU_MAKERS, Device, figure, is_gpu_group
 from precadvisor.core.trial import Installation
 from precadvisor.core.units import squash
-from precadvisor.libraries.nvidia import ordinal
+from precadvisor.runners.nvidia import ordinal
 
 ALL_LAYERS = "999"
 

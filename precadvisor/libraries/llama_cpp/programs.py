@@ -13,7 +13,7 @@ from precadvisor.core.devices import OTHER_GPU_KINDS, Device, figure
 from precadvisor.core.errors import Error
 from precadvisor.core.trial import Installation
 from precadvisor.libraries.llama_cpp.placement import ALL_LAYERS, threads
-from precadvisor.libraries.self_timed import DECODED_TOKENS
+from precadvisor.runners.self_timed import DECODED_TOKENS
 
 _NEEDED = ("llama-bench", "llama-quantize", "llama-perplexity")
 _MAKERS = {"gpu": "NVIDIA|Tesla|^CUDA", "amd-gpu": "AMD|Radeon", "intel-gpu": "Intel", "apple-gpu": "Apple"}

@@ -8,14 +8,14 @@ from typing import Any
 from precadvisor.catalog.facts.installing import install_command
 from precadvisor.core.setting import Setting
 from precadvisor.core.trial import Installation
-from precadvisor.libraries.base import Library, Quirks, Run, Supplies
-from precadvisor.libraries.locate import locate_package
-from precadvisor.libraries.network import NetworkRunner, Quantisation
-from precadvisor.libraries.nvidia import ordinal
-from precadvisor.libraries.onnx_runners import MODEL_FILE, Feeds, OnnxRunner
 from precadvisor.libraries.onnxruntime.sessions import host_session, import_quietly
-from precadvisor.libraries.rule import Verdict, rule
-from precadvisor.libraries.templates import Snippet
+from precadvisor.runners.base import Library, Quirks, Run, TrialInputs
+from precadvisor.runners.locate import locate_package
+from precadvisor.runners.network import NetworkRunner, Quantisation
+from precadvisor.runners.nvidia import ordinal
+from precadvisor.runners.onnx_runners import MODEL_FILE, Feeds, OnnxRunner
+from precadvisor.runners.rule import Verdict, rule
+from precadvisor.runners.templates import Snippet
 
 
 @rule(
@@ -75,10 +75,10 @@ class _Runner(OnnxRunner):
         calls = self.calibration(operands) if Quantisation.STATIC in setting.options else []
         convert(self, setting, calls, folder / MODEL_FILE)
 
-    def _file(self, setting: Setting, given: Supplies) -> Path:
+    def _file(self, setting: Setting, given: TrialInputs) -> Path:
         return given.build / MODEL_FILE if self.build_key(setting, None) else self.source
 
-    def prepare(self, setting: Setting, given: Supplies) -> Run:
+    def prepare(self, setting: Setting, given: TrialInputs) -> Run:
         from precadvisor.libraries.onnxruntime.running import Sessions
 
         return Sessions(self, self._providers).run(self._file(setting, given), setting, given)
@@ -88,7 +88,7 @@ class _Runner(OnnxRunner):
 
         return partial(host_session(load_with_weights(self.source), self.threads, optimised=True).run, None)
 
-    def write_files(self, setting: Setting, given: Supplies, folder: Path) -> None:
+    def write_files(self, setting: Setting, given: TrialInputs, folder: Path) -> None:
         from precadvisor.artifacts.onnx_weights import load_with_weights
 
         self.save_onnx(load_with_weights(self._file(setting, given)), folder / MODEL_FILE)

@@ -5,7 +5,7 @@ Every tensor keeps its name for its FP32 form, so inputs, outputs and subgraphs 
 
 import copy
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from graphlib import TopologicalSorter
 from typing import Any
@@ -15,7 +15,7 @@ import onnx
 import onnx.inliner
 from onnx import TensorProto, helper, numpy_helper
 
-from precadvisor.artifacts.onnx_graph import Walk
+from precadvisor.artifacts.onnx_graph import Walk, names_read, subgraphs
 from precadvisor.core.precisions import FP16_MAX
 from precadvisor.core.setting import Setting
 
@@ -31,33 +31,10 @@ def convert(model: Any, setting: Setting) -> Any:
     return graph.model({name: setting.precision for name in nodes if name not in dict(setting.overrides)})
 
 
-def _subgraphs(node: Any) -> Iterator[Any]:
-    return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
-
-
-def _reads(node: Any) -> Iterator[str]:
-    """Its inputs, and what its subgraphs take from around them."""
-    yield from node.input
-    for graph in _subgraphs(node):
-        yield from (name for inner in graph.node for name in _reads(inner))
-        yield from (output.name for output in graph.output)
-
-
-def drop_last_output(graph: Any) -> None:
-    """Remove a graph's last output, and the nodes that only it needs. The nodes must be in running order."""
-    del graph.output[-1]
-    needed = {output.name for output in graph.output}
-    for index in reversed(range(len(graph.node))):
-        if needed.intersection(graph.node[index].output):
-            needed.update(_reads(graph.node[index]))
-        else:
-            del graph.node[index]
-
-
 def _sort(graph: Any) -> None:
     """Into running order. Converters append their casts at the end, and runtimes put up with it."""
     makers = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
-    earlier = [{makers[name] for name in _reads(node) if name in makers} for node in graph.node]
+    earlier = [{makers[name] for name in names_read(node) if name in makers} for node in graph.node]
     if any(max(sources, default=-1) >= index for index, sources in enumerate(earlier)):
         nodes = [copy.copy(graph.node[i]) for i in TopologicalSorter(dict(enumerate(earlier))).static_order()]
         del graph.node[:]
@@ -111,7 +88,7 @@ class MixedGraph:
         # What depends on shapes alone stays as it is: rounding it would go wrong only at other sizes.
         live, self.nodes = {info.name for info in self.inputs}, {}
         for node in graph.node:
-            if node.op_type not in _SHAPE_READERS and live.intersection(_reads(node)):
+            if node.op_type not in _SHAPE_READERS and live.intersection(names_read(node)):
                 live.update(filter(None, node.output))
                 if self.floats.intersection(node.output):
                     self.nodes[node.name] = node
@@ -154,7 +131,7 @@ class MixedGraph:
 
             inputs = places(node.input, schema.inputs, open_types)
             outputs = places(node.output, schema.outputs, set(inputs.values()))
-            if not (any(_subgraphs(node)) or node.op_type.endswith("QuantizeLinear")):
+            if not (any(subgraphs(node)) or node.op_type.endswith("QuantizeLinear")):
                 return list(inputs), list(outputs)
         return [], []
 
@@ -224,7 +201,7 @@ def _swap_names(graph: Any, ends: set[str]) -> None:
         node.input[:], node.output[:] = (
             [swap.get(n, n) for n in names] for names in (node.input, node.output)
         )
-        for inner in _subgraphs(node):
+        for inner in subgraphs(node):
             _swap_names(inner, ends)
 
 
@@ -275,7 +252,7 @@ class _Writer:
     def add_wide(self, node: Any) -> None:
         if node.op_type in _SHAPE_READERS and node.input[0] in self._only_half:
             return self._add_like(node, [self._half(node.input[0])], node.output)
-        for name in _reads(node):
+        for name in names_read(node):
             self.wide(name)
         return self.nodes.append(node)
 

@@ -12,12 +12,12 @@ from precadvisor.core.errors import Error
 from precadvisor.core.precisions import FP16_MAX
 from precadvisor.core.setting import Setting
 from precadvisor.core.units import printable
-from precadvisor.libraries.base import Run, Supplies
-from precadvisor.libraries.network import Quantisation
-from precadvisor.libraries.nvidia import ordinal
-from precadvisor.libraries.onnx_runners import Feeds, OnnxRunner, run_of
 from precadvisor.libraries.onnxruntime.imitation import imitation_of
 from precadvisor.libraries.onnxruntime.sessions import host_session, import_quietly
+from precadvisor.runners.base import Run, TrialInputs
+from precadvisor.runners.network import Quantisation
+from precadvisor.runners.nvidia import ordinal
+from precadvisor.runners.onnx_runners import Feeds, OnnxRunner, run_of
 
 onnxruntime = import_quietly()
 
@@ -67,7 +67,7 @@ class Sessions:
     def __init__(self, runner: OnnxRunner, providers: Callable[[str], Any]) -> None:
         self._runner, self._device, self._providers = runner, runner.device, providers
 
-    def run(self, path: Path, setting: Setting, given: Supplies) -> Run:
+    def run(self, path: Path, setting: Setting, given: TrialInputs) -> Run:
         session = self._session(str(path), setting.precision)
         names = [each.name for each in session.get_inputs()]  # An export leaves out one that nothing reads.
 

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from precadvisor.libraries.onnx_runners import SMALLEST_APART_BYTES
+from precadvisor.runners.onnx_runners import SMALLEST_APART_BYTES
 
 
 def import_quietly() -> Any:

@@ -2,20 +2,12 @@
 
 from functools import partial
 
+from precadvisor.arrays.torch import TorchAdapter
 from precadvisor.catalog.facts.installing import install_command
 from precadvisor.core.devices import OTHER_GPU_KINDS
 from precadvisor.core.trial import Installation
-from precadvisor.libraries.array_runners import NUMPY_TYPES
-from precadvisor.libraries.base import (
-    Applier,
-    ArrayTypes,
-    Library,
-    Quirks,
-)
-from precadvisor.libraries.locate import locate_package
 from precadvisor.libraries.torch.apply import convert
 from precadvisor.libraries.torch.checkpoints import QuantisedCheckpointRunner
-from precadvisor.libraries.torch.holder import TorchHolder
 from precadvisor.libraries.torch.networks import TorchNetworkRunner
 from precadvisor.libraries.torch.operations import (
     AttentionRunner,
@@ -26,6 +18,14 @@ from precadvisor.libraries.torch.operations import (
 )
 from precadvisor.libraries.torch.tensors import release, sees
 from precadvisor.libraries.torch.variants import can_apply
+from precadvisor.runners.array_runners import NUMPY_TYPES
+from precadvisor.runners.base import (
+    Applier,
+    Library,
+    Quirks,
+    TypeNames,
+)
+from precadvisor.runners.locate import locate_package
 
 
 def _locate() -> Installation | None:
@@ -54,9 +54,9 @@ LIBRARY = Library(
         QuantisedCheckpointRunner,
     ),
     quirks=Quirks(calls_cudnn=True, int8_multiple=8, int8_rows_above=16),
-    array_types=ArrayTypes(
+    array_types=TypeNames(
         "torch", {**NUMPY_TYPES.real, "bf16": "bfloat16"}, {**NUMPY_TYPES.complex, "fp16": "complex32"}
     ),
-    holder=TorchHolder,
+    adapter=TorchAdapter,
     applier=Applier(can_apply, convert),
 )

@@ -11,7 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from precadvisor.core.errors import Error
-from precadvisor.libraries.signature import ON_SIZES, ON_VALUES
+from precadvisor.runners.signature import ON_SIZES, ON_VALUES
 
 # What a tensor depends on, of the inputs. With the last, even its size depends on their values.
 _CONSTANT, _SIZES, _VALUES, _SIZED_BY_VALUES = range(4)

@@ -7,11 +7,11 @@ from precadvisor.catalog.facts.library_limits import library_limit
 from precadvisor.core.devices import figure, has_cuda, tensor_precisions
 from precadvisor.core.setting import Setting
 from precadvisor.core.units import version_numbers
-from precadvisor.libraries.network import Quantisation
-from precadvisor.libraries.rule import Outcome, Verdict, rule
-from precadvisor.libraries.templates import Snippet
 from precadvisor.libraries.torch.networks import TorchNetworkRunner
 from precadvisor.libraries.torch.variants import Way
+from precadvisor.runners.network import Quantisation
+from precadvisor.runners.rule import Outcome, Verdict, rule
+from precadvisor.runners.templates import Snippet
 from precadvisor.workloads.network import Network
 
 

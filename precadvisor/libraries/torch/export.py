@@ -13,10 +13,10 @@ import numpy as np
 import torch
 
 from precadvisor.core.errors import Error
-from precadvisor.libraries.network import Arguments
-from precadvisor.libraries.onnx_runners import MODEL_FILE
-from precadvisor.libraries.signature import Parameter, Signature
 from precadvisor.libraries.torch.branches import Branches
+from precadvisor.runners.network import Arguments
+from precadvisor.runners.onnx_runners import MODEL_FILE
+from precadvisor.runners.signature import Parameter, Signature
 
 _OPSET = 17  # The first with LayerNormalization, and one that all the runtimes read.
 _AXES = ("batch", "length")

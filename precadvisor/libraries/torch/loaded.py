@@ -15,12 +15,12 @@ from precadvisor.core.devices import Device
 from precadvisor.core.errors import Error
 from precadvisor.core.setting import Setting
 from precadvisor.core.units import printable
-from precadvisor.libraries.base import Run, Supplies
-from precadvisor.libraries.network import Arguments
 from precadvisor.libraries.torch.advised import AdvisedModule
 from precadvisor.libraries.torch.decoding import compiled_step, eager_step
 from precadvisor.libraries.torch.tensors import device_name, use_device
 from precadvisor.libraries.torch.variants import Way
+from precadvisor.runners.base import Run, TrialInputs
+from precadvisor.runners.network import Arguments
 from precadvisor.workloads.models.torch_copies import copy_module
 from precadvisor.workloads.network import Network
 
@@ -85,7 +85,7 @@ class LoadedModule:
             self._module = _BUILDERS[package](argument, network)
         self._module.to(self._device)
 
-    def run(self, setting: Setting, given: Supplies) -> Run:
+    def run(self, setting: Setting, given: TrialInputs) -> Run:
         module, home = self._advised(setting), "cpu" if given.data_on == "host" else self._device
         args, kwargs = _arguments(given.operands, home)
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from precadvisor.core.setting import Setting
-from precadvisor.libraries.checked import Checked, Guard
 from precadvisor.libraries.torch.advised import AdvisedModule
 from precadvisor.libraries.torch.original import UsersModule, with_tensors
+from precadvisor.runners.checked import Checked, Guard
 
 
 class ModuleFunction:

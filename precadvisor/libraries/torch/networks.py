@@ -13,10 +13,6 @@ from precadvisor.core.errors import Error
 from precadvisor.core.precisions import EIGHT_BIT, HALVES, PRECISIONS, QUANTISED
 from precadvisor.core.setting import Setting
 from precadvisor.core.units import version_numbers
-from precadvisor.libraries.base import Run, Supplies
-from precadvisor.libraries.network import Arguments, NetworkRunner, Quantisation
-from precadvisor.libraries.rule import Verdict, rule, unsupported
-from precadvisor.libraries.templates import Snippet
 from precadvisor.libraries.torch.apply import convert
 from precadvisor.libraries.torch.tensors import device_name, sees, torch_build
 from precadvisor.libraries.torch.variants import (
@@ -26,6 +22,10 @@ from precadvisor.libraries.torch.variants import (
     quantiser_keywords,
     uses_torchao,
 )
+from precadvisor.runners.base import Run, TrialInputs
+from precadvisor.runners.network import Arguments, NetworkRunner, Quantisation
+from precadvisor.runners.rule import Verdict, rule, unsupported
+from precadvisor.runners.templates import Snippet
 from precadvisor.workloads.network import Network
 
 # Beyond these, filling a model with random weights would use up a question's time.
@@ -183,7 +183,7 @@ class TorchNetworkRunner(NetworkRunner):
 
         self._module = LoadedModule(self.workload, self.device)
 
-    def prepare(self, setting: Setting, given: Supplies) -> Run:
+    def prepare(self, setting: Setting, given: TrialInputs) -> Run:
         return self._module.run(setting, given)
 
     def export(self, arguments: Arguments, folder: Path) -> None:
@@ -195,7 +195,7 @@ class TorchNetworkRunner(NetworkRunner):
         module = UsersModule.of(self.workload.model).get()
         return convert(module, setting, device_name(self.device), self.workload.training)
 
-    def write(self, setting: Setting, given: Supplies, folder: Path) -> None:
+    def write(self, setting: Setting, given: TrialInputs, folder: Path) -> None:
         import torch
 
         # Compiling the program would take far longer than saving it, and its results do not need that.
@@ -203,7 +203,7 @@ class TorchNetworkRunner(NetworkRunner):
         with eagerly("force_eager"):
             super().write(setting, given, folder)
 
-    def write_files(self, setting: Setting, given: Supplies, folder: Path) -> None:
+    def write_files(self, setting: Setting, given: TrialInputs, folder: Path) -> None:
         if self.workload.training or self.workload.generating:
             raise Error("only a plain pass can be exported; use apply, or the snippet")
         graphed, compiling = Way.CUDA_GRAPH in setting.options, ""

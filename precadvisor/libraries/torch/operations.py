@@ -14,13 +14,13 @@ from precadvisor.core.devices import figure, lacks, tensor_precisions
 from precadvisor.core.errors import NoAnswer
 from precadvisor.core.precisions import HALVES, PRECISIONS, QUANTISED
 from precadvisor.core.setting import Option, Setting
-from precadvisor.libraries.array_runners import ArrayElementwise, ArrayFft, ArrayGemm
 from precadvisor.libraries.cufft import HALF_RULES
-from precadvisor.libraries.matrix_options import ConvolutionRunner, Layout, gpu_gemm_settings
-from precadvisor.libraries.routine import Routine
-from precadvisor.libraries.rule import Verdict, rule, unsupported
-from precadvisor.libraries.templates import Snippet
 from precadvisor.libraries.torch.tensors import OnTorch, device_name, torch_build
+from precadvisor.runners.array_runners import ArrayElementwise, ArrayFft, ArrayGemm
+from precadvisor.runners.matrix_options import ConvolutionRunner, Layout, gpu_gemm_settings
+from precadvisor.runners.routine import Routine
+from precadvisor.runners.rule import Verdict, rule, unsupported
+from precadvisor.runners.templates import Snippet
 
 _FLOATS = ("fp64", "fp32", "fp16", "bf16")
 # What else torch multiplies on other makers' GPUs, if their matrix units have it.

@@ -4,15 +4,15 @@ import sys
 from functools import partial
 from typing import Any, ClassVar
 
+from precadvisor.arrays.torch import TorchAdapter
 from precadvisor.backends.arrays import ARRAY_TYPES, Array, to_numpy
 from precadvisor.core.devices import Cpu, Device, OtherGpu, figure, lacks
 from precadvisor.core.setting import Setting
-from precadvisor.libraries.array_runners import ArrayRunner
-from precadvisor.libraries.base import Run, Runner
-from precadvisor.libraries.nvidia import CudaView, ordinal
-from precadvisor.libraries.rule import Rule, Verdict, rule, unsupported
-from precadvisor.libraries.templates import Snippet
-from precadvisor.libraries.torch.holder import TorchHolder
+from precadvisor.runners.array_runners import ArrayRunner
+from precadvisor.runners.base import Run, Runner
+from precadvisor.runners.nvidia import CudaView, ordinal
+from precadvisor.runners.rule import Rule, Verdict, rule, unsupported
+from precadvisor.runners.templates import Snippet
 
 _BY_TYPE = {f"torch.{name}": precision for precision, name in ARRAY_TYPES.items()}
 # For a GPU that is only named, or whose build of torch is yet to be installed. ROCm calls itself "cuda".
@@ -64,7 +64,7 @@ def from_torch(tensor: Any, *, to_host: bool = False) -> Array:
 
 
 class OnTorch(ArrayRunner[Any]):
-    holder = TorchHolder
+    adapter = TorchAdapter
     candidate_rules: ClassVar[tuple[Rule, ...]] = (torch_build,)
 
     @property

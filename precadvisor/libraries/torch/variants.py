@@ -3,8 +3,8 @@
 from precadvisor.catalog.facts.library_limits import library_limit
 from precadvisor.core.setting import Option, Setting
 from precadvisor.core.units import version_numbers
-from precadvisor.libraries.locate import locate_package
-from precadvisor.libraries.network import Quantisation
+from precadvisor.runners.locate import locate_package
+from precadvisor.runners.network import Quantisation
 
 
 class Way(Option):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from precadvisor.core.devices import Device
 from precadvisor.core.errors import DeadlineError, NeedsWorker, Stopping, WorkerError
-from precadvisor.libraries.builds import trim_builds
+from precadvisor.runners.builds import trim_builds
 from precadvisor.trials.store import Store
 
 if TYPE_CHECKING:

@@ -19,7 +19,7 @@ from typing import IO, Any
 
 from precadvisor.core.errors import CannotStartError, DeadlineError, KilledError, WorkerError
 from precadvisor.core.units import tidy_message
-from precadvisor.libraries.scratch import temporary_folder
+from precadvisor.runners.scratch import temporary_folder
 from precadvisor.trials.fingerprint import library_search_path
 from precadvisor.trials.worker.serve import GREETING, kill_descendants, python_arguments
 

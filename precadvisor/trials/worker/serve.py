@@ -118,8 +118,8 @@ def clean_up(temporary_root: str | None) -> None:
     """Remove what a killed caller and its worker have left. It runs in a process that outlives both."""
     import tempfile
 
-    from precadvisor.libraries.builds import kept_builds, trim_builds
-    from precadvisor.libraries.scratch import sweep
+    from precadvisor.runners.builds import kept_builds, trim_builds
+    from precadvisor.runners.scratch import sweep
     from precadvisor.trials.store import Store
 
     sys.stdin.read()  # It ends when the worker has died, and can write no more.

@@ -102,7 +102,7 @@ def tune(job: Job) -> Iterator[object]:
 
 
 def write_model(request: TrialRequest, folder: Path) -> Iterator[None]:
-    from precadvisor.libraries.network import NetworkRunner
+    from precadvisor.runners.network import NetworkRunner
     from precadvisor.trials.arguments import make_arguments
     from precadvisor.trials.starter import Starter
 

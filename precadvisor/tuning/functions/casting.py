@@ -22,7 +22,7 @@ class Runaway(Error):
 
 
 @dataclass
-class Cast:
+class SourceCast:
     to: Form
     values: int = 0
     root: Form | None = None  # Of the variable that the operand is a piece of.
@@ -48,7 +48,7 @@ class Casting(Tracer):
         self._imitated = {precision for precision in HALVES if imitated(precision)}
         self._own = {index: each.own for index, each in seen.items()}
         self._idle: set[tuple[int, int]] = set()
-        self.casts: dict[tuple[int, int], Cast] = {}
+        self.casts: dict[tuple[int, int], SourceCast] = {}
         self.arguments: set[int] = set()
         self.runs: Counter[int] = Counter()
         self.seconds: dict[int, float] = dict.fromkeys(seen, 0)
@@ -148,7 +148,7 @@ class Casting(Tracer):
             if not doubtful or (like and like.precision == precision):
                 return values, keys
             values, keys = [*values, type_of(form)], [*keys, "dtype"]
-        self.casts[index, TYPE] = Cast(form)
+        self.casts[index, TYPE] = SourceCast(form)
         return values, keys
 
     def _cast(self, index: int, place: int, value: Any, form: Form, precision: str) -> Any:
@@ -158,7 +158,7 @@ class Casting(Tracer):
             self._idle.add((index, place))
             return value
         root = self.root_at(index, place, value)
-        known = self.casts.setdefault((index, place), Cast(form.at(precision), root=form_of(root)))
+        known = self.casts.setdefault((index, place), SourceCast(form.at(precision), root=form_of(root)))
         known.values += count_of(value)
         known.only_arguments &= id(root) in self.arguments
         if known.root and not known.root.scalar and not (known.last_root and known.last_root() is root):
@@ -188,7 +188,7 @@ class Casting(Tracer):
             return dict(zip(value, restored_items, strict=True))
         return restored_items if isinstance(value, list) else tuple(restored_items)
 
-    def written(self) -> dict[tuple[int, int], Cast]:
+    def written(self) -> dict[tuple[int, int], SourceCast]:
         for site in self._idle & self.casts.keys():
             self.casts[site].sometimes_idle = True
         return self.casts

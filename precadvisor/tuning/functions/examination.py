@@ -10,7 +10,7 @@ from precadvisor.tuning import arrays
 from precadvisor.tuning.diagnosis import Symptoms
 from precadvisor.tuning.functions.casting import Casting
 from precadvisor.tuning.functions.costs import Flow
-from precadvisor.tuning.job import Spread
+from precadvisor.tuning.job import ValueRange
 
 _PERIODIC = ("sin", "cos", "tan", "exp", "mod", "fmod", "remainder", "sinc", "polar")
 _SUBTRACTING = ("add", "sub", "iadd", "isub", "subtract", "diff", "gradient", "sum", "mean", "var", "std")
@@ -27,8 +27,8 @@ class Examination:
     def __init__(self, flow: Flow, run: Callable[[Casting, int], Any]) -> None:
         """`run` traces every operation on one of the samples."""
         self._flow, self._run = flow, run
-        self.spreads: dict[int, Spread] = defaultdict(Spread)
-        self._operands: dict[int, Spread] = defaultdict(Spread)
+        self.spreads: dict[int, ValueRange] = defaultdict(ValueRange)
+        self._operands: dict[int, ValueRange] = defaultdict(ValueRange)
         self._sketches: dict[tuple[int, int, int], Any] = {}  # By sample, operation and run.
 
     def watch_reference(self, casting: Casting, call: int) -> None:
@@ -48,7 +48,7 @@ class Examination:
         casting.watch = watch
         self._run(casting, call)
         for index, value in largest.items():
-            self.spreads[index] = arrays.joined(self.spreads[index], Spread(value))
+            self.spreads[index] = arrays.joined(self.spreads[index], ValueRange(value))
 
     def errors(self, casting: Casting, call: int) -> list[Mapping[int, float]]:
         """Of each operation: in its first run, and in its worst."""

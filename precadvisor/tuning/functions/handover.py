@@ -9,16 +9,16 @@ from precadvisor.core.digest import digest
 from precadvisor.core.errors import NoAnswer
 from precadvisor.core.setting import Setting
 from precadvisor.core.units import join_words
-from precadvisor.libraries.saved import RUN_FILE
+from precadvisor.runners.saved import RUN_FILE
 from precadvisor.tuning.functions.operations import compile_source
-from precadvisor.tuning.job import Surroundings
+from precadvisor.tuning.job import FunctionGlobals
 
 _ARRAYS_FILE = "arrays.npz"
 
 
 class TunedFunction(NamedTuple):
     source: str
-    needs: Surroundings
+    needs: FunctionGlobals
 
     @property
     def snippet(self) -> str:

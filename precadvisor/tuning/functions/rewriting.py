@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from precadvisor.tuning.arrays import Form
-from precadvisor.tuning.functions.casting import RESULT, TYPE, Cast
+from precadvisor.tuning.functions.casting import RESULT, TYPE, SourceCast
 from precadvisor.tuning.functions.operations import Source, root_of
 from precadvisor.tuning.functions.program import Definition
 from precadvisor.tuning.functions.scopes import Scope
@@ -107,7 +107,7 @@ class Rewriting:
         self._taken = {*source.names, *source.program.values}
         self._constants: dict[tuple[str, Form], str] = {}
 
-    def text(self, casts: Mapping[Site, Cast]) -> str:
+    def text(self, casts: Mapping[Site, SourceCast]) -> str:
         left = dict(casts)
         for definition, scope in self._scopes.items():
             for name in scope.parameters:
@@ -121,7 +121,7 @@ class Rewriting:
     def _root(self, site: Site) -> ast.Name | None:
         return root_of(self._source.operations[site[0]].operands[site[1]]) if site[1] >= 0 else None
 
-    def _cast_on_entry(self, definition: Definition, name: str, left: dict[Site, Cast]) -> None:
+    def _cast_on_entry(self, definition: Definition, name: str, left: dict[Site, SourceCast]) -> None:
         """A parameter that is only ever used in one other precision keeps its name."""
         scope, operations = self._scopes[definition], self._source.operations
         sites = {
@@ -152,7 +152,7 @@ class Rewriting:
                 ):
                     left.pop((index, TYPE), None)
 
-    def _cast_once(self, left: dict[Site, Cast]) -> None:
+    def _cast_once(self, left: dict[Site, SourceCast]) -> None:
         """A global array is cast when the file loads, and a variable that is used often gets a copy."""
         groups: dict[tuple[Definition, str, ast.stmt | None, Form], list[Site]] = defaultdict(list)
         for site, cast in left.items():
@@ -182,7 +182,7 @@ class Rewriting:
                 text.replace(self._root(site) or ast.Name(name), new)
                 del left[site]
 
-    def _cast_in_place(self, site: Site, cast: Cast) -> None:
+    def _cast_in_place(self, site: Site, cast: SourceCast) -> None:
         (index, place), operation = site, self._source.operations[site[0]]
         text, node = self._texts[operation.definition], operation.node
         if place == TYPE and (named := self._seen[index].type_place) is not None:

@@ -10,7 +10,7 @@ from precadvisor.core.results import Finding, Step
 from precadvisor.core.units import join_words
 from precadvisor.tuning.functions.operations import Operation, Source
 from precadvisor.tuning.functions.tracer import Seen
-from precadvisor.tuning.job import Row, Spread
+from precadvisor.tuning.job import Row, ValueRange
 
 
 class Steps:
@@ -32,7 +32,7 @@ class Steps:
         precisions: Mapping[int, str],
         movable: Container[int],
         problems: Mapping[int, str],
-        spreads: Mapping[int, Spread],
+        spreads: Mapping[int, ValueRange],
     ) -> tuple[Row, ...]:
         """A step has the precision of its widest operation, and the range of its largest."""
         rows = []

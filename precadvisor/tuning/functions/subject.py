@@ -25,7 +25,7 @@ from precadvisor.tuning.functions.rewriting import Rewriting
 from precadvisor.tuning.functions.steps import Steps
 from precadvisor.tuning.functions.surroundings import alias_of, surroundings_of
 from precadvisor.tuning.functions.tracer import Survey, follows, is_fixed, traced_function
-from precadvisor.tuning.job import Job, Row, Surroundings
+from precadvisor.tuning.job import FunctionGlobals, Job, Row
 from precadvisor.tuning.original import are_equal, check_repeatable, checked_result, outputs_of
 from precadvisor.tuning.samples import Call
 from precadvisor.tuning.subject import WATCHED_CALLS, Built, Plan, Subject
@@ -265,5 +265,5 @@ class FunctionSubject(Subject):
         by_index = {self._order[part]: problem for part, problem in problems.items()}
         return self._steps.rows(precisions, set(self._movable), by_index, self._examination.spreads)
 
-    def needs(self) -> Surroundings:
+    def needs(self) -> FunctionGlobals:
         return surroundings_of(self.name, self._values, self._source.program)

@@ -13,7 +13,7 @@ import numpy as np
 from precadvisor.core.units import join_words
 from precadvisor.tuning.arrays import form_of, on_host
 from precadvisor.tuning.functions.program import Program
-from precadvisor.tuning.job import Surroundings
+from precadvisor.tuning.job import FunctionGlobals
 from precadvisor.workloads.pickling import _is_apps_own, pickled
 
 _USUAL_NAMES = {"numpy": "np", "cupy": "cp", "torch": "torch"}
@@ -27,7 +27,7 @@ def alias_of(library: str, values: Mapping[str, Any], taken: set[Any]) -> str:
     return next(name for name in (_USUAL_NAMES[library], library, f"{library}_") if name not in taken)
 
 
-def surroundings_of(name: str, values: Mapping[str, Any], program: Program) -> Surroundings:
+def surroundings_of(name: str, values: Mapping[str, Any], program: Program) -> FunctionGlobals:
     text = "\n".join(definition.text for definition in program.definitions)
     imports, constants, others, arrays, loaders = [], [], {}, {}, {}
     for key, value in values.items():
@@ -44,7 +44,7 @@ def surroundings_of(name: str, values: Mapping[str, Any], program: Program) -> S
     objects = tuple(key for key in others if key not in loaders)
     note = [f"# It uses your own {join_words([*loaders, *objects])}."] if others else []
     header, prelude = _block(imports, constants), _block(imports, [*constants, *note])
-    return Surroundings(
+    return FunctionGlobals(
         name, header, pickled(others, program.homes), archive.getvalue(), loaders, objects, prelude
     )
 

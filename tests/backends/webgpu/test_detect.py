@@ -7,7 +7,7 @@ import pytest
 
 from precadvisor.backends import BACKENDS
 from precadvisor.backends.choices import asked_for
-from precadvisor.backends.webgpu.accounts import join
+from precadvisor.backends.webgpu.adapter_info import join
 from precadvisor.backends.webgpu.adapters import adapter_accounts
 from precadvisor.backends.webgpu.detect import describe_all
 from precadvisor.backends.webgpu.system import apple_gpus

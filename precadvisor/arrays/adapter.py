@@ -15,7 +15,7 @@ _SAMPLED_VALUES = 256
 _MODERATE_NORM = 1e9  # Within this of 1, the squares that matter stay in FP32's range.
 
 
-class Form(NamedTuple):
+class ArrayType(NamedTuple):
     """The type of an array. Complex values that are not `complex` lie in a last axis of two."""
 
     precision: str
@@ -26,7 +26,7 @@ class Form(NamedTuple):
         return COMPLEX_TYPES.get(self.precision, "complex32") if self.complex else ARRAY_TYPES[self.precision]
 
 
-class Holder:
+class ArrayAdapter:
     """By itself, NumPy. Making one imports its library."""
 
     module: ClassVar[str] = "numpy"
@@ -67,7 +67,7 @@ class Holder:
         x = self.dense(x)
         return self.copy(x) if self.address(x) % (PRECISIONS[precision].bits // 4) else x
 
-    def convert(self, x: Any, old: Form, new: Form, factor: Any = None) -> Any:
+    def convert(self, x: Any, old: ArrayType, new: ArrayType, factor: Any = None) -> Any:
         """Return the values in the new form, times any factor. It copies only if they change."""
         if old == new and factor is None:
             return x
@@ -190,16 +190,16 @@ class Holder:
         return 0
 
 
-def holder_of(x: object) -> Holder | None:
+def adapter_of(x: object) -> ArrayAdapter | None:
     """Return the adapter for an array's library, or None for anything that is not an array."""
     kind: type = type(x)
-    return _holder_for(kind)
+    return _adapter_for(kind)
 
 
 @lru_cache(maxsize=256)
-def _holder_for(kind: type) -> Holder | None:
-    holders: list[type[Holder]] = [Holder, *Holder.__subclasses__()]
-    for holder in holders:
-        if issubclass(kind, getattr(sys.modules.get(holder.module), holder.array_class, ())):
-            return holder()
+def _adapter_for(kind: type) -> ArrayAdapter | None:
+    adapters: list[type[ArrayAdapter]] = [ArrayAdapter, *ArrayAdapter.__subclasses__()]
+    for adapter in adapters:
+        if issubclass(kind, getattr(sys.modules.get(adapter.module), adapter.array_class, ())):
+            return adapter()
     return None

@@ -8,9 +8,9 @@ from typing import Any
 from precadvisor.core.devices import figure, has_fast
 from precadvisor.core.errors import Error
 from precadvisor.core.setting import Setting
-from precadvisor.libraries.base import Run, Supplies
-from precadvisor.libraries.network import Arguments, NetworkRunner
-from precadvisor.libraries.templates import Snippet
+from precadvisor.runners.base import Run, TrialInputs
+from precadvisor.runners.network import Arguments, NetworkRunner
+from precadvisor.runners.templates import Snippet
 
 MODEL_FILE = "model.onnx"
 _LARGEST_IN_ONE_FILE = 4e8  # Weights. Protobuf stops at 2 GB.
@@ -68,7 +68,7 @@ class OnnxRunner(NetworkRunner):
     def signature(self) -> Any:
         import onnx
 
-        from precadvisor.libraries.signature import Parameter, Signature
+        from precadvisor.runners.signature import Parameter, Signature
 
         if self.exported and self.needs_export:
             return Signature.read(self.exported)
@@ -89,7 +89,7 @@ class OnnxRunner(NetworkRunner):
         return feeds
 
     def calibration(self, calls: Sequence[Arguments]) -> list[Feeds]:
-        from precadvisor.libraries.signature import ON_VALUES
+        from precadvisor.runners.signature import ON_VALUES
 
         if ON_VALUES in self.signature.verdicts:
             raise Error("the module branches on values, which calibrated ranges would clip first")
@@ -117,16 +117,16 @@ class CompilingRunner(OnnxRunner):
     @property
     def needs_copy(self) -> bool:
         """An export's tests of its sizes are needless at one size, and a compiler may not read them."""
-        from precadvisor.libraries.signature import ON_SIZES, Signature
+        from precadvisor.runners.signature import ON_SIZES, Signature
 
         if self.exported and self.needs_export:
             return ON_SIZES in Signature.read(self.exported).verdicts
         return super().needs_copy
 
     def copy_file(self, folder: Path) -> None:
+        from precadvisor.artifacts.onnx_graph import drop_last_output
         from precadvisor.artifacts.onnx_weights import load_with_weights
-        from precadvisor.libraries.onnxruntime.mixed import drop_last_output
-        from precadvisor.libraries.signature import Signature
+        from precadvisor.runners.signature import Signature
 
         model = load_with_weights(self.source)
         if self.needs_export:
@@ -151,16 +151,16 @@ class CompilingRunner(OnnxRunner):
     def write_runner(self, setting: Setting, folder: Path) -> None:
         raise NotImplementedError
 
-    def write_files(self, setting: Setting, given: Supplies, folder: Path) -> None:
-        from precadvisor.libraries.saved import copy_build
+    def write_files(self, setting: Setting, given: TrialInputs, folder: Path) -> None:
+        from precadvisor.runners.saved import copy_build
 
         copy_build(given.build, folder)
         self.write_runner(setting, folder)
 
-    def started(self, setting: Setting, given: Supplies) -> Any:
+    def started(self, setting: Setting, given: TrialInputs) -> Any:
         import tempfile
 
-        from precadvisor.libraries.saved import folder_code
+        from precadvisor.runners.saved import folder_code
 
         with tempfile.TemporaryDirectory() as folder:  # The build's own may be read-only.
             self.write_runner(setting, Path(folder))

@@ -5,21 +5,21 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
+from precadvisor.arrays.adapter import HOST, ArrayAdapter, ArrayType
 from precadvisor.backends import backend_of
 from precadvisor.backends.arrays import Shape
 from precadvisor.backends.memory import Memory
-from precadvisor.libraries.base import Runner
-from precadvisor.libraries.casting import Cast, Conversion, casting_addresses, casting_arrays
-from precadvisor.libraries.holders import HOST, Form, Holder
-from precadvisor.libraries.nvidia import ordinal
-from precadvisor.libraries.routine import OPERAND_ALIGNMENT, Routine
+from precadvisor.runners.base import Runner
+from precadvisor.runners.casting import Cast, Conversion, casting_addresses, casting_arrays
+from precadvisor.runners.nvidia import ordinal
+from precadvisor.runners.routine import OPERAND_ALIGNMENT, Routine
 
 Call = Callable[..., Any]
 # Routines share their libraries' handles, and those that take addresses keep state between launches.
 LAUNCHING = threading.RLock()
 
 
-class Site(NamedTuple):
+class RunContext(NamedTuple):
     """Where a routine runs."""
 
     runner: Runner[Any]
@@ -35,26 +35,26 @@ class Site(NamedTuple):
 class Binding(NamedTuple):
     """What one kind of call comes with, and what it is to give."""
 
-    holder: Holder
+    adapter: ArrayAdapter
     place: str
     shapes: Sequence[Shape]
     conversion: Conversion
     result_shape: Shape
 
 
-def bind(site: Site, routine: Routine, binding: Binding) -> Call:
+def bind(site: RunContext, routine: Routine, binding: Binding) -> Call:
     """What can be decided is decided here: a small operation takes less time than a few lines of Python."""
-    if site.runner.holder:
+    if site.runner.adapter:
         return _on_arrays(site, routine, binding)
     return _on_addresses(site, casting_addresses(routine, site.memory, binding.conversion), binding)
 
 
-def _on_arrays(site: Site, routine: Routine, binding: Binding) -> Call:
+def _on_arrays(site: RunContext, routine: Routine, binding: Binding) -> Call:
     runner: Any = site.runner
-    holder, place, given_shapes, (casts, last, scaling), result_shape = binding
-    own, device, gpu = runner.holder(), site.place, ordinal(runner.device)
+    adapter, place, given_shapes, (casts, last, scaling), result_shape = binding
+    own, device, gpu = runner.adapter(), site.place, ordinal(runner.device)
 
-    def shared(form: Form) -> Form:
+    def shared(form: ArrayType) -> ArrayType:
         """Complex halves travel as pairs, as only torch has a type for them."""
         return site.runner.form(form.precision, complex_values=form.complex)
 
@@ -70,16 +70,16 @@ def _on_arrays(site: Site, routine: Routine, binding: Binding) -> Call:
     native, both_on_gpu = compute if arranged else arranging, place != HOST
 
     def viewing(*arrays: Any) -> Any:
-        same_stream = both_on_gpu and own.stream(gpu) == holder.stream(gpu)
+        same_stream = both_on_gpu and own.stream(gpu) == adapter.stream(gpu)
         operands = [
-            own.adopt(holder.lend(holder.convert(x, outer.old, cast.old)), device, same_stream)
+            own.adopt(adapter.lend(adapter.convert(x, outer.old, cast.old)), device, same_stream)
             for x, outer, cast in zip(arrays, casts, inner, strict=True)
         ]
         y = native(*operands)
-        y = holder.adopt(own.lend(y) if place == device else own.to_host(y), place, same_stream)
-        return holder.convert(y, made, last.new)
+        y = adapter.adopt(own.lend(y) if place == device else own.to_host(y), place, same_stream)
+        return adapter.convert(y, made, last.new)
 
-    chosen = native if type(own) is type(holder) and place == device else viewing
+    chosen = native if type(own) is type(adapter) and place == device else viewing
 
     def call(*arrays: Any) -> Any:
         y = chosen(*arrays)
@@ -92,22 +92,22 @@ def _on_arrays(site: Site, routine: Routine, binding: Binding) -> Call:
     return on_device if runner.on_accelerator and own.follows_current_device else call
 
 
-def _on_addresses(site: Site, routine: Routine, binding: Binding) -> Call:
-    holder, place, _, (casts, last, _), result_shape = binding
+def _on_addresses(site: RunContext, routine: Routine, binding: Binding) -> Call:
+    adapter, place, _, (casts, last, _), result_shape = binding
     channels_last, entered, is_dense, address = (
         routine.channels_last,
         site.entered,
-        holder.is_dense,
-        holder.address,
+        adapter.is_dense,
+        adapter.address,
     )
     shape = last.shape if channels_last or routine.output_shape else result_shape
-    make = holder.maker(place, shape, last.new.type_name, channels_last=channels_last)
+    make = adapter.maker(place, shape, last.new.type_name, channels_last=channels_last)
     launch = (_through_copies if place == HOST else _in_place)(site, routine, binding)
     alignment = 1 if place == HOST else OPERAND_ALIGNMENT
 
     def laid_out(x: Any, cast: Cast) -> Any:
-        x = holder.channels_last(x.reshape(cast.shape)) if channels_last else holder.dense(x)
-        return holder.copy(x) if address(x) % alignment else x
+        x = adapter.channels_last(x.reshape(cast.shape)) if channels_last else adapter.dense(x)
+        return adapter.copy(x) if address(x) % alignment else x
 
     def call(*arrays: Any) -> Any:
         with LAUNCHING, entered:
@@ -128,28 +128,30 @@ def _on_addresses(site: Site, routine: Routine, binding: Binding) -> Call:
     return call if shape == result_shape else trimming
 
 
-def _in_place(site: Site, routine: Routine, binding: Binding) -> Callable[[int, Sequence[int]], None]:
-    holder, gpu, call = binding.holder, ordinal(site.runner.device), routine.call
+def _in_place(site: RunContext, routine: Routine, binding: Binding) -> Callable[[int, Sequence[int]], None]:
+    adapter, gpu, call = binding.adapter, ordinal(site.runner.device), routine.call
     workspaces: dict[int, int] = {}  # By stream, as work on two streams overlaps.
     kept: list[Any] = []
 
     def new_workspace(stream: int) -> int:
-        kept.append(workspace := holder.maker(binding.place, (routine.workspace_bytes,), "uint8")())
+        kept.append(workspace := adapter.maker(binding.place, (routine.workspace_bytes,), "uint8")())
         workspace[...] = 0
         # In a CUDA graph it is cleared only when the graph runs, so that one serves no other call.
-        if not holder.is_capturing(workspace):
-            workspaces[stream] = holder.address(workspace)
-        return holder.address(workspace)
+        if not adapter.is_capturing(workspace):
+            workspaces[stream] = adapter.address(workspace)
+        return adapter.address(workspace)
 
     def launch(target: int, sources: Sequence[int]) -> None:
-        stream = holder.stream(gpu)
+        stream = adapter.stream(gpu)
         workspace = routine.workspace_bytes and (workspaces.get(stream) or new_workspace(stream))
         call(stream, workspace, target, *sources)
 
     return launch
 
 
-def _through_copies(site: Site, routine: Routine, binding: Binding) -> Callable[[int, Sequence[int]], None]:
+def _through_copies(
+    site: RunContext, routine: Routine, binding: Binding
+) -> Callable[[int, Sequence[int]], None]:
     memory, (casts, last, _) = site.memory, binding.conversion
     with site.entered:
         inputs = [memory.empty(cast.shape, cast.old.precision) for cast in casts]

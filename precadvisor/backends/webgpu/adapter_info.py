@@ -8,7 +8,7 @@ AMD, INTEL, APPLE, NVIDIA = 0x1002, 0x8086, 0x106B, 0x10DE  # Their PCI vendor i
 _DECORATION = re.compile(r"\(.*?\)|\bgraphics\b|\W")  # Such as "(RADV NAVI31)" and "(TM)".
 
 
-class Account(NamedTuple):
+class AdapterInfo(NamedTuple):
     """None for what the source does not say."""
 
     vendor_id: int
@@ -29,16 +29,16 @@ class Account(NamedTuple):
     torch_device: str | None = None
 
 
-def join(first: Sequence[Account], second: Sequence[Account]) -> list[Account]:
+def join(first: Sequence[AdapterInfo], second: Sequence[AdapterInfo]) -> list[AdapterInfo]:
     """Each chip once. Where both lists give a figure, the first's stands. Twins are paired in order."""
     joined, unpaired, waiting = list(first), list(range(len(first))), list(second)
 
-    def pair(alike: Callable[[Account, Account], object]) -> None:
+    def pair(alike: Callable[[AdapterInfo, AdapterInfo], object]) -> None:
         for other in list(waiting):
             fitting = (i for i in unpaired if _may_be_one(first[i], other) and alike(first[i], other))
             if (index := next(fitting, None)) is not None:
                 fields = zip(first[index], other, strict=True)
-                both = Account._make(theirs if own is None else own for own, theirs in fields)
+                both = AdapterInfo._make(theirs if own is None else own for own, theirs in fields)
                 # Intel's Vulkan driver emulates FP64 where its compute runtime refuses it.
                 joined[index] = both._replace(has_fp64=False) if other.has_fp64 is False else both
                 unpaired.remove(index)
@@ -54,7 +54,7 @@ def join(first: Sequence[Account], second: Sequence[Account]) -> list[Account]:
     return joined + waiting
 
 
-def _may_be_one(one: Account, other: Account) -> bool:
+def _may_be_one(one: AdapterInfo, other: AdapterInfo) -> bool:
     pairs = ((getattr(one, key), getattr(other, key)) for key in ("vendor_id", "pci_address", "device_id"))
     return all(own is None or theirs is None or own == theirs for own, theirs in pairs)
 

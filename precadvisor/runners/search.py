@@ -9,9 +9,9 @@ from precadvisor.backends import backend_of
 from precadvisor.core.devices import figure
 from precadvisor.core.precisions import stored_as
 from precadvisor.core.setting import Setting
-from precadvisor.libraries.base import Runner
-from precadvisor.libraries.nvidia import LibraryError
-from precadvisor.libraries.routine import Routine
+from precadvisor.runners.base import Runner
+from precadvisor.runners.nvidia import LibraryError
+from precadvisor.runners.routine import Routine
 
 _K = TypeVar("_K")
 
@@ -28,7 +28,7 @@ def search_key(runner: Runner[Any]) -> object:
 
 def fastest(runner: Runner[Any], setting: Setting, routines: Mapping[_K, Routine]) -> _K:
     """The routines take addresses, and differ only in their kernel. The device must be otherwise idle."""
-    from precadvisor.backends.sampler import Subject, sample, wall_clock_burst
+    from precadvisor.backends.sampler import TimedCall, sample, wall_clock_burst
 
     if len(routines) == 1:
         return next(iter(routines))
@@ -53,5 +53,5 @@ def fastest(runner: Runner[Any], setting: Setting, routines: Mapping[_K, Routine
     limit = _HOPELESS_RATIO * min(seconds.values()) + _NOISE_SECONDS
     if len(close := [key for key in seconds if seconds[key] <= limit]) == 1:
         return close[0]
-    timings = sample([Subject(bursts[key], 0, 3) for key in close], _BURST_SECONDS)
+    timings = sample([TimedCall(bursts[key], 0, 3) for key in close], _BURST_SECONDS)
     return min(zip(close, timings, strict=True), key=lambda pair: pair[1].seconds)[0]

@@ -6,9 +6,9 @@ from pathlib import Path
 from pprint import pformat
 from typing import Any, NamedTuple
 
-from precadvisor.libraries.network import Arguments
-from precadvisor.libraries.saved import RUN_FILE
-from precadvisor.libraries.templates import render
+from precadvisor.runners.network import Arguments
+from precadvisor.runners.saved import RUN_FILE
+from precadvisor.runners.templates import render
 
 _FILE = "signature.json"
 ON_VALUES, ON_SIZES = "values", "sizes"  # What a verdict tests. They come in this order.

@@ -7,7 +7,7 @@ from typing import Any
 from precadvisor.core.devices import tensor_precisions
 from precadvisor.core.precisions import QUANTISED
 from precadvisor.core.setting import Option, Setting
-from precadvisor.libraries.base import Runner, Supplies
+from precadvisor.runners.base import Runner, TrialInputs
 from precadvisor.workloads.network import Network
 
 Arguments = list[tuple[str | None, Any]]  # Of one call: each one's name, if it has one, and its NumPy array.
@@ -81,14 +81,14 @@ class NetworkRunner(Runner[Network]):
         """Return a function that runs an ONNX file as it is, on the host, given its inputs by name."""
         raise NotImplementedError
 
-    def write(self, setting: Setting, given: Supplies, folder: Path) -> None:
+    def write(self, setting: Setting, given: TrialInputs, folder: Path) -> None:
         """Fill a saved folder. For a module, also record its outputs, which the caller checks and removes."""
-        from precadvisor.libraries.saved import record_outputs
+        from precadvisor.runners.saved import record_outputs
 
         self.write_files(setting, given, folder)
         if self.workload.model.origin == "module":
             record_outputs(folder, list(given.operands))
 
-    def write_files(self, setting: Setting, given: Supplies, folder: Path) -> None:
+    def write_files(self, setting: Setting, given: TrialInputs, folder: Path) -> None:
         """Write what `prepare` would run, and its run.py."""
         raise NotImplementedError

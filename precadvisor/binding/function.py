@@ -5,8 +5,12 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
+from precadvisor.arrays.adapter import HOST, ArrayType, adapter_of
 from precadvisor.backends import HOST as HOST_BACKEND
 from precadvisor.backends import backend_of
+from precadvisor.binding.calls import LAUNCHING, Binding, Call, RunContext, bind
+from precadvisor.binding.operands import Operands, read_operands
+from precadvisor.binding.selection import Choices, Selection
 from precadvisor.core.devices import Device
 from precadvisor.core.errors import BadInput, NoAnswer
 from precadvisor.core.precisions import PRECISIONS, loses_accuracy, stored_as
@@ -14,16 +18,12 @@ from precadvisor.core.setting import Setting
 from precadvisor.core.trial import Installation
 from precadvisor.core.units import describe_exception, format_magnitude
 from precadvisor.libraries import LIBRARIES
-from precadvisor.libraries.base import Runner
-from precadvisor.libraries.binding import LAUNCHING, Binding, Call, Site, bind
-from precadvisor.libraries.builds import build_name, kept_or_temporary
-from precadvisor.libraries.casting import Cast, Conversion
-from precadvisor.libraries.checked import Checked, guard_for, worst_error
-from precadvisor.libraries.holders import HOST, Form, holder_of
-from precadvisor.libraries.locate import install_hint
-from precadvisor.libraries.operands import Operands, read_operands
-from precadvisor.libraries.routine import Routine
-from precadvisor.libraries.selection import Choices, Selection
+from precadvisor.runners.base import Runner
+from precadvisor.runners.builds import build_name, kept_or_temporary
+from precadvisor.runners.casting import Cast, Conversion
+from precadvisor.runners.checked import Checked, guard_for, worst_error
+from precadvisor.runners.locate import install_hint
+from precadvisor.runners.routine import Routine
 from precadvisor.workloads.base import Workload
 
 # Finding a library takes milliseconds, and one that this process has loaded does not change.
@@ -36,13 +36,13 @@ class _Routines:
     def __init__(self, device: Device, *, from_host: bool) -> None:
         self.device, self._from_host = device, from_host
         self.place = backend_of(device).place(device)
-        self._built: dict[tuple[Workload, Setting], tuple[Site, Routine]] = {}
+        self._built: dict[tuple[Workload, Setting], tuple[RunContext, Routine]] = {}
 
     @cached_property
     def _memory(self) -> Any:
         return backend_of(self.device).open_memory(self.device)
 
-    def get(self, work: Workload, setting: Setting) -> tuple[Site, Routine]:
+    def get(self, work: Workload, setting: Setting) -> tuple[RunContext, Routine]:
         with LAUNCHING:
             if (work, setting) not in self._built:
                 try:
@@ -54,7 +54,7 @@ class _Routines:
                     raise NoAnswer(f"{setting} cannot run in this process: {problem}") from error
             return self._built[work, setting]
 
-    def _build(self, work: Workload, setting: Setting) -> tuple[Site, Routine]:
+    def _build(self, work: Workload, setting: Setting) -> tuple[RunContext, Routine]:
         library, device = LIBRARIES[setting.library], self.device
         runner: Runner[Any] = library.runner(work, device)
         if not runner.has_routine:
@@ -67,7 +67,7 @@ class _Routines:
         name = None if key is None else build_name(installation.version, setting, key)
         entered = backend_of(device).entered(device)
         with entered, kept_or_temporary(name, partial(runner.build, setting, ())) as folder:
-            site = Site(runner, self._memory, entered, self._from_host)
+            site = RunContext(runner, self._memory, entered, self._from_host)
             return site, runner.routine(setting, site.memory, folder)
 
 
@@ -83,10 +83,10 @@ class _Calls(dict[Hashable, Call]):
             return self[tuple(map(self._signatures[type(arrays[0])], arrays))]
         except (LookupError, AttributeError, TypeError):
             call = self._learn(arrays)
-        holder = holder_of(arrays[0])
-        assert holder is not None
-        self._signatures[type(arrays[0])] = holder.signature
-        return self.setdefault(tuple(map(holder.signature, arrays)), call)
+        adapter = adapter_of(arrays[0])
+        assert adapter is not None
+        self._signatures[type(arrays[0])] = adapter.signature
+        return self.setdefault(tuple(map(adapter.signature, arrays)), call)
 
 
 class Function:
@@ -113,7 +113,7 @@ class Function:
         self._selection = Selection(work, device, choices)
         self._forward, self._backward = (_Calls(partial(self._learn, inverse=each)) for each in (False, True))
         stored = stored_as(pick.precision)
-        self.dtype = Form(stored, work.complex_input and PRECISIONS[stored].bits > 16).type_name
+        self.dtype = ArrayType(stored, work.complex_input and PRECISIONS[stored].bits > 16).type_name
         self.scale = work.scale
         # Built now, so that a fault shows at once, and a first call inside a CUDA graph loads nothing.
         self._routines.get(work, pick)
@@ -135,15 +135,15 @@ class Function:
         site, routine = self._routines.get(self._work, self._pick)
         if routine.with_weights is None:
             raise BadInput(f"with_weights is for int4 products, and this runs in {self._pick.precision}")
-        holder, shape = holder_of(b), self._work.operand_shapes[1][1:]
-        is_tensor = holder and type(holder) is site.runner.holder
-        if not (holder and is_tensor and tuple(b.shape) == shape and holder.place(b) == site.place):
+        adapter, shape = adapter_of(b), self._work.operand_shapes[1][1:]
+        is_tensor = adapter and type(adapter) is site.runner.adapter
+        if not (adapter and is_tensor and tuple(b.shape) == shape and adapter.place(b) == site.place):
             raise BadInput(f"the weights must be a torch tensor of shape {shape} on {site.place}")
         stored = stored_as(self._pick.precision)
-        multiply = routine.with_weights(holder.cast(b, stored))
+        multiply = routine.with_weights(adapter.cast(b, stored))
 
         def product(a: Any) -> Any:
-            rows = holder.cast(a, stored).reshape(-1, a.shape[-1])
+            rows = adapter.cast(a, stored).reshape(-1, a.shape[-1])
             return multiply(rows).to(a.dtype).reshape(*a.shape[:-1], -1)
 
         return product
@@ -215,9 +215,9 @@ class Function:
 
 def _spectrum_error(batch: int, result: Any, reference: Any) -> float:
     """Return the worse of the errors with and without the zero-frequency bins, as the trials do."""
-    holder = holder_of(result)
-    assert holder is not None
-    rest = [holder.real_values(x).reshape(batch, -1)[:, 2:] for x in (result, reference)]
+    adapter = adapter_of(result)
+    assert adapter is not None
+    rest = [adapter.real_values(x).reshape(batch, -1)[:, 2:] for x in (result, reference)]
     return max(worst_error(result, reference), worst_error(*rest))
 
 
@@ -244,6 +244,6 @@ def _bound(routines: _Routines, setting: Setting, given: Operands, *, inverse: b
         new=given.result_form._replace(precision=last.new.precision),
     )
     binding = Binding(
-        given.holder, given.place, given.shapes, Conversion(casts, last, scaling), given.result_shape
+        given.adapter, given.place, given.shapes, Conversion(casts, last, scaling), given.result_shape
     )
     return bind(site, routine, binding)

@@ -8,9 +8,9 @@ from functools import cache
 from typing import Any
 
 from precadvisor.core.precisions import QUANTISED, stored_as
-from precadvisor.libraries.locate import load_nvidia
-from precadvisor.libraries.nvidia import CUBLAS_STATUSES, CUDA_TYPES, LibraryError, check
-from precadvisor.libraries.routine import OPERAND_ALIGNMENT, Routine
+from precadvisor.runners.locate import load_nvidia
+from precadvisor.runners.nvidia import CUBLAS_STATUSES, CUDA_TYPES, LibraryError, check
+from precadvisor.runners.routine import OPERAND_ALIGNMENT, Routine
 from precadvisor.workloads.gemm import Gemm
 
 # From cublasLt.h. The attributes of a product, a transform, a layout and a preference:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Sighting(NamedTuple):
+class GpuDescription(NamedTuple):
     name: str
     compute_capability: str | None = None
     pci_device_id: int | None = None  # Without the vendor's.

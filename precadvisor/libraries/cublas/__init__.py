@@ -16,21 +16,21 @@ from precadvisor.core.devices import Gpu, tensor_precisions
 from precadvisor.core.packing import pack
 from precadvisor.core.precisions import PRECISIONS, QUANTISED, stored_as, unit_roundoff
 from precadvisor.core.setting import Option, Setting
-from precadvisor.libraries.base import Library, Runner
-from precadvisor.libraries.locate import (
+from precadvisor.runners.base import Library, Runner
+from precadvisor.runners.locate import (
     load_nvidia,
     locate_nvidia,
     version_properties,
 )
-from precadvisor.libraries.matrix_options import Layout, gpu_gemm_settings
-from precadvisor.libraries.nvidia import CUBLAS_STATUSES, CUDA_TYPES, check, ordinal
-from precadvisor.libraries.routine import Routine, aligned
-from precadvisor.libraries.search import MOST_KERNELS, fastest, search_key
-from precadvisor.libraries.templates import Snippet
+from precadvisor.runners.matrix_options import Layout, gpu_gemm_settings
+from precadvisor.runners.nvidia import CUBLAS_STATUSES, CUDA_TYPES, check, ordinal
+from precadvisor.runners.routine import Routine, aligned
+from precadvisor.runners.search import MOST_KERNELS, fastest, search_key
+from precadvisor.runners.templates import Snippet
 from precadvisor.workloads.gemm import Gemm
 
 if TYPE_CHECKING:
-    from precadvisor.libraries.cublas_lt import Product
+    from precadvisor.libraries.cublas.lt import Product
 
 _COMPUTE_CODES = {"16F": 64, "32F": 68, "32F_FAST_TF32": 77, "64F": 70, "32I": 72}
 _COMPUTE_TYPES = {"fp64": "64F", "tf32": "32F_FAST_TF32", "int8": "32I"}  # Otherwise 32F.
@@ -173,7 +173,7 @@ class GemmRunner(Runner[Gemm]):
         return _product(self.workload, setting, ordinal(self.device))
 
     def _lt_product(self, setting: Setting) -> "Product":
-        from precadvisor.libraries.cublas_lt import Product
+        from precadvisor.libraries.cublas.lt import Product
 
         precision, compute = setting.precision, _COMPUTE_CODES[_compute_type(setting)]
         output = _OUTPUT_TYPES.get(precision, precision)

@@ -17,7 +17,7 @@ from precadvisor.core.resources import store_directory
 from precadvisor.core.setting import Setting
 from precadvisor.core.units import format_bytes
 from precadvisor.core.version import __version__
-from precadvisor.libraries.scratch import sweep, temporary_folder
+from precadvisor.runners.scratch import sweep, temporary_folder
 
 LARGEST_BYTES = 4 * 2**30
 _SPARE_BYTES = 2**30

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from precadvisor.arrays.adapter import ArrayAdapter, ArrayType, adapter_of
 from precadvisor.backends.arrays import Shape
 from precadvisor.core.errors import BadInput
 from precadvisor.core.precisions import PRECISIONS, QUANTISED, widest
 from precadvisor.core.units import join_words
 from precadvisor.libraries import LIBRARIES
-from precadvisor.libraries.holders import Form, Holder, holder_of
 from precadvisor.workloads.base import Workload
 
 # The floating-point type that holds each kind of integer, such as an image's pixels.
@@ -26,21 +26,21 @@ class Values(NamedTuple):
     shape: Shape  # With a last axis of two if it is complex.
     complex: bool
 
-    def shape_in(self, form: Form) -> Shape:
+    def shape_in(self, form: ArrayType) -> Shape:
         return self.shape[:-1] if form.complex else self.shape
 
 
 class Operands(NamedTuple):
     """One kind of call."""
 
-    holder: Holder
+    adapter: ArrayAdapter
     place: str
-    form: Form  # Of every operand, once they are in one type.
+    form: ArrayType  # Of every operand, once they are in one type.
     shapes: Sequence[Shape]
     workload: Workload  # With the call's batch.
     values: Sequence[Values]
     result: Values
-    result_form: Form
+    result_form: ArrayType
     result_shape: Shape
     channels_last: bool
     needs_gradient: bool
@@ -53,13 +53,13 @@ def read_operands(work: Workload, arrays: Sequence[Any], own_type: str, *, inver
     """Describe a call. `own_type` is the pick's. Raises `BadInput` for arrays that do not suit the work."""
     if len(arrays) != (count := len(work.operand_shapes)):
         raise BadInput(f"{work.name} takes {count} {'array' if count == 1 else 'arrays'}, not {len(arrays)}")
-    holder, shapes = _common_holder(arrays), [tuple(x.shape) for x in arrays]
+    adapter, shapes = _common_adapter(arrays), [tuple(x.shape) for x in arrays]
     values, _ = _sides(work, inverse)
-    forms = [_form(work, holder, x, each, own_type) for x, each in zip(arrays, values, strict=True)]
+    forms = [_form(work, adapter, x, each, own_type) for x, each in zip(arrays, values, strict=True)]
     form = _common_form(forms)
     real_signal = work.complex_input and not (inverse or form.complex or _are_pairs(shapes[0], values[0]))
     if real_signal:
-        form, values = Form(widest(["fp32", form.precision])), [Values(values[0].shape[:-1], False)]
+        form, values = ArrayType(widest(["fp32", form.precision])), [Values(values[0].shape[:-1], False)]
     wanted = values[0].shape_in(form)
     resized = _resized(work, shapes[0], wanted)
     values, result = _sides(resized, inverse)
@@ -67,14 +67,14 @@ def read_operands(work: Workload, arrays: Sequence[Any], own_type: str, *, inver
         values = [Values(values[0].shape[:-1], False)]
     operator = _check_shapes(resized, shapes, [each.shape_in(form) for each in values], form)
     in_pairs = values[0].complex and not form.complex
-    result_form = Form(
-        form.precision, result.complex and not in_pairs and form.precision in holder.complex_precisions
+    result_form = ArrayType(
+        form.precision, result.complex and not in_pairs and form.precision in adapter.complex_precisions
     )
     result_shape = _result_shape(shapes[0], values[0].shape_in(form), result.shape_in(result_form))
-    uniform = all(holder.type_name(x) == form.type_name for x in arrays)
+    uniform = all(adapter.type_name(x) == form.type_name for x in arrays)
     return Operands(
-        holder=holder,
-        place=_common_place(holder, arrays),
+        adapter=adapter,
+        place=_common_place(adapter, arrays),
         form=form,
         shapes=shapes,
         workload=resized,
@@ -82,10 +82,10 @@ def read_operands(work: Workload, arrays: Sequence[Any], own_type: str, *, inver
         result=result,
         result_form=result_form,
         result_shape=shapes[0] if work.takes_any_shape else result_shape,
-        channels_last=holder.is_dense(arrays[0], channels_last=True),
-        needs_gradient=any(map(holder.needs_gradient, arrays)),
+        channels_last=adapter.is_dense(arrays[0], channels_last=True),
+        needs_gradient=any(map(adapter.needs_gradient, arrays)),
         real_signal=real_signal,
-        promote=None if uniform else lambda x: holder.cast(x, form.precision),
+        promote=None if uniform else lambda x: adapter.cast(x, form.precision),
         operator=operator,
     )
 
@@ -96,46 +96,48 @@ def _sides(work: Workload, inverse: bool) -> tuple[list[Values], Values]:
     return ([result], operands[0]) if inverse else (operands, result)
 
 
-def _common_holder(arrays: Sequence[Any]) -> Holder:
-    holders = []
+def _common_adapter(arrays: Sequence[Any]) -> ArrayAdapter:
+    adapters = []
     for x in arrays:
-        if (holder := holder_of(x)) is None:
-            known = join_words(library.title for library in LIBRARIES.values() if library.holder)
+        if (adapter := adapter_of(x)) is None:
+            known = join_words(library.title for library in LIBRARIES.values() if library.adapter)
             raise BadInput(
                 f"the function takes arrays of {known}, not a {type(x).__name__}; "
                 "convert it with asarray or from_dlpack"
             )
-        holders.append(holder)
-    if len(modules := dict.fromkeys(holder.module for holder in holders)) > 1:
+        adapters.append(adapter)
+    if len(modules := dict.fromkeys(adapter.module for adapter in adapters)) > 1:
         raise BadInput(f"the arrays are of {join_words(modules)}; give them all from one library")
-    return holders[0]
+    return adapters[0]
 
 
-def _common_place(holder: Holder, arrays: Sequence[Any]) -> str:
-    if len(places := list(dict.fromkeys(map(holder.place, arrays)))) > 1:
+def _common_place(adapter: ArrayAdapter, arrays: Sequence[Any]) -> str:
+    if len(places := list(dict.fromkeys(map(adapter.place, arrays)))) > 1:
         raise BadInput(f"the arrays are on {join_words(places)}; move them to one device")
     return places[0]
 
 
-def _form(work: Workload, holder: Holder, x: Any, values: Values, own_type: str) -> Form:
-    usable = [each for each in holder.precisions if each == own_type or each not in QUANTISED]
-    forms = [Form(each, True) for each in usable if values.complex and each in holder.complex_precisions]
-    forms += map(Form, usable)
-    name = holder.type_name(x)
+def _form(work: Workload, adapter: ArrayAdapter, x: Any, values: Values, own_type: str) -> ArrayType:
+    usable = [each for each in adapter.precisions if each == own_type or each not in QUANTISED]
+    forms = [
+        ArrayType(each, True) for each in usable if values.complex and each in adapter.complex_precisions
+    ]
+    forms += map(ArrayType, usable)
+    name = adapter.type_name(x)
     if form := next((form for form in forms if form.type_name == name), None):
         return form
     # `@` and `+` keep integers, where transforms and filters make floating-point values of them.
     if name in _INTEGER_TYPES and not work.operator_for(work.operand_shapes):
-        return Form(_INTEGER_TYPES[name])
+        return ArrayType(_INTEGER_TYPES[name])
     accepted = join_words((form.type_name for form in forms), "or")
     raise BadInput(f"an array is {name}, and {work.name} takes {accepted}")
 
 
-def _common_form(forms: Sequence[Form]) -> Form:
+def _common_form(forms: Sequence[ArrayType]) -> ArrayType:
     precisions = {form.precision for form in forms}
     if len(precisions) == 1:
         return forms[0]
-    return Form(max(("fp32", *precisions), key=lambda precision: PRECISIONS[precision].bits))
+    return ArrayType(max(("fp32", *precisions), key=lambda precision: PRECISIONS[precision].bits))
 
 
 def _are_pairs(shape: Shape, values: Values) -> bool:
@@ -160,7 +162,7 @@ def _fits(given: Shape, wanted: Shape) -> bool:
 
 
 def _check_shapes(
-    work: Workload, shapes: Sequence[Shape], wanted: Sequence[Shape], form: Form
+    work: Workload, shapes: Sequence[Shape], wanted: Sequence[Shape], form: ArrayType
 ) -> Callable[..., Any] | None:
     """Return None if the shapes are the workload's, or else Python's operator if that takes them."""
     operator = work.operator_for(shapes)

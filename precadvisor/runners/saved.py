@@ -10,7 +10,7 @@ from typing import Any
 
 from precadvisor.core.errors import BadInput, NoAnswer
 from precadvisor.core.units import describe_exception, quote
-from precadvisor.libraries.scratch import draft_folder
+from precadvisor.runners.scratch import draft_folder
 
 FORMAT_VERSION = 1
 ADVICE_FILE, RUN_FILE = "advice.json", "run.py"

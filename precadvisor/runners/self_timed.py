@@ -4,7 +4,7 @@ from pathlib import Path
 
 from precadvisor.core.setting import Setting
 from precadvisor.core.trial import Installation
-from precadvisor.libraries.network import NetworkRunner
+from precadvisor.runners.network import NetworkRunner
 from precadvisor.workloads.network import Network
 
 DECODED_TOKENS = 16  # In each timed call of decoding.

@@ -7,29 +7,29 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, ClassVar
 
+from precadvisor.arrays.adapter import ArrayAdapter, ArrayType
 from precadvisor.backends.arrays import Array, Shape, from_numpy, to_numpy
 from precadvisor.backends.memory import Memory
 from precadvisor.core.precisions import COMPLEX_TYPES, PRECISIONS, loses_accuracy, stored_as
 from precadvisor.core.setting import Setting
-from precadvisor.libraries.base import ArrayTypes, ImageFilterRunner, Run, Runner, Supplies
-from precadvisor.libraries.casting import Cast, casting_arrays
-from precadvisor.libraries.holders import Form, Holder
-from precadvisor.libraries.routine import Routine
-from precadvisor.libraries.templates import Snippet
+from precadvisor.runners.base import ImageFilterRunner, Run, Runner, TrialInputs, TypeNames
+from precadvisor.runners.casting import Cast, casting_arrays
+from precadvisor.runners.routine import Routine
+from precadvisor.runners.templates import Snippet
 from precadvisor.workloads.base import W
 from precadvisor.workloads.conv2d import Conv2d
 from precadvisor.workloads.elementwise import Elementwise
 from precadvisor.workloads.fft import Fft
 from precadvisor.workloads.gemm import Gemm
 
-NUMPY_TYPES = ArrayTypes(
+NUMPY_TYPES = TypeNames(
     "numpy", {name: PRECISIONS[name].type_name for name in ("fp64", "fp32", "tf32", "fp16")}, COMPLEX_TYPES
 )
 
 
 class ArrayRunner(Runner[W]):
     alias: ClassVar[str] = "np"
-    holder: ClassVar[type[Holder]] = Holder
+    adapter: ClassVar[type[ArrayAdapter]] = ArrayAdapter
 
     def shapes_for(self, casts: Sequence[Cast]) -> Sequence[Shape]:
         """Of the operands before their casts, for the routine to get them as it likes."""
@@ -41,21 +41,21 @@ class ArrayRunner(Runner[W]):
     def run(self, setting: Setting, call: Any) -> Run:
         return Run(call, from_numpy)
 
-    def prepare(self, setting: Setting, given: Supplies) -> Run:
-        holder, routine = self.holder(), self.routine(setting, given.memory, given.build)
+    def prepare(self, setting: Setting, given: TrialInputs) -> Run:
+        adapter, routine = self.adapter(), self.routine(setting, given.memory, given.build)
         arrays = given.operands[0].precision
         conversion, views = self.conversion(setting, routine, arrays), []
         casts = conversion.operands
         for array, shape, cast in zip(given.operands, self.shapes_for(casts), casts, strict=True):
-            x = holder.convert(self.view(array), Form(array.precision), cast.old).reshape(shape)
-            views.append(holder.channels_last(x) if routine.channels_last else x)
+            x = adapter.convert(self.view(array), ArrayType(array.precision), cast.old).reshape(shape)
+            views.append(adapter.channels_last(x) if routine.channels_last else x)
         if routine.with_weights:  # They are packed once, which is not timed.
-            weights = holder.convert(views.pop(), casts[1].old, casts[1].new)
+            weights = adapter.convert(views.pop(), casts[1].old, casts[1].new)
             routine = routine._replace(call=routine.with_weights(weights))
             conversion = conversion._replace(operands=casts[:1])
-        call: Callable[[], Any] = partial(casting_arrays(routine, holder, conversion).call, *views)
+        call: Callable[[], Any] = partial(casting_arrays(routine, adapter, conversion).call, *views)
         if arrays != stored_as(setting.precision) and loses_accuracy(setting.precision, arrays):
-            from precadvisor.libraries.checked import guard_for, with_cost_of
+            from precadvisor.runners.checked import guard_for, with_cost_of
 
             call = with_cost_of(guard_for(self, setting, arrays), call, views)
         return self.run(setting, call)

@@ -4,14 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
+from precadvisor.binding.operands import Operands
 from precadvisor.core.devices import Device
 from precadvisor.core.errors import BadInput
 from precadvisor.core.precisions import FOUR_BIT, HALVES, WIDE, accuracy_rank, loses_accuracy, stored_as
 from precadvisor.core.setting import Setting
 from precadvisor.libraries import LIBRARIES, USUAL_LIBRARIES, Runners, libraries_for
-from precadvisor.libraries.base import Runner
-from precadvisor.libraries.matrix_options import is_channels_last
-from precadvisor.libraries.operands import Operands
+from precadvisor.runners.base import Runner
+from precadvisor.runners.matrix_options import is_channels_last
 from precadvisor.workloads.base import Workload
 from precadvisor.workloads.fft import Fft
 
@@ -98,7 +98,7 @@ class Selection:
 
     def _is_callers(self, given: Operands, setting: Setting) -> bool:
         """Whether it is the call that the caller would write."""
-        if setting.library != given.holder.module or stored_as(setting.precision) != given.form.precision:
+        if setting.library != given.adapter.module or stored_as(setting.precision) != given.form.precision:
             return False
         return self._runners[setting.library].is_plain_cast(setting)
 
@@ -117,7 +117,7 @@ class Selection:
     def _libraries(self, given: Operands) -> list[str]:
         """Return the libraries that offer the work here: the caller's own, the usual ones, and the rest."""
         offering = [library.name for library in libraries_for(self._workload, self._device.kind)]
-        preferred = given.holder.module, *USUAL_LIBRARIES.get(self._workload.family, ()), *offering
+        preferred = given.adapter.module, *USUAL_LIBRARIES.get(self._workload.family, ()), *offering
         return [name for name in dict.fromkeys(preferred) if name in offering]
 
 
@@ -128,8 +128,8 @@ def _takes(runner: Runner[Any], setting: Setting, given: Operands) -> bool:
         setting in runner.settings()
         and not any(verdict and verdict.status for verdict in verdicts)
         and setting.precision not in FOUR_BIT  # It pays only with weights that are packed beforehand.
-        and (not runner.holder or given.form.precision in runner.holder.precisions)
+        and (not runner.adapter or given.form.precision in runner.adapter.precisions)
         and (given.channels_last or not is_channels_last(setting))
-        and (not given.needs_gradient or runner.holder is type(given.holder))
+        and (not given.needs_gradient or runner.adapter is type(given.adapter))
         and (not given.real_signal or (runner.takes_real_signal and setting.precision in WIDE))
     )

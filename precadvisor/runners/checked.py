@@ -10,10 +10,10 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from enum import Enum
 from typing import Any
 
+from precadvisor.arrays.adapter import ArrayAdapter, adapter_of
 from precadvisor.core.setting import Setting
 from precadvisor.core.units import describe_exception
-from precadvisor.libraries.base import Runner
-from precadvisor.libraries.holders import Holder, holder_of
+from precadvisor.runners.base import Runner
 
 _LONGEST_INTERVAL = 1024  # Calls. Without a limit, a long run would be checked ever more rarely.
 _MOST_HISTORIES = 1024
@@ -24,7 +24,7 @@ _LEAST_SECONDS_FOR_A_LOOK = 1e-3
 _SMALLEST, _LARGEST = 5e-324, 1.7e308
 
 Magnitudes = Sequence[float]
-Arrays = Sequence[tuple[Holder, Any]]
+Arrays = Sequence[tuple[ArrayAdapter, Any]]
 
 
 class Guard(Enum):
@@ -50,11 +50,11 @@ def _leaves(value: object) -> Iterator[object]:
 
 
 def _arrays_in(value: object) -> Arrays:
-    return [(holder, leaf) for leaf in _leaves(value) if (holder := holder_of(leaf))]
+    return [(adapter, leaf) for leaf in _leaves(value) if (adapter := adapter_of(leaf))]
 
 
 def _floating(arrays: Arrays) -> Arrays:
-    return [(holder, x) for holder, x in arrays if holder.is_floating(x) and 0 not in x.shape]
+    return [(adapter, x) for adapter, x in arrays if adapter.is_floating(x) and 0 not in x.shape]
 
 
 def worst_error(result: object, reference: object) -> float:
@@ -63,14 +63,14 @@ def worst_error(result: object, reference: object) -> float:
     if [tuple(x.shape) for _, x in found] != [tuple(x.shape) for _, x in wanted]:
         return math.inf
     pairs = zip(found, wanted, strict=True)
-    return max((holder.relative_error(x, truth) for (holder, x), (_, truth) in pairs), default=0)
+    return max((adapter.relative_error(x, truth) for (adapter, x), (_, truth) in pairs), default=0)
 
 
 def _magnitudes(arrays: Arrays) -> Magnitudes:
     """Return the logarithms of each array's size and offset, from a sample of its values."""
     found = []
-    for holder, x in _floating(arrays):
-        least, largest = holder.sampled_range(x)
+    for adapter, x in _floating(arrays):
+        least, largest = adapter.sampled_range(x)
         largest = min(max(_SMALLEST, largest), _LARGEST)  # NaN counts as zero.
         # Where all values are close to the largest, their differences have few digits left.
         offset = largest / max(largest * 1e-9, _SMALLEST, largest - least)
@@ -80,7 +80,7 @@ def _magnitudes(arrays: Arrays) -> Magnitudes:
 
 def _peak(result: object) -> float:
     """Return 0 for a result that is finite, and otherwise infinity or NaN."""
-    peaks = [float(holder.largest(x)) for holder, x in _floating(_arrays_in(result))]
+    peaks = [float(adapter.largest(x)) for adapter, x in _floating(_arrays_in(result))]
     return sum(peak for peak in peaks if not math.isfinite(peak))
 
 
@@ -200,7 +200,7 @@ class Checked:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         history, arrays = self._history_of((args, kwargs) if kwargs else args)
         due = history.is_due()
-        if (due or self._guard is not Guard.NONE) and any(holder.is_capturing(x) for holder, x in arrays):
+        if (due or self._guard is not Guard.NONE) and any(adapter.is_capturing(x) for adapter, x in arrays):
             reliable = history.has_passed(None) and not history.has_missed(None)
             return (self.fast if reliable else self.accurate)(*args, **kwargs)
         point = _magnitudes(arrays) if due or self._reads_magnitudes(arrays) else None
@@ -239,9 +239,9 @@ class Checked:
         key: list[Hashable] = [self._state()]
         arrays = []
         for leaf in _leaves(arguments):
-            if holder := holder_of(leaf):
-                key.append(holder.signature(leaf))
-                arrays.append((holder, leaf))
+            if adapter := adapter_of(leaf):
+                key.append(adapter.signature(leaf))
+                arrays.append((adapter, leaf))
             else:
                 is_scalar = isinstance(leaf, int | float | complex | str | Enum) or hasattr(leaf, "dtype")
                 key.append(repr(leaf) if is_scalar else type(leaf).__qualname__)
@@ -254,7 +254,7 @@ class Checked:
 
     def _reads_magnitudes(self, arrays: Arrays) -> bool:
         if self._guard is Guard.UNLESS_BUSY:
-            return all(holder.is_idle(x) for holder, x in arrays)
+            return all(adapter.is_idle(x) for adapter, x in arrays)
         return self._guard is not Guard.NONE
 
     def _compare(self, history: _History, point: Magnitudes, result: Any, reference: Any) -> Any:

@@ -14,9 +14,9 @@ from functools import cache, lru_cache
 from itertools import islice
 from typing import Any, NamedTuple
 
-from precadvisor.libraries.locate import load_nvidia
-from precadvisor.libraries.nvidia import LibraryError
-from precadvisor.libraries.routine import OPERAND_ALIGNMENT, Routine
+from precadvisor.runners.locate import load_nvidia
+from precadvisor.runners.nvidia import LibraryError
+from precadvisor.runners.routine import OPERAND_ALIGNMENT, Routine
 from precadvisor.workloads.base import Shape
 from precadvisor.workloads.conv2d import Conv2d
 

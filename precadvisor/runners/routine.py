@@ -11,7 +11,7 @@ _ALIGNMENT = 256
 
 
 class Routine(NamedTuple):
-    """If the runner has a `holder`, `call` takes that library's arrays and returns a new one.
+    """If the runner has a `adapter`, `call` takes that library's arrays and returns a new one.
 
     Otherwise it is `call(stream, workspace, output, *operands)`, with the stream and each address as an int.
     Those arrays are dense, and aligned to `OPERAND_ALIGNMENT` bytes. It only launches, and leaves the

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from precadvisor.core.devices import tensor_precisions
 from precadvisor.core.precisions import EIGHT_BIT
 from precadvisor.core.setting import Option, Setting
-from precadvisor.libraries.base import Runner
-from precadvisor.libraries.templates import Snippet
+from precadvisor.runners.base import Runner
+from precadvisor.runners.templates import Snippet
 from precadvisor.workloads.conv2d import Conv2d
 from precadvisor.workloads.gemm import Gemm
 

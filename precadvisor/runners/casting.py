@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from precadvisor.arrays.adapter import HOST, ArrayAdapter, ArrayType
 from precadvisor.backends.arrays import Array, Shape
 from precadvisor.backends.memory import SCALING_BYTES, Memory, Scaling
 from precadvisor.core.precisions import range_of, widest
-from precadvisor.libraries.holders import HOST, Form, Holder
-from precadvisor.libraries.routine import Routine, aligned
+from precadvisor.runners.routine import Routine, aligned
 
 # FP32 holds sums of products of values from the inverse of this up to it, so those need no scaling.
 _MODERATE = 2.0**32
@@ -19,8 +19,8 @@ class Cast(NamedTuple):
     """What becomes of one operand on its way in, or of the output on its way out."""
 
     shape: Shape  # With a last axis of two for complex values.
-    old: Form
-    new: Form
+    old: ArrayType
+    new: ArrayType
     factor: float = 1
 
     @property
@@ -36,8 +36,8 @@ class Conversion(NamedTuple):
     scaling: Scaling | None = None
 
 
-def casting_arrays(routine: Routine, holder: Holder, conversion: Conversion) -> Routine:
-    """Wrap a routine that takes the holder's arrays."""
+def casting_arrays(routine: Routine, adapter: ArrayAdapter, conversion: Conversion) -> Routine:
+    """Wrap a routine that takes the adapter's arrays."""
     casts, output, scaling = conversion
     if not scaling and all(cast.old == cast.new and cast.factor == 1 for cast in (*casts, output)):
         return routine
@@ -46,25 +46,29 @@ def casting_arrays(routine: Routine, holder: Holder, conversion: Conversion) -> 
     def call(*arrays: Any) -> Any:
         factors: Sequence[Any] = no_scaling
         last: Any = constant
-        if scaling and (steps := _steps(holder, arrays, casts[0], scaling)):
+        if scaling and (steps := _steps(adapter, arrays, casts[0], scaling)):
             factors = [1 / step for step in steps]
             last = math.prod(steps[:1] if scaling.shared else steps) * output.factor
         inputs = zip(arrays, casts, factors, strict=True)
-        result = routine.call(*(holder.convert(x, cast.old, cast.new, factor) for x, cast, factor in inputs))
-        return holder.convert(result, output.old, output.new, last)
+        result = routine.call(*(adapter.convert(x, cast.old, cast.new, factor) for x, cast, factor in inputs))
+        return adapter.convert(result, output.old, output.new, last)
 
     return routine._replace(call=call, output_precision=output.new.precision)
 
 
-def _steps(holder: Holder, arrays: Sequence[Any], cast: Cast, scaling: Scaling) -> list[Any]:
+def _steps(adapter: ArrayAdapter, arrays: Sequence[Any], cast: Cast, scaling: Scaling) -> list[Any]:
     """Return what to divide each array by, as scalars on its device, so that nothing waits for a GPU."""
-    xp, on_host = holder.xp, holder.place(arrays[0]) == HOST
-    if on_host and scaling.target == 1 and all(1 / _MODERATE < holder.largest(x) < _MODERATE for x in arrays):
+    xp, on_host = adapter.xp, adapter.place(arrays[0]) == HOST
+    if (
+        on_host
+        and scaling.target == 1
+        and all(1 / _MODERATE < adapter.largest(x) < _MODERATE for x in arrays)
+    ):
         return []
     least, most = range_of(widest(["fp32", cast.old.precision]))
     if scaling.exact:  # An infinity or a NaN must not spoil the other values.
-        arrays = [xp.nan_to_num(holder.real_values(x), nan=0, posinf=0, neginf=0) for x in arrays]
-    units = [holder.widened(holder.largest(x)).clip(least) for x in arrays]
+        arrays = [xp.nan_to_num(adapter.real_values(x), nan=0, posinf=0, neginf=0) for x in arrays]
+    units = [adapter.widened(adapter.largest(x)).clip(least) for x in arrays]
     if scaling.shared:
         units = [xp.maximum(*units)] * len(units)
     if scaling.exact:

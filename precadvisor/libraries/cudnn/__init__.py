@@ -11,18 +11,18 @@ from precadvisor.catalog.facts.architectures import first_capability
 from precadvisor.catalog.facts.installing import install_command
 from precadvisor.core.devices import lacks
 from precadvisor.core.setting import Setting
-from precadvisor.libraries.base import Library, Run, Runner, Supplies
-from precadvisor.libraries.locate import locate_nvidia, version_properties
-from precadvisor.libraries.matrix_options import ConvolutionRunner, Layout
-from precadvisor.libraries.nvidia import ordinal
-from precadvisor.libraries.routine import Routine
-from precadvisor.libraries.rule import Verdict, rule, unsupported
-from precadvisor.libraries.search import MOST_KERNELS, fastest, search_key
-from precadvisor.libraries.templates import Snippet
+from precadvisor.runners.base import Library, Run, Runner, TrialInputs
+from precadvisor.runners.locate import locate_nvidia, version_properties
+from precadvisor.runners.matrix_options import ConvolutionRunner, Layout
+from precadvisor.runners.nvidia import ordinal
+from precadvisor.runners.routine import Routine
+from precadvisor.runners.rule import Verdict, rule, unsupported
+from precadvisor.runners.search import MOST_KERNELS, fastest, search_key
+from precadvisor.runners.templates import Snippet
 from precadvisor.workloads.conv2d import Conv2d
 
 if TYPE_CHECKING:
-    from precadvisor.libraries.cudnn_graph import Kernels
+    from precadvisor.libraries.cudnn.graph import Kernels
 
 _DATA_TYPES = {
     "fp64": ("CUDNN_DATA_DOUBLE", 1),
@@ -40,7 +40,7 @@ def _accumulator(precision: str) -> tuple[str, int]:
 
 @cache
 def _kernels(conv: Conv2d, setting: Setting, ordinal: int) -> "Kernels":
-    from precadvisor.libraries.cudnn_graph import Kernels
+    from precadvisor.libraries.cudnn.graph import Kernels
 
     precision, channels_last = setting.precision, Layout.NHWC in setting.options
     types = _DATA_TYPES[precision][1], _accumulator(precision)[1]
@@ -55,7 +55,7 @@ def _promising(conv: Conv2d, setting: Setting, ordinal: int) -> dict[int, Routin
 def _relaid(array: Array, old: int, new: int, memory: Memory) -> Array:
     from ctypes import byref, c_double, c_float, c_void_p
 
-    from precadvisor.libraries.cudnn_graph import call, create, handle
+    from precadvisor.libraries.cudnn.graph import call, create, handle
 
     def described(array: Array, layout: int) -> tuple[c_void_p, c_void_p]:
         descriptor = create("cudnnCreateTensorDescriptor")
@@ -119,7 +119,7 @@ class ConvRunner(ConvolutionRunner):
         rank = int((build / "rank").read_text(encoding="utf-8"))
         return _kernels(self.workload, setting, ordinal(self.device)).routine(rank)
 
-    def prepare(self, setting: Setting, given: Supplies) -> Run:
+    def prepare(self, setting: Setting, given: TrialInputs) -> Run:
         """A trial's arrays are NCHW. They are laid out anew before and after, which is not timed."""
         memory, layout = given.memory, _NHWC if Layout.NHWC in setting.options else _NCHW
         operands = [_relaid(operand, _NCHW, layout, memory) for operand in given.operands]

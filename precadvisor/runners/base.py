@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple
 
+from precadvisor.arrays.adapter import ArrayAdapter, ArrayType
 from precadvisor.backends import backend_of
 from precadvisor.backends.arrays import STORAGE_TYPES, Array
 from precadvisor.backends.memory import Memory, Scaling
@@ -13,17 +14,16 @@ from precadvisor.core.precisions import PRECISIONS, QUANTISED, loses_range, rang
 from precadvisor.core.setting import Option, Setting
 from precadvisor.core.trial import Installation
 from precadvisor.core.units import version_numbers
-from precadvisor.libraries.casting import Cast, Conversion, casting_addresses
-from precadvisor.libraries.holders import Form, Holder
-from precadvisor.libraries.nvidia import CUDA_TYPES, ordinal
-from precadvisor.libraries.routine import Routine
-from precadvisor.libraries.rule import Rule
-from precadvisor.libraries.templates import Snippet
+from precadvisor.runners.casting import Cast, Conversion, casting_addresses
+from precadvisor.runners.nvidia import CUDA_TYPES, ordinal
+from precadvisor.runners.routine import Routine
+from precadvisor.runners.rule import Rule
+from precadvisor.runners.templates import Snippet
 from precadvisor.workloads.base import W, Workload, power_of_two_below
 from precadvisor.workloads.conv2d import Conv2d
 
 
-class Supplies(NamedTuple):
+class TrialInputs(NamedTuple):
     """What a runner is given to run one setting."""
 
     operands: Sequence[Any]  # An operation's are Arrays. A model's are (name or None, NumPy array).
@@ -55,7 +55,7 @@ class Runner(Generic[W]):
     languages: ClassVar[tuple[str, ...]] = ("python",)
     # The library that does the work on the devices that it serves. Timing it spares importing this one.
     wraps: ClassVar[str | None] = None
-    holder: ClassVar[type[Holder] | None] = None  # Whose arrays its routine takes, if not addresses.
+    adapter: ClassVar[type[ArrayAdapter] | None] = None  # Whose arrays its routine takes, if not addresses.
     takes_real_signal: ClassVar[bool] = False  # Whether its complex FFT takes real arrays as they are.
     candidate_rules: ClassVar[tuple[Rule, ...]] = ()  # Each takes the runner and one of its settings.
     answer_rules: ClassVar[tuple[Rule, ...]] = ()  # With the outcome, if the library is asked for or picked.
@@ -179,10 +179,10 @@ class Runner(Generic[W]):
     def has_routine(self) -> bool:
         return type(self).routine is not Runner.routine
 
-    def form(self, precision: str, *, complex_values: bool) -> Form:
+    def form(self, precision: str, *, complex_values: bool) -> ArrayType:
         """How the routine takes or gives such values."""
-        native = self.holder.complex_precisions if self.holder else ()
-        return Form(precision, complex_values and precision in native)
+        native = self.adapter.complex_precisions if self.adapter else ()
+        return ArrayType(precision, complex_values and precision in native)
 
     def given_as(self, setting: Setting) -> str:
         """Return the type of a trial's operands."""
@@ -205,7 +205,7 @@ class Runner(Generic[W]):
             target = power_of_two_below(self.safe_max_abs * factor / 3) if stored == "fp16" else 1
         return Conversion(casts, last, Scaling(target, stored not in QUANTISED, work.operands_share_scale))
 
-    def prepare(self, setting: Setting, given: Supplies) -> Run:
+    def prepare(self, setting: Setting, given: TrialInputs) -> Run:
         """Binds the routine to a trial's arrays. A model's runner has no routine, and overrides this."""
         memory, routine = given.memory, self.routine(setting, given.memory, given.build)
         conversion = self.conversion(setting, routine, given.operands[0].precision)
@@ -259,7 +259,7 @@ class Quirks(NamedTuple):
     int8_rows_above: int = 0
 
 
-class ArrayTypes(NamedTuple):
+class TypeNames(NamedTuple):
     """For `Advice.dtype`: the names of an array library's types, by precision."""
 
     module: str
@@ -286,8 +286,8 @@ class Library(NamedTuple):
     release: Callable[[], None] = lambda: None  # Gives back device memory that the library has pooled.
     sees: Callable[[Device], bool] = lambda device: True  # False for one of its kinds that it cannot reach.
     quirks: Quirks = Quirks()
-    array_types: ArrayTypes | None = None
-    holder: type[Holder] | None = None  # If callers may hand over its arrays.
+    array_types: TypeNames | None = None
+    adapter: type[ArrayAdapter] | None = None  # If callers may hand over its arrays.
     applier: Applier | None = None
 
     def offers(self, workload: Workload) -> bool:

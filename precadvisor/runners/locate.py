@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from ctypes import CDLL
 
     from precadvisor.core.devices import Device
-    from precadvisor.libraries.base import Library
+    from precadvisor.runners.base import Library
 
 
 def locate_package(module: str, *distributions: str) -> Installation | None:

@@ -1,14 +1,14 @@
-"""torch as a holder of arrays."""
+"""torch as an adapter of arrays."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from precadvisor.arrays.adapter import ArrayAdapter
 from precadvisor.backends.arrays import ARRAY_TYPES, Shape
-from precadvisor.libraries.holders import Holder
 
 
-class TorchHolder(Holder):
+class TorchAdapter(ArrayAdapter):
     module = "torch"
     array_class = "Tensor"
     precisions = ("int8", "fp8", "fp16", "bf16", "fp32", "fp64")

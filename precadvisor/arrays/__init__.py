@@ -1,0 +1,1 @@
+"""One adapter for each library whose arrays callers may hand over."""

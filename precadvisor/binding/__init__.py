@@ -1,0 +1,1 @@
+"""Binds the timed routines of a single operation to the caller's own arrays."""

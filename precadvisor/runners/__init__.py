@@ -1,0 +1,1 @@
+"""What every library builds on: runners, casts, checks, kept builds, saved folders and snippets."""
