@@ -156,8 +156,9 @@ class ArrayAdapter:
         import numpy as np
 
         with np.errstate(all="ignore"):
-            error, size = (self.xp.linalg.norm(each.reshape(-1)) for each in (x - reference, reference))
-        return float(error), float(size)
+            # NumPy's own norm would wake the threads of its BLAS, which then spin and slow other libraries.
+            error, size = ((each * each).sum() for each in (x - reference, reference))
+        return math.sqrt(error), math.sqrt(size)
 
     # The rest serves libraries that take addresses.
 

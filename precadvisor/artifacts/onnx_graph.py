@@ -105,8 +105,8 @@ class Walk:
                 defaults = {attribute.name: attribute for attribute in function.attribute_proto}
                 self._nodes(function, local, defaults | attributes, f"{name}/", depth + 1)
                 results = [local.get(output, Value()) for output in function.output]
-            elif subgraphs := list(subgraphs(node)):
-                for subgraph in [_taken(inputs, attributes) or subgraphs[0]] if self._sized else subgraphs:
+            elif inner := list(subgraphs(node)):
+                for subgraph in [_taken(inputs, attributes) or inner[0]] if self._sized else inner:
                     results = self._graph(subgraph, inputs, scope, caller, f"{name}/", depth + 1)
                 results = results[node.op_type == "Loop" :]  # A loop's body returns its condition first.
             else:

@@ -200,7 +200,10 @@ class Function:
         call = _bound(routines, fast.setting, given)
         if not (self._check and loses_accuracy(fast.setting.precision, dtype)):
             return call
-        accurate, runner = selection.accurate(given), routines.get(given.workload, fast.setting)[0].runner
+        accurate, runner = (
+            selection.accurate(given, fast.setting),
+            routines.get(given.workload, fast.setting)[0].runner,
+        )
         return Checked(
             call,
             _bound(routines, accurate.setting, given),

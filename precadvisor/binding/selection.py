@@ -1,6 +1,7 @@
 """Chooses the setting that an operation's function runs, for the arrays of one kind of call."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from precadvisor.workloads.fft import Fft
 # The caller's own library wins within this share and these seconds: it needs no views, no lock and no second
 # pool of threads.
 _OWN_LIBRARY_SHARE, _OWN_LIBRARY_SECONDS = 1.05, 1e-5
+_OWN_LIBRARY_SHARE_ON_HOST = 1.25  # There each library is timed in its own process, and speeds drift.
 _LEAST_BATCH_SHARE = 0.5  # Of the batch that was timed. Below it, casts may cost more than they save.
 
 
@@ -52,11 +54,17 @@ class Selection:
 
         return self._choose(given, suits)
 
-    def accurate(self, given: Operands) -> Choice:
+    def accurate(self, given: Operands, fast: Setting) -> Choice:
         """Return the best setting that keeps all the digits and the range of the call's arrays."""
-        return self._choose(
-            given, lambda setting: not loses_accuracy(setting.precision, given.form.precision)
-        )
+
+        def suits(setting: Setting) -> bool:
+            return not loses_accuracy(setting.precision, given.form.precision)
+
+        if not self._runners[fast.library].on_accelerator:
+            # After each check, another library's idle threads would spin and slow the fast one.
+            with suppress(BadInput):
+                return self._choose(given, lambda setting: suits(setting) and setting.library == fast.library)
+        return self._choose(given, suits)
 
     def for_inverse(self, given: Operands) -> Choice:
         """Return an accurate setting whose inverse FFT cannot overflow where its result does not."""
@@ -84,7 +92,10 @@ class Selection:
         laid_out = [each for each in usable if is_channels_last(each.setting)]
         if given.channels_last and laid_out:
             usable, best = laid_out, laid_out[0]
-        limit = _OWN_LIBRARY_SHARE * best.seconds + _OWN_LIBRARY_SECONDS
+        on_host = not self._runners[best.setting.library].on_accelerator
+        limit = (
+            _OWN_LIBRARY_SHARE_ON_HOST if on_host else _OWN_LIBRARY_SHARE
+        ) * best.seconds + _OWN_LIBRARY_SECONDS
         own = [each for each in usable if each.seconds <= limit and self._is_callers(given, each.setting)]
         own = [
             each
