@@ -17,9 +17,9 @@ from precadvisor.libraries import LIBRARIES
 from precadvisor.runners.checked import Checked
 from precadvisor.runners.onnx_runners import OnnxRunner
 from precadvisor.runners.saved import arrays_in, call_with
-from precadvisor.trials.arguments import make_arguments
 from precadvisor.trials.metrics import Compared, error_of
 from precadvisor.trials.model_data import masks_in
+from precadvisor.workloads.arguments import make_arguments
 from precadvisor.workloads.metric import Metric
 from precadvisor.workloads.network import Network
 from precadvisor.workloads.question import Question

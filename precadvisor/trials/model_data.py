@@ -13,11 +13,16 @@ from precadvisor.core.errors import Error
 from precadvisor.core.setting import Setting
 from precadvisor.core.trial import PlannedTrial, Trial
 from precadvisor.runners.network import Arguments, NetworkRunner
-from precadvisor.trials.arguments import at_own_size, calibrating_samples, make_arguments, uncalibrated_items
 from precadvisor.trials.data import TrialData
 from precadvisor.trials.metrics import Compared, error_of, likely_error
 from precadvisor.trials.request import TrialRequest
 from precadvisor.trials.starter import Started, Starter
+from precadvisor.workloads.arguments import (
+    at_own_size,
+    calibrating_samples,
+    make_arguments,
+    uncalibrated_items,
+)
 from precadvisor.workloads.base import Workload
 from precadvisor.workloads.metric import Metric
 from precadvisor.workloads.network import Network

@@ -12,9 +12,9 @@ from precadvisor.core.trial import PlannedTrial, Trial
 from precadvisor.libraries import LIBRARIES
 from precadvisor.runners.base import Runner
 from precadvisor.trials.data import TrialData
-from precadvisor.trials.operands import Operands
 from precadvisor.trials.starter import Started
 from precadvisor.workloads.base import Workload
+from precadvisor.workloads.operands import TrialOperands
 
 # Random data shows its error in far fewer values than a large batch holds. A user's is checked whole.
 _SYNTHETIC_VALUES = 1 << 22
@@ -27,11 +27,11 @@ class OperationData(TrialData):
     one_size = False  # A part's output is a prefix of the whole's.
 
     @cached_property
-    def _operands(self) -> Operands:
-        return Operands(self.memory, self.request.question.sample)
+    def _operands(self) -> TrialOperands:
+        return TrialOperands(self.memory, self.request.question.sample)
 
     def footprint(self, setting: Setting, part: Workload | None = None) -> int:
-        """Operands and output, as much again for the library's own use, and the exact copy of the data."""
+        """TrialOperands and output, as much again for the library's own use, and the exact copy of the data."""
         part = part or self.workload
         casts = part.memory(setting.cast_from) if setting.cast_from else 0
         extra = self._runner(setting, part).workspace(setting) + casts

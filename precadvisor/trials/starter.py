@@ -81,7 +81,7 @@ class Starter:
     @cached_property
     def export(self) -> Build:
         """The model as ONNX. Only the process that makes it loads the model's own library."""
-        from precadvisor.trials.arguments import make_arguments
+        from precadvisor.workloads.arguments import make_arguments
 
         whole, sample = self._request.question.workload, self._request.question.sample
         assert isinstance(whole, Network)
@@ -136,7 +136,7 @@ class Starter:
             return Build(Path(), 0)
 
         def make(folder: Path) -> None:
-            from precadvisor.trials.arguments import calibration
+            from precadvisor.workloads.arguments import calibration
 
             given = calibration(work, question) if isinstance(work, Network) else operands
             runner.build(setting, given, folder)

@@ -6,7 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, TypeVar
 
+from precadvisor.backends.arrays import Array
 from precadvisor.backends.arrays import Shape as Shape
+from precadvisor.backends.memory import Memory
 from precadvisor.core.precisions import FP16_MAX, PRECISIONS, QUANTISED, unit_roundoff
 from precadvisor.core.units import format_shape
 from precadvisor.workloads.sample import Sample
@@ -111,6 +113,10 @@ class Workload(ABC):
     def fp16_shrinkage(self) -> float:
         """How many times smaller than the input's its typical output values are."""
         return 1
+
+    def make_operand(self, memory: Memory, index: int) -> Array:
+        """Make one operand's test data on the device: seeded standard normal values, unless overridden."""
+        return memory.normal(self.operand_shapes[index], seed=index + 1)
 
     def operator_for(self, shapes: Sequence[Shape]) -> Callable[..., Any] | None:
         """Return Python's operator for this work, if it has one that takes arrays of these shapes."""

@@ -103,8 +103,8 @@ def tune(job: Job) -> Iterator[object]:
 
 def write_model(request: TrialRequest, folder: Path) -> Iterator[None]:
     from precadvisor.runners.network import NetworkRunner
-    from precadvisor.trials.arguments import make_arguments
     from precadvisor.trials.starter import Starter
+    from precadvisor.workloads.arguments import make_arguments
 
     starter, [(setting, _)] = Starter(request), request.plans
     with closing(starter.builds):

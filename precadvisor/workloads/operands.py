@@ -1,4 +1,4 @@
-"""The operands of a trial: the user's values where given, else standard normal ones."""
+"""The operands of an operation's trials: the user's values where given, and otherwise the workload's own."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from precadvisor.workloads.base import Shape, Workload
 from precadvisor.workloads.sample import Operand, Sample
 
 
-class Operands:
+class TrialOperands:
     """Keeps one exact copy of the data, from which every precision's is rounded."""
 
     def __init__(self, memory: Memory, sample: Sample) -> None:
@@ -18,22 +18,25 @@ class Operands:
         self._exact: dict[int, Array] = {}
 
     def exact(self, part: Workload) -> list[Array]:
+        """Return the operands at full accuracy. A smaller part of the work gets a prefix of each."""
         arrays = []
         for index, shape in enumerate(part.operand_shapes):
             if index not in self._exact or self._exact[index].size < math.prod(shape):
                 self._exact[index] = (
                     self._from_sample(self._sample[index], shape, part.complex_input)
                     if index < len(self._sample)
-                    else self._memory.normal(shape, seed=index + 1)
+                    else part.make_operand(self._memory, index)
                 )
             arrays.append(self._exact[index]._replace(shape=shape))
         return arrays
 
     def rounded(self, part: Workload, precision: str, scales: Sequence[float]) -> list[Array]:
+        """Return the operands in a precision, each multiplied by its scale first."""
         pairs = zip(self.exact(part), scales, strict=True)
         return [self._memory.cast(array, precision, scale) for array, scale in pairs]
 
     def max_abs(self, part: Workload, index: int = 0) -> float:
+        """Return the largest magnitude in one operand."""
         if index < len(self._sample):
             return self._sample[index].max_abs
         array = self.exact(part)[index]
@@ -50,6 +53,7 @@ class Operands:
         return part.operand_scales(1)
 
     def _from_sample(self, operand: Operand, shape: Shape, as_complex: bool) -> Array:
+        """Upload the user's values, repeated or cut to fill the shape."""
         import numpy as np
 
         values = operand.values()

@@ -5,17 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from precadvisor.runners.network import Arguments
 from precadvisor.workloads.models.base import Input
 from precadvisor.workloads.network import Network
 from precadvisor.workloads.question import Question
 from precadvisor.workloads.sample import Sample
 
+Arguments = list[tuple[str | None, Any]]  # Of one call: each one's name, if it has one, and its NumPy array.
 _MOST_CALIBRATING = 32  # Samples. More would lengthen the build, and barely move the ranges.
 
 
 def make_arguments(network: Network, sample: Sample, items: range | None = None, seed: int = 0) -> Arguments:
-    """The sample's `items`, or all of them, are repeated or dropped to fill the batch."""
+    """Build one call's arguments at the network's batch, from the sample or else at random.
+
+    The sample's `items`, or all of them, are repeated or dropped to fill the batch.
+    """
     model, random = network.model, np.random.default_rng(seed)
     own = sample if model.has_weights else ()
     if not own:
@@ -33,17 +36,18 @@ def make_arguments(network: Network, sample: Sample, items: range | None = None,
 
 
 def at_own_size(network: Network, sample: Sample, items: range | None = None) -> Arguments:
+    """Build one call's arguments at the sample's own batch, unless the model's batch is fixed."""
     sized = replace(network, batch=network.model.fixed_batch or sample[0].shape[0])
     return make_arguments(sized, sample, items)
 
 
 def calibrating_samples(question: Question) -> int:
-    """How many of several samples calibrate, from the first on. The rest judge."""
+    """Return how many samples, from the first on, calibrate INT8. The error is measured on the rest."""
     return min((1 + len(question.more_samples)) // 2, _MOST_CALIBRATING)
 
 
 def calibration(network: Network, question: Question) -> list[Arguments]:
-    """Half of the samples, or half of the items of a lone one."""
+    """Return the calls to calibrate on: half of the samples, or half of a single sample's items."""
     if not (question.sample and network.model.has_weights):
         return [make_arguments(network, (), seed=1)]
     if count := calibrating_samples(question):
@@ -52,18 +56,19 @@ def calibration(network: Network, question: Question) -> list[Arguments]:
 
 
 def uncalibrated_items(network: Network, question: Question) -> Arguments | None:
-    """The other half of a lone sample, if it has one."""
+    """Return the half of a single sample that calibration has not seen, or None if there is none."""
     size = question.sample[0].shape[0] if question.sample and not question.more_samples else 0
     return make_arguments(network, question.sample, range(size // 2, size)) if size > 1 else None
 
 
 def _items(values: Any, sample_batch: int, chosen: Any) -> Any:
-    """An argument without a batch axis is left as it is."""
+    """Copy the chosen rows of an argument, or all of it if it has no batch axis."""
     rows = chosen if len(values) == sample_batch else np.arange(len(values))
     return np.array(values[rows], values.dtype.newbyteorder("="), order="C")
 
 
-def _made_up(given: Input, batch: int, vocabulary: int, random: Any) -> Any:
+def _made_up(given: Input, batch: int, vocabulary: int, random: np.random.Generator) -> Any:
+    """Make up values that suit an input's name and type."""
     shape, name = (batch, *given.shape), (given.name or "").lower()
     if "mask" in name or given.dtype == "bool":
         return np.ones(shape, given.dtype)

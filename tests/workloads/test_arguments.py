@@ -3,7 +3,7 @@
 import numpy as np
 
 from precadvisor.api.question import parse_question
-from precadvisor.trials.arguments import calibration, uncalibrated_items
+from precadvisor.workloads.arguments import calibration, uncalibrated_items
 from tests.workloads.networks import save_cnn
 
 
