@@ -31,7 +31,7 @@ class OperationData(TrialData):
         return TrialOperands(self.memory, self.request.question.sample)
 
     def footprint(self, setting: Setting, part: Workload | None = None) -> int:
-        """TrialOperands and output, as much again for the library's own use, and the exact copy of the data."""
+        """Return the bytes of the arrays, twice for the library's own use, plus the exact copy."""
         part = part or self.workload
         casts = part.memory(setting.cast_from) if setting.cast_from else 0
         extra = self._runner(setting, part).workspace(setting) + casts
