@@ -9,7 +9,7 @@ from precadvisor import Advice, Candidate, Comparison, Finding, Inspection, Prof
 from precadvisor.advice.sweeps.result import Ceiling, Point, Roofline, Rung, Stretch
 from precadvisor.artifacts import Layer
 from precadvisor.cli.doctor import Check
-from precadvisor.core.devices import LIVE_FIELDS, Cpu, Device, Gpu, OtherGpu, Peak
+from precadvisor.core.devices import LIVE_FIELDS, NON_NVIDIA_FIELDS, NVIDIA_FIELDS, Cpu, Device, Gpu, Peak
 from precadvisor.core.results import OnArrays, Step
 from precadvisor.core.trial import Trial
 from precadvisor.workloads import WORKLOADS
@@ -133,15 +133,22 @@ _PARAMETERS = {
     for field in fields(kind)
     if field.name not in ("shape", "batch")
 }
+
+
+class OtherGpu(Gpu):
+    """The schema's name for the JSON of a GPU that is not NVIDIA's."""
+
+
 # Where `to_dict` departs from its class.
 _WRITTEN_AS = {
+    Gpu: {"compute_capability": str},
     Advice: {"workload": Workload, "device": DeviceName},
     Sweep: {"workload": Workload, "device": DeviceName},
     Comparison: {"common": Setting | None},
     Profile: {"libraries": dict[str, Library | None], "trials": list[Trial]},
     Trial: {"workload": Workload, **get_type_hints(Setting), "version": str | None, "data_on": str},
 }
-_LEFT_OUT = {Advice: ("_handover",), Sweep: ("subject",)}
+_LEFT_OUT = {Advice: ("_handover",), Sweep: ("subject",), Gpu: NON_NVIDIA_FIELDS, OtherGpu: NVIDIA_FIELDS}
 _OPTIONAL = {
     Workload: _PARAMETERS | {"model_digest": str | None},
     Cpu: {name: get_type_hints(Gpu)[name] for name in LIVE_FIELDS},
@@ -335,7 +342,10 @@ def _schema_of(hint):
 def _object(kind):
     optional = _OPTIONAL.get(kind, {})
     versioned = {"schema_version": int} if kind in DOCUMENTS.values() else {}
-    hints = versioned | get_type_hints(kind) | _WRITTEN_AS.get(kind, {}) | optional
+    own = get_type_hints(kind)
+    if issubclass(kind, Device):
+        own = {field.name: own[field.name] for field in fields(kind)}
+    hints = versioned | own | _WRITTEN_AS.get(kind, {}) | optional
     properties = {
         name: _schema_of(hint) for name, hint in hints.items() if name not in _LEFT_OUT.get(kind, ())
     }

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from precadvisor.catalog.facts.language_runtimes import MemoryUse, memory_use
 from precadvisor.catalog.facts.other_gpus import usable_memory
-from precadvisor.core.devices import Device, figure
+from precadvisor.core.devices import Device
 from precadvisor.core.precisions import PRECISIONS, QUANTISED
 from precadvisor.core.setting import Setting
 from precadvisor.estimates.language import conditions_of
@@ -31,7 +31,7 @@ class Fit:
     def free(self) -> int | None:
         """The bytes that the driver or the system leaves for the model and its runtime."""
         total, use = self._device.memory_bytes, self._use(Setting("", "fp16"))
-        if not total or total == figure(self._device, "usable_memory_bytes"):
+        if not total or total == self._device.usable_memory_bytes:
             return total  # A driver's limit for an integrated GPU already leaves the system its share.
         left = round(max(total * (1 - use.reserved_share) - use.reserved_bytes, total / 4))
         return min(left, usable_memory(self._device) or left)

@@ -9,7 +9,7 @@ from typing import Any
 from precadvisor.catalog.described_gpus import describe_gpu
 from precadvisor.catalog.facts.records import FORMAT_VERSION, read_lines
 from precadvisor.catalog.gpu_description import GpuDescription
-from precadvisor.core.devices import LIVE_FIELDS, Device, Gpu
+from precadvisor.core.devices import LIVE_FIELDS, Device, has_cuda
 from precadvisor.core.digest import digest
 from precadvisor.core.errors import BadInput, Error
 from precadvisor.core.resources import replace_file
@@ -48,7 +48,7 @@ def describe_device(device: Device) -> dict[str, Any]:
 
 
 def _product_name(device: Device) -> str | None:
-    if not isinstance(device, Gpu) or device.mig:
+    if not has_cuda(device) or device.mig:
         return None
     try:
         described = describe_gpu(

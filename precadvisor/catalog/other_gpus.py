@@ -11,7 +11,7 @@ from precadvisor.catalog.gpu_description import GpuDescription
 from precadvisor.catalog.memory_sizes import GIB, with_assumed_memory, with_stated_memory
 from precadvisor.catalog.name_words import slug
 from precadvisor.catalog.other_gpu_names import OtherMatch, kind_of, match_product, named_memory_gb
-from precadvisor.core.devices import Cpu, OtherGpu, Peak
+from precadvisor.core.devices import Cpu, Gpu, Peak
 from precadvisor.core.precisions import PRECISIONS
 from precadvisor.core.results import Finding
 from precadvisor.core.units import join_words, quote
@@ -22,7 +22,7 @@ _MOST_LISTED = 3
 
 
 class DescribedOther(NamedTuple):
-    gpu: OtherGpu
+    gpu: Gpu
     product: OtherProduct
     findings: tuple[Finding, ...]
 
@@ -49,7 +49,7 @@ def describe_other_gpu(seen: GpuDescription) -> DescribedOther | None:
     return DescribedOther(gpu, product, tuple(_doubts(seen, match)))
 
 
-def _with_memory(gpu: OtherGpu, seen: GpuDescription, match: OtherMatch) -> OtherGpu:
+def _with_memory(gpu: Gpu, seen: GpuDescription, match: OtherMatch) -> Gpu:
     """Use the size that was stated. Without one, assume the smallest that the name is sold with."""
     own = seen.memory_bytes or (seen.free_memory_bytes if gpu.integrated else None)
     named = (named_memory_gb(seen.name) or 0) * GIB
@@ -68,7 +68,7 @@ def _with_memory(gpu: OtherGpu, seen: GpuDescription, match: OtherMatch) -> Othe
     return with_assumed_memory(gpu, sizes, match.product.memory_gb) if gpu.memory_bytes else gpu
 
 
-def with_estimated_peaks(gpu: OtherGpu) -> tuple[OtherGpu, tuple[Finding, ...]]:
+def with_estimated_peaks(gpu: Gpu) -> tuple[Gpu, tuple[Finding, ...]]:
     """For a GPU that was detected. What was detected or measured is kept, and the database adds the rest."""
     seen = GpuDescription(
         gpu.name,
@@ -106,11 +106,11 @@ def cpu_beside(described: DescribedOther) -> Cpu | None:
     return replace(cpu, memory_bytes=gpu.memory_bytes, memory_sizes_bytes=gpu.memory_sizes_bytes)
 
 
-def other_product_gpu(product: OtherProduct) -> OtherGpu:
+def other_product_gpu(product: OtherProduct) -> Gpu:
     """Its peaks are the rates of one unit, times the units and the boost clock."""
     design, clock = architectures()[product.architecture], product.clock_mhz * 1e6
     vector = {precision: rate * product.vector.get(precision, 1) for precision, rate in design.vector.items()}
-    return OtherGpu(
+    return Gpu(
         id=slug(re.sub(r"^(AMD|Intel) ", "", product.name)),
         kind=design.kind,
         name=product.name,

@@ -17,7 +17,7 @@ from precadvisor.catalog.other_gpu_names import kind_of
 from precadvisor.catalog.other_gpus import DescribedOther, cpu_beside, describe_other_gpu
 from precadvisor.catalog.smi_captures import LONGEST_NAME, MOST_GPUS, parse_smi_capture, smi_failure
 from precadvisor.catalog.unknown_names import unknown
-from precadvisor.core.devices import Cpu, Device, figure, has_cuda, is_graphics_card
+from precadvisor.core.devices import Cpu, Device, has_cuda, is_graphics_card
 from precadvisor.core.errors import BadInput
 from precadvisor.core.results import Finding
 from precadvisor.core.units import printable, quote
@@ -58,7 +58,7 @@ def read_paste(text: str) -> tuple[list[Device], list[Finding]]:
 def _describe(seen: GpuDescription) -> _Gpu | None:
     described = describe_other_gpu(seen) if kind_of(seen) else describe_gpu(seen)
     free = seen.free_memory_bytes
-    if not (described and free) or seen.memory_bytes or figure(described.gpu, "usable_memory_bytes"):
+    if not (described and free) or seen.memory_bytes or described.gpu.usable_memory_bytes:
         return described
     # The free memory of a card rules out its smaller editions.
     sizes = described.gpu.memory_sizes_bytes or (described.gpu.memory_bytes or 0,)
@@ -145,7 +145,7 @@ def _are_other_models(one: _Gpu, other: _Gpu) -> bool:
 
 
 def _design(gpu: Device) -> object:
-    return gpu.architecture, figure(gpu, "integrated")
+    return gpu.architecture, gpu.integrated
 
 
 def _mentioned_gpus(text: str, gpus: list[_Gpu], *, take: bool) -> list[Finding]:
@@ -189,7 +189,7 @@ def _numbered(gpus: Sequence[Device], skipped: Sequence[int]) -> list[Device]:
     """Give each GPU its id: NVIDIA's first, and integrated ones last. A skipped card keeps its number."""
     nvidia, others = list(filter(has_cuda, gpus)), [gpu for gpu in gpus if not has_cuda(gpu)]
     ordinals = (n for n in range(len(nvidia) + len(skipped)) if n not in skipped)
-    others.sort(key=lambda gpu: bool(figure(gpu, "integrated")))
+    others.sort(key=lambda gpu: bool(gpu.integrated))
     return [
         *(replace(gpu, id=f"cuda:{n}") for gpu, n in zip(nvidia, ordinals, strict=False)),
         *(replace(gpu, id=f"gpu:{n}") for n, gpu in enumerate(others, len(nvidia))),

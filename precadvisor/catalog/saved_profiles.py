@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from precadvisor.core.devices import Gpu
+from precadvisor.core.devices import has_cuda
 from precadvisor.core.errors import BadInput
 from precadvisor.core.forms import Bound, check_trial, read
 from precadvisor.core.plain import SCHEMA_VERSION
@@ -52,7 +52,7 @@ def _read_profile(plain: Any) -> Profile:
     read({"devices": _DEVICES}, plain)
     profile: Profile = read(Profile, plain)
     for i, device in enumerate(profile.devices):
-        if isinstance(device, Gpu) and device.capability < (3, 0):
+        if has_cuda(device) and device.capability < (3, 0):
             raise BadInput(f"devices.{i}.compute_capability is wrong: it must be 3.0 or later")
     for i, trial in enumerate(plain.get("trials", ())):
         read({"device": str, "workload": {"name": str, "shape": _SHAPE}}, trial, f"trials.{i}")
@@ -60,9 +60,7 @@ def _read_profile(plain: Any) -> Profile:
     libraries = {
         name: None if found is None else _library(name, found) for name, found in profile.libraries.items()
     }
-    devices = (
-        replace(device, uuid=None) if isinstance(device, Gpu) else device for device in profile.devices
-    )
+    devices = (replace(device, uuid=None) if has_cuda(device) else device for device in profile.devices)
     return replace(profile, devices=tuple(devices), libraries=libraries)
 
 

@@ -17,7 +17,7 @@ from precadvisor.catalog.other_gpus import cpu_beside, describe_other_gpu
 from precadvisor.catalog.pastes import read_paste
 from precadvisor.catalog.smi_captures import LONGEST_NAME, MOST_GPUS
 from precadvisor.catalog.unknown_names import has_a_gpus_brand, is_like_a_cpu, unknown
-from precadvisor.core.devices import Cpu, Device, Gpu, OtherGpu, is_gpu, is_graphics_card
+from precadvisor.core.devices import Cpu, Device, Gpu, has_cuda, is_gpu, is_graphics_card
 from precadvisor.core.errors import BadInput
 from precadvisor.core.reading import check_size, read_text, tidy_text
 from precadvisor.core.results import DISTURBED, Finding, Profile
@@ -145,9 +145,9 @@ def parse_profile(data: object) -> Profile:
 
 def with_database_peaks(device: Device) -> tuple[Device, tuple[Finding, ...]]:
     """For a device that was not measured, with what had to be assumed."""
-    if isinstance(device, Gpu):
+    if has_cuda(device):
         return described_gpus.with_estimated_peaks(device)
-    if isinstance(device, OtherGpu):
+    if isinstance(device, Gpu):
         return other_gpus.with_estimated_peaks(device)
     return with_estimated_peaks(device) if isinstance(device, Cpu) else device, ()
 

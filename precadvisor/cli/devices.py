@@ -15,7 +15,7 @@ from precadvisor.catalog.other_gpus import other_product_gpu
 from precadvisor.catalog.smi_captures import LONGEST_NAME
 from precadvisor.catalog.targets import resolve_target
 from precadvisor.cli.output import JsonFlag, finding_lines, join_blocks, print_json, table
-from precadvisor.core.devices import Device, figure
+from precadvisor.core.devices import Device
 from precadvisor.core.results import Finding
 from precadvisor.core.units import format_bytes, format_rate, squash
 
@@ -49,8 +49,8 @@ def devices(
 
 def _size(device: Device) -> str | None:
     nouns = {"sm_count": "SMs", "compute_units": "compute units", "cores": "cores"}
-    count = next((f"{n} {noun}" for name, noun in nouns.items() if (n := figure(device, name))), None)
-    clock = figure(device, "max_clock_hz")
+    count = next((f"{n} {noun}" for name, noun in nouns.items() if (n := getattr(device, name))), None)
+    clock = device.max_clock_hz
     return count and f"{device.name}: {count}" + (f" at {clock / 1e6:.0f} MHz." if clock else ".")
 
 
@@ -77,7 +77,7 @@ def _cells(device: Device, product: _Product | None) -> tuple[str, ...]:
     return (
         product.name if product else device.name,
         device.architecture or "",
-        figure(device, "compute_capability") or figure(device, "gfx_target") or "",
+        device.compute_capability or device.gfx_target or "",
         f"{device.memory_bytes / 2**30:.0f} GiB" if device.memory_bytes else "",
         f"{format_bytes(bandwidth)}/s" if bandwidth else "",
         format_rate(single.ops_per_second) if single else "",

@@ -14,7 +14,7 @@ from precadvisor.backends import BACKENDS, HOST, backend_of
 from precadvisor.backends.cuda.faults import NO_DRIVER
 from precadvisor.catalog.facts.records import DAMAGE, read_records, user_folder
 from precadvisor.cli.output import JsonFlag, bold, join_blocks, paragraph, print_json, progress_line
-from precadvisor.core.devices import Device, OtherGpu
+from precadvisor.core.devices import OTHER_GPU_KINDS, Device
 from precadvisor.core.errors import BadInput, WorkerError
 from precadvisor.core.results import Finding
 from precadvisor.core.units import describe_exception
@@ -83,7 +83,7 @@ def _checks(machine: Machine) -> Iterator[Check]:
     for kind in BACKENDS.keys() - {HOST.kind}:
         machine.workers.dismiss(kind)
     yield from (Check(device.id, "found", _describe(device)) for device in devices)
-    if any(isinstance(device, OtherGpu) for device in devices):
+    if any(device.kind in OTHER_GPU_KINDS for device in devices):
         yield _SEND_A_PROFILE
     machine.store.entries("trial")  # Damage shows only when it is read.
     yield from map(_from_finding, machine.findings)

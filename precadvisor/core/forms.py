@@ -11,7 +11,15 @@ from functools import cache
 from types import NoneType, UnionType
 from typing import Any, NamedTuple, get_args, get_origin
 
-from precadvisor.core.devices import OTHER_GPU_KINDS, Cpu, Device, Gpu, OtherGpu, Peak
+from precadvisor.core.devices import (
+    GPU_MAKERS,
+    NVIDIA_KIND,
+    Cpu,
+    Device,
+    Gpu,
+    Peak,
+    without_other_makers_fields,
+)
 from precadvisor.core.errors import BadInput
 from precadvisor.core.results import Candidate, Finding
 from precadvisor.core.trial import Trial
@@ -19,7 +27,7 @@ from precadvisor.core.units import quote
 
 PASSING = "passing-"  # Before a kind of stored value: results that hold only for the moment.
 # A device of any other kind is a plain `Device`.
-_DEVICE_CLASSES = {"cpu": Cpu, "gpu": Gpu, **dict.fromkeys(OTHER_GPU_KINDS, OtherGpu)}
+_DEVICE_CLASSES = {"cpu": Cpu, **dict.fromkeys(GPU_MAKERS, Gpu)}
 _WORDS = {str: "text", bool: "true or false", int: "a whole number", float: "a number"}
 
 
@@ -52,9 +60,6 @@ _BOUNDS: dict[type, dict[str, Bound]] = {
             str, lambda text: re.fullmatch(r"[1-9]\d?\.\d", text, re.ASCII), "of the form 8.6"
         ),
         "sm_count": _COUNT,
-        "launch_seconds": _SECONDS,
-    },
-    OtherGpu: {
         "compute_units": _COUNT,
         "usable_memory_bytes": _COUNT,
         "launch_seconds": _SECONDS,
@@ -107,6 +112,10 @@ def read(form: Any, plain: Any, place: str = "", needed: Container[str] | None =
         return {name: _field(inner, plain, name, place, needed) for name, inner in form.items()}
     if form is Device:
         form = _DEVICE_CLASSES.get(_field(str, plain, "kind", place), Device)
+    if form is Gpu:
+        plain = without_other_makers_fields(plain)
+        if plain["kind"] == NVIDIA_KIND:
+            _field(_BOUNDS[Gpu]["compute_capability"], plain, "compute_capability", place)
     known = {}
     for name, inner, as_it_is, required in _fields_of(form):
         if name in plain and type(plain[name]) in as_it_is:  # Most are, and a stored answer reads thousands.

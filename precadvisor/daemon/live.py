@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from precadvisor.backends import BACKENDS, backend_of
-from precadvisor.core.devices import LIVE_FIELDS, Device, figure
+from precadvisor.core.devices import LIVE_FIELDS, Device
 from precadvisor.trials.fingerprint import device_identity, machine_fingerprint
 
 
@@ -28,4 +28,4 @@ def read_live(devices: Sequence[Device]) -> Live:
 
 def _condition(device: Device) -> str:
     """A new power limit or mode changes the identity, and a lost GPU stops answering."""
-    return f"{device_identity(device)} {any(figure(device, name) is not None for name in LIVE_FIELDS)}"
+    return f"{device_identity(device)} {any(getattr(device, name, None) is not None for name in LIVE_FIELDS)}"

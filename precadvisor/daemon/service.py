@@ -13,7 +13,7 @@ from precadvisor.advice.answer import Advice
 from precadvisor.advice.reasons import reason_of
 from precadvisor.api.advising import PROBE_TIMEOUT, profile_here
 from precadvisor.backends.cuda.faults import lost_gpu
-from precadvisor.core.devices import LIVE_FIELDS, Device, Gpu
+from precadvisor.core.devices import LIVE_FIELDS, Device, Gpu, has_cuda
 from precadvisor.core.errors import Error, NeedsWorker, Stopping
 from precadvisor.core.plain import SCHEMA_VERSION, plain
 from precadvisor.core.results import Finding
@@ -212,4 +212,4 @@ class Service:
 
 def _whole_gpus(devices: Sequence[Device]) -> list[Gpu]:
     """MIG slices come and go on purpose."""
-    return [device for device in devices if isinstance(device, Gpu) and not device.mig]
+    return [device for device in devices if has_cuda(device) and not device.mig]

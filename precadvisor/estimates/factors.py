@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from precadvisor.catalog.facts.libraries import Fitted, fit_name, fitted, tight_power_limit
-from precadvisor.core.devices import Device, figure
+from precadvisor.core.devices import Device
 from precadvisor.core.precisions import HALVES, PRECISIONS
 from precadvisor.core.setting import Setting
 from precadvisor.estimates.roofline import Roofline, Terms, TimeParts, bandwidth, fp32_rate, is_unaligned
@@ -30,7 +30,7 @@ def model_name(device: Device) -> str:
 
 
 def design_name(device: Device) -> str:
-    return str(figure(device, "compute_capability") or device.architecture)
+    return str(device.compute_capability or device.architecture)
 
 
 def outline_of(workload: Workload) -> list[str]:
@@ -76,9 +76,7 @@ def traits(roofline: Roofline) -> dict[str, float]:
     if not roofline.overlapped:
         return dict.fromkeys(names, 1.0)
     names += [f"outline {name}" for name in outline_of(workload)]
-    names += ["host embedded", "class embedded", f"class embedded {path}"] * bool(
-        figure(device, "integrated")
-    )
+    names += ["host embedded", "class embedded", f"class embedded {path}"] * bool(device.integrated)
     # The more arithmetic a GPU has for each byte that it can move, the less of it a library reaches.
     balance = math.log(roofline.peak / bandwidth(device) / _USUAL_OPS_PER_BYTE)
     graded = {f"balance {workload.family} {path}": min(max(balance, -2), 2)}
@@ -94,7 +92,8 @@ def _power_shortage(device: Device) -> float:
     """The logarithm of the power that the boost clock would need, over the board's limit."""
     watts, sms, hertz = (
         tight_power_limit(model_name(device)),
-        *(figure(device, n) for n in ("sm_count", "max_clock_hz")),
+        device.sm_count,
+        device.max_clock_hz,
     )
     if not (watts and sms and hertz):
         return 0

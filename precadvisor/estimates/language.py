@@ -4,7 +4,7 @@ import math
 
 from precadvisor.backends import backend_of
 from precadvisor.catalog.facts.language_runtimes import Conditions, Speed, speed
-from precadvisor.core.devices import Device, figure
+from precadvisor.core.devices import Device
 from precadvisor.core.precisions import QUANTISED
 from precadvisor.core.setting import Setting
 from precadvisor.estimates.estimator import Estimate, Estimator
@@ -17,7 +17,7 @@ _LARGEST_TIMED_BATCH = 4
 
 
 def conditions_of(setting: Setting, device: Device) -> Conditions:
-    shared = bool(figure(device, "integrated")) or not backend_of(device).accelerator
+    shared = bool(device.integrated) or not backend_of(device).accelerator
     return Conditions(setting.library, device.kind, setting.precision, shared)
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from precadvisor.backends import backend_of
 from precadvisor.catalog.facts.libraries import Efficiency, Situation, efficiency
-from precadvisor.core.devices import OTHER_GPU_KINDS, Device, figure, has_fast
+from precadvisor.core.devices import OTHER_GPU_KINDS, Cpu, Device, Gpu, has_fast
 from precadvisor.core.precisions import PRECISIONS, QUANTISED
 from precadvisor.core.setting import Setting
 from precadvisor.estimates.kernels import Kernel, Product, kernels_of
@@ -104,7 +104,7 @@ def fp32_rate(device: Device, *, one_thread: bool = False) -> float:
 
 
 def bandwidth(device: Device, *, one_thread: bool = False) -> float:
-    single = figure(device, "one_thread_bandwidth_bytes_per_second") if one_thread else None
+    single = device.one_thread_bandwidth_bytes_per_second if one_thread and isinstance(device, Cpu) else None
     return single or device.bandwidth_bytes_per_second or backend_of(device).typical_bandwidth
 
 
@@ -147,7 +147,7 @@ class Roofline:
             setting.precision,
             setting.variant,
             self.path,
-            figure(device, "compute_capability"),
+            device.compute_capability,
             device.architecture,
             frozenset((name, bool(present)) for name, present in features.items()),
         )
@@ -174,10 +174,11 @@ class Roofline:
         if self._arithmetic in QUANTISED:  # Attention stays in 16 bits, or in 32 where those are slow.
             rates["attention"] = share * max(self._peak("fp16"), self._single)
         speed = bandwidth(device, one_thread=self._one_thread) * shares.memory
-        cache = figure(device, "l2_bytes") or _USUAL_CACHE_BYTES
-        sms = figure(device, "sm_count") or figure(device, "compute_units")
+        cache = device.l2_bytes or _USUAL_CACHE_BYTES
+        sms = device.unit_count
         # A slower host makes every call slower. Much faster ones are not known.
-        host = min(max((figure(device, "launch_seconds") or 0) / _USUAL_LAUNCH_SECONDS, 1), 4)
+        launch_seconds = device.launch_seconds if isinstance(device, Gpu) else None
+        host = min(max((launch_seconds or 0) / _USUAL_LAUNCH_SECONDS, 1), 4)
         kernel_seconds = shares.kernel_seconds if self.overlapped or workload.is_model else 0
 
         def terms_of(kernel: Kernel) -> Terms:

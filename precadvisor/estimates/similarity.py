@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from precadvisor.catalog.facts.records import Record
-from precadvisor.core.devices import Device, figure, tensor_precisions
+from precadvisor.core.devices import Device
 
 Parameters = Mapping[str, Any]
 # The weight of a record from the same architecture, and from any other, where the same model weighs 1.
@@ -96,7 +96,11 @@ def is_same_model(device: Device, record: Record) -> bool:
     """A MIG slice, a Jetson in another power mode or a share of a CPU's threads is another device."""
     if device.name not in (record.device.name, record.product):
         return False
-    pairs = [(figure(device, n), figure(record.device, n)) for n in ("sm_count", "threads", "power_mode")]
+    pairs = [
+        (device.sm_count, record.device.sm_count),
+        (device.threads, record.device.threads),
+        (device.power_mode, record.device.power_mode),
+    ]
     return all(ours == theirs or None in (ours, theirs) for ours, theirs in pairs)
 
 
@@ -109,9 +113,9 @@ def device_weight(family: str, device: Device, record: Record) -> float:
     if _design(device) == _design(other):
         return _SAME_ARCHITECTURE
     # Only libraries that choose kernels by the compute capability behave alike across designs.
-    return _OTHER_ARCHITECTURE.get(family, 0) if figure(device, "capability") else 0
+    return _OTHER_ARCHITECTURE.get(family, 0) if device.capability else 0
 
 
 def _design(device: Device) -> object:
-    capability = figure(device, "capability")
-    return (capability, tensor_precisions(device)) if capability else (device.architecture, device.features)
+    capability = device.capability
+    return (capability, device.tensor_precisions) if capability else (device.architecture, device.features)

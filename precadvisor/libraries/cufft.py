@@ -8,7 +8,7 @@ from pathlib import Path
 from precadvisor.backends.memory import Memory
 from precadvisor.catalog.facts.architectures import first_capability
 from precadvisor.catalog.facts.installing import install_command
-from precadvisor.core.devices import figure, lacks
+from precadvisor.core.devices import lacks
 from precadvisor.core.precisions import HALVES, PRECISIONS
 from precadvisor.core.setting import Setting
 from precadvisor.core.units import format_shape
@@ -101,7 +101,7 @@ def power_of_two(runner: FftRunner, setting: Setting) -> Verdict | None:
 @rule("fft-compute-capability", "fft", source=GUIDE, fix="Use fp32 with cuFFT on this GPU.")
 def compute_capability(runner: FftRunner, setting: Setting) -> Verdict | None:
     """cuFFT needs compute capability 5.3 for FP16, and 8.0 for BF16."""
-    precision, has = setting.precision, figure(runner.device, "compute_capability")
+    precision, has = setting.precision, runner.device.compute_capability
     if not (_is_half(runner, setting) and lacks(runner.device, precision)):
         return None
     lowest = first_capability(precision)

@@ -11,7 +11,7 @@ from typing import Any
 
 from precadvisor.backends import BACKENDS
 from precadvisor.catalog.facts.installing import install_command
-from precadvisor.core.devices import figure, has_fast
+from precadvisor.core.devices import has_fast
 from precadvisor.core.errors import Error
 from precadvisor.core.precisions import HALVES
 from precadvisor.core.setting import Option, Setting
@@ -93,7 +93,7 @@ class _Runner(OnnxRunner):
     def settings(self) -> Sequence[Setting]:
         types = [name for name in _TYPES if name != "bf16" or not self.on_accelerator]
         # With AVX-512 alone it emulates BF16, which can still pay between layers of INT8.
-        has_bf16 = has_fast(self.device, "bf16") or "avx512bw" in (figure(self.device, "flags") or ())
+        has_bf16 = has_fast(self.device, "bf16") or "avx512bw" in self.device.flags
         around = (None, Around.BF16) if "bf16" in types and has_bf16 else (None,)
         if self.workload.model.stored_in == "int8":
             return [self.setting("int8", option) for option in around]
@@ -180,7 +180,7 @@ class _Runner(OnnxRunner):
 
     @property
     def _on_card(self) -> bool:
-        return self.on_accelerator and not figure(self.device, "integrated")
+        return self.on_accelerator and not self.device.integrated
 
     @property
     def _target(self) -> str:
@@ -203,7 +203,7 @@ class _Runner(OnnxRunner):
         if not self._on_card:
             return '"GPU"' if self.on_accelerator else '"CPU"'
         likeness = self._same_model_code
-        if address := figure(self.device, "pci_address"):
+        if address := self.device.pci_address:
             likeness = _SAME_SLOT_CODE.format(same_model=likeness, bus=int(address.split(":")[-2], 16))
         return _CARD_CODE.format(likeness=likeness)
 

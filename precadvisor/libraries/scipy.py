@@ -7,7 +7,6 @@ from typing import Any
 
 from precadvisor.backends.memory import Memory
 from precadvisor.catalog.facts.installing import install_command
-from precadvisor.core.devices import figure
 from precadvisor.core.setting import Option, Setting
 from precadvisor.runners.array_runners import ArrayFft, NdimageFilter
 from precadvisor.runners.base import Library, Quirks
@@ -28,7 +27,7 @@ class _Fft(ArrayFft):
     @property
     def _all_threads(self) -> int:
         # SciPy's own -1 means every core of the host, whatever the affinity or quota.
-        return figure(self.device, "threads") or -1
+        return self.device.threads or -1
 
     def settings(self) -> Sequence[Setting]:
         # SciPy spreads whole transforms over threads, so a single one cannot gain.

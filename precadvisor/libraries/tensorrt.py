@@ -11,7 +11,7 @@ from typing import Any
 
 from precadvisor.catalog.facts.installing import install_command
 from precadvisor.catalog.facts.toolchains import LastRelease, first_tensorrt, last_tensorrt, modelopt_command
-from precadvisor.core.devices import Device, Gpu, has_fast
+from precadvisor.core.devices import Device, has_fast
 from precadvisor.core.errors import Error
 from precadvisor.core.results import setting_of
 from precadvisor.core.setting import Setting
@@ -35,7 +35,7 @@ _SILENT_FP16 = (
 
 
 def last_release(device: Device) -> LastRelease | None:
-    return last_tensorrt(device.compute_capability) if isinstance(device, Gpu) else None
+    return last_tensorrt(device.compute_capability) if device.compute_capability else None
 
 
 def _cpp_string(text: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 from precadvisor.catalog.facts.installing import install_command
 from precadvisor.catalog.facts.toolchains import CompilerTarget, cpu_target
-from precadvisor.core.devices import Cpu, Device, Gpu, has_fast
+from precadvisor.core.devices import Cpu, Device, has_fast
 from precadvisor.core.setting import Option, Setting
 from precadvisor.runners.base import Library, Run, TrialInputs
 from precadvisor.runners.locate import locate_package
@@ -26,7 +26,7 @@ class Schedules(Option):
 
 
 def target_for(device: Device) -> CompilerTarget:
-    if isinstance(device, Gpu):
+    if device.compute_capability:
         arch, host = "sm_" + device.compute_capability.replace(".", ""), _module_host(device)
         target = {"kind": "cuda", "arch": arch, **({"host": host.tvm} if host else {})}
         return CompilerTarget(
@@ -40,7 +40,7 @@ def target_for(device: Device) -> CompilerTarget:
     return known._replace(flags=f"gcc and clang: {known.flags}")
 
 
-def _module_host(gpu: Gpu) -> CompilerTarget | None:
+def _module_host(gpu: Device) -> CompilerTarget | None:
     """The CPU of a Jetson, which its compute capability gives away."""
     from precadvisor.catalog.facts.cpus import known_chips, known_cores
     from precadvisor.catalog.facts.gpus import products

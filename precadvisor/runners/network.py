@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from precadvisor.core.devices import tensor_precisions
 from precadvisor.core.precisions import QUANTISED
 from precadvisor.core.setting import Option, Setting
 from precadvisor.runners.base import Runner, TrialInputs
@@ -51,7 +50,7 @@ class NetworkRunner(Runner[Network]):
 
     @property
     def tf32_if_present(self) -> str:
-        return "tf32" if "tf32" in tensor_precisions(self.device) else "fp32"
+        return "tf32" if "tf32" in self.device.tensor_precisions else "fp32"
 
     @property
     def onnx_path(self) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from precadvisor.backends.arrays import Array
-from precadvisor.core.devices import Device, Gpu
+from precadvisor.core.devices import Device, has_cuda
 from precadvisor.core.errors import Error
 
 
@@ -46,7 +46,7 @@ def check(status: int, call: str, names: Mapping[int, str]) -> None:
 
 def ordinal(device: Device) -> int:
     """The device's number for a snippet. One that is only named would be the user's first."""
-    return device.ordinal if isinstance(device, Gpu) and device.id.startswith("cuda:") else 0
+    return device.ordinal if has_cuda(device) and device.id.startswith("cuda:") else 0
 
 
 class CudaView:

@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from precadvisor.core.devices import figure, has_fast
+from precadvisor.core.devices import has_fast
 from precadvisor.core.errors import Error
 from precadvisor.core.setting import Setting
 from precadvisor.runners.base import Run, TrialInputs
@@ -57,7 +57,7 @@ class OnnxRunner(NetworkRunner):
     @property
     def threads(self) -> int:
         """Runtimes count the host's cores, and overshoot a container's quota. 0 leaves it to them."""
-        return int(min(figure(self.device, "threads") or 0, figure(self.device, "cores") or 2**16))
+        return int(min(self.device.threads or 0, self.device.cores or 2**16))
 
     @property
     def seven_bits(self) -> bool:

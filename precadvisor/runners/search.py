@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any, TypeVar
 
 from precadvisor.backends import backend_of
-from precadvisor.core.devices import figure
 from precadvisor.core.precisions import stored_as
 from precadvisor.core.setting import Setting
 from precadvisor.runners.base import Runner
@@ -23,7 +22,7 @@ _BURST_SECONDS = 4e-4
 
 def search_key(runner: Runner[Any]) -> object:
     device = runner.device
-    return runner.workload.to_dict(), device.name, figure(device, "sm_count")
+    return runner.workload.to_dict(), device.name, device.sm_count
 
 
 def fastest(runner: Runner[Any], setting: Setting, routines: Mapping[_K, Routine]) -> _K:

@@ -6,7 +6,6 @@ from functools import cached_property
 from itertools import islice
 
 from precadvisor.backends import HOST
-from precadvisor.core.devices import figure
 from precadvisor.core.errors import CannotStartError, DeadlineError, WorkerError
 from precadvisor.core.precisions import QUANTISED
 from precadvisor.core.setting import Setting
@@ -160,7 +159,7 @@ class Race(Trials):
                     workers.dismiss(name)
 
     def _most_builds(self) -> int:
-        cores = figure(select_device(self._machine, HOST.kind), "threads") or 0
+        cores = select_device(self._machine, HOST.kind).threads or 0
         each = _COPIES_PER_BUILD * self._question.workload.memory("fp32")
         return int(min(cores // _CORES_PER_BUILD, (self._device.memory_bytes or 0) // each))
 

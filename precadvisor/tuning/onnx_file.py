@@ -13,7 +13,6 @@ import onnx
 
 from precadvisor.artifacts.onnx_weights import load_with_weights
 from precadvisor.backends import backend_of
-from precadvisor.core.devices import figure
 from precadvisor.core.errors import BadInput
 from precadvisor.core.precisions import unit_roundoff
 from precadvisor.core.setting import Setting
@@ -58,7 +57,7 @@ class OnnxSubject(ModelSubject):
         self.own = tuple("fp16" if name in halved else "fp32" for name in self.names)
         self.widest = ("fp32",) * len(self.names)
         self.calls = [self._fed(call, number) for number, call in enumerate(calls)]
-        counts = [figure(job.device, name) for name in ("threads", "cores")] if job.at_hand else []
+        counts = [job.device.threads, job.device.cores] if job.at_hand else []
         self._threads = min(filter(None, counts), default=0)  # It would overshoot a container's quota.
         self._imitation = lru_cache(2)(self._imitated)
         self._references: dict[int, Sequence[Any]] = {}

@@ -7,7 +7,7 @@ from precadvisor.catalog.facts.other_gpus import other_products
 from precadvisor.catalog.gpu_description import GpuDescription
 from precadvisor.catalog.other_gpus import describe_other_gpu, with_estimated_peaks
 from precadvisor.catalog.targets import parse_profile, resolve_target
-from precadvisor.core.devices import OtherGpu, Peak
+from precadvisor.core.devices import Gpu, Peak
 
 
 def names_of(text):
@@ -110,7 +110,7 @@ def test_a_profile_cannot_put_code_into_a_snippet():
 
 def test_the_database_adds_to_what_was_measured():
     measured = Peak("fp32", "vector", None, 3e13)
-    gpu = OtherGpu(id="gpu:0", kind="amd-gpu", name="AMD Radeon RX 7900 XTX", peaks=(measured,))
+    gpu = Gpu(id="gpu:0", kind="amd-gpu", name="AMD Radeon RX 7900 XTX", peaks=(measured,))
     filled, _ = with_estimated_peaks(gpu)
     assert (filled.peak("fp32"), filled.peak("fp16", "matrix").evidence) == (measured, "estimated")
     unknown = replace(gpu, kind="other-gpu", name="Mali-G610")

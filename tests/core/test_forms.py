@@ -10,7 +10,7 @@ from precadvisor.api.remote import DaemonUnavailable
 from precadvisor.api.remote.connecting import connect
 from precadvisor.catalog.facts.records import read_records
 from precadvisor.catalog.targets import parse_profile
-from precadvisor.core.devices import Device, OtherGpu, Peak
+from precadvisor.core.devices import Device, Gpu, Peak
 from precadvisor.core.errors import BadInput
 from precadvisor.core.forms import is_well_formed, read
 from precadvisor.core.results import Candidate, Finding
@@ -20,7 +20,7 @@ from tests.daemon.test_clients import stand_in
 
 CPU, GPU = PROFILE.devices
 OTHER = Device(id="npu:0", kind="npu", name="Some NPU", peaks=(Peak("fp32", "vector", None, 1e13),))
-RADEON = OtherGpu(id="gpu:0", kind="amd-gpu", name="Radeon", peaks=OTHER.peaks, gfx_target="gfx1100")
+RADEON = Gpu(id="gpu:0", kind="amd-gpu", name="Radeon", peaks=OTHER.peaks, gfx_target="gfx1100")
 
 
 def from_store(plain, folder):

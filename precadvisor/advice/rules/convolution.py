@@ -2,7 +2,7 @@
 
 from precadvisor.advice.case import Case
 from precadvisor.advice.rules.registry import answer_rule, title
-from precadvisor.core.devices import has_cuda, tensor_precisions
+from precadvisor.core.devices import has_cuda
 from precadvisor.core.results import find_candidate, setting_of
 from precadvisor.core.units import format_seconds
 from precadvisor.runners.matrix_options import Layout
@@ -33,7 +33,7 @@ def few_channels(case: Case, outcome: Outcome) -> Verdict | None:
     """Tensor cores multiply across channels, 8 at a time. One-channel and depthwise filters cannot feed
     them, and other counts that are not multiples of 8 are padded on every call."""
     conv = case.workload_as(Conv2d)
-    if not tensor_precisions(case.device):
+    if not case.device.tensor_precisions:
         return None
     units = "tensor cores" if has_cuda(case.device) else "matrix units"
     if conv.channels_per_group == 1:

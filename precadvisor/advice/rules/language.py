@@ -7,7 +7,6 @@ from precadvisor.advice.choose import is_needed
 from precadvisor.advice.rules.registry import answer_rule, candidate_rule
 from precadvisor.catalog.facts.checkpoints import find_scheme
 from precadvisor.catalog.facts.library_limits import library_limit
-from precadvisor.core.devices import figure, tensor_precisions
 from precadvisor.core.precisions import HALVES, PRECISIONS, QUANTISED
 from precadvisor.core.results import Candidate, setting_of
 from precadvisor.core.setting import Setting
@@ -57,10 +56,8 @@ def only_unpacked(case: Case, candidate: Candidate, trial: Trial | None) -> Verd
     scheme = case.fit and case.fit.network.scheme_of(setting)
     if not scheme or candidate.precision not in ("fp8", "fp4", "int4"):
         return None
-    capability, lowest = figure(case.device, "capability"), version_numbers(scheme.computes_from or "")
-    if lowest and (
-        capability >= lowest if capability else scheme.precision in tensor_precisions(case.device)
-    ):
+    capability, lowest = case.device.capability, version_numbers(scheme.computes_from or "")
+    if lowest and (capability >= lowest if capability else scheme.precision in case.device.tensor_precisions):
         return Verdict(f"This GPU has tensor cores for {scheme.precision}, so prompts can gain too.")
     return Verdict(
         f"Its {scheme.precision} weights are only unpacked here: decoding gains, and a prompt may be slower."

@@ -4,7 +4,7 @@ from precadvisor.advice.case import Case
 from precadvisor.advice.rules.other_gpus import lacking
 from precadvisor.advice.rules.registry import answer_rule, candidate_rule, title
 from precadvisor.catalog.facts.architectures import first_capability
-from precadvisor.core.devices import has_cuda, has_fast, kind_in_words, lacks, tensor_precisions
+from precadvisor.core.devices import has_cuda, has_fast, kind_in_words, lacks
 from precadvisor.core.precisions import EIGHT_BIT, HALVES
 from precadvisor.core.results import Candidate, find_candidate, setting_of
 from precadvisor.core.trial import Trial
@@ -26,7 +26,7 @@ def needs_tensor_cores(case: Case, candidate: Candidate, trial: Trial | None) ->
     switch does nothing, and FP8 is refused. Among AMD's GPUs only the MI300 series has TF32, and FP8 needs
     CDNA 3 or RDNA 4. No library here uses either on Intel's or Apple's."""
     precision = candidate.precision
-    if precision not in ("tf32", "fp8") or precision in tensor_precisions(case.device):
+    if precision not in ("tf32", "fp8") or precision in case.device.tensor_precisions:
         return None
     needs = f"It needs a GPU of compute capability {first_capability(precision)} or later."
     return unsupported(lacking(case, precision) or needs)
@@ -71,7 +71,7 @@ def alignment(case: Case, outcome: Outcome) -> Verdict | None:
     of 8 for 16-bit types. Other sizes can take several times as long, so padding is tried as a variant,
     with its copies counted."""
     gemm = case.workload_as(Gemm)
-    if gemm.aligned("fp16") or not (tensor_precisions(case.device) and has_cuda(case.device)):
+    if gemm.aligned("fp16") or not (case.device.tensor_precisions and has_cuda(case.device)):
         return None
     message = "N or K is not a multiple of 8, which keeps the fastest tensor-core kernels out."
     best = outcome.best

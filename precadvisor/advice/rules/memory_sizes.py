@@ -13,7 +13,7 @@ from precadvisor.advice.case import Case
 from precadvisor.advice.choose import choose
 from precadvisor.advice.rules.registry import answer_rule
 from precadvisor.catalog.facts.other_gpus import shared_memory_limit, usable_memory
-from precadvisor.core.devices import Device, OtherGpu
+from precadvisor.core.devices import Device, Gpu
 from precadvisor.core.results import Candidate, setting_of
 from precadvisor.core.units import format_bytes, join_words
 from precadvisor.runners.rule import OUR_METHOD, Outcome, Verdict
@@ -72,7 +72,7 @@ def shared_limit(case: Case, outcome: Outcome) -> Verdict | None:
     if not (limit and device.memory_bytes and _memory_may_decide(case)):
         return None
     # One byte less than all of it, so that the system still keeps what it needs.
-    raised = _pick_on(case, replace(cast(OtherGpu, device), usable_memory_bytes=device.memory_bytes - 1))
+    raised = _pick_on(case, replace(cast(Gpu, device), usable_memory_bytes=device.memory_bytes - 1))
     if raised in (None, _in_words(case, outcome.best)):
         return None
     usable = format_bytes(usable_memory(device) or 0)

@@ -9,7 +9,7 @@ from precadvisor.advice.rules.other_gpus import lacking
 from precadvisor.advice.rules.registry import answer_rule, candidate_rule
 from precadvisor.catalog.facts.architectures import first_capability, later_capabilities_without
 from precadvisor.catalog.facts.other_gpus import usable_memory
-from precadvisor.core.devices import figure, has_cuda, has_fast, kind_in_words
+from precadvisor.core.devices import has_cuda, has_fast, kind_in_words
 from precadvisor.core.precisions import FOUR_BIT, HALVES, QUANTISED
 from precadvisor.core.results import Candidate, setting_of
 from precadvisor.core.trial import OUT_OF_MEMORY, Trial
@@ -87,9 +87,7 @@ def slow_half(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict 
 def gtx16_nan(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict | None:
     """GTX 16 cards and their kin report compute capability 7.5 but have no tensor cores. FP16 through cuDNN
     has given NaNs and black images on them, and is often several times slower than FP32."""
-    affected = (
-        figure(case.device, "capability") == (7, 5) and case.device.features.get("tensor_cores") is False
-    )
+    affected = case.device.capability == (7, 5) and case.device.features.get("tensor_cores") is False
     half_in_cudnn = candidate.precision == "fp16" and LIBRARIES[candidate.library].quirks.calls_cudnn
     if not (affected and half_in_cudnn) or _passed_on_sample(case, candidate):
         return None

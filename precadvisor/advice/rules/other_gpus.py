@@ -3,7 +3,7 @@
 from precadvisor.advice.case import Case
 from precadvisor.advice.rules.registry import answer_rule, candidate_rule
 from precadvisor.catalog.facts.other_gpus import architecture_of, architectures
-from precadvisor.core.devices import OTHER_GPU_MAKERS, figure, lacks
+from precadvisor.core.devices import OTHER_GPU_KINDS, lacks
 from precadvisor.core.precisions import TIE
 from precadvisor.core.results import Candidate
 from precadvisor.core.trial import Trial
@@ -23,7 +23,7 @@ def _subject(case: Case) -> str:
 
 def lacking(case: Case, precision: str) -> str | None:
     """Why such a GPU cannot compute in the precision. None for NVIDIA's, which go by compute capability."""
-    if case.device.kind not in OTHER_GPU_MAKERS:
+    if case.device.kind not in OTHER_GPU_KINDS:
         return None
     own = (each for each in architectures().values() if each.kind == case.device.kind)
     able = [each.name for each in own if each.has(precision)]
@@ -75,7 +75,7 @@ def torch_coverage(case: Case, outcome: Outcome) -> Verdict | None:
     best, design = outcome.best, architecture_of(case.device)
     if not (best and design) or best.library != torch.LIBRARY.name or case.trial(best):
         return None
-    if figure(case.device, "api") == "Metal" and not design.name.startswith("Apple"):
+    if case.device.api == "Metal" and not design.name.startswith("Apple"):
         return Verdict("On a Mac with an Intel processor, PyTorch ends at release 2.2.", "warning")
     if design.torch is None:
         return None

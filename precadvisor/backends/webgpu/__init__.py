@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from precadvisor.backends.base import BUSY_SHARE, Backend, Probe
 from precadvisor.backends.choices import asked_for
 from precadvisor.backends.webgpu.presence import may_have_other_gpus
-from precadvisor.core.devices import OTHER_GPU_KINDS, Device, OtherGpu
+from precadvisor.core.devices import OTHER_GPU_KINDS, Device, Gpu
 from precadvisor.core.units import format_seconds
 
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ class WebGpuBackend(Backend):
         readings = THIS_KERNEL.readings(device.pci_address)
         return replace(device, **readings), readings
 
-    def is_idle(self, device: OtherGpu) -> bool:
+    def is_idle(self, device: Gpu) -> bool:
         return self.busy(device) is None
 
     def detect(self) -> Iterator[Device | Finding]:
@@ -96,12 +96,12 @@ class WebGpuBackend(Backend):
 
         return detect_gpus()
 
-    def open_probe(self, device: OtherGpu) -> Probe:
+    def open_probe(self, device: Gpu) -> Probe:
         from precadvisor.backends.webgpu.probe import WebGpuProbe
 
         return WebGpuProbe(device)
 
-    def open_memory(self, device: OtherGpu) -> Memory:
+    def open_memory(self, device: Gpu) -> Memory:
         from precadvisor.backends.cpu.memory import HostMemory
         from precadvisor.backends.webgpu.memory import TorchMemory
 

@@ -13,7 +13,7 @@ from precadvisor.backends.webgpu.system import system_accounts
 from precadvisor.backends.webgpu.torch_devices import kinds_of_torch, torch_accounts
 from precadvisor.catalog.gpu_description import GpuDescription
 from precadvisor.catalog.other_gpus import describe_other_gpu, with_estimated_peaks
-from precadvisor.core.devices import OTHER_GPU_MAKERS, OtherGpu
+from precadvisor.core.devices import GPU_MAKERS, Gpu
 from precadvisor.core.results import Finding
 from precadvisor.core.units import describe_exception
 
@@ -24,7 +24,7 @@ _VULKAN = "Install its Vulkan driver (on Debian and Ubuntu, mesa-vulkan-drivers)
 _WGPU = "pip install wgpu, which needs Python 3.11 or later."
 
 
-def detect_gpus() -> Iterator[OtherGpu | Finding]:
+def detect_gpus() -> Iterator[Gpu | Finding]:
     faults: list[Finding] = []
 
     def asking(name: str, source: Callable[[], Iterable[AdapterInfo]]) -> list[AdapterInfo]:
@@ -47,7 +47,7 @@ def describe_all(
     torch_kinds: Sequence[str],
     host_bytes: int | None,
     kernel: KernelFiles = THIS_KERNEL,
-) -> Iterator[OtherGpu | Finding]:
+) -> Iterator[Gpu | Finding]:
     """The likeliest to be wanted comes first."""
     reached = [seen for seen in accounts if seen.api or seen.torch_device]
     reached.sort(key=lambda seen: (bool(seen.software), bool(seen.integrated), not seen.torch_device))
@@ -63,7 +63,7 @@ def describe_all(
     yield from (_unreachable(seen, kernel) for seen in accounts if seen not in reached)
 
 
-def _describe(seen: AdapterInfo, host_bytes: int | None) -> OtherGpu:
+def _describe(seen: AdapterInfo, host_bytes: int | None) -> Gpu:
     """With the database's figures, until it is probed."""
     kind = _KINDS.get(seen.vendor_id, "other-gpu")
     name, memory, integrated = _name(seen), seen.memory_bytes, seen.integrated
@@ -74,7 +74,7 @@ def _describe(seen: AdapterInfo, host_bytes: int | None) -> OtherGpu:
         integrated = described.gpu.integrated if integrated is None else integrated
         if not any(finding.rule in _DOUBTS for finding in described.findings):
             name, memory = described.gpu.name, memory or (None if integrated else described.gpu.memory_bytes)
-    gpu = OtherGpu(
+    gpu = Gpu(
         id="",
         kind=kind,
         name=name,
@@ -105,7 +105,7 @@ def _usable_bytes(seen: AdapterInfo, host_bytes: int | None) -> int | None:
 
 
 def _name(seen: AdapterInfo) -> str:
-    maker = OTHER_GPU_MAKERS[_KINDS.get(seen.vendor_id, "other-gpu")]
+    maker = GPU_MAKERS[_KINDS.get(seen.vendor_id, "other-gpu")]
     return seen.name or " ".join(filter(None, [maker, "GPU", seen.target]))
 
 

@@ -5,13 +5,13 @@ from typing import Any
 
 from precadvisor.backends.arrays import Array, to_numpy
 from precadvisor.backends.cpu.memory import HostMemory, host_free_bytes
-from precadvisor.core.devices import OtherGpu
+from precadvisor.core.devices import Gpu
 
 _FREE_SHARE = 0.9
 
 
 class TorchMemory(HostMemory):
-    def __init__(self, device: OtherGpu) -> None:
+    def __init__(self, device: Gpu) -> None:
         import torch
 
         super().__init__(device)

@@ -8,7 +8,7 @@ from precadvisor.backends.probing import Burst, failure, sample_bursts
 from precadvisor.backends.sampler import Timing
 from precadvisor.backends.webgpu.adapters import all_adapters
 from precadvisor.backends.webgpu.kernels import ROW_BYTES, Kernel, Session
-from precadvisor.core.devices import OtherGpu, Peak
+from precadvisor.core.devices import Gpu, Peak
 from precadvisor.core.results import Finding
 from precadvisor.core.units import describe_exception
 
@@ -20,7 +20,7 @@ _LEAST_COPY_BYTES, _USUAL_COPY_BYTES, _MOST_COPY_BYTES = 32 << 20, 256 << 20, 51
 
 
 class WebGpuProbe:
-    def __init__(self, gpu: OtherGpu) -> None:
+    def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self._session: Session | None = None
         self._checked: list[tuple[Kernel, Burst]] = []
@@ -33,12 +33,12 @@ class WebGpuProbe:
         for kernel in self._session.kernels if self._session else ():
             self._check(kernel)
 
-    def measure(self) -> Iterator[OtherGpu | Finding]:
+    def measure(self) -> Iterator[Gpu | Finding]:
         yield from self._refused
         gpu = replace(self._gpu, peaks=(), bandwidth_bytes_per_second=None)
         for stage in (self._by_webgpu, self._by_torch):
             for found in stage(gpu):
-                if isinstance(found, OtherGpu):
+                if isinstance(found, Gpu):
                     gpu, found = found, self._with_estimates(found)
                 yield found
 
@@ -49,7 +49,7 @@ class WebGpuProbe:
         except Exception as error:
             self._refused.append(failure(f"vector {kernel.precision} peak", describe_exception(error)))
 
-    def _by_webgpu(self, gpu: OtherGpu) -> Iterator[OtherGpu | Finding]:
+    def _by_webgpu(self, gpu: Gpu) -> Iterator[Gpu | Finding]:
         if (session := self._session) is None:
             return
         if self._checked:
@@ -76,7 +76,7 @@ class WebGpuProbe:
                 fastest[kernel.precision] = peak
         return tuple(fastest.values())
 
-    def _by_torch(self, gpu: OtherGpu) -> Iterator[OtherGpu | Finding]:
+    def _by_torch(self, gpu: Gpu) -> Iterator[Gpu | Finding]:
         if gpu.torch_device:
             from precadvisor.backends.webgpu.products import Products
 
@@ -89,7 +89,7 @@ class WebGpuProbe:
         most = _USUAL_COPY_BYTES if self._gpu.integrated else _MOST_COPY_BYTES
         return int(max(min(share, most), _LEAST_COPY_BYTES))
 
-    def _with_estimates(self, gpu: OtherGpu) -> OtherGpu:
+    def _with_estimates(self, gpu: Gpu) -> Gpu:
         """The GPU was detected with the database's figures."""
         missing = [peak for peak in self._gpu.peaks if gpu.peak(peak.precision, peak.unit) is None]
         bandwidth = gpu.bandwidth_bytes_per_second or self._gpu.bandwidth_bytes_per_second

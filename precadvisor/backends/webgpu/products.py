@@ -9,7 +9,7 @@ import torch
 from precadvisor.backends.probing import WrongResult, failure, sample_bursts
 from precadvisor.backends.sampler import Timing, wall_clock_burst
 from precadvisor.backends.webgpu.memory import TorchMemory
-from precadvisor.core.devices import OtherGpu, Peak, lacks
+from precadvisor.core.devices import Gpu, Peak, lacks
 from precadvisor.core.precisions import HALVES, PRECISIONS
 from precadvisor.core.results import Finding
 from precadvisor.core.units import describe_exception
@@ -23,10 +23,10 @@ _MATRIX_RATIO = 2.2  # The ordinary cores gain at most twice from 16 bits.
 
 
 class Products:
-    def __init__(self, gpu: OtherGpu) -> None:
+    def __init__(self, gpu: Gpu) -> None:
         self._place, self._memory = gpu.torch_device, TorchMemory(gpu)
 
-    def measure(self, gpu: OtherGpu, copy_bytes: int) -> Iterator[OtherGpu | Finding]:
+    def measure(self, gpu: Gpu, copy_bytes: int) -> Iterator[Gpu | Finding]:
         """The GPU comes with what WebGPU has measured."""
         if gpu.bandwidth_bytes_per_second is None:
             source, target = (self._random(copy_bytes // 4, precision="fp32") for _ in range(2))
@@ -45,7 +45,7 @@ class Products:
             if peak.unit == "matrix" or not measured:
                 yield (gpu := replace(gpu, peaks=(*gpu.peaks, peak)))
 
-    def _peak(self, gpu: OtherGpu, precision: str) -> Peak:
+    def _peak(self, gpu: Gpu, precision: str) -> Peak:
         for side in _SIDES:
             a, b = (self._random(side, side, precision=precision) for _ in range(2))
             _check(a, b)
@@ -69,7 +69,7 @@ class Products:
         return sample_bursts(_BURST_SECONDS, burst)[0]
 
 
-def _shows_matrix_units(gpu: OtherGpu, rate: float) -> bool:
+def _shows_matrix_units(gpu: Gpu, rate: float) -> bool:
     """For a GPU that the database does not know."""
     ordinary = [peak.ops_per_second for peak in gpu.peaks if peak.unit == "vector"]
     return gpu.architecture is None and rate > _MATRIX_RATIO * max(ordinary, default=rate)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from itertools import dropwhile
 from typing import Any, NamedTuple
 
+from precadvisor.core.devices import Device
 from precadvisor.core.resources import DATABASE, read_toml
 from precadvisor.core.units import version_numbers
 
@@ -45,9 +46,9 @@ def nearest_capability(compute_capability: str) -> str:
     return older[-1] if older else known[0]
 
 
-def shared_memory_bytes(compute_capability: str) -> int:
+def shared_memory_bytes(gpu: Device) -> int:
     """The most that a block can ask for. A GPU that is not known gets what all of them have."""
-    return 1024 * int(_rows().get(compute_capability, {}).get("shared_kib", 48))
+    return 1024 * int(_rows().get(gpu.compute_capability or "", {}).get("shared_kib", 48))
 
 
 def _has_instruction(precision: str) -> dict[str, bool]:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from precadvisor.catalog.facts.toolchains import last_tensorrt
-from precadvisor.core.devices import Device, Gpu, figure
+from precadvisor.core.devices import Device, Gpu, has_cuda
 from precadvisor.core.resources import DATABASE, read_toml
 from precadvisor.core.units import version_numbers
 
@@ -15,15 +15,15 @@ def install_command(library: str, device: Device) -> str:
     """For a GPU's library and another kind of device, the command suits a new GPU and driver."""
     hints = (row for row in read_toml(_PATH)["hint"] if library in row["libraries"])
     command: str = next(row["command"] for row in hints if _holds(row, device))
-    last = last_tensorrt(device.compute_capability) if isinstance(device, Gpu) else None
+    last = last_tensorrt(device.compute_capability) if device.compute_capability else None
     return command.format(library=library, cuda=_cuda(device), last_tensorrt=last and last.version)
 
 
 def _holds(hint: dict[str, Any], device: Device) -> bool:
-    gpu = device if isinstance(device, Gpu) else None
+    gpu = device if has_cuda(device) else None
     checks: dict[str, Callable[[Any], object]] = {
         "kind": lambda kind: device.kind == kind,
-        "gfx_target": lambda targets: figure(device, "gfx_target") in targets,
+        "gfx_target": lambda targets: device.gfx_target in targets,
         "jetpack": lambda releases: gpu and any(f"{_jetpack(gpu)}.".startswith(f"{r}.") for r in releases),
         "cuda_below": lambda release: _cuda(device) < release,
         "capability_below": lambda capability: gpu and gpu.capability < version_numbers(capability),
@@ -45,7 +45,7 @@ def _jetpack(gpu: Gpu) -> str | None:
 
 def _cuda(device: Device) -> int:
     table = read_toml(_PATH)
-    if not isinstance(device, Gpu):
+    if not has_cuda(device):
         return int(table["cuda"][0]["release"])
     limits = [
         row["release"]

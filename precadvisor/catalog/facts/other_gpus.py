@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from precadvisor.core.devices import OTHER_GPU_KINDS, Device, figure
+from precadvisor.core.devices import OTHER_GPU_KINDS, Device
 from precadvisor.core.resources import DATABASE, read_toml
 
 _PATH = DATABASE / "other_architectures.toml"
@@ -77,7 +77,7 @@ class SharedMemory(NamedTuple):
 
 def shared_memory_limit(device: Device) -> SharedMemory | None:
     """Return the default limit for an integrated GPU whose driver has not stated one."""
-    if not figure(device, "integrated") or figure(device, "usable_memory_bytes"):
+    if not device.integrated or device.usable_memory_bytes:
         return None
     limits = (SharedMemory(**row) for row in read_toml(_PATH)["shared_memory"] if row["kind"] == device.kind)
     return next((each for each in limits if (device.memory_bytes or 0) <= each.up_to_gib * 2**30), None)
@@ -87,7 +87,7 @@ def usable_memory(device: Device) -> int | None:
     """Return how many bytes the device can use. An integrated GPU gets only part of the system's memory."""
     if device.memory_bytes and (limit := shared_memory_limit(device)):
         return round(device.memory_bytes * limit.share)
-    stated: int | None = figure(device, "usable_memory_bytes")
+    stated: int | None = device.usable_memory_bytes
     return stated or device.memory_bytes
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from precadvisor.backends.arrays import Shape
 from precadvisor.backends.memory import Memory
 from precadvisor.catalog.facts.installing import install_command
-from precadvisor.core.devices import Gpu, tensor_precisions
+from precadvisor.core.devices import has_cuda
 from precadvisor.core.packing import pack
 from precadvisor.core.precisions import PRECISIONS, QUANTISED, stored_as, unit_roundoff
 from precadvisor.core.setting import Option, Setting
@@ -139,10 +139,10 @@ class GemmRunner(Runner[Gemm]):
     def settings(self) -> Sequence[Setting]:
         # Without tensor cores, FP16 is fast only if the sums are in FP16 too. torch's are in FP32.
         device = self.device
-        pays = isinstance(device, Gpu) and device.capability < (7, 0) and device.features.get("fast_fp16")
+        pays = has_cuda(device) and device.capability < (7, 0) and device.features.get("fast_fp16")
         settings = gpu_gemm_settings(self) + ([self.setting("fp16", Sums.HALF)] if pays else [])
-        if isinstance(device, Gpu) and device.capability >= _FIRST_SEARCHED:
-            floats = [p for p in ("tf32", "fp16", "bf16") if p in tensor_precisions(device)]
+        if has_cuda(device) and device.capability >= _FIRST_SEARCHED:
+            floats = [p for p in ("tf32", "fp16", "bf16") if p in device.tensor_precisions]
             settings += [self.setting(precision, Kernel.SEARCHED) for precision in ("fp32", *floats)]
         return settings
 

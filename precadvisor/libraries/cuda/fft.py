@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 from precadvisor.backends.memory import Memory
 from precadvisor.catalog.facts.architectures import shared_memory_bytes
-from precadvisor.core.devices import figure
 from precadvisor.core.precisions import FP16_MAX, HALVES, PRECISIONS, unit_roundoff
 from precadvisor.core.setting import Setting
 from precadvisor.core.units import format_shape
@@ -81,7 +80,7 @@ class OwnFft(FftRunner):
 
     def _room(self, precision: str) -> int:
         """The points that a block's shared memory holds."""
-        return shared_memory_bytes(figure(self.device, "compute_capability")) // _point_bytes(precision)
+        return shared_memory_bytes(self.device) // _point_bytes(precision)
 
     def passes(self, precision: str) -> "Sequence[Pass]":
         from precadvisor.libraries.cuda.fft_passes import plan_passes
@@ -94,10 +93,10 @@ class OwnFft(FftRunner):
         return str(self.snippet(self.setting(precision), "cpp")._replace(template="fft_kernel.cu"))
 
     def build_key(self, setting: Setting, data: object) -> object:
-        return self.source(setting.precision), figure(self.device, "capability")
+        return self.source(setting.precision), self.device.capability
 
     def build(self, setting: Setting, operands: Sequence[Any], folder: Path) -> None:
-        code = compile_source(self.source(setting.precision), figure(self.device, "capability"))
+        code = compile_source(self.source(setting.precision), self.device.capability)
         (folder / "fft").write_bytes(code)
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:

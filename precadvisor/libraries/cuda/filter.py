@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from precadvisor.backends.memory import Memory
-from precadvisor.core.devices import figure
 from precadvisor.core.setting import Setting
 from precadvisor.libraries.cuda.nvrtc import compile_source
 from precadvisor.runners.base import ImageFilterRunner
@@ -43,11 +42,11 @@ class FilterRunner(ImageFilterRunner):
         return workload.is_image_filter and workload.kernel <= _LARGEST_KERNEL
 
     def build_key(self, setting: Setting, data: object) -> object:
-        return kernel_source(self.workload.kernel, setting.precision), figure(self.device, "capability")
+        return kernel_source(self.workload.kernel, setting.precision), self.device.capability
 
     def build(self, setting: Setting, operands: Sequence[Any], folder: Path) -> None:
         source = kernel_source(self.workload.kernel, setting.precision)
-        (folder / "filter").write_bytes(compile_source(source, figure(self.device, "capability")))
+        (folder / "filter").write_bytes(compile_source(source, self.device.capability))
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
         from ctypes import c_int, c_uint64

@@ -14,7 +14,7 @@ def read_version(nvrtc: Any) -> list[int]:
     return [major.value, minor.value]
 
 
-def compile_source(source: str, capability: tuple[int, int]) -> bytes:
+def compile_source(source: str, capability: tuple[int, ...]) -> bytes:
     """Machine code if NVRTC knows the GPU, since an older driver refuses newer PTX. Otherwise PTX."""
     from ctypes import byref, c_char_p, c_size_t, c_void_p, create_string_buffer
 

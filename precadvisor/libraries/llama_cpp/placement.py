@@ -3,7 +3,7 @@
 import os
 
 from precadvisor.backends import backend_of
-from precadvisor.core.devices import OTHER_GPU_MAKERS, Device, figure, is_gpu_group
+from precadvisor.core.devices import OTHER_GPU_KINDS, Device, is_gpu_group
 from precadvisor.core.trial import Installation
 from precadvisor.core.units import squash
 from precadvisor.runners.nvidia import ordinal
@@ -17,7 +17,7 @@ def threads(device: Device) -> int:
 
 def _known_threads(device: Device) -> int:
     """Return one for each core, as llama.cpp chooses, but within this process's share. 0 if unknown."""
-    return int(min(filter(None, (figure(device, "cores"), figure(device, "threads"))), default=0))
+    return int(min(filter(None, (device.cores, device.threads)), default=0))
 
 
 def placement(device: Device, installation: Installation | None) -> list[str]:
@@ -31,7 +31,7 @@ def placement(device: Device, installation: Installation | None) -> list[str]:
     if not listed:  # Its name depends on the build. Unasked, llama.cpp spreads the model over every GPU.
         index = ordinal(device)
         return ["-sm", "none", *(["-mg", str(index)] if index else []), "-ngl", ALL_LAYERS]
-    if device.kind not in OTHER_GPU_MAKERS:
+    if device.kind not in OTHER_GPU_KINDS:
         listed.sort(key=lambda pair: pair[0] != device.id.upper().replace(":", ""))
     listed.sort(key=lambda pair: squash(device.name) not in squash(pair[1]))
     return ["-dev", listed[0][0], "-ngl", ALL_LAYERS]

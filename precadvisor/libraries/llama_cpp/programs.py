@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from precadvisor.core.devices import OTHER_GPU_KINDS, Device, figure
+from precadvisor.core.devices import OTHER_GPU_KINDS, Device
 from precadvisor.core.errors import Error
 from precadvisor.core.trial import Installation
 from precadvisor.libraries.llama_cpp.placement import ALL_LAYERS, threads
@@ -74,7 +74,7 @@ def locate() -> Installation | None:
 
 def lacks_avx2(model: Path, flags: Sequence[object], device: Device) -> bool:
     """Whether the CPU has it, and the build does not use it. Only a program that loads a model says so."""
-    if "avx2" not in (figure(device, "flags") or ()):
+    if "avx2" not in device.flags:
         return False
     with suppress(Error):  # The text is too short to judge, so it stops there.
         return "AVX2 = 1" not in _perplexity(model, "system_info:.*", *flags, "-p", "x")[0]

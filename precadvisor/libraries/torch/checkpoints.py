@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from precadvisor.catalog.facts.checkpoints import Scheme
 from precadvisor.catalog.facts.library_limits import library_limit
-from precadvisor.core.devices import figure, has_cuda, tensor_precisions
+from precadvisor.core.devices import has_cuda
 from precadvisor.core.setting import Setting
 from precadvisor.core.units import version_numbers
 from precadvisor.libraries.torch.networks import TorchNetworkRunner
@@ -40,9 +40,9 @@ class QuantisedCheckpointRunner(TorchNetworkRunner):
         return self.workload.structure.scheme
 
     def _has(self, lowest: str | None) -> bool:
-        if capability := figure(self.device, "capability"):
+        if capability := self.device.capability:
             return bool(lowest and capability >= version_numbers(lowest))
-        return self.on_accelerator and self._scheme.precision in tensor_precisions(self.device)
+        return self.on_accelerator and self._scheme.precision in self.device.tensor_precisions
 
     def settings(self) -> Sequence[Setting]:
         return [self.default()] if self._scheme.form == "hub" and self._has(self._scheme.runs_from) else []
@@ -64,7 +64,7 @@ class QuantisedCheckpointRunner(TorchNetworkRunner):
         """The command that installs vLLM, and whatever else the checkpoint's scheme needs."""
         plugin_from = library_limit("vllm_bitsandbytes_plugin")["from_version"]
         packages = f'"vllm>={plugin_from}" vllm-bnb-plugin bitsandbytes' if self._scheme.slow else "vllm"
-        if has_cuda(self.device) and not figure(self.device, "integrated"):
+        if has_cuda(self.device) and not self.device.integrated:
             return f"pip install {packages}"
         return f"Install the build of {packages} for this GPU: see docs.vllm.ai."  # PyPI's is for CUDA.
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from precadvisor.catalog.facts.library_limits import library_limit
-from precadvisor.core.devices import Device, Gpu, has_fast
+from precadvisor.core.devices import Device, has_cuda, has_fast
 from precadvisor.core.errors import Error
 from precadvisor.core.precisions import EIGHT_BIT, HALVES, PRECISIONS, QUANTISED
 from precadvisor.core.setting import Setting
@@ -58,7 +58,7 @@ def cuda_graph(runner: NetworkRunner, setting: Setting) -> Verdict | None:
 def compile_capability(runner: NetworkRunner, setting: Setting) -> Verdict | None:
     """On a GPU torch.compile writes Triton kernels, and Triton refuses GPUs older than Volta. torchao's
     quantised layers are fast only when compiled."""
-    if not (isinstance(runner.device, Gpu) and is_compiled(setting)):
+    if not (has_cuda(runner.device) and is_compiled(setting)):
         return None
     lowest = library_limit("torch_compile")["from_capability"]
     if runner.device.capability >= version_numbers(lowest):
@@ -87,7 +87,7 @@ class TorchNetworkRunner(NetworkRunner):
 
     def settings(self) -> Sequence[Setting]:
         network = self.workload
-        on_nvidia = isinstance(self.device, Gpu)
+        on_nvidia = has_cuda(self.device)
         # Elsewhere TF32 is only for products.
         has_tf32 = on_nvidia or (self.tf32_if_present == "tf32" and not network.convolutional)
         wide = ("fp32", "tf32") if has_tf32 else ("fp32",)
@@ -115,7 +115,7 @@ class TorchNetworkRunner(NetworkRunner):
         types = [
             p
             for p in ("fp32", "tf32", *HALVES)
-            if has_fast(self.device, p) and (p != "tf32" or isinstance(self.device, Gpu))
+            if has_fast(self.device, p) and (p != "tf32" or has_cuda(self.device))
         ]
         compiled = [self.setting(p, layout, graph, Way.COMPILED) for p, graph in product(types, graphs)]
         return compiled + [self.setting("int8", Way.TORCHAO)] * (
@@ -132,15 +132,13 @@ class TorchNetworkRunner(NetworkRunner):
             return [self.setting(precision, Way.TORCHAO) for precision in EIGHT_BIT]
         compiled = [self.setting(precision, Way.COMPILED) for precision in ("fp32", *HALVES)]
         narrow = (
-            (*EIGHT_BIT, "int4")
-            if isinstance(self.device, Gpu) and has_fast(self.device, "bf16")
-            else EIGHT_BIT
+            (*EIGHT_BIT, "int4") if has_cuda(self.device) and has_fast(self.device, "bf16") else EIGHT_BIT
         )
         return [*compiled, *(self.setting(p, Quantisation.WEIGHT_ONLY, Way.COMPILED) for p in narrow)]
 
     def default(self) -> Setting:
         """TF32 is on for convolutions, and off for products."""
-        in_cudnn = self.workload.convolutional and isinstance(self.device, Gpu)
+        in_cudnn = self.workload.convolutional and has_cuda(self.device)
         return self.setting(self.tf32_if_present if in_cudnn else "fp32")
 
     def references(self) -> Sequence[Setting]:

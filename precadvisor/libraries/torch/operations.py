@@ -10,7 +10,7 @@ from typing import Any
 from precadvisor.backends.memory import Memory
 from precadvisor.catalog.facts.architectures import first_capability
 from precadvisor.catalog.facts.library_limits import library_limit
-from precadvisor.core.devices import figure, lacks, tensor_precisions
+from precadvisor.core.devices import lacks
 from precadvisor.core.errors import NoAnswer
 from precadvisor.core.precisions import HALVES, PRECISIONS, QUANTISED
 from precadvisor.core.setting import Option, Setting
@@ -75,7 +75,7 @@ def int4_product(runner: "GemmRunner", setting: Setting) -> Verdict | None:
     limit, (_, n, k) = library_limit("torch_int4"), runner.workload.shape
     if runner.older_than(limit["from_version"]):
         return unsupported(f"It needs PyTorch {limit['from_version']}.")
-    if runner.on_nvidia and "bf16" not in tensor_precisions(runner.device):
+    if runner.on_nvidia and "bf16" not in runner.device.tensor_precisions:
         return unsupported(f"It needs a GPU of compute capability {first_capability('bf16')} or later.")
     if k % limit["group"] or n % limit["columns"]:
         needs = f"int4 needs K in multiples of {limit['group']}, and N of {limit['columns']}."
@@ -99,7 +99,7 @@ class GemmRunner(OnTorch, ArrayGemm):
         if not self.on_accelerator:
             return [*super().settings(), *[self.setting("int8"), self.setting("int4")] * single]
         beyond_floats = _ON_MATRIX_UNITS.get(self.device.kind, ())
-        offered = {*_FLOATS, *(p for p in beyond_floats if p in tensor_precisions(self.device))}
+        offered = {*_FLOATS, *(p for p in beyond_floats if p in self.device.tensor_precisions)}
         return [setting for setting in gpu_gemm_settings(self) if setting.precision in offered]
 
     def can_try(self, setting: Setting) -> bool:
@@ -272,7 +272,7 @@ class AttentionRunner(OnTorch):
     @property
     def cudnn_head_size(self) -> int:
         limit = library_limit("cudnn_attention")
-        large = figure(self.device, "compute_capability") in limit["large_on"]
+        large = self.device.compute_capability in limit["large_on"]
         return int(limit["large_head_size" if large else "head_size"])
 
     def needs_trial(self, setting: Setting) -> bool:
@@ -284,7 +284,7 @@ class AttentionRunner(OnTorch):
         if not setting.options:
             return True
         preferred, order = library_limit("cudnn_attention_preferred"), [Kernel.FLASH, Kernel.EFFICIENT]
-        on_such_a_gpu = figure(self.device, "compute_capability") in preferred["on"]
+        on_such_a_gpu = self.device.compute_capability in preferred["on"]
         if on_such_a_gpu and not self.older_than(preferred["from_version"]):
             order.insert(0, Kernel.CUDNN)
         settings = (self.setting(setting.precision, kernel) for kernel in order)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from precadvisor.arrays.torch import TorchAdapter
 from precadvisor.backends.arrays import ARRAY_TYPES, Array, to_numpy
-from precadvisor.core.devices import Cpu, Device, OtherGpu, figure, lacks
+from precadvisor.core.devices import OTHER_GPU_KINDS, Cpu, Device, lacks
 from precadvisor.core.setting import Setting
 from precadvisor.runners.array_runners import ArrayRunner
 from precadvisor.runners.base import Run, Runner
@@ -20,12 +20,12 @@ _USUAL_NAMES = {"cpu": "cpu", "intel-gpu": "xpu:0", "apple-gpu": "mps"}
 
 
 def device_name(device: Device) -> str:
-    return figure(device, "torch_device") or _USUAL_NAMES.get(device.kind, f"cuda:{ordinal(device)}")
+    return device.torch_device or _USUAL_NAMES.get(device.kind, f"cuda:{ordinal(device)}")
 
 
 def sees(device: Device) -> bool:
     """Whether the installed torch, if built for the device's kind, can use this very device."""
-    return not isinstance(device, OtherGpu) or device.torch_device is not None
+    return device.kind not in OTHER_GPU_KINDS or device.torch_device is not None
 
 
 @rule("torch-build", source="PyTorch's installation guide (https://pytorch.org/get-started/locally/)")

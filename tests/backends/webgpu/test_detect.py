@@ -12,7 +12,7 @@ from precadvisor.backends.webgpu.adapters import adapter_accounts
 from precadvisor.backends.webgpu.detect import describe_all
 from precadvisor.backends.webgpu.system import apple_gpus
 from precadvisor.backends.webgpu.torch_devices import kinds_of_torch
-from precadvisor.core.devices import OtherGpu
+from precadvisor.core.devices import Gpu
 from precadvisor.core.errors import BadInput
 from precadvisor.core.results import Finding
 from tests.backends.webgpu import machines
@@ -30,7 +30,7 @@ ROCM_APU = {"name": "AMD Radeon Graphics", "gcnArchName": "gfx1036", "total_memo
 def detect(files, adapters=(), by_torch=(), torch_kinds=(), system=None):
     seen = join(join(system or files.accounts(), adapter_accounts(adapters, ())), by_torch)
     found = list(describe_all(seen, torch_kinds, 32 * GIB, files))
-    return [[each for each in found if isinstance(each, kind)] for kind in (OtherGpu, Finding)]
+    return [[each for each in found if isinstance(each, kind)] for kind in (Gpu, Finding)]
 
 
 @pytest.mark.parametrize("order", list(permutations([0, 1])))
@@ -181,7 +181,10 @@ def test_a_busy_card_is_left_alone_and_a_sleeping_one_is_not_woken(tmp_path, mon
         files = kernel(tmp_path, (*machines.RX_7900[:3], machines.RX_7900_FILES | changes, None))
         monkeypatch.setattr("precadvisor.backends.webgpu.kernel_files.THIS_KERNEL", files)
 
-    backend, gpu = BACKENDS["amd-gpu"], OtherGpu(id="gpu:0", name="Radeon", pci_address="0000:03:00")
+    backend, gpu = (
+        BACKENDS["amd-gpu"],
+        Gpu(id="gpu:0", kind="amd-gpu", name="Radeon", pci_address="0000:03:00"),
+    )
     card_with()
     assert backend.busy(gpu) is None
     card_with(gpu_busy_percent=97)

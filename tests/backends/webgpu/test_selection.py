@@ -6,17 +6,17 @@ import pytest
 
 from precadvisor.backends import webgpu
 from precadvisor.backends.cuda.faults import NO_DRIVER
-from precadvisor.core.devices import Cpu, Gpu, OtherGpu
+from precadvisor.core.devices import Cpu, Gpu
 from precadvisor.core.errors import BadInput
 from precadvisor.core.trial import Installation
 from precadvisor.trials import detection
 from precadvisor.trials.machine import Machine
 
 GEFORCE = Gpu(id="cuda:0", name="GeForce", compute_capability="8.9")
-RADEON = OtherGpu(id="gpu:0", kind="amd-gpu", name="Radeon", torch_device="cuda:0")
-ARC = OtherGpu(id="gpu:0", kind="intel-gpu", name="Arc", torch_device="xpu:0")
-IRIS = OtherGpu(id="gpu:0", kind="intel-gpu", name="Iris")
-MAC = OtherGpu(id="gpu:0", kind="apple-gpu", name="M2")
+RADEON = Gpu(id="gpu:0", kind="amd-gpu", name="Radeon", torch_device="cuda:0")
+ARC = Gpu(id="gpu:0", kind="intel-gpu", name="Arc", torch_device="xpu:0")
+IRIS = Gpu(id="gpu:0", kind="intel-gpu", name="Iris")
+MAC = Gpu(id="gpu:0", kind="apple-gpu", name="M2")
 
 
 @pytest.fixture

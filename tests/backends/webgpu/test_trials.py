@@ -13,7 +13,7 @@ from precadvisor.api.question import parse_question
 from precadvisor.backends.arrays import from_numpy
 from precadvisor.backends.webgpu.probe import WebGpuProbe
 from precadvisor.catalog.other_gpus import with_estimated_peaks
-from precadvisor.core.devices import OtherGpu
+from precadvisor.core.devices import Gpu
 from precadvisor.core.trial import Installation
 from precadvisor.libraries import LIBRARIES
 from precadvisor.trials.bench import Bench
@@ -34,9 +34,7 @@ QUESTIONS = {
 
 
 def case_on(kind, workload, torch_device, name=None, **keywords):
-    gpu = OtherGpu(
-        id="gpu:0", kind=kind, name=name or NAMES[kind], torch_device=torch_device, integrated=True
-    )
+    gpu = Gpu(id="gpu:0", kind=kind, name=name or NAMES[kind], torch_device=torch_device, integrated=True)
     question = parse_question(workload, libraries="torch", **QUESTIONS[workload] | keywords)
     return Case(question, with_estimated_peaks(gpu)[0], {"torch": Installation("2.9", None, (kind,))}, {}, ())
 
