@@ -104,7 +104,7 @@ def _estimated(candidate: Candidate, found: Estimate) -> Candidate:
 
 def _with_error(case: Case, candidate: Candidate, trial: Trial | None) -> Candidate:
     workload, timed = case.workload, case.timed_as(setting_of(candidate))
-    if case.runners[candidate.library].given_as(timed) == "fp16" and workload.fp16_range_known:
+    if workload.fp16_range_known and case.runners.operation(candidate.library).given_as(timed) == "fp16":
         candidate = replace(candidate, safe_max_abs=case.runners[candidate.library].safe_max_abs)
     error: float | None
     if trial and (trial.error is not None or not trial.finite):

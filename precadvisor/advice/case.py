@@ -111,15 +111,19 @@ class Case:
 
     def holds_arrays(self, setting: Setting) -> bool:
         """Whether the setting's library can hold arrays of the caller's type."""
-        adapter, dtype = self.runners[setting.library].adapter, self.question.dtype
-        return not (dtype and adapter) or dtype in adapter.precisions
+        if not (dtype := self.question.dtype):
+            return True
+        adapter = self.runners.operation(setting.library).adapter
+        return not adapter or dtype in adapter.precisions
 
     def suits_arrays(self, setting: Setting) -> bool:
         """Whether it may run on the caller's arrays. On the host, the checked wrapper sees to the range."""
         dtype = self.question.dtype
         if not (dtype and self.on_accelerator) or setting.precision in self.question.precisions:
             return self.holds_arrays(setting)
-        return self.holds_arrays(setting) and self.runners[setting.library].is_range_safe(setting, dtype)
+        return self.holds_arrays(setting) and self.runners.operation(setting.library).is_range_safe(
+            setting, dtype
+        )
 
     def estimate(self, setting: Setting) -> Estimate:
         return self.estimator.estimate(self.timed_as(setting))

@@ -48,7 +48,7 @@ def _promising(case: Case) -> Iterator[PlannedTrial]:
             leaders.setdefault((setting.precision, is_channels_last(setting)), setting)
     for setting in leaders.values():
         timed = case.timed_as(setting)
-        seconds = times[setting] + conversion_seconds(case.runners[setting.library], timed)
+        seconds = times[setting] + conversion_seconds(case.runners.operation(setting.library), timed)
         if timed not in case.trials and seconds * _LEAST_GAIN < _uncast_seconds(case, times, setting):
             yield PlannedTrial(timed, seconds)
 

@@ -84,7 +84,7 @@ def _worth_trying(case: Case, setting: Setting) -> bool:
         return False
     wanted = wants_quantised(question, setting.precision) or case.needs_narrow(setting.precision)
     could_win = setting.precision not in QUANTISED or wanted
-    if case.runners[setting.library].slow_build_seconds(setting):
+    if case.runners.slow_build_seconds(setting):
         return could_win and is_worth_building(case, setting)
     if question.effort == "thorough":
         return True

@@ -12,17 +12,17 @@ _HOPELESS_SECONDS, _HOPELESS_RATIO = 10, 2
 def is_worth_building(case: Case, setting: Setting) -> bool:
     """A quick answer makes such a build only where the user's limits leave nothing else to try."""
     question = case.question
-    if case.runners[setting.library].slow_build_seconds(setting) > _LONGEST_SHARE * question.timeout:
+    if case.runners.slow_build_seconds(setting) > _LONGEST_SHARE * question.timeout:
         return False
     if question.effort == "thorough":
         return could_pay(case, setting)
     others = (s for s in case.settings() if case.can_try(s) and case.runners.offer(s))
-    return all(case.runners[other.library].slow_build_seconds(other) for other in others)
+    return all(case.runners.slow_build_seconds(other) for other in others)
 
 
 def could_pay(case: Case, setting: Setting) -> bool:
     """Estimates are set against estimates, so that a busy machine does not change the verdict."""
-    runner, question = case.runners[setting.library], case.question
+    runner, question = case.runners.model(setting.library), case.question
     if runner.is_refinement(setting):
         return setting.precision in _leading_precisions(case, setting.library)
     if setting.library in question.libraries or runner.slow_build_seconds(setting) <= _HOPELESS_SECONDS:
@@ -35,7 +35,7 @@ def could_pay(case: Case, setting: Setting) -> bool:
 
 def _leading_precisions(case: Case, library: str) -> set[str]:
     """Of the library's accurate, quickly built trials: the fastest, and the one that would be chosen."""
-    runner, tolerance = case.runners[library], case.question.tolerance
+    runner, tolerance = case.runners.model(library), case.question.tolerance
     refinable = {s.precision for s in case.settings() if s.library == library and runner.is_refinement(s)}
     times = {
         setting: trial.seconds

@@ -6,7 +6,7 @@ from precadvisor.advice.answer import Advice
 from precadvisor.api.advising import advise_here
 from precadvisor.core.results import DISTURBED, Candidate, setting_of
 from precadvisor.core.setting import Setting
-from precadvisor.libraries import LIBRARIES
+from precadvisor.libraries import Runners
 from precadvisor.trials.machine import Machine
 from precadvisor.tuning.job import Job, Report, Tried
 from precadvisor.workloads.question import Question
@@ -33,7 +33,7 @@ def race(machine: Machine, job: Job, question: Question, report: Report) -> tupl
 
 
 def _variants(job: Job, question: Question, mixed: Setting) -> list[Setting]:
-    runner = LIBRARIES[mixed.library].runner(question.workload, job.device)
+    runner = Runners(question.workload, job.device, {}).model(mixed.library)
     return [
         setting._replace(overrides=mixed.overrides)
         for setting in runner.settings()

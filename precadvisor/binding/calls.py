@@ -9,9 +9,9 @@ from precadvisor.arrays.adapter import HOST, ArrayAdapter, ArrayType
 from precadvisor.backends import backend_of
 from precadvisor.backends.arrays import Shape
 from precadvisor.backends.memory import Memory
-from precadvisor.runners.base import Runner
 from precadvisor.runners.casting import Cast, Conversion, casting_addresses, casting_arrays
 from precadvisor.runners.nvidia import ordinal
+from precadvisor.runners.operation import OperationRunner
 from precadvisor.runners.routine import OPERAND_ALIGNMENT, Routine
 
 Call = Callable[..., Any]
@@ -22,7 +22,7 @@ LAUNCHING = threading.RLock()
 class RunContext(NamedTuple):
     """Where a routine runs."""
 
-    runner: Runner[Any]
+    runner: OperationRunner[Any]
     memory: Memory
     entered: AbstractContextManager[Any]  # Makes the device the calling thread's for a while.
     from_host: bool  # Whether arrays on the host may be copied to the device and back.

@@ -18,11 +18,11 @@ from precadvisor.core.setting import Setting
 from precadvisor.core.trial import Installation
 from precadvisor.core.units import describe_exception, format_magnitude
 from precadvisor.libraries import LIBRARIES
-from precadvisor.runners.base import Runner
 from precadvisor.runners.builds import build_name, kept_or_temporary
 from precadvisor.runners.casting import Cast, Conversion
 from precadvisor.runners.checked import Checked, guard_for, worst_error
 from precadvisor.runners.locate import install_hint
+from precadvisor.runners.operation import OperationRunner
 from precadvisor.runners.routine import Routine
 from precadvisor.workloads.base import Workload
 
@@ -56,8 +56,8 @@ class _Routines:
 
     def _build(self, work: Workload, setting: Setting) -> tuple[RunContext, Routine]:
         library, device = LIBRARIES[setting.library], self.device
-        runner: Runner[Any] = library.runner(work, device)
-        if not runner.has_routine:
+        runner = library.runner(work, device)
+        if not isinstance(runner, OperationRunner):
             raise NoAnswer(f"{library.title} cannot be handed over as a function. The snippet has its code.")
         installation = _located.get(library.locate) or library.locate()
         if installation is None or device.kind not in installation.kinds:

@@ -11,8 +11,8 @@ from precadvisor.core.errors import BadInput
 from precadvisor.core.precisions import FOUR_BIT, HALVES, WIDE, accuracy_rank, loses_accuracy, stored_as
 from precadvisor.core.setting import Setting
 from precadvisor.libraries import LIBRARIES, USUAL_LIBRARIES, Runners, libraries_for
-from precadvisor.runners.base import Runner
 from precadvisor.runners.matrix_options import is_channels_last
+from precadvisor.runners.operation import OperationRunner
 from precadvisor.workloads.base import Workload
 from precadvisor.workloads.fft import Fft
 
@@ -47,7 +47,7 @@ class Selection:
         dtype, batch = given.form.precision, given.workload.batch
 
         def suits(setting: Setting) -> bool:
-            runner, casts = self._runners[setting.library], stored_as(setting.precision) != dtype
+            runner, casts = self._runners.operation(setting.library), stored_as(setting.precision) != dtype
             if casts and (given.needs_gradient or batch < _LEAST_BATCH_SHARE * self._workload.batch):
                 return False
             return check or runner.is_range_safe(setting, dtype)
@@ -72,7 +72,7 @@ class Selection:
         norm_is_forward = isinstance(self._workload, Fft) and self._workload.norm == "forward"
 
         def suits(setting: Setting) -> bool:
-            divides = norm_is_forward or self._runners[setting.library].applies_norm(setting)
+            divides = norm_is_forward or self._runners.operation(setting.library).applies_norm(setting)
             return not loses_accuracy(setting.precision, dtype) and (setting.precision != "fp16" or divides)
 
         return self._choose(given, suits)
@@ -81,7 +81,7 @@ class Selection:
         runners, choices = Runners(given.workload, self._device, {}), self.by_type.get(given.form.precision)
 
         def is_usable(setting: Setting) -> bool:
-            return _takes(runners[setting.library], setting, given) and suits(setting)
+            return _takes(runners.operation(setting.library), setting, given) and suits(setting)
 
         usable = [each for each in (choices.ranked if choices else ()) if is_usable(each.setting)]
         if given.workload.batch != self._workload.batch:  # A search for kernels would have to be repeated.
@@ -105,13 +105,15 @@ class Selection:
         return min(own, key=lambda each: each.seconds, default=best)
 
     def _searches(self, setting: Setting) -> bool:
-        return LIBRARIES[setting.library].direct and self._runners[setting.library].searches(setting)
+        return LIBRARIES[setting.library].direct and self._runners.operation(setting.library).searches(
+            setting
+        )
 
     def _is_callers(self, given: Operands, setting: Setting) -> bool:
         """Whether it is the call that the caller would write."""
         if setting.library != given.adapter.module or stored_as(setting.precision) != given.form.precision:
             return False
-        return self._runners[setting.library].is_plain_cast(setting)
+        return self._runners.operation(setting.library).is_plain_cast(setting)
 
     def _plain(self, given: Operands, is_usable: Callable[[Setting], bool]) -> Setting:
         """Return an ordinary setting in the arrays' own type, or for 16-bit arrays in FP32 if need be."""
@@ -119,7 +121,7 @@ class Selection:
         for precision, name in product(
             (dtype, "fp32") if dtype in HALVES else (dtype,), self._libraries(given)
         ):
-            runner = self._runners[name]
+            runner = self._runners.operation(name)
             usable = [each for each in runner.settings() if each.precision == precision and is_usable(each)]
             if usable and (found := LIBRARIES[name].locate()) and self._device.kind in found.kinds:
                 return max(usable, key=lambda each: (is_channels_last(each), runner.is_plain_cast(each)))
@@ -132,7 +134,7 @@ class Selection:
         return [name for name in dict.fromkeys(preferred) if name in offering]
 
 
-def _takes(runner: Runner[Any], setting: Setting, given: Operands) -> bool:
+def _takes(runner: OperationRunner[Any], setting: Setting, given: Operands) -> bool:
     """Whether the setting can run the call. The runner is for the call's own batch."""
     verdicts = (rule.check(runner, setting) for rule in runner.candidate_rules)
     return (

@@ -47,7 +47,6 @@ class Trial(NamedTuple):
     provisional: bool = False  # A first look, in case the worker gets no further.
     thorough: bool = False
     timeout: float | None = None
-    searched: bool = False  # Whether the library timed its kernels, and ran the fastest.
     build_seconds: float | None = None  # Exporting, converting and compiling, when they were done.
     memory_bytes: int | None = None  # The most that a model added while it was loaded and first run.
     gradient_error: float | None = None  # Of a training step, in L2.

@@ -6,7 +6,7 @@ from typing import Any
 from precadvisor.core.precisions import PRECISIONS, stored_as
 from precadvisor.core.setting import Setting
 from precadvisor.estimates.roofline import bandwidth
-from precadvisor.runners.base import Runner
+from precadvisor.runners.operation import OperationRunner
 
 # For each pass over an array, apart from its bytes: a kernel's start on a GPU, a few calls on the host.
 _GPU_PASS_SECONDS, _HOST_PASS_SECONDS = 3e-6, 5e-6
@@ -15,7 +15,7 @@ _GPU_BANDWIDTH_SHARE = 0.85
 _UNFUSED_SCALING = 3
 
 
-def conversion_seconds(runner: Runner[Any], setting: Setting) -> float:
+def conversion_seconds(runner: OperationRunner[Any], setting: Setting) -> float:
     """Estimate the passes over memory before and after the routine. It is 0 where there are none."""
     work, stored = runner.workload, stored_as(setting.precision)
     arrays, outputs = setting.cast_from or stored, math.prod(work.output_shape)

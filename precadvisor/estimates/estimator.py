@@ -73,7 +73,7 @@ class Estimator:
     def estimate(self, setting: Setting) -> Estimate:
         found = self._on_device(setting._replace(cast_from=None) if setting.cast_from else setting)
         if converting := not self._workload.is_model and conversion_seconds(
-            self._runners[setting.library], setting
+            self._runners.operation(setting.library), setting
         ):
             found = _adding(found, converting, "casts" if setting.cast_from else "the normalisation")
         if not self._copied:

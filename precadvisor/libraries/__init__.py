@@ -28,6 +28,8 @@ from precadvisor.libraries import (
     vkfft,
 )
 from precadvisor.runners.base import Library, Runner
+from precadvisor.runners.network import NetworkRunner
+from precadvisor.runners.operation import OperationRunner
 from precadvisor.runners.self_timed import SelfTimedRunner
 from precadvisor.workloads.base import Workload
 
@@ -104,13 +106,29 @@ class Runners(dict[str, Runner[Any]]):
                 runner.installation = installation
         return runner
 
+    def operation(self, library: str) -> OperationRunner[Any]:
+        """Return the library's runner, where the workload is a single operation."""
+        runner = self[library]
+        assert isinstance(runner, OperationRunner)
+        return runner
+
+    def model(self, library: str) -> NetworkRunner:
+        """Return the library's runner, where the workload is a model."""
+        runner = self[library]
+        assert isinstance(runner, NetworkRunner)
+        return runner
+
+    def slow_build_seconds(self, setting: Setting) -> float:
+        """Return a guess at the time of a slow build. It is 0 for a quick one, as every operation's is."""
+        return self.model(setting.library).slow_build_seconds(setting) if self.workload.is_model else 0
+
     def offer(self, setting: Setting) -> bool:
         return setting._replace(overrides=()) in self[setting.library].settings()
 
     def wrapped(self, setting: Setting) -> Setting | None:
         """The setting of the library that does this one's work, if this one is only a wrapper."""
         inner = wrapped_library(setting.library, self.workload.family, self.device.kind)
-        if inner is None or not self[setting.library].goes_through_wrapped(setting):
+        if inner is None or not self.operation(setting.library).goes_through_wrapped(setting):
             return None
         same = setting._replace(library=inner)
         return same if self.offer(same) else same._replace(options=())
@@ -118,5 +136,6 @@ class Runners(dict[str, Runner[Any]]):
 
 def wrapped_library(name: str, family: str, kind: str) -> str | None:
     runners = LIBRARIES[name].runners if name in LIBRARIES else ()
-    inner = next((runner.wraps for runner in runners if runner.family == family), None)
+    operations = (runner for runner in runners if issubclass(runner, OperationRunner))
+    inner = next((runner.wraps for runner in operations if runner.family == family), None)
     return inner if inner and kind in LIBRARIES[inner].kinds else None

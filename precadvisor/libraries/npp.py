@@ -15,9 +15,10 @@ from precadvisor.catalog.facts.installing import install_command
 from precadvisor.core.devices import Device
 from precadvisor.core.precisions import PRECISIONS
 from precadvisor.core.setting import Setting
-from precadvisor.runners.base import ImageFilterRunner, Library, TrialInputs
+from precadvisor.runners.base import Library, TrialInputs
 from precadvisor.runners.locate import load_nvidia, locate_nvidia
 from precadvisor.runners.nvidia import check, ordinal
+from precadvisor.runners.operation import ImageFilterRunner
 from precadvisor.runners.routine import Routine, aligned
 from precadvisor.runners.templates import Snippet
 

@@ -12,8 +12,9 @@ from precadvisor.backends.arrays import Array, Shape, from_numpy, to_numpy
 from precadvisor.backends.memory import Memory
 from precadvisor.core.precisions import COMPLEX_TYPES, PRECISIONS, loses_accuracy, stored_as
 from precadvisor.core.setting import Setting
-from precadvisor.runners.base import ImageFilterRunner, Run, Runner, TrialInputs, TypeNames
+from precadvisor.runners.base import Run, TrialInputs, TypeNames
 from precadvisor.runners.casting import Cast, casting_arrays
+from precadvisor.runners.operation import ImageFilterRunner, OperationRunner
 from precadvisor.runners.routine import Routine
 from precadvisor.runners.templates import Snippet
 from precadvisor.workloads.base import W
@@ -27,7 +28,7 @@ NUMPY_TYPES = TypeNames(
 )
 
 
-class ArrayRunner(Runner[W]):
+class ArrayRunner(OperationRunner[W]):
     alias: ClassVar[str] = "np"
     adapter: ClassVar[type[ArrayAdapter]] = ArrayAdapter
 
@@ -75,7 +76,7 @@ class ArrayRunner(Runner[W]):
         return snippet.adding(xp=self.alias, array_type=f"{home}.{snippet.values['dtype']}")
 
 
-class FftRunner(Runner[Fft]):
+class FftRunner(OperationRunner[Fft]):
     family = "fft"
 
     @property

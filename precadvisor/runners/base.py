@@ -1,26 +1,22 @@
 """What a library's file provides: where it is, what it offers, how to build and run it, and its snippet."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple
 
-from precadvisor.arrays.adapter import ArrayAdapter, ArrayType
+from precadvisor.arrays.adapter import ArrayAdapter
 from precadvisor.backends import backend_of
 from precadvisor.backends.arrays import STORAGE_TYPES, Array
-from precadvisor.backends.memory import Memory, Scaling
+from precadvisor.backends.memory import Memory
 from precadvisor.core.devices import Device
-from precadvisor.core.precisions import PRECISIONS, QUANTISED, loses_range, range_of, stored_as
+from precadvisor.core.precisions import PRECISIONS, QUANTISED, range_of, stored_as
 from precadvisor.core.setting import Option, Setting
 from precadvisor.core.trial import Installation
 from precadvisor.core.units import version_numbers
-from precadvisor.runners.casting import Cast, Conversion, casting_addresses
 from precadvisor.runners.nvidia import CUDA_TYPES, ordinal
-from precadvisor.runners.routine import Routine
 from precadvisor.runners.rule import Rule
 from precadvisor.runners.templates import Snippet
-from precadvisor.workloads.base import W, Workload, power_of_two_below
-from precadvisor.workloads.conv2d import Conv2d
+from precadvisor.workloads.base import W, Workload
 
 
 class TrialInputs(NamedTuple):
@@ -53,10 +49,6 @@ class Runner(Generic[W]):
     precisions: ClassVar[tuple[str, ...]] = ("fp64", "fp32")
     template: ClassVar[str]  # In snippets/, without its ending.
     languages: ClassVar[tuple[str, ...]] = ("python",)
-    # The library that does the work on the devices that it serves. Timing it spares importing this one.
-    wraps: ClassVar[str | None] = None
-    adapter: ClassVar[type[ArrayAdapter] | None] = None  # Whose arrays its routine takes, if not addresses.
-    takes_real_signal: ClassVar[bool] = False  # Whether its complex FFT takes real arrays as they are.
     candidate_rules: ClassVar[tuple[Rule, ...]] = ()  # Each takes the runner and one of its settings.
     answer_rules: ClassVar[tuple[Rule, ...]] = ()  # With the outcome, if the library is asked for or picked.
 
@@ -94,10 +86,6 @@ class Runner(Generic[W]):
         """False where there is advice to give, but no way to run it."""
         return True
 
-    def goes_through_wrapped(self, setting: Setting) -> bool:
-        """False where it has a kernel of its own, and does not call the library that it `wraps`."""
-        return True
-
     def needs_trial(self, setting: Setting) -> bool:
         """True for a setting that only a trial can show to work, so that no estimate promises it."""
         return False
@@ -116,104 +104,16 @@ class Runner(Generic[W]):
         """The largest input magnitude with which its FP16 cannot overflow."""
         return self.workload.safe_max_abs
 
-    def applies_norm(self, setting: Setting) -> bool:
-        """Whether its routine normalises the result. Otherwise that takes another pass over the output."""
-        return True
-
-    def needs_scaling(self, setting: Setting, arrays: str) -> bool:
-        """Whether arrays of that type are scaled into the setting's range at each call."""
-        # FP16 may hold a normalised spectrum, and not the values on the way to it.
-        grows = setting.precision == "fp16" and self.workload.scale != 1 and not self.applies_norm(setting)
-        return self.workload.scale_free and (grows or loses_range(setting.precision, arrays))
-
-    def is_range_safe(self, setting: Setting, arrays: str) -> bool:
-        """Whether it handles every magnitude that the plain call on such arrays does."""
-        return self.workload.scale_free or not loses_range(setting.precision, arrays)
-
-    def workspace(self, setting: Setting) -> int:
-        """Bytes of temporaries, where they can dwarf the operands."""
-        return 0
-
-    def load(self) -> None:
-        """Does what all settings share, such as reading a model. If it fails, none of them is to blame."""
-
-    def searches(self, setting: Setting) -> bool:
-        """Whether it times its kernels and takes the fastest. Such a build needs the device to itself."""
-        return False
-
     def build_key(self, setting: Setting, data: object) -> object:
         """What a build depends on, as JSON; `data` stands for the operands. None if there is none to make."""
         return None
 
-    def build_of(self, setting: Setting) -> Setting:
-        """The setting without the options that its build does not depend on."""
-        return setting
-
-    @property
-    def needs_export(self) -> bool:
-        """Whether it takes the model only once that is written as ONNX."""
-        return False
-
-    def slow_build_seconds(self, setting: Setting) -> float:
-        """A guess, which shares out the time. It is 0 for a build that is quick enough for any effort."""
-        return 0
-
-    def compiles_when_called(self, setting: Setting) -> bool:
-        return False
-
-    def is_refinement(self, setting: Setting) -> bool:
-        """Whether it is worth building only in a precision that leads the library's other trials."""
-        return False
-
     def build(self, setting: Setting, operands: Sequence[Any], folder: Path) -> None:
         """Fills the folder, which is kept. A direct library gets no operands unless it searches."""
 
-    def preload(self, setting: Setting, memory: Memory) -> None:
-        """For a direct library: leaves `prepare` less to do, from a thread. It takes no large memory."""
-
-    def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
-        """How an operation runs. It keeps what it needs of the build, as the folder may go."""
-        raise NotImplementedError
-
-    @property
-    def has_routine(self) -> bool:
-        return type(self).routine is not Runner.routine
-
-    def form(self, precision: str, *, complex_values: bool) -> ArrayType:
-        """How the routine takes or gives such values."""
-        native = self.adapter.complex_precisions if self.adapter else ()
-        return ArrayType(precision, complex_values and precision in native)
-
-    def given_as(self, setting: Setting) -> str:
-        """Return the type of a trial's operands."""
-        return setting.cast_from or stored_as(setting.precision)
-
-    def conversion(self, setting: Setting, routine: Routine, arrays: str) -> Conversion:
-        """Plan the casts and scaling between arrays of that type and the routine's own."""
-        work, stored = self.workload, stored_as(setting.precision)
-        operand = partial(self.form, complex_values=work.complex_input)
-        output = partial(self.form, complex_values=work.complex_output)
-        own, factor = routine.output_precision or stored, work.scale / routine.scale
-        casts = [Cast(shape, operand(arrays), operand(stored)) for shape in work.operand_shapes]
-        shape = routine.output_shape or work.output_shape
-        last = Cast(shape, output(own), output(own if arrays == stored else arrays), factor)
-        if not self.needs_scaling(setting, arrays):
-            return Conversion(casts, last)
-        if stored in QUANTISED:
-            target = PRECISIONS[stored].largest
-        else:  # Scaled values reach twice the target, and complex ones √2 times that.
-            target = power_of_two_below(self.safe_max_abs * factor / 3) if stored == "fp16" else 1
-        return Conversion(casts, last, Scaling(target, stored not in QUANTISED, work.operands_share_scale))
-
     def prepare(self, setting: Setting, given: TrialInputs) -> Run:
-        """Binds the routine to a trial's arrays. A model's runner has no routine, and overrides this."""
-        memory, routine = given.memory, self.routine(setting, given.memory, given.build)
-        conversion = self.conversion(setting, routine, given.operands[0].precision)
-        routine = casting_addresses(routine, memory, conversion)
-        output = memory.empty(conversion.output.shape, conversion.output.new.precision)
-        workspace = memory.zeros((routine.workspace_bytes,), "int8")
-        call = partial(routine.call, 0, *(array.address for array in (workspace, output, *given.operands)))
-        return Run(call, lambda _: output, keeps=(workspace, *given.operands))
+        """Return the call that a trial times, bound to the trial's operands."""
+        raise NotImplementedError
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
         """The few lines that matter, for the short answer. Empty where they would not be few."""
@@ -232,20 +132,6 @@ class Runner(Generic[W]):
         }
         tags = [setting.precision, *map(str, setting.options), self.device.kind]
         return Snippet(f"{self.template}.{'cu' if language == 'cpp' else 'py'}", tags, values)
-
-
-class ImageFilterRunner(Runner[Conv2d]):
-    """For libraries that filter one channel, and know nothing of a network's convolutions."""
-
-    family = "conv2d"
-
-    @classmethod
-    def handles(cls, workload: Conv2d) -> bool:
-        return workload.is_image_filter
-
-    def snippet(self, setting: Setting, language: str) -> Snippet:
-        height, width = self.workload.shape
-        return super().snippet(setting, language).adding(height=height, width=width)
 
 
 class Quirks(NamedTuple):

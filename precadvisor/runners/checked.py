@@ -13,7 +13,7 @@ from typing import Any
 from precadvisor.arrays.adapter import ArrayAdapter, adapter_of
 from precadvisor.core.setting import Setting
 from precadvisor.core.units import describe_exception
-from precadvisor.runners.base import Runner
+from precadvisor.runners.operation import OperationRunner
 
 _LONGEST_INTERVAL = 1024  # Calls. Without a limit, a long run would be checked ever more rarely.
 _MOST_HISTORIES = 1024
@@ -90,7 +90,7 @@ def _stack_level_of_caller() -> int:
     return next((level for level, name in enumerate(names, 1) if name.split(".")[0] != "precadvisor"), 1)
 
 
-def guard_for(runner: Runner[Any], setting: Setting, arrays: str, call_seconds: float = 0) -> Guard:
+def guard_for(runner: OperationRunner[Any], setting: Setting, arrays: str, call_seconds: float = 0) -> Guard:
     """Return the guard that a single operation needs, on arrays that are more accurate than its setting."""
     if not runner.workload.scale_free:
         return Guard.MAGNITUDES if runner.is_range_safe(setting, arrays) else Guard.FULL

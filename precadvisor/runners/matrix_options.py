@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from precadvisor.core.devices import tensor_precisions
 from precadvisor.core.precisions import EIGHT_BIT
 from precadvisor.core.setting import Option, Setting
-from precadvisor.runners.base import Runner
+from precadvisor.runners.operation import OperationRunner
 from precadvisor.runners.templates import Snippet
 from precadvisor.workloads.conv2d import Conv2d
 from precadvisor.workloads.gemm import Gemm
@@ -23,14 +23,14 @@ def is_channels_last(setting: Setting) -> bool:
     return Layout.NHWC in setting.options
 
 
-def gpu_gemm_settings(runner: Runner[Gemm]) -> list[Setting]:
+def gpu_gemm_settings(runner: OperationRunner[Gemm]) -> list[Setting]:
     gemm, tensor = runner.workload, tensor_precisions(runner.device)
     plain = [runner.setting(precision) for precision in (*_FLOATS, *(EIGHT_BIT if gemm.batch == 1 else ()))]
     worth_padding = [p for p in ("tf32", "fp16", "bf16") if p in tensor and not gemm.aligned(p)]
     return plain + [runner.setting(precision, Layout.PADDED) for precision in worth_padding]
 
 
-class ConvolutionRunner(Runner[Conv2d]):
+class ConvolutionRunner(OperationRunner[Conv2d]):
     family = "conv2d"
 
     def settings(self) -> Sequence[Setting]:

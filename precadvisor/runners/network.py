@@ -41,6 +41,30 @@ class NetworkRunner(Runner[Network]):
     def is_plain_cast(self, setting: Setting) -> bool:
         return False
 
+    def load(self) -> None:
+        """Do the work that all settings share, such as reading the model. A failure here fails them all."""
+
+    def build_of(self, setting: Setting) -> Setting:
+        """Return the setting without the options that its build does not depend on."""
+        return setting
+
+    @property
+    def needs_export(self) -> bool:
+        """Whether the model must be exported to ONNX before this library can run it."""
+        return False
+
+    def slow_build_seconds(self, setting: Setting) -> float:
+        """Return a guess at the build time, or 0 for a build that is quick enough for any effort."""
+        return 0
+
+    def compiles_when_called(self, setting: Setting) -> bool:
+        """Return whether the setting compiles during its first call, and not in `build`."""
+        return False
+
+    def is_refinement(self, setting: Setting) -> bool:
+        """Return whether the setting is worth building only in the library's fastest precisions."""
+        return False
+
     def quantisation(self, setting: Setting) -> Quantisation:
         return next((way for way in Quantisation if way in setting.options), Quantisation.STATIC)
 

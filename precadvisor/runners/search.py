@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 from precadvisor.backends import backend_of
 from precadvisor.core.precisions import stored_as
 from precadvisor.core.setting import Setting
-from precadvisor.runners.base import Runner
 from precadvisor.runners.nvidia import LibraryError
+from precadvisor.runners.operation import OperationRunner
 from precadvisor.runners.routine import Routine
 
 _K = TypeVar("_K")
@@ -20,12 +20,12 @@ _HOPELESS_RATIO, _NOISE_SECONDS = 1.3, 2e-5
 _BURST_SECONDS = 4e-4
 
 
-def search_key(runner: Runner[Any]) -> object:
+def search_key(runner: OperationRunner[Any]) -> object:
     device = runner.device
     return runner.workload.to_dict(), device.name, device.sm_count
 
 
-def fastest(runner: Runner[Any], setting: Setting, routines: Mapping[_K, Routine]) -> _K:
+def fastest(runner: OperationRunner[Any], setting: Setting, routines: Mapping[_K, Routine]) -> _K:
     """The routines take addresses, and differ only in their kernel. The device must be otherwise idle."""
     from precadvisor.backends.sampler import TimedCall, sample, wall_clock_burst
 

@@ -9,8 +9,8 @@ from typing import Any
 from precadvisor.backends.arrays import Array
 from precadvisor.core.setting import Setting
 from precadvisor.core.trial import PlannedTrial, Trial
-from precadvisor.libraries import LIBRARIES
-from precadvisor.runners.base import Runner
+from precadvisor.libraries import Runners
+from precadvisor.runners.operation import OperationRunner
 from precadvisor.trials.data import TrialData
 from precadvisor.trials.starter import Started
 from precadvisor.workloads.base import Workload
@@ -55,7 +55,7 @@ class OperationData(TrialData):
 
     def judge(self, trial: Trial, setting: Setting, part: Workload, started: Started) -> Trial:
         runner = self._runner(setting, part)
-        trial = trial._replace(finite=self._finite(started.output), searched=runner.searches(setting))
+        trial = trial._replace(finite=self._finite(started.output))
         if self.reference is None:
             return trial
         given = runner.given_as(setting)
@@ -75,8 +75,8 @@ class OperationData(TrialData):
         on_host = self.request.question.data_on == "host"
         return self.memory.copier(started.operands, started.output) if on_host else None
 
-    def _runner(self, setting: Setting, part: Workload) -> Runner[Any]:
-        return LIBRARIES[setting.library].runner(part, self.request.device)
+    def _runner(self, setting: Setting, part: Workload) -> OperationRunner[Any]:
+        return Runners(part, self.request.device, {}).operation(setting.library)
 
     def _fitting(self, setting: Setting, fraction: float) -> Workload:
         part = self.workload.part(fraction)

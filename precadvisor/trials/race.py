@@ -12,7 +12,6 @@ from precadvisor.core.setting import Setting
 from precadvisor.core.trial import EXPORT_FAILED, PlannedTrial, Trial
 from precadvisor.core.units import format_seconds, join_words
 from precadvisor.libraries import EXPORTER
-from precadvisor.runners.network import NetworkRunner
 from precadvisor.trials.detection import select_device
 from precadvisor.trials.request import TrialRequest
 from precadvisor.trials.scheduling import HANGING_SHARE, WORKING_SHARE, Trials
@@ -40,12 +39,6 @@ class Race(Trials):
         """The seconds of each build so far, and 0 for those that were not made ahead."""
         return {}
 
-    def _is_outdated(self, setting: Setting, trial: Trial) -> bool:
-        """An earlier release calibrated one scale for a whole tensor, and noted no build time."""
-        runner = self._runners[setting.library]
-        calibrated = isinstance(runner, NetworkRunner) and runner.calibrates(setting)
-        return bool(calibrated and trial.seconds and not trial.build_seconds)
-
     def _grouped(self, plans: Sequence[PlannedTrial]) -> list[list[PlannedTrial]]:
         """The model's own library comes first and slow builds last, each in order of promise."""
         call_seconds = self._machine.workers.seconds_left * WORKING_SHARE / len(plans) / _CALLS_PER_TRIAL
@@ -63,7 +56,7 @@ class Race(Trials):
         return sorted(groups.values(), key=order)
 
     def _slow(self, plan: PlannedTrial) -> float:
-        return self._runners[plan.setting.library].slow_build_seconds(plan.setting)
+        return self._runners.slow_build_seconds(plan.setting)
 
     def _cost(self, plan: PlannedTrial) -> float:
         return 1 + self._slow(plan) / _SECONDS_PER_TRIAL
@@ -71,7 +64,7 @@ class Race(Trials):
     def _process_of(self, plan: PlannedTrial) -> str:
         """A quantiser changes the compiler's settings for its whole process."""
         setting = plan.setting
-        apart = setting.precision in QUANTISED and self._runners[setting.library].compiles_when_called(
+        apart = setting.precision in QUANTISED and self._runners.model(setting.library).compiles_when_called(
             setting
         )
         return setting.library + " quantised" * apart
@@ -83,7 +76,7 @@ class Race(Trials):
         return super()._request(plans, share)._replace(fraction=self._fraction or 1)
 
     def _is_ready(self, group: list[PlannedTrial], later: list[list[PlannedTrial]]) -> bool:
-        if self._runners[group[0].setting.library].needs_export and (failure := self._export(group)):
+        if self._runners.model(group[0].setting.library).needs_export and (failure := self._export(group)):
             for plan in group:
                 self._keep(plan.setting, failure)
             return False
@@ -136,7 +129,7 @@ class Race(Trials):
         """Where the cores and the memory allow, and before any is timed."""
         workers, groups = self._machine.workers, dict[str, list[PlannedTrial]]()
         for plan in (plan for plan in plans if plan.setting not in self._built_in):
-            setting, runner = plan.setting, self._runners[plan.setting.library]
+            setting, runner = plan.setting, self._runners.model(plan.setting.library)
             if runner.compiles_when_called(setting):  # Its variants share what is compiled.
                 groups.setdefault(_compiler_of(plan), [plan])
             elif not runner.needs_export or (self._exported and not self._export_failure):
@@ -170,6 +163,6 @@ class Race(Trials):
 
     def _note_build(self, setting: Setting, seconds: float) -> float:
         """Gives its longest time, as what was built ahead or for another variant takes only a fraction."""
-        build = self._runners[setting.library].build_of(setting)
+        build = self._runners.model(setting.library).build_of(setting)
         self._built_in[build] = max(seconds, self._built_in.get(build, 0))
         return self._built_in[build]

@@ -71,17 +71,10 @@ class Trials:
             entry = self._machine.recall(*self._key(setting), device=self._device)
             if entry is None:
                 continue
-            if self._is_outdated(setting, trial := read(Trial, entry.value)):
-                continue
+            trial = read(Trial, entry.value)
             recent = time.time() - entry.created < _FAILURE_LIFETIME
             if not trial.failure or (recent and entry.value["fingerprint"] == self._machine.fingerprint):
                 self.known[setting] = trial
-
-    def _is_outdated(self, setting: Setting, trial: Trial) -> bool:
-        """An earlier release did not search for kernels."""
-        return trial.seconds is not None and trial.searched != self._runners[setting.library].searches(
-            setting
-        )
 
     def run(
         self,
@@ -186,7 +179,7 @@ class Trials:
                     self._device.kind, "run_trials", request, device=self._device
                 ):
                     if trial is None:
-                        slow = self._runners[setting.library].slow_build_seconds(setting)
+                        slow = self._runners.slow_build_seconds(setting)
                         workers.report(f"{'building' if slow else 'trying'} {setting}")
                         suspects = [setting]
                         continue

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 from precadvisor.backends import backend_of
 from precadvisor.backends.memory import Memory
 from precadvisor.core.setting import Setting
-from precadvisor.libraries import EXPORTER, LIBRARIES
+from precadvisor.libraries import EXPORTER, LIBRARIES, Runners
 from precadvisor.runners.base import Run, Runner, TrialInputs
 from precadvisor.runners.builds import Build, Builds, build_name
 from precadvisor.runners.network import NetworkRunner
+from precadvisor.runners.operation import OperationRunner
 from precadvisor.trials.request import TrialRequest
 from precadvisor.workloads.base import Workload
 from precadvisor.workloads.network import Network
@@ -37,10 +38,9 @@ class Starter:
         self._runners: dict[tuple[str, Workload], Runner[Any] | Exception] = {}
         self._threads: list[threading.Thread] = []
         self._preload_seconds: dict[Setting, float] = {}
+        runners = Runners(request.question.workload, request.device, {})
         self._direct = {
-            setting._replace(cast_from=None): LIBRARIES[setting.library].runner(
-                request.question.workload, request.device
-            )
+            setting._replace(cast_from=None): runners.operation(setting.library)
             for setting, _ in request.plans
             if LIBRARIES[setting.library].direct
         }
@@ -66,17 +66,22 @@ class Starter:
         if (library, part) not in self._runners:
             runner = self._runners[library, part] = LIBRARIES[library].runner(part, self._request.device)
             try:
-                if isinstance(runner, NetworkRunner) and runner.needs_export:
-                    runner.exported = self.export.folder
-                if isinstance(runner, NetworkRunner) and runner.needs_copy:
-                    key = "copy", runner.exported.name if runner.exported else runner.workload.model.digest
-                    runner.exported = self.kept(Setting("onnx", "fp32"), key, runner.copy_file).folder
-                runner.load()
+                if isinstance(runner, NetworkRunner):
+                    self._load_model(runner)
             except Exception as error:
                 self._runners[library, part] = error
         if isinstance(loaded := self._runners[library, part], Exception):
             raise loaded
         return loaded
+
+    def _load_model(self, runner: NetworkRunner) -> None:
+        """Give the runner the export or the copy of the model that it needs, and have it load that."""
+        if runner.needs_export:
+            runner.exported = self.export.folder
+        if runner.needs_copy:
+            key = "copy", runner.exported.name if runner.exported else runner.workload.model.digest
+            runner.exported = self.kept(Setting("onnx", "fp32"), key, runner.copy_file).folder
+        runner.load()
 
     @cached_property
     def export(self) -> Build:
@@ -118,8 +123,10 @@ class Starter:
             result = (run.checked_call or run.call)()
             self.memory.synchronize()
             seconds = time.perf_counter() - start
-        building = build.seconds + (self.export.seconds if runner.needs_export else 0)
-        building += seconds * runner.compiles_when_called(setting)
+        building = build.seconds
+        if isinstance(runner, NetworkRunner):
+            building += self.export.seconds if runner.needs_export else 0
+            building += seconds if runner.compiles_when_called(setting) else 0
         seconds += build.seconds + self._preload_seconds.get(setting, 0)
         output = run.output(result)
         self.memory.synchronize()
@@ -141,7 +148,8 @@ class Starter:
             given = calibration(work, question) if isinstance(work, Network) else operands
             runner.build(setting, given, folder)
 
-        return self.kept(runner.build_of(setting), key, make)
+        built = runner.build_of(setting) if isinstance(runner, NetworkRunner) else setting
+        return self.kept(built, key, make)
 
     def _peak_memory(self, setting: Setting) -> Any:
         from precadvisor.trials.peak_memory import PeakMemory, resident_bytes
@@ -156,7 +164,7 @@ class Starter:
 
         return PeakMemory(used)
 
-    def _preload(self, runner: Runner[Any], setting: Setting, memory: Memory) -> None:
+    def _preload(self, runner: OperationRunner[Any], setting: Setting, memory: Memory) -> None:
         start = time.perf_counter()
         memory.attach()
         runner.preload(setting, memory)

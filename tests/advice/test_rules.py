@@ -1,11 +1,9 @@
-from dataclasses import replace
 
 import pytest
 
-from precadvisor.advice.conclude import conclude
 from precadvisor.advice.rules import all_rules
 from precadvisor.core.trial import Trial
-from tests.advice.cases import advise, candidate, make_case, rules_of
+from tests.advice.cases import advise, candidate, rules_of
 
 DEEP = {"shape": "56x56", "batch": 32, "in_channels": 64, "out_channels": 64}
 
@@ -103,12 +101,6 @@ def test_slow_half_precision_is_explained():
 def test_a_disturbed_trial_is_reported():
     advice = advise("fft2d", {"cufft fp32": Trial(seconds=1, disturbance="the GPU was throttled by heat")})
     assert "throttled by heat" in rules_of(advice)["device-disturbed"].message
-
-
-def test_a_saved_time_of_cudnns_first_choice_is_marked():
-    trials = {"cudnn fp16 nhwc": 1, "cudnn bf16 nhwc": Trial(seconds=1, searched=True)}
-    advice = conclude(replace(make_case("conv2d", trials, **DEEP), elsewhere=True))
-    assert ["not-searched" in rules_of(candidate(advice, key)) for key in trials] == [True, False]
 
 
 def test_every_rule_has_its_own_id_an_explanation_and_a_source():

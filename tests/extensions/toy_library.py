@@ -7,6 +7,7 @@ from precadvisor.core.precisions import PRECISIONS
 from precadvisor.core.trial import Installation
 from precadvisor.runners.base import Library, Run, Runner
 from precadvisor.runners.network import NetworkRunner
+from precadvisor.runners.operation import OperationRunner
 
 
 class _Toy(Runner):
@@ -18,7 +19,7 @@ class _Toy(Runner):
         return f"print('toy {setting.precision}')"
 
 
-class _Gemm(_Toy):
+class _Gemm(_Toy, OperationRunner):
     family = "gemm"
 
     def build_key(self, setting, data):

@@ -32,7 +32,7 @@ def sample_cast(case: Case, candidate: Candidate, trial: Trial | None) -> Verdic
     timed, stored = case.timed_as(setting_of(candidate)), stored_as(candidate.precision)
     if candidate.status == "unsupported" or not timed.cast_from:
         return None
-    scaled = case.runners[candidate.library].needs_scaling(timed, timed.cast_from)
+    scaled = case.runners.operation(candidate.library).needs_scaling(timed, timed.cast_from)
     steps = "scaling and casting" if scaled else "casting"
     message = f"The time includes {steps} your {timed.cast_from} data to {stored} and back."
     return Verdict(message, fix=f"Keep your data in {stored}, and the casts go.")

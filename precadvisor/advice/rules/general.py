@@ -67,17 +67,6 @@ def unrecorded_library(case: Case, candidate: Candidate, trial: Trial | None) ->
     return Verdict(f"No recorded timing of {title(candidate)} is behind this estimate.")
 
 
-@candidate_rule("not-searched", source=OUR_METHOD, fix="Ask on that machine again, and save a new profile.")
-def not_searched(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict | None:
-    """cuDNN and cuBLASLt time their most promising kernels, and run the fastest. A profile that an earlier
-    release saved holds the time of their first choice, which can be several times slower."""
-    if not (case.elsewhere and trial and trial.seconds) or trial.searched:
-        return None
-    if not case.runners[candidate.library].searches(setting_of(candidate)):
-        return None
-    return Verdict("This is the time of the library's first choice of kernel, with no search.", "warning")
-
-
 @answer_rule(DISTURBED, source=OUR_METHOD, fix="Ask again when the device is idle.")
 def disturbed(case: Case, outcome: Outcome) -> Verdict | None:
     """Times taken on a busy or throttled device mislead. They are used, and marked, only until a later

@@ -61,7 +61,8 @@ def more_to_try(case: Case, outcome: Outcome) -> Verdict | None:
         return None
     names = []
     for candidate in outcome.candidates:
-        setting, trial, runner = setting_of(candidate), case.trial(candidate), case.runners[candidate.library]
+        setting, trial = setting_of(candidate), case.trial(candidate)
+        runner = case.runners.model(candidate.library)
         narrow = candidate.precision in QUANTISED
         if not candidate.seconds or (narrow and not wants_quantised(case.question, candidate.precision)):
             continue

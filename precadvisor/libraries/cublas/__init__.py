@@ -16,7 +16,7 @@ from precadvisor.core.devices import has_cuda
 from precadvisor.core.packing import pack
 from precadvisor.core.precisions import PRECISIONS, QUANTISED, stored_as, unit_roundoff
 from precadvisor.core.setting import Option, Setting
-from precadvisor.runners.base import Library, Runner
+from precadvisor.runners.base import Library
 from precadvisor.runners.locate import (
     load_nvidia,
     locate_nvidia,
@@ -24,6 +24,7 @@ from precadvisor.runners.locate import (
 )
 from precadvisor.runners.matrix_options import Layout, gpu_gemm_settings
 from precadvisor.runners.nvidia import CUBLAS_STATUSES, CUDA_TYPES, check, ordinal
+from precadvisor.runners.operation import OperationRunner
 from precadvisor.runners.routine import Routine, aligned
 from precadvisor.runners.search import MOST_KERNELS, fastest, search_key
 from precadvisor.runners.templates import Snippet
@@ -131,7 +132,7 @@ def _padded_product(gemm: Gemm, precision: str, ordinal: int) -> Routine:
     return Routine(call, workspace_bytes=bytes_a + bytes_b + bytes_c)
 
 
-class GemmRunner(Runner[Gemm]):
+class GemmRunner(OperationRunner[Gemm]):
     family = "gemm"
     languages = ("python", "cpp")
     template = "cublas_gemm"

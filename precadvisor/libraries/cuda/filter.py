@@ -8,7 +8,7 @@ from typing import Any
 from precadvisor.backends.memory import Memory
 from precadvisor.core.setting import Setting
 from precadvisor.libraries.cuda.nvrtc import compile_source
-from precadvisor.runners.base import ImageFilterRunner
+from precadvisor.runners.operation import ImageFilterRunner
 from precadvisor.runners.routine import Routine
 from precadvisor.runners.templates import Snippet, render
 from precadvisor.workloads.conv2d import Conv2d

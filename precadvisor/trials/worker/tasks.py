@@ -81,6 +81,7 @@ def export_model(request: TrialRequest) -> Iterator[str | None]:
 
 def build_models(request: TrialRequest) -> Iterator[tuple[Setting, float]]:
     """Builds ahead of the trials, which meet any fault again and report it. Yields each one's seconds."""
+    from precadvisor.runners.network import NetworkRunner
     from precadvisor.trials.model_data import ModelData
     from precadvisor.trials.starter import Starter
 
@@ -88,6 +89,7 @@ def build_models(request: TrialRequest) -> Iterator[tuple[Setting, float]]:
     for setting, _ in request.plans:
         with suppress(Exception):
             runner = starter.load(setting.library, request.question.workload)
+            assert isinstance(runner, NetworkRunner)
             if runner.compiles_when_called(setting):
                 part, _ = (data := ModelData(request, starter)).largest_part(setting)
                 yield setting, starter.start(setting, part, data.operands(setting, part)).build_seconds or 0
