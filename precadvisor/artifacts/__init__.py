@@ -1,4 +1,4 @@
-"""What precision does a built engine, a model or a compiled library really run in?"""
+"""The readers behind `inspect`, which find the precision that an engine, model or library runs in."""
 
 from precadvisor.artifacts.inspection import Inspection, Layer
 from precadvisor.artifacts.recognise import inspect

@@ -19,7 +19,10 @@ _WHOLE_CHARACTERS = re.compile(rb"(?:.{4})*..[\0-\x7f]{2}|.*", re.DOTALL)
 
 @contextmanager
 def open_file(path: FilePath) -> Iterator[BinaryIO]:
-    """Any refusal raised while the file is open gets the file's name in front."""
+    """Open a regular, non-empty file in binary mode.
+
+    A `BadInput` raised while the file is open gets the file's name in front of its message.
+    """
     if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
         raise BadInput(f"expected the path of a file, not {quote(path)}")
     name = printable(os.fsdecode(path))[-200:]
@@ -49,5 +52,5 @@ def read_at(stream: BinaryIO, offset: int, count: int) -> bytes:
 
 
 def decode_start(stream: BinaryIO) -> Decoded:
-    """For a file that may be too large to hold."""
+    """Decode the first 4 KiB of a text file, without reading the rest."""
     return decode(_WHOLE_CHARACTERS.findall(read_at(stream, 0, 4096))[0])

@@ -19,12 +19,12 @@ class Layer(Plain):
     name: str
     type: str
     role: str  # "matrix" (convolutions and products), "compute", "reformat" (with casts) or "other"
-    precision: str | None = None  # Of the arithmetic.
+    precision: str | None = None  # The precision of its arithmetic.
     inferred: bool = False  # The file suggests this precision, but does not state it.
     tensor_cores: bool | None = None
     tactic: str | None = None
     seconds: float | None = None
-    instructions: int | None = None  # Arithmetic ones, in a function.
+    instructions: int | None = None  # The number of arithmetic instructions in a function.
     note: str | None = None
 
 
@@ -40,13 +40,16 @@ class Inspection(Headlined):
     inferred: bool = False  # Most of the dominant share is inferred.
     tensor_core_share: float | None = None
     reformat_time_share: float | None = None
-    fp16_arithmetic: str | None = None  # Of compiled code: "native", "emulated" or "mixed".
+    fp16_arithmetic: str | None = None  # For compiled code: "native", "emulated" or "mixed".
     layers: tuple[Layer, ...]
     findings: tuple[Finding, ...]
 
 
 def shares(weights: Iterable[tuple[str | None, float]]) -> dict[str, float]:
-    """Largest first. A tie goes to the more accurate precision, so that `--expect fp16` needs a lead."""
+    """Sum the weights by precision, and return each precision's fraction, largest first.
+
+    A tie goes to the more accurate precision, so that `--expect fp16` needs a clear lead.
+    """
     totals: dict[str, float] = {}
     for precision, weight in weights:
         if precision and weight > 0:
@@ -56,36 +59,40 @@ def shares(weights: Iterable[tuple[str | None, float]]) -> dict[str, float]:
 
 
 def dominant(share: Mapping[str, float]) -> str | None:
+    """Return the precision with the largest share, given the result of `shares`."""
     return next(iter(share), None)
 
 
 def mostly_inferred(precision: str | None, weighted: Iterable[tuple[Layer, float]]) -> bool:
+    """Return whether most of the weight in `precision` is inferred, and not stated by the file."""
     return sum(w if layer.inferred else -w for layer, w in weighted if layer.precision == precision) > 0
 
 
 def percent(fraction: float) -> str:
-    """Never rounds some up to all, nor down to none."""
+    """Format a fraction as a percentage, without rounding it to 0% or 100%."""
     if 0 < fraction < 0.01 or 0.99 < fraction < 1:
         return "<1%" if fraction < 0.5 else ">99%"
     return f"{fraction:.0%}"
 
 
 def count(number: int, noun: str) -> str:
+    """Format a number with a noun in the singular or plural, as in "3 layers"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def clean(name: str) -> str:
-    """A name from a file, safe to print and of bounded length."""
+    """Make a name from a file safe to print, and limit its length."""
     name = name[:1000]
     return name.strip() if name.isprintable() else printable(name)
 
 
 def shorten(name: str, width: int = 60) -> str:
-    """Keeps both ends: generated names often differ only in the last characters."""
+    """Shorten a name by cutting out its middle, since generated names often differ only at the end."""
     half = (width - 3) // 2
     return name if len(name) <= width else f"{name[:half]}...{name[-half:]}"
 
 
 def some_names(layers: Sequence[Layer]) -> str:
+    """List the first three layers' names for a message, and say how many more there are."""
     names = [f"'{shorten(layer.name)}'" for layer in layers[:3]]
     return join_words([*names, f"{len(layers) - 3:,} more"] if len(layers) > 3 else names)

@@ -1,4 +1,4 @@
-"""An ONNX model's nodes in running order, with the tensors that each takes and gives."""
+"""Lists an ONNX model's nodes in execution order, with their input and output tensors."""
 
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,11 +13,12 @@ from precadvisor.core.errors import BadInput
 from precadvisor.core.reading import check_size
 
 LARGEST_BYTES = 2**31  # Protobuf's own limit, which is why larger models keep their weights beside them.
-DEEPEST = 64
+MAX_DEPTH = 64
 MOST_STEPS = 2_000_000  # Nodes and their tensors, with every call of a function expanded.
 
 
 def load_model(stream: BinaryIO) -> onnx.ModelProto:
+    """Parse an ONNX model, without loading weights that are kept in other files."""
     check_size(size_of(stream), LARGEST_BYTES, "an ONNX file")
     stream.seek(0)
     try:
@@ -31,9 +32,9 @@ def load_model(stream: BinaryIO) -> onnx.ModelProto:
 
 
 class Walk:
-    """Lists the nodes of subgraphs and of called functions in place.
+    """A flat list of a model's nodes (`steps`), with subgraphs and called functions expanded in place.
 
-    Given the inputs' shapes, it follows one run, with every shape and one branch of each `If`.
+    Given the inputs' shapes, it also infers every tensor's shape, and follows one branch of each `If`.
     """
 
     def __init__(self, model: onnx.ModelProto, shapes: Mapping[str, tuple[int, ...]] | None = None) -> None:
@@ -49,10 +50,14 @@ class Walk:
                 f"with its functions expanded, it is over the limit of {MOST_STEPS:,} nodes and edges"
             )
         self.inputs = [Value(declared(i).dtype, (shapes or {}).get(i.name)) for i in model.graph.input]
-        self._graph(model.graph, self.inputs, ChainMap(), {}, "", 0)
+        self._visit_graph(model.graph, self.inputs, ChainMap(), {}, "", 0)
 
     def _expanded_size(self, graph: onnx.GraphProto | onnx.FunctionProto, depth: int) -> int:
-        """Counted ahead, since a few functions that each call the next twice expand without bound."""
+        """Count a graph's nodes and edges as if every function call were expanded.
+
+        This is done before the walk, since a few functions that each call the next twice expand
+        exponentially.
+        """
         _check_depth(depth)
         size = sum(map(len, (graph.input, graph.output, graph.value_info, getattr(graph, "initializer", ()))))
         for node in graph.node:
@@ -64,7 +69,7 @@ class Walk:
                 break
         return size
 
-    def _graph(
+    def _visit_graph(
         self,
         graph: onnx.GraphProto,
         arguments: Sequence[Value],
@@ -73,6 +78,7 @@ class Walk:
         prefix: str,
         depth: int,
     ) -> list[Value]:
+        """Bind a graph's inputs and weights, visit its nodes, and return its outputs."""
         scope = outer.new_child()
         for parameter, argument in zip(graph.input, arguments, strict=False):
             dtype = declared(parameter).dtype or argument.dtype
@@ -81,10 +87,10 @@ class Walk:
         weights |= {tensor.values.name: stored(tensor) for tensor in graph.sparse_initializer}
         self.weights += weights.values()
         scope.update(weights)
-        self._nodes(graph, scope, caller, prefix, depth)
+        self._visit_nodes(graph, scope, caller, prefix, depth)
         return [scope.get(output.name, Value()) for output in graph.output]
 
-    def _nodes(
+    def _visit_nodes(
         self,
         graph: onnx.GraphProto | onnx.FunctionProto,
         scope: ChainMap[str, Value],
@@ -92,6 +98,7 @@ class Walk:
         prefix: str,
         depth: int,
     ) -> None:
+        """Append each node to `steps`, and add its outputs to `scope`."""
         _check_depth(depth)
         outputs = graph.output if isinstance(graph, onnx.GraphProto) else ()
         stated = {info.name: info for info in (*graph.value_info, *outputs)}
@@ -103,12 +110,13 @@ class Walk:
             if function := self._functions.get((node.domain, node.op_type)):
                 local = ChainMap(dict(zip(function.input, inputs, strict=False)))
                 defaults = {attribute.name: attribute for attribute in function.attribute_proto}
-                self._nodes(function, local, defaults | attributes, f"{name}/", depth + 1)
+                self._visit_nodes(function, local, defaults | attributes, f"{name}/", depth + 1)
                 results = [local.get(output, Value()) for output in function.output]
             elif inner := list(subgraphs(node)):
-                for subgraph in [_taken(inputs, attributes) or inner[0]] if self._sized else inner:
-                    results = self._graph(subgraph, inputs, scope, caller, f"{name}/", depth + 1)
-                results = results[node.op_type == "Loop" :]  # A loop's body returns its condition first.
+                for subgraph in [_taken_branch(inputs, attributes) or inner[0]] if self._sized else inner:
+                    results = self._visit_graph(subgraph, inputs, scope, caller, f"{name}/", depth + 1)
+                if node.op_type == "Loop":
+                    results = results[1:]  # A loop's body returns its condition first.
             else:
                 step = Step(name, str(node.op_type), node, attributes, inputs, [])
                 version = self._opsets.get(node.domain or "ai.onnx", NEWEST)
@@ -121,16 +129,19 @@ class Walk:
 
 
 def _check_depth(depth: int) -> None:
-    if depth > DEEPEST:
-        raise BadInput(f"its functions and subgraphs nest deeper than the limit of {DEEPEST}")
+    if depth > MAX_DEPTH:
+        raise BadInput(f"its functions and subgraphs nest deeper than the limit of {MAX_DEPTH}")
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    """Yield the graphs in a node's attributes, such as the body of a `Loop`."""
     return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
 
 
-def _taken(inputs: Sequence[Value], attributes: Mapping[str, onnx.AttributeProto]) -> onnx.GraphProto | None:
-    """The `then` branch, unless the condition is known to be false."""
+def _taken_branch(
+    inputs: Sequence[Value], attributes: Mapping[str, onnx.AttributeProto]
+) -> onnx.GraphProto | None:
+    """Return an `If` node's `then` branch, or its `else` branch if the condition is known to be false."""
     is_false = inputs and inputs[0].contents is not None and not inputs[0].contents.any()
     branch = attributes.get("else_branch" if is_false else "then_branch")
     return branch.g if branch else None

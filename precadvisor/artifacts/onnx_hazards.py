@@ -1,4 +1,4 @@
-"""What an ONNX file shows by itself, with no sample: where FP16 will fail, and a slow kind of INT8."""
+"""Finds problems that show in an ONNX file without running it: FP16 overflow, and a slow kind of INT8."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -20,40 +20,48 @@ _ROOTS = ("Sqrt", "Pow")
 
 
 def hazards(model: onnx.ModelProto, steps: Sequence[Step]) -> Iterator[Finding]:
-    yield from _spelt_out_norms(steps)
-    yield from _constants(model, steps)
+    """Yield warnings about norms and constants that FP16 cannot hold, and about ConvInteger nodes."""
+    yield from _unfused_norms(steps)
+    yield from _out_of_range_constants(model, steps)
     if slow := [step.name for step in steps if step.operator == "ConvInteger"]:
         yield Finding(
             "conv-integer",
             "warning",
-            f"It has {count(len(slow), 'ConvInteger node')}: {_some(slow)}. Dynamic quantisation writes "
-            "these, and they are often slower than FP32 convolutions.",
+            f"It has {count(len(slow), 'ConvInteger node')}: {_list_names(slow)}. Dynamic quantisation "
+            "writes these, and they are often slower than FP32 convolutions.",
             "Quantise convolutions statically, and time both files with `precadvisor recommend`.",
         )
 
 
-def _some(names: Sequence[str]) -> str:
+def _list_names(names: Sequence[str]) -> str:
+    """List the first three names for a message, and count the rest."""
     shown = [f"'{shorten(clean(name))}'" for name in names[:3]]
     return join_words([*shown, f"{len(names) - 3:,} more"] if len(names) > 3 else shown)
 
 
 def _is_square(step: Step) -> bool:
+    """Return whether a node computes `x * x` or may compute `x ** 2`."""
     if step.operator == "Mul":
         return len(step.inputs) == 2 and step.inputs[0] is step.inputs[1]
     power = step.input(1).contents
     return step.operator == "Pow" and (power is None or np.array_equal(np.ravel(power), [2]))
 
 
-def _spelt_out_norms(steps: Sequence[Step]) -> Iterator[Finding]:
-    """A square, its mean or sum, perhaps a small constant, and a root."""
-    takers: dict[Value, list[Step]] = defaultdict(list)
+def _unfused_norms(steps: Sequence[Step]) -> Iterator[Finding]:
+    """Warn about norms built from separate square, mean and root nodes, as the square overflows in FP16."""
+    consumers: dict[Value, list[Step]] = defaultdict(list)
     for step in steps:
         for value in step.inputs[:2]:
-            takers[value].append(step)
+            consumers[value].append(step)
 
-    def after(some: Sequence[Step], *operators: str) -> list[Step]:
+    def consumers_of(producers: Sequence[Step], *operators: str) -> list[Step]:
+        """Return the nodes with one of these operators that read the given nodes' outputs."""
         return [
-            t for step in some for out in step.outputs[:1] for t in takers[out][:8] if t.operator in operators
+            t
+            for step in producers
+            for out in step.outputs[:1]
+            for t in consumers[out][:8]
+            if t.operator in operators
         ]
 
     widened = {
@@ -64,20 +72,23 @@ def _spelt_out_norms(steps: Sequence[Step]) -> Iterator[Finding]:
     }
     norms: dict[int, list[str]] = defaultdict(list)
     for step in filter(_is_square, steps):
-        means = after([step], "ReduceMean", "ReduceSum")
+        means = consumers_of([step], "ReduceMean", "ReduceSum")
         if (
-            after([*means, *after(means, "Add", "Max", "Clip", "Div")], *_ROOTS)
+            consumers_of([*means, *consumers_of(means, "Add", "Max", "Clip", "Div")], *_ROOTS)
             and step.input(0) not in widened
         ):
             norms[step.input(0).dtype].append(step.name)
-    halved = any(value.dtype == TensorProto.FLOAT16 for value in takers)  # Then its FP32 norms were kept so.
+    # In a model that is already FP16, any FP32 norms were kept in FP32 on purpose.
+    has_fp16 = any(value.dtype == TensorProto.FLOAT16 for value in consumers)
+    in_fp16 = " in FP16" if has_fp16 else ""
     for dtype, verb in ((TensorProto.FLOAT16, "overflows"), (TensorProto.FLOAT, "would overflow in FP16")):
-        if (names := norms[dtype]) and (dtype == TensorProto.FLOAT16 or not halved):
-            what = f"A norm is spelt out{' in FP16' * halved}, and its square {verb} for any value over 256"
-            yield Finding("fp16-norm", "warning", f"{what}: {_some(names)}.", _TUNE)
+        if (names := norms[dtype]) and (dtype == TensorProto.FLOAT16 or not has_fp16):
+            what = f"A norm is built from basic nodes{in_fp16}, and its square {verb} for values over 256"
+            yield Finding("fp16-norm", "warning", f"{what}: {_list_names(names)}.", _TUNE)
 
 
-def _constants(model: onnx.ModelProto, steps: Sequence[Step]) -> Iterator[Finding]:
+def _out_of_range_constants(model: onnx.ModelProto, steps: Sequence[Step]) -> Iterator[Finding]:
+    """Warn about FP32 constants that would overflow or become zero in FP16."""
     tensors = [(tensor.name, tensor) for tensor in model.graph.initializer]
     nodes = [step for step in steps if step.operator in ("Constant", "ConstantOfShape")]
     tensors += [(s.name, a.t) for s in nodes for a in s.attributes.values() if a.HasField("t")]
@@ -90,7 +101,7 @@ def _constants(model: onnx.ModelProto, steps: Sequence[Step]) -> Iterator[Findin
     large, small = {}, {}
     for name, tensor in {id(tensor): (name, tensor) for name, tensor in tensors}.values():
         if tensor.data_type == TensorProto.FLOAT and tensor.data_location != TensorProto.EXTERNAL:
-            with suppress(Exception):  # Bytes that don't suit the shape.
+            with suppress(Exception):  # Bytes that do not match the shape.
                 values = numpy_helper.to_array(tensor)
                 largest = max(float(values.max()), -float(values.min()))
                 if FP16_MAX < largest < np.inf:
@@ -99,10 +110,12 @@ def _constants(model: onnx.ModelProto, steps: Sequence[Step]) -> Iterator[Findin
                     small[name] = largest
     parts = []
     if large:
-        parts.append(f"{_some(list(large))} would overflow, at up to {max(large.values()):.3g}")
+        parts.append(f"{_list_names(list(large))} would overflow, at up to {max(large.values()):.3g}")
     if small:
-        parts.append(f"{_some(list(small))} would become zero, from as little as {min(small.values()):.3g}")
+        parts.append(
+            f"{_list_names(list(small))} would become zero, from as little as {min(small.values()):.3g}"
+        )
     if parts:
         yield Finding(
-            "fp16-constants", "warning", f"Some constants are beyond FP16: {'; '.join(parts)}.", _TUNE
+            "fp16-constants", "warning", f"Some constants do not fit in FP16: {'; '.join(parts)}.", _TUNE
         )

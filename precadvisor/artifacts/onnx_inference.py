@@ -1,7 +1,7 @@
-"""What one ONNX node gives, by onnx's type and shape inference.
+"""Infers the types and shapes of one ONNX node's outputs.
 
-Inference of a whole graph stops at the first operator outside the standard, and at the arithmetic on shapes
-that exporters write for dynamic axes. Node by node it can go on, and sizes can be checked between nodes.
+onnx's inference for a whole graph stops at the first non-standard operator, and at the shape arithmetic that
+exporters write for dynamic axes. Working node by node gets past both, and lets us check sizes between nodes.
 """
 
 import math
@@ -21,7 +21,7 @@ MOST_DIMENSIONS = 64
 MOST_ELEMENTS = 2**63  # onnx counts them in 64 bits.
 NEWEST = onnx.defs.onnx_opset_version()
 _SMALL = 64  # Up to this many elements, contents are kept: shapes, axes and scales.
-_LONG_LIST = 4096  # Longer attributes are weights in all but name, as in tree ensembles.
+_LONG_LIST = 4096  # Longer attributes are really weights, as in tree ensembles.
 _SHAPE_ARITHMETIC = re.compile(
     "Shape|Size|Constant|ConstantOfShape|Range|Identity|Cast|CastLike|Gather|Slice|Split|Concat|Reshape|Squeeze|"
     "Unsqueeze|Transpose|Expand|Add|Sub|Mul|Div|Mod|Neg|Floor|Ceil|Min|Max|ReduceProd|Equal|Less|Greater|Not|Where"
@@ -41,7 +41,7 @@ _TYPE_WITHOUT_THAT_INPUT = {"QuantizeLinear": TensorProto.UINT8, "QGemm": Tensor
 class Value:
     """One tensor of a graph."""
 
-    dtype: int = 0  # Of TensorProto.DataType, where 0 is unknown.
+    dtype: int = 0  # A TensorProto.DataType, where 0 is unknown.
     shape: tuple[int, ...] | None = None  # A negative size is unknown.
     contents: Any = None  # An array, if it is small and the same in every run.
 
@@ -53,16 +53,19 @@ class Value:
 
     @property
     def elements(self) -> int:
-        """Along the axes whose size is known."""
+        """The number of elements, ignoring axes of unknown size."""
         return math.prod(size for size in self.shape or () if size >= 0)
 
     @property
     def is_small(self) -> bool:
+        """Whether the tensor is small enough to keep its contents."""
         sizes = self.shape or ()
         return self.shape is not None and self.elements <= _SMALL and all(0 <= n <= _SMALL for n in sizes)
 
 
 class Step(NamedTuple):
+    """One node of a graph, with its input and output tensors."""
+
     name: str
     operator: str
     node: onnx.NodeProto
@@ -71,53 +74,66 @@ class Step(NamedTuple):
     outputs: list[Value]
 
     def input(self, index: int) -> Value:
+        """Return the input at `index`, or an unknown tensor if there is none."""
         return self.inputs[index] if -len(self.inputs) <= index < len(self.inputs) else Value()
 
     def integer(self, attribute: str) -> int:
+        """Return an integer attribute, or 0 if it is not set."""
         return self.attributes[attribute].i if attribute in self.attributes else 0
 
 
 def declared(info: onnx.ValueInfoProto | None) -> Value:
-    return _of_type(info.type) if info else Value()
+    """Return the type and shape that the file declares for a tensor."""
+    return _value_of_type(info.type) if info else Value()
 
 
-def _of_type(kind: onnx.TypeProto) -> Value:
+def _value_of_type(kind: onnx.TypeProto) -> Value:
+    """Convert an ONNX tensor type to a `Value`."""
     tensor = kind.tensor_type
     shape = tuple(size.dim_value if size.HasField("dim_value") else -1 for size in tensor.shape.dim)
     return Value(tensor.elem_type, shape if tensor.HasField("shape") else None)
 
 
 def stored(tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Value:
+    """Return the type and shape of a stored tensor, with its contents if it is small."""
     if min(tensor.dims, default=0) < 0:
         raise BadInput("a stored tensor has a negative size")
     if isinstance(tensor, onnx.SparseTensorProto):
         return Value(tensor.values.data_type, tuple(tensor.dims))
     value = Value(tensor.data_type, tuple(tensor.dims))
     if value.is_small and tensor.data_location != TensorProto.EXTERNAL:
-        with suppress(Exception):  # Bytes that don't suit the type or the shape.
+        with suppress(Exception):  # Bytes that do not match the type or the shape.
             return Value(value.dtype, value.shape, numpy_helper.to_array(tensor))
     return value
 
 
 def infer(step: Step, version: int, stated: Sequence[Value], sized: bool) -> list[Value]:
-    """`stated` is what the file says of the outputs. Without `sized`, only the types are wanted."""
+    """Infer a node's outputs under opset `version`.
+
+    `stated` is what the file declares for them. Shapes are inferred only if `sized` is true.
+    """
     for attribute in step.attributes.values() if step.operator == "Constant" else ():
         if attribute.HasField("t"):  # Passing it through inference would copy its bytes.
             return [stored(attribute.t)]
     inputs = step.inputs if sized else [Value(value.dtype) for value in step.inputs]
     # Runtimes take operators and types that the standard added after the file's version.
-    found = _inferred(step, step.operator, inputs, version) or _inferred(step, step.operator, inputs, NEWEST)
+    found = _infer_with_onnx(step, step.operator, inputs, version) or _infer_with_onnx(
+        step, step.operator, inputs, NEWEST
+    )
     results = []
     for index, given in enumerate(stated):
         value = found[index] if found else Value()
         dtype = given.dtype or value.dtype or _likely_type(step)
-        results.append(Value(dtype, _whole_shape(step, value.shape, given.shape) if sized else None))
+        results.append(Value(dtype, _complete_shape(step, value.shape, given.shape) if sized else None))
     if sized and found and _SHAPE_ARITHMETIC.fullmatch(step.operator) and all(v.is_small for v in found):
-        return _computed(step, results, version) or results
+        return _evaluate(step, results, version) or results
     return results
 
 
-def _node(step: Step, operator: str, inputs: Sequence[Value], schema: onnx.defs.OpSchema) -> onnx.NodeProto:
+def _standalone_node(
+    step: Step, operator: str, inputs: Sequence[Value], schema: onnx.defs.OpSchema
+) -> onnx.NodeProto:
+    """Copy a node, with generated tensor names and only the short attributes that `schema` knows."""
     names = [f"in{index}" if value.dtype else "" for index, value in enumerate(inputs)]
     node = helper.make_node(operator, names, [f"out{index}" for index in range(len(step.node.output))])
     for name, attribute in step.attributes.items():
@@ -128,22 +144,25 @@ def _node(step: Step, operator: str, inputs: Sequence[Value], schema: onnx.defs.
     return node
 
 
-def _inferred(step: Step, operator: str, inputs: Sequence[Value], version: int) -> list[Value] | None:
+def _infer_with_onnx(step: Step, operator: str, inputs: Sequence[Value], version: int) -> list[Value] | None:
+    """Run onnx's own inference on one node, and return its outputs, or None if that fails."""
     if operator in ("Expand", "Reshape", "ConstantOfShape") and step.input(-1).elements > MOST_DIMENSIONS:
         return None  # Inference would list an axis for each element of the shape, however many.
+    domain = step.node.domain if operator == step.operator else ""
     try:
-        schema = onnx.defs.get_schema(operator, version, step.node.domain * (operator == step.operator))
-        node = _node(step, operator, inputs, schema)
+        schema = onnx.defs.get_schema(operator, version, domain)
+        node = _standalone_node(step, operator, inputs, schema)
         named = [(name, value) for name, value in zip(node.input, inputs, strict=True) if name]
         types = {name: helper.make_tensor_type_proto(value.dtype, value.shape) for name, value in named}
         data = {name: numpy_helper.from_array(v.contents) for name, v in named if v.contents is not None}
         found = onnx.shape_inference.infer_node_outputs(schema, node, types, data)
     except Exception:  # An unknown operator or an invalid node, for which onnx has many errors.
         return None
-    return [_of_type(found.get(name, onnx.TypeProto())) for name in node.output]
+    return [_value_of_type(found.get(name, onnx.TypeProto())) for name in node.output]
 
 
-def _computed(step: Step, results: Sequence[Value], version: int) -> list[Value] | None:
+def _evaluate(step: Step, results: Sequence[Value], version: int) -> list[Value] | None:
+    """Compute the contents of a shape-arithmetic node's outputs, or return None if that fails."""
     from onnx.reference import ReferenceEvaluator
 
     with suppress(Exception), np.errstate(all="ignore"):
@@ -151,7 +170,9 @@ def _computed(step: Step, results: Sequence[Value], version: int) -> list[Value]
         if step.operator in ("Shape", "Size"):
             arrays = [np.broadcast_to(False, step.inputs[0].shape or ())]
         if all(array is not None for array, name in zip(arrays, step.node.input, strict=True) if name):
-            node = _node(step, step.operator, step.inputs, onnx.defs.get_schema(step.operator, version))
+            node = _standalone_node(
+                step, step.operator, step.inputs, onnx.defs.get_schema(step.operator, version)
+            )
             feeds = dict(zip(node.input, arrays, strict=True))
             graph = helper.make_graph([node], "", [], [onnx.ValueInfoProto(name=n) for n in node.output])
             outputs = ReferenceEvaluator(graph, opsets={"": version}).run(None, feeds)
@@ -161,15 +182,17 @@ def _computed(step: Step, results: Sequence[Value], version: int) -> list[Value]
 
 
 def _likely_type(step: Step) -> int:
+    """Guess the output type of an operator that onnx cannot infer."""
     if step.operator == "TRT_FP8QuantizeLinear":
         return int(TensorProto.FLOAT8E4M3FN)
     like = step.input(_TYPED_LIKE_INPUT.get(step.operator, 0)).dtype
     return step.integer("to") or like or _TYPE_WITHOUT_THAT_INPUT.get(step.operator, 0)
 
 
-def _whole_shape(
+def _complete_shape(
     step: Step, inferred: tuple[int, ...] | None, stated: tuple[int, ...] | None
 ) -> tuple[int, ...]:
+    """Return an output shape with no unknown size, guessing any that is neither inferred nor stated."""
     for shape in (inferred, stated):
         if shape is not None and min(shape, default=0) >= 0:
             return shape
@@ -181,6 +204,7 @@ def _whole_shape(
 
 
 def _likely_shape(step: Step) -> tuple[int, ...]:
+    """Guess the output shape of an operator that onnx cannot infer."""
     first, second, third = (step.input(index).shape or () for index in range(3))
     if step.operator == "EmbedLayerNormalization":
         return first + third[-1:]
@@ -193,7 +217,7 @@ def _likely_shape(step: Step) -> tuple[int, ...]:
         if step.operator.startswith("Q"):  # A scale and a zero point follow each operand.
             operands = step.inputs[2::3] if standard == "Concat" else step.inputs[:-2:3][:2]
         floats = [Value(TensorProto.FLOAT, value.shape) for value in operands]
-        found = _inferred(step, standard, floats, NEWEST)
+        found = _infer_with_onnx(step, standard, floats, NEWEST)
         if found and found[0].shape and min(found[0].shape) >= 0:
             return found[0].shape
     return first

@@ -35,10 +35,11 @@ _RUNTIME_DECIDES = Finding(
 
 
 def inspect_onnx(stream: BinaryIO) -> Inspection:
+    """Report the precisions that an ONNX model's nodes compute in."""
     walk = Walk(model := load_model(stream))
     layers = layers_of(walk.steps)
     working = [layer for layer in layers if layer.role in ARITHMETIC]
-    # Exporters spell one normalisation as a dozen cheap nodes, which would outvote the real work.
+    # Exporters write one normalisation as a dozen cheap nodes, which would outnumber the costly ones.
     matrix = [layer for layer in working if layer.role == "matrix" and layer.precision]
     weighted = [(layer, 1.0) for layer in matrix or working]
     share = shares((layer.precision, weight) for layer, weight in weighted)
@@ -51,10 +52,10 @@ def inspect_onnx(stream: BinaryIO) -> Inspection:
         headline = f"This ONNX model {verb} {precision}: {percent(share[precision])} of its {unit}."
     findings = (
         *hazards(model, walk.steps),
-        *_quantised(working, matrix),
-        *_half_storage(walk.weights, precision),
-        *_casts(layers, len(working)),
-        *_other_nodes(working, precision),
+        *_quantisation_findings(working, matrix),
+        *_half_storage_findings(walk.weights, precision),
+        *_cast_findings(layers, len(working)),
+        *_other_precision_findings(working, precision),
         _RUNTIME_DECIDES,
     )
     return Inspection(
@@ -69,7 +70,8 @@ def inspect_onnx(stream: BinaryIO) -> Inspection:
     )
 
 
-def _quantised(working: Sequence[Layer], matrix: Sequence[Layer]) -> Iterator[Finding]:
+def _quantisation_findings(working: Sequence[Layer], matrix: Sequence[Layer]) -> Iterator[Finding]:
+    """Report the nodes with quantised arithmetic, and those with only quantised weights."""
     if quantised := [layer for layer in working if layer.precision in _QUANTISED]:
         message = f"Quantised arithmetic covers {count(len(quantised), 'node')}."
         if any(layer.note == BETWEEN_QDQ for layer in quantised):
@@ -87,7 +89,8 @@ def _quantised(working: Sequence[Layer], matrix: Sequence[Layer]) -> Iterator[Fi
         yield Finding("weight-only-quantisation", "info", message)
 
 
-def _half_storage(weights: Sequence[Value], precision: str | None) -> Iterator[Finding]:
+def _half_storage_findings(weights: Sequence[Value], precision: str | None) -> Iterator[Finding]:
+    """Warn if the weights are mostly 16-bit while the arithmetic is FP32."""
     halves = sum(w.elements for w in weights if w.dtype in (TensorProto.FLOAT16, TensorProto.BFLOAT16))
     if precision == "fp32" and 2 * halves > sum(weight.elements for weight in weights):
         yield Finding(
@@ -98,7 +101,8 @@ def _half_storage(weights: Sequence[Value], precision: str | None) -> Iterator[F
         )
 
 
-def _casts(layers: Sequence[Layer], working: int) -> Iterator[Finding]:
+def _cast_findings(layers: Sequence[Layer], working: int) -> Iterator[Finding]:
+    """Report casts between floating-point types, and warn if there are many for the `working` nodes."""
     casts = Counter(layer.note for layer in layers if layer.role == "reformat" and layer.note)
     if not casts:
         return
@@ -112,11 +116,12 @@ def _casts(layers: Sequence[Layer], working: int) -> Iterator[Finding]:
         yield Finding("casts", "info", message)
 
 
-def _other_nodes(working: Sequence[Layer], precision: str | None) -> Iterator[Finding]:
+def _other_precision_findings(working: Sequence[Layer], precision: str | None) -> Iterator[Finding]:
+    """Report the nodes that are not in the dominant precision, or whose precision is unknown."""
     for other in shares((layer.precision, 1) for layer in working if layer.precision != precision):
         operators = Counter(layer.type for layer in working if layer.precision == other)
         commonest = join_words(operator for operator, _ in operators.most_common(4))
-        message = f"It also has {count(operators.total(), 'node')} in {other}, led by {commonest}."
+        message = f"It also has {count(operators.total(), 'node')} in {other}, mostly {commonest}."
         yield Finding("mixed-precision", "info", message)
     if unknown := [layer for layer in working if layer.precision is None]:
         yield Finding(

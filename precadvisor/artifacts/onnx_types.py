@@ -49,17 +49,19 @@ _SOURCES = _names("Constant ConstantOfShape Shape Size Range")
 
 
 def layers_of(steps: Sequence[Step]) -> list[Layer]:
-    dequantised: dict[Value, str | None] = {}  # From which precision.
+    """Return a `Layer` for each node, with the precision that it computes in."""
+    dequantised: dict[Value, str | None] = {}  # The precision that each was dequantised from.
     for step in steps:
         if step.operator in _DEQUANTISE:
             dequantised |= dict.fromkeys(step.outputs, _NARROW.get(step.input(0).dtype))
         elif step.operator in _MOVES or step.operator in _CASTS:
             dequantised |= dict.fromkeys(step.outputs, dequantised.get(step.input(0)))
     requantised = {step.input(0) for step in steps if step.operator in _QUANTISE}
-    return [_layer(step, dequantised, not requantised.isdisjoint(step.outputs)) for step in steps]
+    return [_classify_node(step, dequantised, not requantised.isdisjoint(step.outputs)) for step in steps]
 
 
-def _layer(step: Step, dequantised: Mapping[Value, str | None], requantised: bool) -> Layer:
+def _classify_node(step: Step, dequantised: Mapping[Value, str | None], requantised: bool) -> Layer:
+    """Work out one node's role and precision. `requantised` says that its output is quantised again."""
     name, operator, inputs = clean(step.name), step.operator, step.inputs
 
     def layer(role: str, precision: str | None = None, note: str | None = None) -> Layer:

@@ -6,7 +6,6 @@ The onnx package refuses any that is a link, and in Hugging Face's cache every f
 import os
 from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
-from typing import Any
 
 import onnx
 
@@ -20,10 +19,10 @@ def load_with_weights(path: FilePath) -> onnx.ModelProto:
     """Return the model with all of its weights in memory."""
     with open_file(path) as stream:
         model = load_model(stream)
-    for location, tensors in _by_location(model).items():
+    for location, tensors in _external_tensors_by_file(model).items():
         with open_file(_checked_file(Path(path), location, tensors)) as stream:
             for tensor in tensors:
-                offset, length = _span(tensor, size_of(stream))
+                offset, length = _offset_and_length(tensor, size_of(stream))
                 tensor.raw_data = read_at(stream, offset, length)
                 tensor.data_location = onnx.TensorProto.DEFAULT
                 del tensor.external_data[:]
@@ -32,16 +31,20 @@ def load_with_weights(path: FilePath) -> onnx.ModelProto:
 
 def weight_locations(model: onnx.ModelProto) -> list[str]:
     """Return the names of the model's other files, leaving out any that lead out of its folder."""
-    return sorted(filter(_is_inside, _by_location(model)))
+    return sorted(filter(_is_inside, _external_tensors_by_file(model)))
 
 
 def _is_inside(location: str) -> bool:
+    """Return whether a relative path stays inside the model's folder."""
     path = PureWindowsPath(location)  # It splits at either kind of slash.
     return bool(path.parts) and not (path.anchor or ".." in path.parts or "\0" in location)
 
 
-def _checked_file(model: Path, location: str, tensors: list[Any]) -> Path:
-    """A downloaded model must not be able to pull an unrelated file into a build or a saved folder."""
+def _checked_file(model: Path, location: str, tensors: list[onnx.TensorProto]) -> Path:
+    """Return the path of a weights file, and reject one that does not belong to the model.
+
+    A downloaded model must not be able to pull an unrelated file into a build or a saved folder.
+    """
     if not _is_inside(location):
         raise BadInput(f"{quote(model.name)} has weights at {quote(location)}, which is outside its folder")
     file = model.parent / location
@@ -49,20 +52,22 @@ def _checked_file(model: Path, location: str, tensors: list[Any]) -> Path:
     homes = Path(os.path.realpath(model.parent)), Path(os.path.realpath(model)).parent
     if target.is_file() and not any(map(target.is_relative_to, homes)):
         size = target.stat().st_size
-        stated = [tensor for tensor in tensors if "length" in _fields(tensor)]
-        if size not in (sum(_span(tensor, size)) for tensor in stated):
+        stated = [tensor for tensor in tensors if "length" in _external_fields(tensor)]
+        if size not in (sum(_offset_and_length(tensor, size)) for tensor in stated):
             raise BadInput(
                 f"{quote(location)} links to a file elsewhere that does not match the model's weights"
             )
     return file
 
 
-def _fields(tensor: Any) -> dict[str, str]:
+def _external_fields(tensor: onnx.TensorProto) -> dict[str, str]:
+    """Return a tensor's external-data entries: its location, offset and length."""
     return {entry.key: entry.value for entry in tensor.external_data}
 
 
-def _span(tensor: Any, size: int) -> tuple[int, int]:
-    fields = _fields(tensor)
+def _offset_and_length(tensor: onnx.TensorProto, size: int) -> tuple[int, int]:
+    """Return where a tensor's bytes are, in a file of `size` bytes."""
+    fields = _external_fields(tensor)
     try:
         offset = int(fields.get("offset", 0))
         length = int(fields.get("length", size - offset))
@@ -73,21 +78,23 @@ def _span(tensor: Any, size: int) -> tuple[int, int]:
     return offset, length
 
 
-def _by_location(model: onnx.ModelProto) -> dict[str, list[Any]]:
-    found: dict[str, list[Any]] = {}
+def _external_tensors_by_file(model: onnx.ModelProto) -> dict[str, list[onnx.TensorProto]]:
+    """Group the tensors that are stored outside the model by their file's name."""
+    found: dict[str, list[onnx.TensorProto]] = {}
     for graph in (model.graph, *model.functions):
-        for tensor in _tensors(graph):
+        for tensor in _stored_tensors(graph):
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
-                location = _fields(tensor).get("location", "")
+                location = _external_fields(tensor).get("location", "")
                 found.setdefault(location if isinstance(location, str) else "", []).append(tensor)
     return found
 
 
-def _tensors(graph: Any) -> Iterator[Any]:
+def _stored_tensors(graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.TensorProto]:
+    """Yield every tensor stored in a graph, in its nodes' attributes and in its subgraphs."""
     yield from getattr(graph, "initializer", ())
     for sparse in getattr(graph, "sparse_initializer", ()):
         yield from (sparse.values, sparse.indices)
     for attribute in (attribute for node in graph.node for attribute in node.attribute):
         yield from (attribute.t, *attribute.tensors)
         for inner in (attribute.g, *attribute.graphs) if attribute.HasField("g") else attribute.graphs:
-            yield from _tensors(inner)
+            yield from _stored_tensors(inner)

@@ -29,7 +29,9 @@ _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*([{\["\]]|$))')  # A log may begin
 
 
 def inspect(file: FilePath, *, times: FilePath | None = None) -> Inspection:
-    """Says what precision `file` runs in. Nothing in it is loaded or run.
+    """Report the precision that `file` runs in.
+
+    Nothing in it is loaded or run.
 
     `times` is the engine's profile from `trtexec --exportProfile`, and weights the shares by time.
     """
@@ -37,7 +39,7 @@ def inspect(file: FilePath, *, times: FilePath | None = None) -> Inspection:
     from precadvisor.artifacts.tensorrt import engine, layer_info, log, profile
 
     with open_file(file) as stream:
-        kind = _kind(stream)
+        kind = _detect_kind(stream)
         if kind not in ("json", "log") and times is not None:
             raise BadInput("--times goes only with TensorRT layer information or a build log")
         if kind == "elf":
@@ -56,7 +58,8 @@ def inspect(file: FilePath, *, times: FilePath | None = None) -> Inspection:
     return engine.inspect_engine(built, None if times is None else profile.read_profile(times))
 
 
-def _kind(stream: BinaryIO) -> str:
+def _detect_kind(stream: BinaryIO) -> str:
+    """Identify a file from its first bytes, or raise `BadInput` if `inspect` cannot read that kind."""
     head = read_at(stream, 0, 4096)
     if head.startswith(b"\x7fELF"):
         return "elf"
@@ -80,6 +83,7 @@ def _kind(stream: BinaryIO) -> str:
 
 
 def _is_engine(stream: BinaryIO, head: bytes) -> bool:
+    """Return whether the file is a serialised TensorRT engine."""
     if head.startswith(_ENGINE_MAGIC):
         return True
     # Ultralytics puts its own metadata in front: a length, then JSON.

@@ -25,13 +25,14 @@ _PRECISIONS = {"h": "fp16", "s": "fp32", "d": "fp64"}
 
 
 def marks(code: bytes, address: int) -> Iterator[Mark]:
+    """Disassemble code that starts at `address`, and yield its arithmetic, conversions and calls."""
     decoder, position = _decoder(), 0
     while position < len(code):
         start = position
         window = code[position : position + _WINDOW]
         for at, size, mnemonic, operands in decoder.disasm_lite(window, address + position):
             position += size
-            if (kind := _kind(mnemonic)) and (mark := _mark(kind, operands, at)):
+            if (kind := _classify_mnemonic(mnemonic)) and (mark := _make_mark(kind, operands, at)):
                 yield mark
         if position == start:  # Data, or an instruction newer than the decoder.
             position += 4
@@ -43,11 +44,13 @@ def _decoder() -> capstone.Cs:
 
 
 @cache
-def _kind(mnemonic: str) -> str | None:
+def _classify_mnemonic(mnemonic: str) -> str | None:
+    """Return the kind of instruction, or None for one that does not matter here."""
     return next((kind for pattern, kind in _KINDS if re.fullmatch(pattern, mnemonic)), None)
 
 
-def _mark(kind: str, operands: str, address: int) -> Mark | None:
+def _make_mark(kind: str, operands: str, address: int) -> Mark | None:
+    """Build an instruction's mark, reading its precision or call target from the operands."""
     if kind == CALL:
         return Mark(address, CALL, int(operands.lstrip("#"), 0) % 2**64)
     if kind not in (_BY_REGISTER, _CONVERSION):

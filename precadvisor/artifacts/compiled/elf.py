@@ -41,6 +41,8 @@ class Symbol(NamedTuple):
 
 @dataclass
 class Section:
+    """A section of machine code, and the functions in it."""
+
     name: str
     address: int
     offset: int
@@ -52,14 +54,17 @@ class Section:
 
 @dataclass
 class Binary:
+    """The parts of an ELF file that the analysis needs."""
+
     machine: str
     sections: list[Section]
-    helper_addresses: set[int]  # Of the helpers' code, or of the slots that the loader fills with it.
+    helper_addresses: set[int]  # The helpers' code, or the slots where the loader puts their addresses.
     gpu_code: tuple[str, ...]
 
 
 def read_elf(stream: BinaryIO) -> Binary:
-    machine, is_object, headers = _headers(stream)
+    """Read an ELF file's code sections and functions, and locate its software FP16 helpers."""
+    machine, is_object, headers = _read_headers(stream)
     code = {index: header for index, header in enumerate(headers) if _is_code(header)}
     tables = {index: header for index, header in enumerate(headers) if header["sh_type"] in _TABLES}
     check_size(sum(header["sh_size"] for header in code.values()), MOST_CODE_BYTES, "machine code")
@@ -102,7 +107,8 @@ def read_elf(stream: BinaryIO) -> Binary:
     return binary
 
 
-def _headers(stream: BinaryIO) -> tuple[str, bool, list[dict[str, Any]]]:
+def _read_headers(stream: BinaryIO) -> tuple[str, bool, list[dict[str, Any]]]:
+    """Return the architecture, whether the file is an unlinked object, and its section headers."""
     try:
         elf = ELFFile(stream)
         machine = _MACHINES.get(elf["e_machine"]) if elf.elfclass == 64 and elf.little_endian else None
@@ -119,7 +125,10 @@ def _headers(stream: BinaryIO) -> tuple[str, bool, list[dict[str, Any]]]:
 
 
 def _section_headers(elf: ELFFile, stream: BinaryIO) -> list[dict[str, Any]]:
-    """pyelftools' own sections would parse whole hash tables, and follow each name however long it is."""
+    """Read each section's header and name.
+
+    pyelftools' own sections would parse whole hash tables, and follow each name however long it is.
+    """
     layout = elf.structs.Elf_Shdr
     places = (elf["e_shoff"] + index * elf["e_shentsize"] for index in range(elf.num_sections()))
     headers = [dict(layout.parse(read_at(stream, place, layout.sizeof()))) for place in places]
@@ -130,18 +139,20 @@ def _section_headers(elf: ELFFile, stream: BinaryIO) -> list[dict[str, Any]]:
 
 
 def _is_code(header: dict[str, Any]) -> bool:
+    """Return whether a section header describes machine code."""
     executable = header["sh_flags"] & SH_FLAGS.SHF_EXECINSTR
     return bool(executable and header["sh_type"] == "SHT_PROGBITS" and header["sh_size"])
 
 
 def _entries(layout: struct.Struct, table: bytes) -> Iterator[tuple[int, ...]]:
+    """Unpack the fixed-size entries of a table, ignoring an incomplete last one."""
     return layout.iter_unpack(memoryview(table)[: len(table) - len(table) % layout.size])
 
 
 def _place_symbols(
     table: bytes, names: bytes, sections: dict[int, Section], is_object: bool, helper_addresses: set[int]
 ) -> list[int]:
-    """Gives each section its functions and literal pools. Returns the numbers of the helpers' symbols."""
+    """Add functions and literal pools to their sections, and return the FP16 helpers' symbol indices."""
     helpers = []
     for number, (name_at, info, _, index, value, size) in enumerate(_entries(_SYMBOL, table)):
         name = names[name_at : name_at + 1000].partition(b"\0")[0].decode(errors="replace").partition("@")[0]

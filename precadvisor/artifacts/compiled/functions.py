@@ -20,23 +20,26 @@ _STUB_LEAD = 4  # A PLT stub may have an endbr64 before its jump.
 
 @dataclass
 class Function:
+    """A compiled function, and how many instructions of each kind it has."""
+
     name: str
     counts: Counter[str] = field(default_factory=Counter)
 
     @property
     def arithmetic(self) -> dict[str, int]:
+        """The number of arithmetic instructions in each precision."""
         return {precision: self.counts[precision] for precision in PRECISION_MARKS if self.counts[precision]}
 
 
 def read_functions(stream: BinaryIO, binary: Binary) -> list[Function]:
-    """In address order; without the FP16 helpers, and without functions that have nothing to note."""
+    """Return the functions that compute or convert, in address order, without the FP16 helpers."""
     # Arrays, because a large library has millions of calls.
     places: defaultdict[str, array[int]] = defaultdict(lambda: array("Q"))
     targets = {CALL: array("Q"), JUMP: array("Q")}
     helpers = set(binary.helper_addresses)
     for section in binary.sections:
         places[HELPER_CALL].extend(section.helper_calls)
-        for address, kind, target in _marks(stream, section, binary.machine):
+        for address, kind, target in _section_marks(stream, section, binary.machine):
             if kind == JUMP and section.name.startswith(".plt"):
                 if target in binary.helper_addresses:
                     helpers.update((address, address - _STUB_LEAD))
@@ -45,7 +48,7 @@ def read_functions(stream: BinaryIO, binary: Binary) -> list[Function]:
             if kind in targets:
                 targets[kind].append(target)
 
-    names = _boundaries(binary, targets[CALL])
+    names = _function_starts(binary, targets[CALL])
     starts = sorted(names)
     functions: dict[int, Function] = {}
 
@@ -66,8 +69,11 @@ def read_functions(stream: BinaryIO, binary: Binary) -> list[Function]:
     return [functions[start] for start in sorted(functions.keys() - helpers - lookalikes)]
 
 
-def _marks(stream: BinaryIO, section: Section, machine: str) -> Iterator[Mark]:
-    """Decoding starts afresh at each symbol, so that data in the code cannot derail it for long."""
+def _section_marks(stream: BinaryIO, section: Section, machine: str) -> Iterator[Mark]:
+    """Disassemble a section, and yield its marked instructions.
+
+    Decoding restarts at each symbol, so that data within the code causes only local errors.
+    """
     decode = x86.marks if machine == "x86-64" else arm.marks
     cuts = {section.address, section.address + section.size, *section.holds_data}
     cuts.update(function.address for function in section.functions)
@@ -78,8 +84,11 @@ def _marks(stream: BinaryIO, section: Section, machine: str) -> Iterator[Mark]:
             yield from decode(read_at(stream, section.offset + start - section.address, end - start), start)
 
 
-def _boundaries(binary: Binary, called: "array[int]") -> dict[int, str | None]:
-    """Where functions begin. In stripped code, one begins wherever a call lands outside any symbol."""
+def _function_starts(binary: Binary, called: "array[int]") -> dict[int, str | None]:
+    """Map the start address of each function to its name, or to None if it has none.
+
+    In stripped code, a function starts wherever a call lands outside any symbol.
+    """
     symbols = sorted(function for section in binary.sections for function in section.functions)
     addresses = [symbol.address for symbol in symbols]
     names: dict[int, str | None] = {section.address: None for section in binary.sections}

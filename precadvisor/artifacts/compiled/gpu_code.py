@@ -12,16 +12,20 @@ _OVERLAP_BYTES = 100  # Longer than any sign.
 
 
 def gpu_code(stream: BinaryIO, sections: Sequence[dict[str, Any]]) -> tuple[str, ...]:
-    """The kinds of kernel, such as "CUDA". nvcc gives them a section, and TVM keeps them among the data."""
+    """Return the kinds of GPU kernel in the file, such as "CUDA".
+
+    nvcc gives them a section, and TVM keeps them among the data.
+    """
     signs, names = read_toml(DATABASE / "gpu_code.toml")["sign"], {section["name"] for section in sections}
     found = {sign["kernels"] for sign in signs if sign.get("section") in names}
     texts = {sign["text"].encode("latin-1"): sign["kernels"] for sign in signs if "text" in sign}
-    for chunk in () if found else _data(stream, sections):
+    for chunk in () if found else _data_chunks(stream, sections):
         found |= {kernels for text, kernels in texts.items() if text in chunk}
     return tuple(sorted(found))
 
 
-def _data(stream: BinaryIO, sections: Sequence[dict[str, Any]]) -> Iterator[bytes]:
+def _data_chunks(stream: BinaryIO, sections: Sequence[dict[str, Any]]) -> Iterator[bytes]:
+    """Yield the contents of the data sections, in overlapping chunks."""
     left = _MOST_DATA_BYTES
     for section in sections:
         if section["name"].startswith((".rodata", ".lrodata", ".data", "__nv_relfatbin")):

@@ -11,6 +11,8 @@ JUMP = "jump"  # May leave the function, as a tail call.
 
 
 class Mark(NamedTuple):
+    """An instruction that matters to the analysis: arithmetic, a conversion, a call or a jump."""
+
     address: int
     kind: str
-    target: int = 0  # Of a call or a jump; for an indirect one, the slot that holds the target.
+    target: int = 0  # Where a call or jump goes; for an indirect one, the slot that holds the target.

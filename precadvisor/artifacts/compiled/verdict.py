@@ -1,4 +1,4 @@
-"""Does compiled code do its FP16 arithmetic natively, by conversion around FP32, or with software helpers?"""
+"""Decides whether compiled code does FP16 arithmetic natively, by converting to FP32, or in software."""
 
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO
@@ -30,9 +30,10 @@ _HEADLINES = {
 
 
 def inspect_elf(stream: BinaryIO) -> Inspection:
+    """Report the precisions of an ELF file's CPU code, and whether its FP16 is native or emulated."""
     binary = read_elf(stream)
     functions = read_functions(stream, binary)
-    layers = [layer for layer in map(_layer, functions) if layer.precision or layer.note]
+    layers = [layer for layer in map(_classify_function, functions) if layer.precision or layer.note]
     share = shares(item for function in functions for item in function.arithmetic.items())
     precision = dominant(share)
     notes = {layer.note for layer in layers}
@@ -56,7 +57,8 @@ def inspect_elf(stream: BinaryIO) -> Inspection:
     )
 
 
-def _layer(function: Function) -> Layer:
+def _classify_function(function: Function) -> Layer:
+    """Work out a function's main precision, and how it handles FP16."""
     counts, arithmetic = function.counts, function.arithmetic
     looks_like_software = counts[LOOKALIKE_CALL] or counts[BY_HAND]
     computes_wider = "fp32" in arithmetic or "fp64" in arithmetic
@@ -81,19 +83,22 @@ def _layer(function: Function) -> Layer:
 
 
 def _findings(binary: Binary, layers: Sequence[Layer], verdict: str | None) -> Iterator[Finding]:
-    def noted(note: str) -> list[Layer]:
+    """Report which functions use FP16 natively and which emulate it, with the flags that fix that."""
+
+    def with_note(note: str) -> list[Layer]:
+        """Return the functions that have this note, largest first."""
         return sorted((x for x in layers if x.note == note), key=lambda layer: -(layer.instructions or 0))
 
     fix = _NATIVE_BUILD[binary.machine]
-    if native := noted(NATIVE):
+    if native := with_note(NATIVE):
         yield Finding("fp16-native", "info", f"FP16 arithmetic is native in {some_names(native)}.")
-    if converted := noted(CONVERTED):
+    if converted := with_note(CONVERTED):
         message = (
             f"FP16 is emulated in {some_names(converted)}: values are converted to FP32, and the arithmetic "
             "is FP32. That saves memory, but takes more instructions than plain FP32."
         )
         yield Finding("fp16-emulated-by-conversion", "warning", message, fix)
-    if software := noted(SOFTWARE):
+    if software := with_note(SOFTWARE):
         message = (
             f"FP16 is emulated in software in {some_names(software)}: helper code converts each value to "
             "FP32 with integer instructions."
@@ -101,7 +106,7 @@ def _findings(binary: Binary, layers: Sequence[Layer], verdict: str | None) -> I
         if any(layer.inferred for layer in software):
             message += " Where the helpers have no known name, this is inferred from their shifts and masks."
         yield Finding("fp16-emulated-in-software", "warning", message, fix)
-    if verdict is None and (storage := noted(STORAGE)):
+    if verdict is None and (storage := with_note(STORAGE)):
         message = f"FP16 is only a storage format here, converted in {some_names(storage)}."
         yield Finding("fp16-storage-only", "info", message)
     if verdict == "mixed":

@@ -55,6 +55,7 @@ _MAP_1_WITH_IMMEDIATE = (0x70, 0x71, 0x72, 0x73, 0xC2, 0xC4, 0xC5, 0xC6)
 
 
 def marks(code: bytes, address: int) -> Iterator[Mark]:
+    """Disassemble code that starts at `address`, and yield its arithmetic, conversions, calls and jumps."""
     decoder, position = _decoder(), 0
     last_steps: dict[str, int] = {}
     while position < len(code):
@@ -62,7 +63,7 @@ def marks(code: bytes, address: int) -> Iterator[Mark]:
         window = code[position : position + _WINDOW]
         for at, size, mnemonic, operands in decoder.disasm_lite(window, address + position):
             position += size
-            if (kind := _kind(mnemonic)) and (mark := _mark(kind, operands, at, size)):
+            if (kind := _classify_mnemonic(mnemonic)) and (mark := _make_mark(kind, operands, at, size)):
                 yield mark
             elif mnemonic in _STEP_MNEMONICS and (step := _conversion_step(mnemonic, operands)):
                 last_steps[step] = at
@@ -81,13 +82,15 @@ def _decoder() -> capstone.Cs:
 
 
 @cache
-def _kind(mnemonic: str) -> str | None:
+def _classify_mnemonic(mnemonic: str) -> str | None:
+    """Return the kind of instruction, or None for one that does not matter here."""
     name = mnemonic.rpartition(" ")[2]  # Without a prefix such as bnd.
     arithmetic = _ARITHMETIC.fullmatch(name)
     return _SUFFIXES[arithmetic[1]] if arithmetic else _MNEMONICS.get(name)
 
 
-def _mark(kind: str, operands: str, address: int, size: int) -> Mark | None:
+def _make_mark(kind: str, operands: str, address: int, size: int) -> Mark | None:
+    """Build an instruction's mark, with the target if it is a call or a jump."""
     if kind not in (CALL, JUMP):
         return Mark(address, kind)
     if operands[:1].isdigit() and ":" not in operands:
@@ -97,12 +100,13 @@ def _mark(kind: str, operands: str, address: int, size: int) -> Mark | None:
 
 
 def _conversion_step(mnemonic: str, operands: str) -> str | None:
+    """Return which step of a software FP16 conversion an instruction may be, if any."""
     step = _CONVERSION_STEPS.get((mnemonic, operands.rpartition(" ")[2].rstrip("]")))
     return None if "sp" in operands else step  # 112 is also a common stack offset.
 
 
 def _decode_vector(code: bytes) -> tuple[int, str | None]:
-    """Length and kind of a VEX or EVEX instruction. Without the length, decoding would lose its place."""
+    """Return the length and kind of a VEX or EVEX instruction that Capstone cannot decode."""
     if code[0] == 0x62 and not code[1] & 0x08 and code[2] & 0x04:
         prefix_size, opcode_map, implied = 4, code[1] & 7, code[2] & 3
     elif code[0] == 0xC4:

@@ -1,4 +1,4 @@
-"""From an engine's layers, and perhaps their times, to the answer."""
+"""Summarises the precisions of a TensorRT engine's layers, weighted by time if a profile is given."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,15 +17,17 @@ from precadvisor.artifacts.inspection import (
     some_names,
 )
 from precadvisor.artifacts.tensorrt.commands import FOR_LAYER_INFO, FOR_PROFILE
-from precadvisor.artifacts.tensorrt.layers import OPAQUE, STORAGE_ONLY, RawLayer, judge
+from precadvisor.artifacts.tensorrt.layers import OPAQUE, STORAGE_ONLY, RawLayer, classify_layer
 from precadvisor.core.errors import BadInput
 from precadvisor.core.results import Finding
 from precadvisor.core.units import format_seconds
 
-_COSTLY_REFORMATS = 0.1  # Of the time.
+_COSTLY_REFORMATS = 0.1  # As a fraction of the engine's time.
 
 
 class Engine(NamedTuple):
+    """A TensorRT engine, as read from its layer information or its build log."""
+
     kind: str
     layers: Sequence[RawLayer]
     findings: tuple[Finding, ...] = ()
@@ -33,14 +35,15 @@ class Engine(NamedTuple):
 
 
 def inspect_engine(engine: Engine, profile: Mapping[str, float] | None) -> Inspection:
-    layers = [judge(raw) for raw in engine.layers]
+    """Report the precisions that an engine runs in. `profile` maps layer names to seconds."""
+    layers = [classify_layer(raw) for raw in engine.layers]
     findings = list(engine.findings)
     reformat_share = None
     if profile is not None:
         layers, mismatch = _with_times(layers, profile)
         findings += mismatch
         reformats = [layer for layer in layers if layer.role == "reformat"]
-        reformat_share = _seconds(reformats) / _seconds(layers)
+        reformat_share = _total_seconds(reformats) / _total_seconds(layers)
 
     working = [layer for layer in layers if layer.role in ARITHMETIC]
     weighted = [(layer, 1.0 if profile is None else layer.seconds or 0.0) for layer in working]
@@ -53,14 +56,14 @@ def inspect_engine(engine: Engine, profile: Mapping[str, float] | None) -> Inspe
         on_tensor_cores = sum(weight for layer, weight in weighted if layer.tensor_cores)
         tensor_core_share = on_tensor_cores / sum(weight for _, weight in weighted)
 
-    findings += _unused_permissions(engine.allowed, working)
+    findings += _unused_flag_findings(engine.allowed, working)
     findings += _hidden_precisions(working)
     findings += _other_precisions(working, precision)
     if tensor_core_share is not None:
         message = f"Kernels named for tensor cores make up {percent(tensor_core_share)} of the {unit}."
         findings.append(Finding("tensor-cores", "info", message))
-    findings += _reformats(layers, reformat_share)
-    findings += _doubts(engine.kind, working, inferred)
+    findings += _reformat_findings(layers, reformat_share)
+    findings += _uncertainty_findings(engine.kind, working, inferred)
     if profile is None:
         findings.append(
             Finding("not-timed", "info", "Each layer counts once, whatever it costs.", FOR_PROFILE)
@@ -83,36 +86,39 @@ def inspect_engine(engine: Engine, profile: Mapping[str, float] | None) -> Inspe
     )
 
 
-def _seconds(layers: Sequence[Layer]) -> float:
+def _total_seconds(layers: Sequence[Layer]) -> float:
+    """Sum the layers' times, counting an untimed layer as zero."""
     return sum(layer.seconds or 0 for layer in layers)
 
 
 def _with_times(layers: Sequence[Layer], seconds: Mapping[str, float]) -> tuple[list[Layer], list[Finding]]:
-    namesakes = Counter(layer.name for layer in layers)
+    """Give each layer its time from the profile, and warn if the profile seems to be of another build."""
+    name_counts = Counter(layer.name for layer in layers)
     timed = [
-        replace(layer, seconds=seconds[layer.name] / namesakes[layer.name])
+        replace(layer, seconds=seconds[layer.name] / name_counts[layer.name])
         if layer.name in seconds
         else layer
         for layer in layers
     ]
-    matched = _seconds(timed) / sum(seconds.values())
+    matched = _total_seconds(timed) / sum(seconds.values())
     if matched < 0.5:
         raise BadInput(
             f"the --times profile is of another engine: only {percent(matched)} of its time is in layers of "
             f"this one. {FOR_PROFILE}"
         )
-    strangers = sum(name not in namesakes and time > 0 for name, time in seconds.items())
+    unmatched = sum(name not in name_counts and time > 0 for name, time in seconds.items())
     untimed = sum(layer.role != "other" and layer.seconds is None for layer in timed)
-    if not strangers and not untimed:
+    if not unmatched and not untimed:
         return timed, []
     message = (
-        f"The profile may be of another build: it times {count(strangers, 'layer')} that this engine lacks, "
+        f"The profile may be of another build: it times {count(unmatched, 'layer')} that this engine lacks, "
         f"and omits {untimed:,} that it has."
     )
     return timed, [Finding("profile-mismatch", "warning", message, FOR_PROFILE)]
 
 
-def _unused_permissions(allowed: Sequence[str], working: Sequence[Layer]) -> Iterator[Finding]:
+def _unused_flag_findings(allowed: Sequence[str], working: Sequence[Layer]) -> Iterator[Finding]:
+    """Warn about each precision that the build allowed but that no layer uses."""
     used = {layer.precision for layer in working}
     for precision in dict.fromkeys(allowed):
         if precision != "fp32" and precision not in used:
@@ -126,6 +132,7 @@ def _unused_permissions(allowed: Sequence[str], working: Sequence[Layer]) -> Ite
 
 
 def _hidden_precisions(working: Sequence[Layer]) -> Iterator[Finding]:
+    """Report layers whose arithmetic differs from their tensors' type, such as TF32 on FP32 tensors."""
     if tf32 := [layer for layer in working if layer.precision == "tf32"]:
         yield Finding(
             "tf32-behind-fp32",
@@ -140,6 +147,7 @@ def _hidden_precisions(working: Sequence[Layer]) -> Iterator[Finding]:
 
 
 def _other_precisions(working: Sequence[Layer], precision: str | None) -> Iterator[Finding]:
+    """Report the convolutions and matrix products that are not in the dominant precision."""
     matrix = [layer for layer in working if layer.role == "matrix" and layer.precision]
     others = [layer for layer in matrix if layer.precision != precision]
     if others and precision:
@@ -151,13 +159,14 @@ def _other_precisions(working: Sequence[Layer], precision: str | None) -> Iterat
         yield Finding("mixed-precision", "warning" if len(others) > len(matrix) / 2 else "info", message)
 
 
-def _reformats(layers: Sequence[Layer], time_share: float | None) -> Iterator[Finding]:
+def _reformat_findings(layers: Sequence[Layer], time_share: float | None) -> Iterator[Finding]:
+    """Report the layers that only convert types or layouts, and warn if they take much time."""
     reformats = [layer for layer in layers if layer.role == "reformat"]
     if not reformats:
         return
     message = f"Reformatting between types and layouts takes {count(len(reformats), 'layer')}"
     if time_share:
-        message += f" and {percent(time_share)} of the time ({format_seconds(_seconds(reformats))})"
+        message += f" and {percent(time_share)} of the time ({format_seconds(_total_seconds(reformats))})"
     if (time_share or 0) < _COSTLY_REFORMATS:
         yield Finding("reformatting", "info", f"{message}.")
         return
@@ -168,7 +177,8 @@ def _reformats(layers: Sequence[Layer], time_share: float | None) -> Iterator[Fi
     yield Finding("reformatting", "warning", f"{message}.", fix)
 
 
-def _doubts(kind: str, working: Sequence[Layer], inferred: bool) -> Iterator[Finding]:
+def _uncertainty_findings(kind: str, working: Sequence[Layer], inferred: bool) -> Iterator[Finding]:
+    """Report the layers whose precision is inferred, hidden in a fused subgraph, or unknown."""
     if guessed := [layer for layer in working if layer.inferred]:
         message = (
             f"For {count(len(guessed), 'layer')}, no kernel name states the precision, so it is inferred "

@@ -11,16 +11,18 @@ _VALUE_START = re.compile(r"[^\s,\x1a]")
 
 
 def json_text(stream: BinaryIO) -> str:
+    """Read a whole JSON file as text, up to the size limit."""
     stream.seek(0)
     return read_text(stream, LARGEST_BYTES, "JSON")
 
 
 def parse(text: str) -> Any:
+    """Parse JSON that may hold several values in a row, or unescaped control characters."""
     return parse_json(text, _one_or_several)
 
 
 def _one_or_several(text: str) -> Any:
-    """Several values in a row, as from printing the layers one by one, make a list."""
+    """Decode one JSON value, or several in a row as a list, as from printing layers one by one."""
     decoder = json.JSONDecoder(strict=False)  # Some releases write control characters unescaped.
     values, position = [], 0
     while start := _VALUE_START.search(text, position):
@@ -32,5 +34,5 @@ def _one_or_several(text: str) -> Any:
 
 
 def fields(value: object) -> dict[str, Any]:
-    """An object's entries under lower-case keys: releases differ in case. Empty for anything else."""
+    """Return a JSON object with lower-case keys, or {} for any other value. Releases differ in case."""
     return {key.lower(): item for key, item in value.items()} if isinstance(value, dict) else {}

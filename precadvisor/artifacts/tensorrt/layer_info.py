@@ -1,6 +1,6 @@
 """Reads the JSON of `trtexec --exportLayerInfo` and of the engine inspector, TensorRT 8.2 to 11."""
 
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from precadvisor.artifacts.tensorrt.commands import FOR_LAYER_INFO
 from precadvisor.artifacts.tensorrt.engine import Engine
@@ -10,6 +10,7 @@ from precadvisor.core.errors import BadInput
 
 
 def read_layer_info(stream: BinaryIO) -> Engine:
+    """Read an engine's layers from its layer-information JSON."""
     root = parse(json_text(stream))
     entries = root if isinstance(root, list) else fields(root).get("layers")
     if "layertype" in fields(root):  # The inspector was asked for one layer.
@@ -23,13 +24,14 @@ def read_layer_info(stream: BinaryIO) -> Engine:
         raise BadInput(
             "it is a profile, which has no precisions; give it as --times with the layer information"
         )
-    layers = [_layer(number, entry) for number, entry in enumerate(entries, start=1)]
+    layers = [_parse_layer(number, entry) for number, entry in enumerate(entries, start=1)]
     if not any(layer.inputs or layer.outputs or layer.tactic or layer.weights for layer in layers):
         raise BadInput(f"it has only the layers' names, which say nothing of precision. {FOR_LAYER_INFO}")
     return Engine("tensorrt-layers", layers)
 
 
-def _layer(number: int, entry: object) -> RawLayer:
+def _parse_layer(number: int, entry: object) -> RawLayer:
+    """Parse one entry of the list of layers. `number` is its position, for error messages."""
     if isinstance(entry, str):
         return RawLayer(entry, "", (), ())
     layer = fields(entry)
@@ -38,25 +40,28 @@ def _layer(number: int, entry: object) -> RawLayer:
     weights = fields(layer.get("weights"))
     return RawLayer(
         name=layer["name"],
-        type=_text(layer.get("layertype")) or _text(layer.get("parametertype")),
-        inputs=[_operand(tensor) for tensor in _items(layer.get("inputs"))],
-        outputs=[_operand(tensor) for tensor in _items(layer.get("outputs"))],
-        weights=type_in(_text(weights.get("type"))) if weights.get("count") != 0 else None,
-        tactic=_text(layer.get("tacticname")),
+        type=_as_str(layer.get("layertype")) or _as_str(layer.get("parametertype")),
+        inputs=[_parse_tensor(tensor) for tensor in _as_list(layer.get("inputs"))],
+        outputs=[_parse_tensor(tensor) for tensor in _as_list(layer.get("outputs"))],
+        weights=type_in(_as_str(weights.get("type"))) if weights.get("count") != 0 else None,
+        tactic=_as_str(layer.get("tacticname")),
     )
 
 
-def _operand(entry: object) -> EngineTensor:
+def _parse_tensor(entry: object) -> EngineTensor:
+    """Parse one input or output tensor of a layer."""
     tensor = fields(entry)
     # Version 11 splits the one key in two.
     description = tensor.get("datatype") or tensor.get("format/datatype") or tensor.get("format")
-    sizes = _items(tensor.get("dimensions"))[:16]
-    return operand(_text(description), (size for size in sizes if isinstance(size, int)))
+    sizes = _as_list(tensor.get("dimensions"))[:16]
+    return operand(_as_str(description), (size for size in sizes if isinstance(size, int)))
 
 
-def _text(value: object) -> str:
+def _as_str(value: object) -> str:
+    """Return `value` if it is a string, or else an empty one."""
     return value if isinstance(value, str) else ""
 
 
-def _items(value: object) -> list[Any]:
+def _as_list(value: object) -> list[object]:
+    """Return `value` if it is a list, or else an empty one."""
     return value if isinstance(value, list) else []

@@ -1,4 +1,4 @@
-"""The precision of one layer. TensorRT states none: it follows from the kernel's name, else the tensors."""
+"""Works out the precision of a TensorRT layer from its kernel's name, or else from its tensors."""
 
 import math
 import re
@@ -25,12 +25,14 @@ _ONLY_MOVES = re.compile(r"__myl_(Cast|Move|Tran|Resh)+(_|$)")
 
 
 class EngineTensor(NamedTuple):
+    """An input or output of a layer."""
+
     type: str | None  # A precision, INDEX, or None where the file gives none that we know.
     elements: int
 
 
 class RawLayer(NamedTuple):
-    """A layer as either kind of file gives it."""
+    """A layer as the layer information or the build log describes it."""
 
     name: str
     type: str
@@ -41,12 +43,13 @@ class RawLayer(NamedTuple):
 
 
 def check_layer_count(layers: int) -> None:
+    """Raise `BadInput` if there are too many layers to read."""
     if layers > MOST_LAYERS:
         raise BadInput(f"it has more layers than the limit of {MOST_LAYERS:,}")
 
 
 def type_in(description: str) -> str | None:
-    """The type in free text such as 'Channel major FP16 format where channel % 8 == 0'."""
+    """Find the data type named in text such as 'Channel major FP16 format where channel % 8 == 0'."""
     text = description[:200].lower()
     if "n/a" in text:
         return None
@@ -54,11 +57,13 @@ def type_in(description: str) -> str | None:
 
 
 def operand(description: str, dimensions: Iterable[int]) -> EngineTensor:
+    """Build a tensor from the text that describes its type, and its dimensions."""
     # A negative size is dynamic.
     return EngineTensor(type_in(description), math.prod(min(max(size, 1), 2**32) for size in dimensions))
 
 
-def judge(raw: RawLayer) -> Layer:
+def classify_layer(raw: RawLayer) -> Layer:
+    """Work out a layer's role and precision, and whether it uses tensor cores."""
     name, kind, tactic = clean(raw.name), clean(raw.type), clean(raw.tactic or "") or None
     role = _role(raw, kind.lower(), tactic or name)
     if role in ("reformat", "other"):
@@ -68,7 +73,7 @@ def judge(raw: RawLayer) -> Layer:
 
     words = (tactic or kind).lower().split("_")  # Version 7 gives the kernel's family as the layer's type.
     stored = _stored_precision(raw, role)
-    tensor_cores = _tensor_cores(words)
+    tensor_cores = _uses_tensor_cores(words)
     stated = _kernel_precision(words)
     precision = stated or ("tf32" if stored == "fp32" and tensor_cores else stored)
     note = STORAGE_ONLY if (stored, stated) == ("fp16", "fp32") else None
@@ -85,6 +90,7 @@ def judge(raw: RawLayer) -> Layer:
 
 
 def _role(raw: RawLayer, kind: str, kernel: str) -> str:
+    """Classify a layer as "matrix", "compute", "reformat" or "other"."""
     if "reformat" in kind or _ONLY_MOVES.match(kernel):
         return "reformat"
     types = {tensor.type for tensor in (*raw.inputs, *raw.outputs)}
@@ -94,7 +100,10 @@ def _role(raw: RawLayer, kind: str, kernel: str) -> str:
 
 
 def _stored_precision(raw: RawLayer, role: str) -> str | None:
-    """Outputs come last: INT8 kernels often write FP16 or FP32."""
+    """Return the type of a layer's main input, or else of its weights, or else of its output.
+
+    Outputs come last because INT8 kernels often write FP16 or FP32.
+    """
     inputs, outputs = ([t for t in side if t.type not in (None, INDEX)] for side in (raw.inputs, raw.outputs))
     if inputs:  # A convolution's later inputs are residuals; elsewhere, small inputs are scales and biases.
         return (inputs[0] if role == "matrix" else max(inputs, key=lambda tensor: tensor.elements)).type
@@ -104,13 +113,15 @@ def _stored_precision(raw: RawLayer, role: str) -> str | None:
 
 
 def _kernel_precision(words: Sequence[str]) -> str | None:
+    """Return the precision that the words of a kernel's name state, if any."""
     for precision, pattern in _KERNEL_WORDS.items():
         if any(map(pattern.fullmatch, words)):
             return precision
     return "fp32" if words.count("f32f32") == 2 else None  # Once for storage, once for the arithmetic.
 
 
-def _tensor_cores(words: Sequence[str]) -> bool | None:
+def _uses_tensor_cores(words: Sequence[str]) -> bool | None:
+    """Return whether a kernel's name shows tensor cores, or None if it does not say."""
     if any(map(_ORDINARY_CORE_WORD.fullmatch, words)):
         return False
     return True if any(map(_TENSOR_CORE_WORD.fullmatch, words)) else None

@@ -37,6 +37,7 @@ _DETAILED_KERNEL = re.compile(r"TacticName: ([^\s,]{1,1000})")
 
 
 def read_log(stream: BinaryIO) -> Engine:
+    """Read the layers of the last engine in a verbose build log."""
     check_size(size_of(stream), LARGEST_BYTES, "a log")
     start, log = decode_start(stream), _Log()
     stream.seek(0)
@@ -54,6 +55,7 @@ def read_log(stream: BinaryIO) -> Engine:
 
 
 def _lines(text: io.TextIOBase) -> Iterator[str]:
+    """Yield the log's non-empty lines, and reject any that is too long."""
     while line := text.readline(LONGEST_LINE + 1):
         if len(line) > LONGEST_LINE:
             raise BadInput(f"it has a line longer than the limit of {LONGEST_LINE:,} characters")
@@ -62,7 +64,7 @@ def _lines(text: io.TextIOBase) -> Iterator[str]:
 
 
 def _unwrapped(lines: Iterator[str]) -> Iterator[str]:
-    """Rejoins a layer's line that a console or a paste has broken."""
+    """Yield the lines, rejoining any layer's line that a console or a paste has wrapped."""
     pending, wraps = "", 0
     for line in lines:
         starts_layer = "Layer(" in line and _LAYER.search(line) is not None
@@ -80,7 +82,10 @@ def _unwrapped(lines: Iterator[str]) -> Iterator[str]:
 
 
 class _Log:
-    """Keeps the last engine's layers, and the kernel names that the timing runs gave earlier."""
+    """A line-by-line parser for a build log.
+
+    Keeps the last engine's layers, and the kernel names that the timing runs gave earlier.
+    """
 
     def __init__(self) -> None:
         self.layers: list[RawLayer] = []
@@ -93,6 +98,7 @@ class _Log:
         self._kernel_awaiting_id: str | None = None
 
     def read(self, line: str) -> None:
+        """Parse one line, and record the layer, kernel name or build flag in it."""
         kernel, self._kernel_awaiting_id = self._kernel_awaiting_id, None
         if "Layer(" in line and (start := _LAYER.search(line)):
             self._add(self._brief_layer(start[1], line[start.end() :]))
@@ -114,6 +120,7 @@ class _Log:
             self._not_native[missing[1].upper()] = None
 
     def _add(self, layer: RawLayer | None) -> None:
+        """Record a layer, or count an unreadable one. The first after a heading starts a new engine."""
         if self._after_heading:
             self.layers, self._broken_lines, self._after_heading = [], 0, False
         if layer is None:
@@ -123,12 +130,14 @@ class _Log:
             check_layer_count(len(self.layers))
 
     def _name_kernel(self, tactic: str, kernel: str) -> None:
+        """Remember which kernel a tactic id stands for."""
         if (number := _tactic_number(tactic)) >= _SMALLEST_UNIQUE_TACTIC:
             self._kernel_by_id[number] = kernel
         if len(self._kernel_by_id) > MOST_KERNELS:
             raise BadInput(f"it names more kernels than the limit of {MOST_KERNELS:,}")
 
     def _brief_layer(self, kind: str, rest: str) -> RawLayer | None:
+        """Parse the text after "Layer(kind):", or return None if it is incomplete."""
         tactic = _TACTIC.search(rest)
         if tactic is None:
             return None
@@ -139,6 +148,7 @@ class _Log:
         return RawLayer(rest[: tactic.start()], kind, inputs, outputs, tactic=kernel)
 
     def findings(self) -> Iterator[Finding]:
+        """Yield notes on the log itself: TensorRT's warnings, extra engines and unreadable lines."""
         for precision in self._not_native:
             message = f"TensorRT warned that the GPU of this build has no native {precision} support."
             fix = "An engine is tuned to the GPU that builds it, so build on each target."
@@ -154,33 +164,38 @@ class _Log:
 
 
 def _tactic_number(text: str) -> int:
-    """Older logs print the same 64 bits as a signed decimal."""
+    """Parse a tactic id, which is hexadecimal, or a signed decimal in older logs."""
     return int(text, 16 if text.startswith("0x") else 10) % 2**64
 
 
-def _sizes(text: str) -> Iterator[int]:
+def _parse_dimensions(text: str) -> Iterator[int]:
+    """Parse text such as "1,3,8,8"."""
     return map(int, re.findall(r"-?[0-9]+", text)[:16])
 
 
 def _brief_tensors(text: str) -> tuple[list[EngineTensor], list[EngineTensor]]:
-    """Names may hold arrows too, so the real one is that which comes first after a tensor or the tactic."""
+    """Parse "inputs -> outputs" into two lists of tensors.
+
+    Names may hold arrows too, so only an arrow right after a tensor or the tactic counts.
+    """
     inputs: list[EngineTensor] = []
     outputs: list[EngineTensor] = []
     side, position = inputs, 0
     for tensor in _TENSOR.finditer(text):
         if text[position : tensor.start()].lstrip(", ").startswith("->"):
             side = outputs
-        side.append(operand(tensor[1] or tensor[3], _sizes(tensor[2] or tensor[4] or "")))
+        side.append(operand(tensor[1] or tensor[3], _parse_dimensions(tensor[2] or tensor[4] or "")))
         position = tensor.end()
     return inputs, outputs
 
 
 def _detailed_layer(line: str) -> RawLayer | None:
+    """Parse a layer in the one-line form that `--dumpLayerInfo` prints."""
     kind = _DETAILED_TYPE.search(line)
     if kind is None:
         return None
     inputs, outputs = (
-        [operand(tensor[2], _sizes(tensor[1])) for tensor in _DETAILED_TENSOR.finditer(side)]
+        [operand(tensor[2], _parse_dimensions(tensor[1])) for tensor in _DETAILED_TENSOR.finditer(side)]
         for side in line[kind.end() :].partition("Outputs: [")[::2]
     )
     weights, kernel = _DETAILED_WEIGHTS.search(line), _DETAILED_KERNEL.search(line)

@@ -3,7 +3,6 @@
 import json
 import re
 from collections import defaultdict
-from typing import Any
 
 from precadvisor.artifacts.files import FilePath, open_file
 from precadvisor.artifacts.inspection import clean
@@ -20,7 +19,7 @@ _NAME_END = re.compile(r'"\s*,\s*"timeMs"')
 
 
 def read_profile(path: FilePath) -> dict[str, float]:
-    """Seconds per run, by layer name."""
+    """Return each layer's seconds per run, by name."""
     with open_file(path) as stream:
         root = _parse_profile(json_text(stream))
         entries = root if isinstance(root, list) else []
@@ -37,7 +36,8 @@ def read_profile(path: FilePath) -> dict[str, float]:
         return dict(seconds)
 
 
-def _parse_profile(text: str) -> Any:
+def _parse_profile(text: str) -> object:
+    """Parse a profile's JSON, repairing unescaped layer names if necessary."""
     try:
         return parse(text)
     except BadInput:
@@ -46,6 +46,7 @@ def _parse_profile(text: str) -> Any:
 
 
 def _escape_name(line: str) -> str:
+    """Escape the layer name in one line of a profile's JSON."""
     start = _NAME_START.search(line)
     end = start and _NAME_END.search(line, start.end())
     if not start or not end:
@@ -53,7 +54,8 @@ def _escape_name(line: str) -> str:
     return line[: start.end()] + json.dumps(line[start.end() : end.start()])[1:-1] + line[end.start() :]
 
 
-def _milliseconds(row: dict[str, Any], runs: object) -> float:
+def _milliseconds(row: dict[str, object], runs: object) -> float:
+    """Return a layer's milliseconds per run, from its row of the profile."""
     key = next((key for key in ("averagems", "medianms", "timems") if key in row), None)
     value = row[key] if key else None
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < _LONGEST_MS:

@@ -1,4 +1,7 @@
-"""A GGUF file's header. The gguf package would load NumPy, and take seconds over a vocabulary."""
+"""Reads a GGUF file's header.
+
+The gguf package would load NumPy, and take seconds over a vocabulary.
+"""
 
 import math
 import mmap
@@ -18,12 +21,14 @@ from precadvisor.core.units import quote
 
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
-_LONGEST_KEPT = 4096  # Of a list or a string. The longer ones are vocabularies and templates.
+_LONGEST_KEPT = 4096  # Longer lists and strings are vocabularies and templates.
 _SPLIT = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf", re.DOTALL)
 _DAMAGED = "its GGUF header is damaged or cut short; download it again"
 
 
 class Gguf(NamedTuple):
+    """The metadata and the tensor list of a GGUF file."""
+
     metadata: dict[str, Any]
     tensors: list[Tensor]
 
@@ -37,7 +42,7 @@ class Gguf(NamedTuple):
 
     @property
     def scheme(self) -> str:
-        """The name of its mixture of types, or else of the type that holds the most weights."""
+        """The name of the quantisation scheme, such as Q4_K_M, or else of the type with the most weights."""
         if mixture := gguf_facts()["mixtures"].get(str(self.metadata.get("general.file_type"))):
             return str(mixture)
         types = {tensor.type for tensor in self.tensors}
@@ -53,15 +58,15 @@ def read_all_parts(path: Path) -> tuple[Gguf, list[Path]]:
     number, count = given.part
     if count == 1:
         return given, [path]
-    split, ending = _SPLIT.fullmatch(path.name), _ending(number, count)
+    split, ending = _SPLIT.fullmatch(path.name), _part_suffix(number, count)
     if not (split and path.name.endswith(ending)):
         raise BadInput(
             f"{quote(path.name)} is only part {number} of {count} of a model. llama.cpp finds the others by "
-            f"name, so put them all in one folder under their first names; this one's ended in {ending}"
+            f"name, so put them all in one folder under their original names; this one's ended in {ending}"
         )
     files, parts = [], []
     for place in range(1, count + 1):
-        files.append(file := path.with_name(split[1] + _ending(place, count)))
+        files.append(file := path.with_name(split[1] + _part_suffix(place, count)))
         parts.append(given if file == path else _read_file(file))
         if parts[-1].part != (place, count):
             raise BadInput(f"{quote(file.name)} is not part {place} of {count}, as its header says otherwise")
@@ -73,7 +78,8 @@ def read_all_parts(path: Path) -> tuple[Gguf, list[Path]]:
     return Gguf(parts[0].metadata, tensors), files  # Only the first has the model's metadata.
 
 
-def _ending(number: int, count: int) -> str:
+def _part_suffix(number: int, count: int) -> str:
+    """Return the end of a part's file name, such as "-00001-of-00003.gguf"."""
     return f"-{number:05}-of-{count:05}.gguf"
 
 
@@ -83,6 +89,7 @@ def _read_file(path: Path) -> Gguf:
 
 
 def read_gguf(stream: BinaryIO) -> Gguf:
+    """Read the header of one GGUF file."""
     size = size_of(stream)
     with mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
         if data[:4] != GGUF_MAGIC:
@@ -94,64 +101,73 @@ def read_gguf(stream: BinaryIO) -> Gguf:
 
 
 class _Header:
+    """A parser that moves forward through the bytes of a GGUF header."""
+
     def __init__(self, data: mmap.mmap) -> None:
-        self._data, self._at, self._strings = data, len(GGUF_MAGIC), 0
+        self._data, self._position, self._string_count = data, len(GGUF_MAGIC), 0
 
     def read(self, size: int) -> Gguf:
-        version, tensor_count, key_count = self._take("IQQ")
+        """Parse the whole header, and check that a file of `size` bytes holds all of its tensors."""
+        version, tensor_count, key_count = self._unpack("IQQ")
         if version not in (2, 3):
             raise BadInput(f"it is GGUF version {version}; only 2 and 3 are read, in little-endian order")
         if max(tensor_count, key_count) > MOST_TENSORS:
             raise BadInput(f"it is over the limit of {MOST_TENSORS:,} tensors or keys, or is damaged")
-        metadata = {self._string(): self._value(*self._take("I")) for _ in range(key_count)}
-        placed = [self._tensor() for _ in range(tensor_count)]
+        metadata = {self._read_string(): self._read_value(*self._unpack("I")) for _ in range(key_count)}
+        placed = [self._read_tensor() for _ in range(tensor_count)]
         for (offset, tensor), (following, _) in pairwise(placed):
             if tensor.type == "Q2_0" and offset < following < offset + tensor.bytes:
                 raise BadInput("its Q2_0 tensors have a fork's block size, which llama.cpp does not read")
-        check_whole(size, self._at + max((offset + tensor.bytes for offset, tensor in placed), default=0))
+        check_whole(
+            size, self._position + max((offset + tensor.bytes for offset, tensor in placed), default=0)
+        )
         return Gguf(metadata, [tensor for _, tensor in placed])
 
-    def _take(self, layout: str) -> tuple[Any, ...]:
-        check_size(self._at, LARGEST_HEADER, "a header")
-        values = struct.unpack_from(f"<{layout}", self._data, self._at)
-        self._at += struct.calcsize(f"<{layout}")
+    def _unpack(self, layout: str) -> tuple[Any, ...]:
+        """Read the next values in this `struct` format."""
+        check_size(self._position, LARGEST_HEADER, "a header")
+        values = struct.unpack_from(f"<{layout}", self._data, self._position)
+        self._position += struct.calcsize(f"<{layout}")
         return values
 
-    def _string(self) -> str:
-        [length] = self._take("Q")
-        start, self._at = self._at, self._at + length
-        if self._at > len(self._data):
+    def _read_string(self) -> str:
+        """Read the next string, truncating a long one."""
+        [length] = self._unpack("Q")
+        start, self._position = self._position, self._position + length
+        if self._position > len(self._data):
             raise BadInput(_DAMAGED)
         return self._data[start : start + min(length, _LONGEST_KEPT)].decode(errors="replace")
 
-    def _value(self, kind: int) -> Any:
+    def _read_value(self, kind: int) -> Any:
+        """Read the next metadata value. Lists of strings and long lists are skipped, and give None."""
         if kind != _ARRAY:
-            return self._string() if kind == _STRING else self._take(_NUMBERS[kind])[0]
-        kind, count = self._take("IQ")
+            return self._read_string() if kind == _STRING else self._unpack(_NUMBERS[kind])[0]
+        kind, count = self._unpack("IQ")
         if kind == _STRING:
             self._skip_strings(count)
         elif count <= _LONGEST_KEPT:
-            return list(self._take(f"{count}{_NUMBERS[kind]}"))
+            return list(self._unpack(f"{count}{_NUMBERS[kind]}"))
         else:
-            self._take(f"{count * struct.calcsize(_NUMBERS[kind])}x")
+            self._unpack(f"{count * struct.calcsize(_NUMBERS[kind])}x")
         return None
 
     def _skip_strings(self, count: int) -> None:
-        self._strings += count
-        if self._strings > MOST_VALUES:
+        self._string_count += count
+        if self._string_count > MOST_VALUES:
             raise BadInput(f"it is over the limit of {MOST_VALUES:,} strings, or is damaged")
-        length_at, data, at = struct.Struct("<Q").unpack_from, self._data, self._at
+        length_at, data, at = struct.Struct("<Q").unpack_from, self._data, self._position
         for _ in range(count):
             at += 8 + length_at(data, at)[0]
-        self._at = at
+        self._position = at
 
-    def _tensor(self) -> tuple[int, Tensor]:
-        name, [rank] = self._string(), self._take("I")
+    def _read_tensor(self) -> tuple[int, Tensor]:
+        """Read the next tensor's description, and return its data offset with it."""
+        name, [rank] = self._read_string(), self._unpack("I")
         if not 1 <= rank <= 4:
             raise BadInput(_DAMAGED)
-        *sizes, kind, offset = self._take(f"{rank}QIQ")
+        *sizes, kind, offset = self._unpack(f"{rank}QIQ")
         if str(kind) not in gguf_facts()["types"]:
-            raise BadInput(f"it has tensors of type {kind}, which is of a fork or a newer llama.cpp")
+            raise BadInput(f"it has tensors of type {kind}, which comes from a fork or a newer llama.cpp")
         type_name, values, block_bytes = gguf_facts()["types"][str(kind)]
         return offset, Tensor(
             name, type_name, tuple(sizes[::-1]), -(-math.prod(sizes) // values) * block_bytes

@@ -1,7 +1,7 @@
 """A safetensors file's header: its length, and then JSON."""
 
 import math
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from precadvisor.artifacts.files import read_at, size_of
 from precadvisor.artifacts.weights import SAFETENSORS_START
@@ -12,6 +12,7 @@ from precadvisor.core.units import quote
 
 
 def read_safetensors(stream: BinaryIO) -> list[Tensor]:
+    """List a safetensors file's tensors from its header, and check that the file is complete."""
     if not SAFETENSORS_START.match(start := read_at(stream, 0, 64)):
         lfs = start.startswith(b"version https://git-lfs")
         raise BadInput(
@@ -23,12 +24,13 @@ def read_safetensors(stream: BinaryIO) -> list[Tensor]:
     check_size(length, LARGEST_HEADER, "a header")
     check_whole(size_of(stream), 8 + length)
     header = parse_json(read_at(stream, 8, length))
-    tensors = [_tensor(name, entry) for name, entry in header.items() if name != "__metadata__"]
+    tensors = [_parse_entry(name, entry) for name, entry in header.items() if name != "__metadata__"]
     check_whole(size_of(stream), 8 + length + sum(tensor.bytes for tensor in tensors))
     return tensors
 
 
-def _tensor(name: str, entry: Any) -> Tensor:
+def _parse_entry(name: str, entry: object) -> Tensor:
+    """Validate one entry of the header, and return its tensor."""
     match entry:
         case {"dtype": str(kind), "shape": [*shape], "data_offsets": [int(start), int(end)]} if (
             len(shape) <= 64

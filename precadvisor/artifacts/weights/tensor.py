@@ -18,10 +18,12 @@ class Tensor(NamedTuple):
 
     @property
     def values(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
 
 def check_whole(size: int, needed: int) -> None:
+    """Raise `BadInput` if a file of `size` bytes is shorter than its header says."""
     if size < needed:
         sizes = f"it has {format_bytes(size)} of the {format_bytes(needed)} that its header describes"
         raise BadInput(f"it is cut short: {sizes}; download it again")

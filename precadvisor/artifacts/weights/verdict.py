@@ -23,6 +23,7 @@ _Weights = tuple[str | None, float, bool]  # The precision, how many there are, 
 
 
 def inspect_gguf(stream: BinaryIO) -> Inspection:
+    """Report the precisions that a GGUF file stores its weights in."""
     gguf = read_gguf(stream)
     tensors = [tensor for tensor in gguf.tensors if tensor.values]
     weights = [(_gguf_precision(tensor), tensor.values, False) for tensor in tensors]
@@ -30,24 +31,31 @@ def inspect_gguf(stream: BinaryIO) -> Inspection:
     if (parts := gguf.part[1]) > 1:
         message = f"It is one of {parts} parts of the model, and only its own tensors are counted."
         findings.append(Finding("one-part", "info", message))
-    return _inspection("gguf", f"a {gguf.scheme} GGUF file" if tensors else "", tensors, weights, findings)
+    return _summarise_weights(
+        "gguf", f"a {gguf.scheme} GGUF file" if tensors else "", tensors, weights, findings
+    )
 
 
 def _gguf_precision(tensor: Tensor) -> str | None:
+    """Map a GGUF tensor's type to a precision, or to None for wide integers."""
     if tensor.type in _PLAIN or re.fullmatch(r"I\d+", tensor.type):
         return _PLAIN.get(tensor.type)
     return gguf_scheme(tensor.type, 8 * tensor.bytes / tensor.values).precision
 
 
 def inspect_safetensors(stream: BinaryIO) -> Inspection:
+    """Report the precisions that a safetensors file stores its weights in."""
     tensors = [tensor for tensor in read_safetensors(stream) if tensor.values]
     by_name = {tensor.name: tensor for tensor in tensors}
-    weights = [_unpacked(tensor, by_name) for tensor in tensors]
-    return _inspection("safetensors", "a safetensors file", tensors, weights, [])
+    weights = [_count_weights(tensor, by_name) for tensor in tensors]
+    return _summarise_weights("safetensors", "a safetensors file", tensors, weights, [])
 
 
-def _unpacked(tensor: Tensor, by_name: Mapping[str, Tensor]) -> _Weights:
-    """The format has no 4-bit integers, so they are packed in wider ones, under names that give them away."""
+def _count_weights(tensor: Tensor, by_name: Mapping[str, Tensor]) -> _Weights:
+    """Return a tensor's precision, its number of weights, and whether these are inferred.
+
+    safetensors has no 4-bit integers. They are packed in wider ones, which we recognise by the tensor's name.
+    """
     name, module = tensor.name, tensor.name.rpartition(".")[0]
     if re.search(_SCALES, name) and not (len(tensor.shape) == 1 and name.endswith(".scale")):
         return None, 0, False
@@ -62,9 +70,10 @@ def _unpacked(tensor: Tensor, by_name: Mapping[str, Tensor]) -> _Weights:
     return _PLAIN.get(tensor.type), tensor.values, False
 
 
-def _inspection(
+def _summarise_weights(
     kind: str, title: str, tensors: Sequence[Tensor], weights: Sequence[_Weights], findings: list[Finding]
 ) -> Inspection:
+    """Build the result for a weights file, given each tensor's precision and weight count."""
     share = shares((precision, count) for precision, count, _ in weights)
     if not (top := dominant(share)):
         raise BadInput("it holds no weights in a type that we know")
