@@ -10,7 +10,9 @@ from precadvisor.workloads.network import Network
 from precadvisor.workloads.question import Question
 from precadvisor.workloads.sample import Sample
 
-Arguments = list[tuple[str | None, Any]]  # Of one call: each one's name, if it has one, and its NumPy array.
+Arguments = list[
+    tuple[str | None, Any]
+]  # One call's arguments: each one's name, if any, and its NumPy array.
 _MOST_CALIBRATING = 32  # Samples. More would lengthen the build, and barely move the ranges.
 
 

@@ -50,7 +50,7 @@ class Attention(Workload):
         return (10 if precision in ("fp64", "fp32") else 1) * unit_roundoff(precision)
 
     def fp16_scale(self, input_max: float, output_max: float) -> None:
-        """Scaling the queries would change the softmax."""
+        """Return None, since scaling the queries would change the softmax."""
 
     def part(self, fraction: float) -> "Attention":
         if self.batch * fraction >= 1:
@@ -65,5 +65,5 @@ class Attention(Workload):
         return {"shape": (sequence, size), "heads": heads, "batch": math.prod(batch)}
 
     def describe(self) -> str:
-        heads = f", {self.heads} head" + "s" * (self.heads > 1)
+        heads = f", {self.heads} heads" if self.heads > 1 else ", 1 head"
         return ("causal " if self.causal else "") + super().describe() + heads

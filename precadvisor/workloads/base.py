@@ -1,4 +1,4 @@
-"""What every workload tells the rest of the package."""
+"""The interface that every workload implements."""
 
 import math
 from abc import ABC, abstractmethod
@@ -17,17 +17,21 @@ W = TypeVar("W", bound="Workload")
 
 
 def power_of_two_below(value: float) -> float:
-    """Scaling by a power of two adds no rounding error."""
+    """Round down to a power of two, since scaling by one adds no rounding error."""
     return 2.0 ** math.floor(math.log2(value))
 
 
 def can_broadcast(first: Shape, second: Shape) -> bool:
+    """Return whether two shapes are compatible under NumPy's broadcasting rules."""
     return all(a == b or 1 in (a, b) for a, b in zip(reversed(first), reversed(second), strict=False))
 
 
 @dataclass(frozen=True)
 class Workload(ABC):
-    """Subclasses add their parameters as fields, named as the flags are."""
+    """An operation or a model at a given size.
+
+    Subclasses add their parameters as fields, named as the flags are.
+    """
 
     name: ClassVar[str]
     family: ClassVar[str]  # Workloads of one family share runners, rules and facts.
@@ -38,7 +42,7 @@ class Workload(ABC):
     fp16_range_known: ClassVar[bool] = True  # Whether inputs within `safe_max_abs` rule out overflow.
     # Whether scaling the operands only scales the output, so that any magnitude can be brought into range.
     scale_free: ClassVar[bool] = True
-    operands_share_scale: ClassVar[bool] = False  # As in a sum. In a product each has its own.
+    operands_share_scale: ClassVar[bool] = False  # True for a sum. In a product each has its own scale.
     takes_any_shape: ClassVar[bool] = False  # Whether only the number of values in an operand matters.
     is_model: ClassVar[bool] = False
     free_form_sample: ClassVar[bool] = False  # Whether its sample is the arguments of a call, of any shape.
@@ -48,7 +52,7 @@ class Workload(ABC):
 
     @classmethod
     def create(cls, given: Mapping[str, Any], sample: Sample) -> "Workload":
-        """What the user left out comes from the sample, or else from the defaults."""
+        """Build the workload from the given parameters, with the rest from the sample or the defaults."""
         implied: dict[str, Any] = {"shape": cls.default_shape}
         if sample:
             implied |= cls.parameters_of_sample([operand.shape for operand in sample])
@@ -58,16 +62,17 @@ class Workload(ABC):
     @property
     @abstractmethod
     def operations(self) -> float:
-        """Arithmetic operations in one call."""
+        """The number of arithmetic operations in one call."""
 
     @property
     @abstractmethod
     def operand_shapes(self) -> tuple[Shape, ...]:
-        """Row-major. A complex array has a last axis of two."""
+        """The row-major shape of each input. A complex array has an extra last axis of two."""
 
     @property
     @abstractmethod
-    def output_shape(self) -> Shape: ...
+    def output_shape(self) -> Shape:
+        """The row-major shape of the result, in the same form as `operand_shapes`."""
 
     @property
     @abstractmethod
@@ -76,32 +81,35 @@ class Workload(ABC):
 
     @abstractmethod
     def largest_output(self, max_abs: float) -> float:
-        """The most that an output can be, with inputs up to that magnitude."""
+        """Return the largest possible output magnitude, for inputs up to `max_abs`."""
 
     @abstractmethod
     def expected_error(self, precision: str) -> float:
-        """The relative L2 error to expect on standard normal data."""
+        """Return the relative L2 error to expect in this precision, on standard normal data."""
 
     @classmethod
     @abstractmethod
     def parameters_of_sample(cls, shapes: Sequence[Shape]) -> dict[str, Any]:
-        """The parameters that the shapes of a user's arrays imply. A size that they leave open is None."""
+        """Infer the parameters from the shapes of the user's arrays. A size that they leave open is None."""
 
     @property
     def uses_matrix_units(self) -> bool:
+        """Whether tensor cores, or a CPU's matrix units, can do the work."""
         return False
 
     @property
     def complex_input(self) -> bool:
+        """Whether the operands are complex."""
         return False
 
     @property
     def complex_output(self) -> bool:
+        """Whether the result is complex."""
         return False
 
     @property
     def zero_frequency_period(self) -> int:
-        """Output values between one zero-frequency bin and the next, or 0 if there are none."""
+        """The number of output values from one zero-frequency bin to the next, or 0 if there are none."""
         return 0
 
     @property
@@ -111,7 +119,7 @@ class Workload(ABC):
 
     @property
     def fp16_shrinkage(self) -> float:
-        """How many times smaller than the input's its typical output values are."""
+        """How many times smaller a typical output value is than an input value."""
         return 1
 
     def make_operand(self, memory: Memory, index: int) -> Array:
@@ -123,31 +131,39 @@ class Workload(ABC):
         return None
 
     def memory(self, precision: str) -> int:
-        """Bytes of operands and output."""
+        """Return the bytes that the operands and the output take in this precision."""
         values = sum(map(math.prod, self.operand_shapes)) + math.prod(self.output_shape)
         return PRECISIONS[precision].bytes_for(values)
 
     def traffic(self, precision: str) -> float:
-        """Bytes that a good library moves in one call."""
+        """Return the bytes that a good library reads and writes in one call."""
         return self.memory(precision)
 
     def part(self: W, fraction: float) -> W:
-        """About that fraction of the work, or the least possible. Its arrays are prefixes of the whole's."""
+        """Return a smaller workload with about this fraction of the work, or the smallest possible.
+
+        Its arrays are prefixes of the full workload's.
+        """
         return replace(self, batch=max(1, min(self.batch, int(self.batch * fraction))))
 
     def fp16_scale(self, input_max: float, output_max: float) -> float | None:
-        """A factor for the first operand that centres FP16's range on the work, if scaling is valid."""
+        """Return a factor for the first operand that makes the best use of FP16's range.
+
+        Return None if the workload cannot be scaled.
+        """
         return power_of_two_below(FP16_MAX / 2 / max(input_max, output_max))
 
     def operand_scales(self, scale: float) -> tuple[float, ...]:
-        """What to multiply each operand by, for the output to be multiplied by `scale`."""
+        """Return a factor for each operand, such that the output is multiplied by `scale`."""
         others = scale if self.operands_share_scale else 1.0
         return (scale, *[others] * (len(self.operand_shapes) - 1))
 
     def describe(self) -> str:
+        """Name the workload and its size for a message, as in "fft2d 1024×1024, batch 4"."""
         return f"{self.name} {format_shape(self.shape)}" + (f", batch {self.batch}" if self.batch > 1 else "")
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the name and parameters, as they appear in JSON."""
         parameters = {f.name: getattr(self, f.name) for f in fields(self)}
         return {"name": self.name, **parameters, "shape": list(self.shape)}
 
@@ -158,7 +174,7 @@ class SumOfProducts(Workload):
     @property
     @abstractmethod
     def terms(self) -> int:
-        """Products in each sum."""
+        """The number of products in each sum."""
 
     @property
     def uses_matrix_units(self) -> bool:

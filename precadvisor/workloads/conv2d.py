@@ -11,7 +11,7 @@ from precadvisor.workloads.base import Shape, SumOfProducts
 
 @dataclass(frozen=True)
 class Conv2d(SumOfProducts):
-    """With one channel an image filter, and with more a network's layer."""
+    """A 2D convolution: an image filter if it has one channel, and otherwise a network's layer."""
 
     name = family = "conv2d"
     default_shape = (1024, 1024)
@@ -33,24 +33,29 @@ class Conv2d(SumOfProducts):
 
     @property
     def padding(self) -> int:
-        """Zeros before the first pixel. An even kernel is centred if the stride allows it, and otherwise
-        reaches one pixel further back than ahead, as in SciPy and OpenCV."""
+        """The number of zeros before the first pixel.
+
+        An even kernel is centred if the stride allows it, and otherwise reaches one pixel further back than
+        ahead, as in SciPy and OpenCV.
+        """
         if self.kernel % 2 == self.stride % 2 == 0 and not any(size % self.stride for size in self.shape):
             return max(self.kernel - self.stride, 0) // 2
         return self.kernel // 2
 
     @property
     def uncropped_shape(self) -> Shape:
-        """Of the output with as many zeros after as before. An even kernel may add a row and a column."""
+        """The output's shape with symmetric padding, where an even kernel may add a row and a column."""
         sizes = ((size + 2 * self.padding - self.kernel) // self.stride + 1 for size in self.shape)
         return self.batch, self.out_channels, *sizes
 
     @property
     def needs_cropping(self) -> bool:
+        """Whether symmetric padding gives an extra row or column, which must be cut off."""
         return self.uncropped_shape != self.output_shape
 
     @property
     def is_image_filter(self) -> bool:
+        """Whether it has one channel and a stride of one."""
         return (self.in_channels, self.out_channels, self.stride) == (1, 1, 1)
 
     @property

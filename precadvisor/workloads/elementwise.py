@@ -12,6 +12,8 @@ from precadvisor.workloads.base import Shape, Workload, can_broadcast
 
 
 class Elementwise(Workload):
+    """The sum of two arrays, which is bound by memory bandwidth."""
+
     name = family = "elementwise"
     default_shape = (16777216,)
     shape_meaning = "N"

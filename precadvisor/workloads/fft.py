@@ -16,6 +16,7 @@ NORMS = {"backward": 0, "ortho": 0.5, "forward": 1}
 
 
 def is_smooth(size: int, factors: Sequence[int]) -> bool:
+    """Return whether `size` is a product of these prime factors only."""
     for factor in factors:
         while size % factor == 0:
             size //= factor
@@ -23,6 +24,7 @@ def is_smooth(size: int, factors: Sequence[int]) -> bool:
 
 
 def next_smooth(size: int, factors: Sequence[int]) -> int:
+    """Return the smallest number from `size` up that is a product of these prime factors only."""
     products = [1]
     for factor in factors:
         products = [
@@ -33,7 +35,7 @@ def next_smooth(size: int, factors: Sequence[int]) -> int:
 
 @dataclass(frozen=True)
 class Fft(Workload):
-    """Of complex values, or of real ones to their half spectrum."""
+    """A complex-to-complex FFT, or a real-to-complex one that gives the half spectrum."""
 
     family = "fft"
     scales_fp16 = True
@@ -48,10 +50,12 @@ class Fft(Workload):
 
     @property
     def points(self) -> int:
+        """The number of points in one transform."""
         return math.prod(self.shape)
 
     @property
     def norm_power(self) -> float:
+        """The power of the number of points that the forward transform divides by."""
         return NORMS[self.norm or "backward"]
 
     @property
@@ -64,14 +68,17 @@ class Fft(Workload):
 
     @property
     def axes(self) -> tuple[int, ...]:
+        """The transformed axes, counted from the end."""
         return tuple(range(-len(self.shape), 0))
 
     @property
     def spectrum_shape(self) -> Shape:
+        """The shape of one transform's result, in complex values."""
         return (*self.shape[:-1], self.shape[-1] // 2 + 1) if self.real else self.shape
 
     @property
     def power_of_two(self) -> bool:
+        """Whether every size is a power of two."""
         return self.points.bit_count() == 1
 
     @property
@@ -133,7 +140,7 @@ class Fft(Workload):
         )
 
     def to_dict(self) -> dict[str, Any]:
-        """Records and profiles name no norm, so the usual one is left out."""
+        """Return the name and parameters, leaving out the default norm, as records and profiles do."""
         return {name: value for name, value in super().to_dict().items() if name != "norm" or self.norm_power}
 
 

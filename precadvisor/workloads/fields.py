@@ -18,75 +18,87 @@ _DTYPES = (*WIDE, *HALVES)
 
 
 class Kind(NamedTuple):
+    """How a field's value is typed and parsed."""
+
     json: Any  # Its type over HTTP. A bool is a flag with no value, and a list is a flag to repeat.
     metavar: str = "NAME"
-    parse: Callable[[str, Any], Any] = lambda flag, value: value  # Without one, what uses it reads it.
+    parse: Callable[[str, Any], Any] = lambda flag, value: value  # By default, its user parses it.
     choices: Collection[str] = ()  # For the help, and for a shell to complete.
 
 
 class Field(NamedTuple):
+    """One field of a question: a keyword in Python, a flag, and an HTTP parameter."""
+
     name: str  # Its keyword in Python.
     kind: Kind
     help: str
     default: Any = None  # A workload's parameters have theirs in its class.
-    spelling: str = ""  # Of the flag, if it is not the name.
+    spelling: str = ""  # The flag, if it differs from the name.
     travels: bool = True  # Whether a daemon takes it.
     local: bool = True  # Whether Python and the command line take it.
 
     @property
     def flag(self) -> str:
+        """The name on the command line, without the leading dashes."""
         return self.spelling or self.name.replace("_", "-")
 
     def parse(self, value: object) -> Any:
+        """Validate a value of this field, and return it in its normal form."""
         return self.kind.parse(self.flag, value)
 
 
-def _switch(what: str, value: object) -> bool:
+def _parse_bool(what: str, value: object) -> bool:
+    """Accept only True or False."""
     if getattr(value, "ndim", 0) or value not in (True, False):
         raise BadInput(f"{what} must be True or False, not {quote(value)}")
     return bool(value)
 
 
 def parse_one_of(what: str, value: object, choices: Iterable[str]) -> str:
+    """Return the choice that `value` names, ignoring case, or raise `BadInput`."""
     name = str(value).strip().lower()
     if name not in choices:
         raise BadInput(f"unknown {what} {quote(value)}; choose from {', '.join(choices)}")
     return name
 
 
-def _one_of(metavar: str, *choices: str) -> Kind:
+def _choice_kind(metavar: str, *choices: str) -> Kind:
+    """Build the `Kind` of a field with a fixed set of choices."""
     return Kind(str, metavar, partial(parse_one_of, choices=choices), choices)
 
 
-def _language(what: str, value: object) -> str:
+def _parse_language(what: str, value: object) -> str:
+    """Parse a snippet's language, accepting "c++" for "cpp"."""
     return parse_one_of(what, str(value).replace("++", "pp"), _LANGUAGES)
 
 
-def _dtype(what: str, value: object) -> str:
+def _parse_dtype(what: str, value: object) -> str:
+    """Parse the floating-point type of the caller's arrays."""
     return parse_one_of(what, parse_precision(value), _DTYPES)
 
 
-def _device(what: str, value: object) -> str:
+def _parse_device(what: str, value: object) -> str:
+    """Normalise a device's name. A single digit means that CUDA GPU."""
     return re.sub(r"^(\d)$", r"cuda:\1", str(value).strip())  # More digits are a product's name.
 
 
 def parse_several(values: object, parse: Callable[[object], str]) -> tuple[str, ...]:
-    """One value, several, or a comma-separated list; in order and without repeats."""
+    """Parse one value, several, or a comma-separated list, keeping their order and dropping repeats."""
     parts = (part for v in items_of(values) for part in (v.split(",") if isinstance(v, str) else [v]))
     return tuple(dict.fromkeys(map(parse, parts)))
 
 
 _SIZE = Kind(int, "N", parse_size)
-_SWITCH = Kind(bool, parse=_switch)
+_SWITCH = Kind(bool, parse=_parse_bool)
 _NUMBER = Kind(float, "X", parse_positive)
 _SHARE = Kind(float, "X", parse_share)
 _NAMES = Kind(list[str], parse=lambda _, names: parse_several(names, str))
 _PRECISIONS = Kind(list[str], "NAME", lambda _, names: parse_several(names, parse_precision), PRECISIONS)
-_DEVICE = Kind(str, "DEVICE", _device)
+_DEVICE = Kind(str, "DEVICE", _parse_device)
 _FILES = Kind(list[str], "FILE.npy")
-_LANGUAGE = Kind(str, "NAME", _language, _LANGUAGES)
-_PLACE = _one_of("PLACE", "device", "host")
-_LEVEL = _one_of("LEVEL", "estimate", "quick", "thorough")
+_LANGUAGE = Kind(str, "NAME", _parse_language, _LANGUAGES)
+_PLACE = _choice_kind("PLACE", "device", "host")
+_LEVEL = _choice_kind("LEVEL", "estimate", "quick", "thorough")
 _SECONDS = Kind(float, "SECONDS", parse_positive)
 _SHAPES = "; ".join(f"{name}: {workload.shape_meaning}" for name, workload in WORKLOADS.items())
 
@@ -97,7 +109,9 @@ PARAMETERS = (
     ),
     Field("batch", _SIZE, "Items in one call. Default 1."),
     Field("real", _SWITCH, "FFTs: the input is real."),
-    Field("norm", _one_of("NAME", *NORMS), "FFTs: as in NumPy, backward (the default), ortho or forward."),
+    Field(
+        "norm", _choice_kind("NAME", *NORMS), "FFTs: as in NumPy, backward (the default), ortho or forward."
+    ),
     Field("in_channels", _SIZE, "conv2d. Default 1."),
     Field("out_channels", _SIZE, "conv2d. Default 1."),
     Field("kernel", Kind(int, "K", parse_size), "conv2d: the filter is K×K. Default 3."),
@@ -120,7 +134,7 @@ OPTIONS = (
     ),
     Field(
         "dtype",
-        Kind(str, "TYPE", _dtype, _DTYPES),
+        Kind(str, "TYPE", _parse_dtype, _DTYPES),
         "The type of your arrays and results: {choices}. Times then include the casts.",
     ),
     Field("libraries", _NAMES, "Only these; repeatable: {choices}.", (), "library"),
@@ -140,12 +154,14 @@ OPTIONS = (
     ),
     Field("max_abs", _NUMBER, "The largest magnitude among your values."),
     Field("sample", _FILES, "Your own data; repeat for further operands.", spelling="input", travels=False),
-    Field("language", _LANGUAGE, "Of the snippet: python (the default) or cpp.", "python"),
+    Field("language", _LANGUAGE, "The snippet's language: python (the default) or cpp.", "python"),
     Field(
         "data_on", _PLACE, "device (the default), or host to count the copies to and from a GPU.", "device"
     ),
     Field("effort", _LEVEL, "estimate (no trial), quick (the default) or thorough.", "quick"),
-    Field("timeout", _SECONDS, "Then the best answer so far. Default {default:g}.", 30.0),
+    Field(
+        "timeout", _SECONDS, "Stop after this long, with the best answer so far. Default {default:g}.", 30.0
+    ),
     Field("refresh", Kind(bool, parse=lambda _, on: bool(on)), "Measure again, whatever is stored.", False),
 )
 _WORKLOAD = Field("workload", Kind(str, choices=WORKLOADS), "Required: {choices}.")

@@ -15,6 +15,8 @@ _ROW_STEP = 32  # Parts keep whole tiles of rows, so that they run the same kern
 
 
 class Gemm(SumOfProducts):
+    """A matrix product, or a batch of them."""
+
     name = family = "gemm"
     default_shape = (1024, 1024, 1024)
     shape_meaning = "M×N×K"
@@ -39,11 +41,14 @@ class Gemm(SumOfProducts):
         return operator.matmul if fits else None
 
     def aligned(self, precision: str) -> bool:
-        """Whether every row starts on a multiple of 16 bytes, as the fastest tensor-core kernels need."""
+        """Return whether each row starts at a multiple of 16 bytes, as the best tensor-core kernels need."""
         return all(size * PRECISIONS[precision].bytes % 16 == 0 for size in self.shape[1:])
 
     def padded(self, precision: str) -> "Gemm":
-        """With N and K aligned. A large size goes on to a multiple of 64, which costs little more."""
+        """Return the product with N and K rounded up so that its rows are aligned.
+
+        A large size is rounded to a multiple of 64, which costs little more.
+        """
         step = 16 // PRECISIONS[precision].bytes_for(1)
 
         def pad(size: int) -> int:

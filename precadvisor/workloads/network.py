@@ -36,7 +36,7 @@ class Network(Workload):
     is_model = True
     typical_model: ClassVar[str]
     convolutional: ClassVar[bool] = False
-    generating: ClassVar[bool] = False  # Either phase of making text.
+    generating: ClassVar[bool] = False  # Whether it generates text: decoding or prefill.
     decoding: ClassVar[bool] = False
 
     model: Model = field(kw_only=True, repr=False)
@@ -49,7 +49,8 @@ class Network(Workload):
         from precadvisor.workloads.models.base import Use
 
         sample = tuple(operand for operand in sample if operand.name != TEXT)  # It implies no shape.
-        use = Use(given.get("shape"), sample, cls.convolutional, cls.decoding, cls.generating > cls.decoding)
+        prefill = cls.generating and not cls.decoding
+        use = Use(given.get("shape"), sample, cls.convolutional, cls.decoding, prefill)
         model = read_model(given.get("model", ModelName(cls.typical_model)), use)
         if "model" not in given:  # How a stand-in was trained says nothing of the user's model.
             model = model._replace(origin="typical", trained_in=None)
@@ -69,7 +70,7 @@ class Network(Workload):
 
     @classmethod
     def parameters_of_sample(cls, shapes: Sequence[Shape]) -> dict[str, Any]:
-        """What a sample implies depends on the model, so `create` works it out."""
+        """Return nothing: what a sample implies depends on the model, so `create` works it out."""
         return {}
 
     @property
@@ -97,10 +98,10 @@ class Network(Workload):
         return math.inf
 
     def fp16_scale(self, input_max: float, output_max: float) -> None:
-        """A network is not linear, so its input cannot be scaled."""
+        """Return None, since a network is not linear and its input cannot be scaled."""
 
     def expected_error(self, precision: str) -> float:
-        """Image networks came to between one and five roundings in our measurements."""
+        """Return a typical error. For image networks we measured one to five times the unit roundoff."""
         if precision == "int8" and not (self.convolutional or self.generating):
             return 0.2  # A few large activations set each scale. We have measured 0.16 and more.
         if precision in QUANTISED:
@@ -109,7 +110,7 @@ class Network(Workload):
 
     @property
     def structure(self) -> Structure | None:
-        """Of a language model that generates text, unless it is an ONNX file or has an encoder."""
+        """The structure of a language model that generates text, unless it is ONNX or has an encoder."""
         return self.model.structure
 
     @property
@@ -119,14 +120,16 @@ class Network(Workload):
 
     @property
     def tokens(self) -> int:
-        """Those that one call takes in."""
+        """The number of tokens that one call takes in."""
         return self.batch * (1 if self.decoding else self.shape[0])
 
     def comes_in(self, setting: Setting) -> bool:
+        """Return whether the checkpoint is already quantised in the scheme of this setting."""
         given = self.structure and self.structure.scheme
         return bool(given and given.precision == setting.precision and given.name in setting.options)
 
     def scheme_of(self, setting: Setting) -> Scheme | None:
+        """Return the quantisation scheme that a language model has under this setting, if any."""
         if not self.structure or self.comes_in(setting):
             return self.structure and self.structure.scheme
         from precadvisor.catalog.facts.checkpoints import find_scheme
@@ -134,17 +137,20 @@ class Network(Workload):
         return find_scheme(setting.precision, *setting.options)
 
     def is_on_request(self, setting: Setting) -> bool:
-        """Whether it is listed only where the user names its precision."""
+        """Return whether the setting is listed only when the user names its precision."""
         return bool((scheme := self.scheme_of(setting)) and scheme.on_request and not self.comes_in(setting))
 
     def nearest_scheme(self, setting: Setting) -> Scheme:
-        """The one whose published quality stands for the setting's."""
+        """Return the scheme whose published quality best represents this setting."""
         from precadvisor.catalog.facts.checkpoints import plain_scheme
 
         return self.scheme_of(setting) or plain_scheme(setting.precision, "weight_only" in setting.options)
 
     def bits(self, setting: Setting) -> Bits:
-        """For each weight of a language model's matrix. Only a scheme narrows more than the blocks."""
+        """Return a function that gives each matrix's bits per weight under this setting.
+
+        Without a scheme, the embeddings, the head and the towers keep at least 16 bits.
+        """
         if self.comes_in(setting):
             return lambda matrix: matrix.bits
         if scheme := self.scheme_of(setting):
@@ -153,14 +159,14 @@ class Network(Workload):
         return lambda matrix: max(bits, 16) if matrix.part in ("head", "embedding", "tower") else bits
 
     def bytes_per_weight(self, setting: Setting) -> float:
-        """What a call reads for each weight of its layers, which count only one token's experts."""
+        """Return the bytes that a call reads, per weight that one token uses."""
         if not self.structure:
             return PRECISIONS[setting.precision].bytes
         read = self.structure.bytes_read(self.bits(setting), self.tokens)
         return read / max(self.structure.active_parameters, 1)
 
     def phase(self, tokens: int, *, decoding: bool) -> Network:
-        """The same language model and batch, with that context or prompt."""
+        """Return the same model and batch, decoding in a context of `tokens`, or reading such a prompt."""
         from precadvisor.workloads.models.layout import generating_layers
 
         assert self.structure
@@ -171,17 +177,21 @@ class Network(Workload):
         )
 
     def weight_bytes(self, precision: str) -> int:
+        """Return the memory for the weights, with gradients and optimiser state when training."""
         each = _TRAINING_BYTES_PER_WEIGHT if self.training else PRECISIONS[precision].bytes
         return round(self.model.parameters * each)
 
     def cache_bytes(self, precision: str) -> int:
-        """The KV cache, which stays in 16 bits when the weights are quantised."""
+        """Return the size of the KV cache, which stays in 16 bits when the weights are quantised."""
         each = max(2, PRECISIONS[precision].bytes)
         if self.structure:
             return self.batch * self.structure.cache_bytes(self.shape[0], each)
-        return round(self.decoding * self.model.cache_values * self.shape[0] * self.batch * each)
+        if not self.decoding:
+            return 0
+        return round(self.model.cache_values * self.shape[0] * self.batch * each)
 
     def activation_bytes(self, precision: str) -> int:
+        """Estimate the peak memory for intermediate results."""
         each = PRECISIONS[precision].bytes
         if not self.structure:
             return round(self.batch * self._live_values * each)
@@ -191,6 +201,7 @@ class Network(Workload):
 
     @cached_property
     def _live_values(self) -> float:
+        """The peak number of intermediate values held for one item of the batch."""
         layers = self.model.layers
         if self.training:  # Autograd keeps about two results for each layer that computes.
             return 2 * sum(layer.outputs * layer.repeats for layer in layers if layer.operations)
@@ -205,16 +216,23 @@ class Network(Workload):
     def describe(self) -> str:
         size = format_shape(self.shape)
         if len(self.shape) == 1:
-            size = f"a context of {size}" if self.decoding else f"{size} token" + "s" * (size != "1")
+            tokens = "1 token" if size == "1" else f"{size} tokens"
+            size = f"a context of {size}" if self.decoding else tokens
         name = f"{self.model.name} ({self.model.part_timed})" if self.model.part_timed else self.model.name
-        parts = [f"{self.name} {name}", size, f"batch {self.batch}" * (self.batch > 1)]
-        return ", ".join(filter(None, [*parts, "training" * self.training]))
+        parts = [f"{self.name} {name}", size]
+        if self.batch > 1:
+            parts.append(f"batch {self.batch}")
+        if self.training:
+            parts.append("training")
+        return ", ".join(filter(None, parts))
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"model": self.model.name, "model_digest": self.model.digest}
 
 
 class Cnn(Network):
+    """A convolutional network on a batch of images."""
+
     name = "cnn"
     default_shape = (224, 224)
     shape_meaning = "H×W"
@@ -224,6 +242,8 @@ class Cnn(Network):
 
 
 class Transformer(Network):
+    """A pass of a transformer over a batch of whole sequences."""
+
     name = "transformer"
     default_shape = (128,)
     shape_meaning = "tokens"
@@ -231,6 +251,8 @@ class Transformer(Network):
 
 
 class LlmDecode(Network):
+    """A language model generating one token for each sequence."""
+
     name = "llm-decode"
     default_shape = (512,)
     shape_meaning = "tokens of context"
@@ -239,6 +261,8 @@ class LlmDecode(Network):
 
 
 class LlmPrefill(Network):
+    """A language model reading its prompt."""
+
     name = "llm-prefill"
     default_shape = (512,)
     shape_meaning = "tokens of the prompt"

@@ -1,4 +1,4 @@
-"""A checked question, and the reading of its workload."""
+"""A validated question, and the parsing of its workload."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -33,6 +33,8 @@ _FUNCTION_NAMES = {
 
 
 class Question(NamedTuple):
+    """A workload, with the device, constraints and options that the user asked about."""
+
     workload: Workload
     device: str = FIELDS["device"].default
     libraries: tuple[str, ...] = ()
@@ -53,28 +55,30 @@ class Question(NamedTuple):
 
     @property
     def tolerance(self) -> float:
+        """The largest acceptable error: the user's, or else the default for their arrays' type."""
         return self.given_tolerance or (FP64_TOLERANCE if self.dtype == "fp64" else DEFAULT_TOLERANCE)
 
     @property
     def judged_by(self) -> Metric:
-        """An L2 distance between logits says little of the text that they make."""
+        """The error metric: the user's, or else KL divergence for a model that generates text, or else L2."""
         makes_text = isinstance(self.workload, Network) and self.workload.structure
         return self.metric or (TEXT_METRICS[0] if makes_text else Metric())
 
 
 def workload_named(name: object) -> type[Workload]:
+    """Return the workload class for a name, also accepting other libraries' names such as "matmul"."""
     spellings = {known.replace("-", ""): known for known in WORKLOADS} | _FUNCTION_NAMES
     typed = spellings.get(re.sub(r"[ _-]", "", str(name).lower()), name)
     return WORKLOADS[parse_one_of("workload", typed, WORKLOADS)]
 
 
 def operand_count(kind: type[Workload]) -> int:
-    """How many arrays an operation takes. A model takes any number, and has 0 here."""
+    """Return how many arrays an operation takes, or 0 for a model, which takes any number."""
     return 0 if kind.free_form_sample else len(kind(kind.default_shape).operand_shapes)
 
 
 def parse_workload(name: object, parameters: Mapping[str, object], sample: Sample = ()) -> Workload:
-    """A parameter that is None counts as not given. Raises `BadInput`."""
+    """Build a workload from its name and parameters, or raise `BadInput`. None counts as not given."""
     kind = workload_named(name)
     own = {field.name: FIELDS[field.name] for field in fields(kind)}
     chosen: dict[str, Any] = {}
@@ -86,7 +90,7 @@ def parse_workload(name: object, parameters: Mapping[str, object], sample: Sampl
             raise BadInput(
                 f"{kind.name} has no parameter {quote(key.replace('_', '-'))}; it takes {accepted}"
             )
-        chosen[key] = _shape(value, kind) if key == "shape" else own[key].parse(value)
+        chosen[key] = _parse_shape(value, kind) if key == "shape" else own[key].parse(value)
     workload = kind.create(chosen, sample)
     if workload.memory("fp32") > LARGEST_MEMORY:
         raise BadInput(f"{workload.describe()} is too large; its arrays may take up to 17.6 TB in fp32")
@@ -96,7 +100,7 @@ def parse_workload(name: object, parameters: Mapping[str, object], sample: Sampl
 
 
 def _check_sample_fits(workload: Workload, sample: Sample) -> None:
-    """A sample may hold fewer or more items than the batch, but they must be the workload's items."""
+    """Raise `BadInput` unless the sample matches the workload in everything but the batch size."""
     if len(sample) > len(workload.operand_shapes):
         raise BadInput(
             f"{workload.name} takes at most {len(workload.operand_shapes)} arrays, not {len(sample)}"
@@ -115,10 +119,12 @@ def _check_sample_fits(workload: Workload, sample: Sample) -> None:
 
 
 def _filled_in(implied: Iterable[int | None], fallback: Iterable[int]) -> Shape:
+    """Fill in a shape's unknown sizes from `fallback`."""
     return tuple(size or other for size, other in zip(implied, fallback, strict=True))
 
 
-def _shape(value: object, kind: type[Workload]) -> Shape:
+def _parse_shape(value: object, kind: type[Workload]) -> Shape:
+    """Parse a shape for this kind of workload, expanding a single size to a square if it allows that."""
     rank, example = len(kind.default_shape), "x".join(map(str, kind.default_shape))
     sizes = split_shape(value, rank)
     if len(sizes) == 1 and kind.can_be_square:

@@ -13,7 +13,7 @@ _LEAST_CHARACTERS = 3000  # About 512 tokens, and a margin.
 
 
 def read_text_sample(given: object) -> Sample | None:
-    """None unless it is the path of one file that is not an array's."""
+    """Read a text file as a sample. Return None unless `given` is one path that is not a NumPy file's."""
     from precadvisor.artifacts.files import open_file
 
     path = given[0] if isinstance(given, list | tuple) and len(given) == 1 else given

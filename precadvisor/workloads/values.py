@@ -1,4 +1,4 @@
-"""Reads numbers and shapes as people type them. `what` names the value in a refusal."""
+"""Parses numbers and shapes as people type them. `what` names the value in an error message."""
 
 import math
 import operator
@@ -25,7 +25,7 @@ _BETWEEN_SIZES = r"\s*(?:[xX×,]|(?<!\*)\*(?!\*))\s*|\s+"
 
 
 def items_of(value: Any) -> Iterator[object]:
-    """The items of a collection, or else the one value."""
+    """Iterate over a collection's items, or else over the one value."""
     with suppress(TypeError):  # Also from an array of no dimensions.
         if isinstance(value, Iterable) and not isinstance(value, str | bytes):
             return iter(value)
@@ -33,10 +33,11 @@ def items_of(value: Any) -> Iterator[object]:
 
 
 def parse_size(what: str, value: Any) -> int:
+    """Parse a positive whole number, also in forms such as "4k", "2^12" and "4,096"."""
     size = 0
     with suppress(TypeError, ValueError):
         if isinstance(value, str):
-            size = _size_in(value.strip().lower())
+            size = _parse_size_text(value.strip().lower())
         else:
             size = int(value) if isinstance(value, float) and value.is_integer() else operator.index(value)
     if isinstance(value, bool) or not 1 <= size <= LARGEST_SIZE:
@@ -44,8 +45,11 @@ def parse_size(what: str, value: Any) -> int:
     return size
 
 
-def _size_in(text: str) -> int:
-    """Raises ValueError. 4.096 and 1.000 are refused, as their point may mark thousands."""
+def _parse_size_text(text: str) -> int:
+    """Parse a size written as text, or raise ValueError.
+
+    4.096 and 1.000 are rejected, as their point may mark thousands.
+    """
     with suppress(ValueError):
         return int(text.removesuffix(".0"))
     if power := re.fullmatch(_POWER, text):
@@ -59,11 +63,15 @@ def _size_in(text: str) -> int:
 
 
 def _without_thousands(text: str) -> str:
+    """Remove thousands separators from the numbers in a text."""
     return re.sub(_THOUSANDS, lambda number: number[0].replace(number[1], ""), text)
 
 
 def split_shape(value: object, rank: int) -> list[object]:
-    """The sizes, still unread. Commas and spaces separate them, unless a group starts with 0, as in 4,096."""
+    """Split a shape into its sizes, without parsing them.
+
+    Commas and spaces separate sizes, unless a group of digits starts with 0, as in 4,096.
+    """
     if not isinstance(value, str):
         return list(islice(items_of(value), rank + 1))
     if len(value) > _LONGEST_SHAPE:
@@ -82,6 +90,7 @@ def split_shape(value: object, rank: int) -> list[object]:
 
 
 def parse_positive(what: str, value: Any) -> float:
+    """Parse a positive number from 1e-100 to 1e100."""
     try:
         number = float(value)
     except (TypeError, ValueError, OverflowError):
@@ -92,7 +101,7 @@ def parse_positive(what: str, value: Any) -> float:
 
 
 def parse_share(what: str, value: object) -> float:
-    """A positive number, or a percentage."""
+    """Parse a positive number, or a percentage such as "0.1%"."""
     if isinstance(value, str) and value.rstrip().endswith("%"):
         with suppress(BadInput):  # Written out, as 0.7 / 100 is not the float 0.007.
             return parse_positive(what, f"{parse_positive(what, value.rstrip()[:-1]) / 100:.15g}")

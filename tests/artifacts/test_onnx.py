@@ -154,7 +154,7 @@ def test_a_function_that_calls_itself_is_refused(model):
 @pytest.mark.parametrize(
     ("module", "limit"),
     [
-        *((onnx_graph, limit) for limit in ("LARGEST_BYTES", "DEEPEST", "MOST_STEPS")),
+        *((onnx_graph, limit) for limit in ("LARGEST_BYTES", "MAX_DEPTH", "MOST_STEPS")),
         *((onnx_inference, limit) for limit in ("MOST_DIMENSIONS", "MOST_ELEMENTS")),
     ],
 )

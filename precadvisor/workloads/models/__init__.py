@@ -1,4 +1,7 @@
-"""Reads a model: a well-known name, an ONNX or GGUF file, a config.json or a module. Readers load on use."""
+"""Reads a model from a well-known name, an ONNX or GGUF file, a config.json or a torch module.
+
+Each reader is imported on first use.
+"""
 
 import os
 import re
@@ -19,6 +22,7 @@ class ModelName(str):
 
 
 def read_model(given: object, use: Use) -> Model:
+    """Read whatever the user gave as `model`: a name, a path or a `torch.nn.Module`."""
     if isinstance(given, ModelName):
         return _from_name(given, use)
     torch = sys.modules.get("torch")
@@ -40,12 +44,14 @@ def read_model(given: object, use: Use) -> Model:
 
 
 def _from_name(name: str, use: Use) -> Model:
+    """Look up a well-known model by name."""
     from precadvisor.workloads.models.named import named_model
 
     return named_model(name, use)
 
 
 def _from_file(path: Path, use: Use) -> Model:
+    """Read a model from a file, choosing the reader by its suffix and first bytes."""
     from precadvisor.artifacts.files import open_file
     from precadvisor.artifacts.recognise import ONNX_START
     from precadvisor.artifacts.weights import GGUF_MAGIC, SAFETENSORS_START
@@ -60,7 +66,9 @@ def _from_file(path: Path, use: Use) -> Model:
         return gguf_model(path, use)
     if path.suffix.lower() == ".safetensors" or SAFETENSORS_START.match(head):
         if not path.with_name("config.json").is_file():
-            raise BadInput(f"{quote(path.name)} needs its config.json beside it, which names the design")
+            raise BadInput(
+                f"{quote(path.name)} needs its config.json beside it, which names the architecture"
+            )
         path, head = path.with_name("config.json"), b""
     if path.suffix.lower() != ".onnx" and not ONNX_START.match(head):
         from precadvisor.workloads.models.config_file import config_model

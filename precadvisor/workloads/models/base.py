@@ -1,4 +1,4 @@
-"""What is known of a model, wherever it came from."""
+"""The description of a model that every reader produces."""
 
 import weakref
 from collections.abc import Iterable
@@ -19,12 +19,12 @@ DEFAULT_CONTEXT = 512
 
 
 class LayerWork(NamedTuple):
-    """One call of a library, for one item of the batch."""
+    """The data and arithmetic of one library call, for one item of the batch."""
 
     # "convolution", "depthwise", "product", "attention", "pointwise" (which a compiler fuses with its
     # neighbour) or "copy" (which it cannot).
     kind: str
-    inputs: float  # Values read, weights apart.
+    inputs: float  # Values read, not counting weights.
     outputs: float
     operations: float = 0
     weights: float = 0
@@ -32,17 +32,20 @@ class LayerWork(NamedTuple):
 
 
 def pointwise(values: float, operands: int = 1, repeats: int = 1) -> LayerWork:
+    """Describe a pointwise layer that reads `operands` arrays of `values` elements, and writes one."""
     return LayerWork("pointwise", operands * values, values, repeats=repeats)
 
 
 class Input(NamedTuple):
+    """One argument of a model."""
+
     name: str | None  # None for a positional argument.
-    shape: Shape  # Of one item.
+    shape: Shape  # Without the batch axis.
     dtype: str = "float32"  # As NumPy names it.
 
 
 class Recipe(NamedTuple):
-    """How a worker gets the model."""
+    """Instructions for a worker to build or load the model."""
 
     package: str  # torchvision, timm, transformers, cloudpickle or onnx
     argument: str | bytes  # A name, a configuration in JSON, a pickle or a path.
@@ -55,6 +58,7 @@ class Original:
         self._reference = None if module is None else weakref.ref(module)
 
     def get(self) -> Any:
+        """Return the module, or None if it is gone or belongs to another process."""
         return self._reference() if self._reference else None
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -62,6 +66,8 @@ class Original:
 
 
 class Model(NamedTuple):
+    """A model's layers, size and inputs, and how to build it."""
+
     name: str
     origin: str  # "typical", "name", "config", "gguf", "onnx" or "module"
     shape: Shape
@@ -73,27 +79,28 @@ class Model(NamedTuple):
     fixed_batch: int | None = None
     stored_in: str = "fp32"
     trained_in: str | None = None
-    runs_in_fp16: bool = False  # Known to, although it was trained in BF16.
+    runs_in_fp16: bool = False  # Known to work in FP16, although it was trained in BF16.
     digest: str | None = None
     recipe: Recipe | None = None
     obstacle: str | None = None  # Why there is no recipe.
-    structure: "Structure | None" = None  # Of a language model that is asked to generate.
+    structure: "Structure | None" = None  # Set for a language model that generates text.
     weight_files: tuple[str, ...] = ()  # The external data of an ONNX file, relative to its folder.
     original: Original | None = None
     part_timed: str | None = None  # What one call covers, if that is not the whole model.
 
     @property
     def has_weights(self) -> bool:
-        """Otherwise a trial runs on random ones."""
+        """Whether the model has real weights. Otherwise a trial runs on random ones."""
         return self.origin in ("onnx", "module", "gguf")
 
     @property
     def path(self) -> str | None:
+        """The path of the model's ONNX file, if it came from one."""
         return str(self.recipe.argument) if self.recipe and self.origin == "onnx" else None
 
 
 class Use(NamedTuple):
-    """What the question says of how the model is run."""
+    """How the question wants the model to be run."""
 
     shape: Shape | None
     sample: Sample
@@ -103,15 +110,18 @@ class Use(NamedTuple):
 
     @property
     def generating(self) -> bool:
+        """Whether the model generates text, either decoding or reading the prompt."""
         return self.decoding or self.prefill
 
     def agreed_shape(self, implied: Shape, by: str) -> Shape:
+        """Return `implied`, or raise `BadInput` if the user gave another shape. `by` names its source."""
         if self.shape not in (None, implied):
             given = format_shape(self.shape or ())
             raise BadInput(f"{by} implies shape {format_shape(implied)}, not {given}; leave shape out")
         return implied
 
     def shape_or(self, default: Shape) -> Shape:
+        """Return the sample's shape, or else the shape that the user gave, or else `default`."""
         return (
             self.agreed_shape(shape_of(self.sample[0].shape), "the sample")
             if self.sample
@@ -120,20 +130,22 @@ class Use(NamedTuple):
 
 
 def shape_of(batch: Shape) -> Shape:
-    """The height and width of a batch of images, or the length of a batch of sequences."""
+    """Return the height and width from an image batch's shape, or the length from a sequence batch's."""
     return batch[-2:] if len(batch) >= 4 else batch[1:2] or (1,)
 
 
 def total_weights(layers: Iterable[LayerWork]) -> float:
+    """Count the weights in all the layers."""
     return sum(layer.weights * layer.repeats for layer in layers)
 
 
 def total_operations(layers: Iterable[LayerWork]) -> float:
+    """Count the arithmetic operations in all the layers, for one item of the batch."""
     return sum(layer.operations * layer.repeats for layer in layers)
 
 
 def with_recipe(model: Model, recipes: Iterable[Recipe]) -> Model:
-    """Takes the first whose package is installed."""
+    """Give the model the first recipe whose package is installed, or the reason that it cannot be built."""
     recipes = list(recipes)
     if not recipes:
         return model._replace(obstacle="we know only its sizes, and cannot build it")

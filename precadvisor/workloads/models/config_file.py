@@ -1,4 +1,4 @@
-"""A Hugging Face config.json."""
+"""Reads a model from a Hugging Face config.json."""
 
 import hashlib
 import json
@@ -18,8 +18,9 @@ from precadvisor.workloads.models.weight_files import read_json, with_exact_size
 
 
 def config_model(path: Path, use: Use) -> Model:
+    """Read the model that a config.json describes."""
     config = read_json(path)
-    with open_file(path):  # For its name in front of any refusal.
+    with open_file(path):  # This puts the file's name in front of any error.
         if not isinstance(config, dict):
             raise BadInput("a config.json holds one JSON object, with keys such as hidden_size")
         if "_diffusers_version" in config:
@@ -28,12 +29,13 @@ def config_model(path: Path, use: Use) -> Model:
                 "module itself with a sample; `precadvisor inspect` reads its safetensors weights"
             )
         name = printable(str(config.get("model_type") or config.get("architecture") or path.stem))[:60]
-        model = _model(name, with_quantisation(config, path), path, use)
+        model = _model_from_config(name, with_quantisation(config, path), path, use)
     digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:24]
     return model._replace(origin="config", digest=digest, trained_in=trained_in(config) or model.trained_in)
 
 
-def _model(name: str, config: Config, path: Path, use: Use) -> Model:
+def _model_from_config(name: str, config: Config, path: Path, use: Use) -> Model:
+    """Build a CNN or a transformer from a parsed config, and check that it suits the workload."""
     block = config_terms().convolutional_blocks.get(str(config.get("layer_type") or config.get("model_type")))
     if block and not use.convolutional:
         raise BadInput("it describes a cnn; ask with --workload cnn")
@@ -50,15 +52,16 @@ def _model(name: str, config: Config, path: Path, use: Use) -> Model:
     return transformer_model(name, "config", config, use, known=known)
 
 
-def _numbers(config: Config, key: str) -> list[int]:
+def _stage_sizes(config: Config, key: str) -> list[int]:
+    """Read a list of whole numbers, one for each stage of a CNN."""
     if not isinstance(config.get(key), list):
         raise BadInput(f"{key} must be a list of whole numbers, one for each stage")
     return [whole_number(value, f"each of {key}") for value in config[key]]
 
 
 def _staged_cnn(name: str, block: str, config: Config, use: Use) -> Model:
-    """ResNet and ConvNeXt: a stem that quarters the image, then stages that each halve it."""
-    widths, depths = _numbers(config, "hidden_sizes"), _numbers(config, "depths")
+    """Build a ResNet or ConvNeXt: a stem that shrinks the image 4×, then stages that each halve it."""
+    widths, depths = _stage_sizes(config, "hidden_sizes"), _stage_sizes(config, "depths")
     if not widths or len(widths) != len(depths) or sum(depths) > MOST_BLOCKS:
         raise BadInput(
             f"hidden_sizes and depths must be equally long, with up to {MOST_BLOCKS} blocks in all"

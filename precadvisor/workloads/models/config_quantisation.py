@@ -1,8 +1,7 @@
-"""A quantization_config: how many bits each matrix has, and the scheme that they make."""
+"""Reads a quantization_config: how many bits each matrix has, and which scheme that amounts to."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from precadvisor.catalog.facts.checkpoints import (
     Place,
@@ -27,17 +26,19 @@ from precadvisor.workloads.models.structure import Block, Matrix, Structure
 _LEFT_OUT = ("modules_to_not_convert", "ignore", "exclude_modules", "llm_int8_skip_modules", "ignored_layers")
 
 
-def _items(value: object) -> list[Any]:
+def _as_list(value: object) -> list[object]:
+    """Return `value` if it is a list, or else an empty one."""
     return value if isinstance(value, list) else []
 
 
-def _entries(value: object) -> list[tuple[str, Config]]:
+def _nested_configs(value: object) -> list[tuple[str, Config]]:
+    """Return the items of a mapping whose values are mappings too."""
     pairs = value.items() if isinstance(value, Mapping) else ()
     return [(str(key), entry) for key, entry in pairs if isinstance(entry, Mapping)]
 
 
-def _given(config: Config) -> Config:
-    """With its method named, which MLX and early bitsandbytes leave unsaid."""
+def _quantization_config(config: Config) -> Config:
+    """Return the quantisation settings, adding the method where MLX or early bitsandbytes omit it."""
     own = config.get("quantization")
     if isinstance(own, Mapping) and {"bits", "group_size"} <= own.keys():
         return {"quant_method": "mlx", **own}
@@ -49,66 +50,80 @@ def _given(config: Config) -> Config:
 
 
 def _named_formats(given: Config, usual: Format | None) -> Iterator[tuple[str, Format | None]]:
-    """The modules that differ from the usual format. Of two names for one place, the later counts."""
-    for _, group in _entries(given.get("config_groups")):
-        yield from ((str(target), by_group(group)) for target in _items(group.get("targets")))
-    yield from ((name, by_algorithm(entry)) for name, entry in _entries(given.get("quantized_layers")))
+    """Yield each module that the config names, with its own format, or None if it is not quantised.
+
+    Where two names cover one matrix, the later counts.
+    """
+    for _, group in _nested_configs(given.get("config_groups")):
+        yield from ((str(target), by_group(group)) for target in _as_list(group.get("targets")))
+    yield from ((name, by_algorithm(entry)) for name, entry in _nested_configs(given.get("quantized_layers")))
     if given.get("lm_head") is True:
         yield "lm_head", usual
-    if given.get("quant_method") == "mlx":  # It narrows the tables too, and lists modules among its settings.
+    if (
+        given.get("quant_method") == "mlx"
+    ):  # It quantises embeddings too, and lists modules among its settings.
         yield from (("lm_head", usual), ("embed_tokens", usual))
         yield from ((name, None) for name, entry in given.items() if entry is False)
-        yield from ((name, by_method({"quant_method": "mlx", **entry})) for name, entry in _entries(given))
+        yield from (
+            (name, by_method({"quant_method": "mlx", **entry})) for name, entry in _nested_configs(given)
+        )
     # AutoRound's, and GPTQModel's, where the first match decides and a minus leaves a module out.
-    for name, entry in _entries(given.get("extra_config")) + _entries(given.get("dynamic"))[::-1]:
+    for name, entry in (
+        _nested_configs(given.get("extra_config")) + _nested_configs(given.get("dynamic"))[::-1]
+    ):
         if name.startswith("-:"):
             yield name, None
         elif entry:
             yield name, by_method({**given, **entry})
-    # Beside a mixture of formats, the list is of what the narrowest leaves to the usual one.
+    # With mixed formats, these lists name modules that are in the usual format, not unquantised ones.
     if not (given.get("quantized_layers") and usual):
-        yield from ((str(name), None) for key in _LEFT_OUT for name in _items(given.get(key)))
+        yield from ((str(name), None) for key in _LEFT_OUT for name in _as_list(given.get(key)))
 
 
 class Quantised:
+    """The quantisation of a checkpoint, which gives each matrix its stored width."""
+
     def __init__(self, config: Config) -> None:
-        given = _given(config)
-        self.doubt: str | None = None
+        given = _quantization_config(config)
+        self.uncertainty: str | None = None
         self._method = str(given.get("quant_method") or "").lower()
         self._usual = by_method(given) or by_algorithm(given)
         self._own: dict[Place, Format | None] = {}
         self._formats: dict[float, Format] = {}
         self._beside_experts = bool(config.get("enable_moe_block"))
-        for _, group in _entries(given.get("config_groups")):
-            if "Linear" in (_items(group.get("targets")) or ["Linear"]) and not given.get("quantized_layers"):
+        for _, group in _nested_configs(given.get("config_groups")):
+            if "Linear" in (_as_list(group.get("targets")) or ["Linear"]) and not given.get(
+                "quantized_layers"
+            ):
                 self._usual = by_group(group)
         if config.get("expert_dtype") == "fp4":
             self._own[Place("experts", None, None)] = MXFP4
         for name, found in _named_formats(given, self._usual):
             if picks_layers(name):
-                self.doubt = f"we cannot tell which layers {quote(name)} means"
+                self.uncertainty = f"we cannot tell which layers {quote(name)} means"
             else:
                 self._own |= dict.fromkeys(places_under(name), found)
         if given and not (self._usual or any(self._own.values())):
             named = quote(self._method) if self._method else f"in {quote(key_for(config, 'quantisation'))}"
-            self.doubt = self.doubt or f"we do not know the method of quantisation {named}"
+            self.uncertainty = self.uncertainty or f"we do not know the method of quantisation {named}"
             self._usual = guessed(given)
 
     def matrix(self, matrix: Matrix, layer: int | None) -> Matrix:
-        found = self._format(matrix, layer) if self._usual or self._own else None
+        """Return the matrix with its stored bits per weight. `layer` is None outside the blocks."""
+        found = self._format_of(matrix, layer) if self._usual or self._own else None
         if found is None:
             return matrix
         self._formats[found.bits] = found
         return matrix._replace(bits=found.bits)
 
     def draft_bytes(self, block: Block, layer: int) -> int:
-        """Of one that only drafts tokens. Many checkpoints leave it out of their scheme by that name."""
+        """Return the size of a layer that only drafts tokens. Many checkpoints leave it unquantised."""
         wide = any(place.part == "draft" and not found for place, found in self._own.items())
         matrices = (matrix if wide else self.matrix(matrix, layer) for matrix in block.matrices)
         return round(sum(matrix.weights * matrix.bits for matrix in matrices) / 8)
 
-    def _format(self, matrix: Matrix, layer: int | None) -> Format | None:
-        """The narrowest place that is named decides."""
+    def _format_of(self, matrix: Matrix, layer: int | None) -> Format | None:
+        """Return a matrix's format, taken from the most specific entry that covers it."""
         part = "mlp" if matrix.part == "shared" and self._beside_experts else matrix.part
         places = [Place(part, where, last) for where in (layer, None) for last in (matrix.last, None)]
         if layer is None:  # The tables and the towers stay as they are, unless they are named.
@@ -117,7 +132,7 @@ class Quantised:
         return next((self._own[place] for place in places if place in self._own), self._usual)
 
     def scheme(self, structure: Structure) -> Scheme | None:
-        """That of the format with the most weights."""
+        """Return the scheme of the format that holds the most weights."""
         weights: Counter[Format] = Counter()
         for matrix in structure.matrices():
             if matrix.bits in self._formats:

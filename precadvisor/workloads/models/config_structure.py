@@ -1,4 +1,4 @@
-"""A config.json as a structure, with a word on whatever in it we do not know."""
+"""Builds a transformer's `Structure` from a config.json, and notes any part that we do not understand."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -16,10 +16,11 @@ MOST_BLOCKS = 2000
 
 
 def structure_of(whole: Config) -> Structure:
+    """Build the structure of the language model in a config."""
     config = text_part(whole)
     width, depth = size(config, "width"), _depth(config)
     config = {**config, "num_hidden_layers": depth}
-    layers = [Layer(_of_layer(config, index), index) for index in range(depth)]
+    layers = [Layer(_config_for_layer(config, index), index) for index in range(depth)]
     stored = Quantised(config)
     blocks = [
         block._replace(matrices=tuple(stored.matrix(matrix, index) for matrix in block.matrices))
@@ -29,21 +30,26 @@ def structure_of(whole: Config) -> Structure:
     structure = Structure(
         width=width,
         blocks=grouped(blocks),
-        outer=tuple(stored.matrix(matrix, None) for matrix in (*_tables(config, depth), *_towers(whole))),
+        outer=tuple(
+            stored.matrix(matrix, None) for matrix in (*_embedding_tables(config, depth), *_towers(whole))
+        ),
         gated=is_gated(config),
         active_share=min(size(config, "active_experts", 1) / experts, 1),
         longest=size(config, "longest", 0) or None,
         draft_bytes=size(config, "draft_depth", 0) * stored.draft_bytes(layers[-1].block(), depth),
     )
-    unknown = _unknown_keys(config) or ["the kinds of its layers"] * any(not layer.kind for layer in layers)
+    unknown = _unknown_keys(config)
+    if not unknown and any(not layer.kind for layer in layers):
+        unknown.append("the kinds of its layers")
     activation = value_of(config, "activation")
     if activation and not re.search(config_terms().activations, str(activation).lower()):
         unknown.append(f"the activation {quote(activation)}")  # It tells whether there is a gate.
-    doubt = f"we do not know what to make of {join_words(unknown[:3])}" if unknown else stored.doubt
+    doubt = f"we do not understand {join_words(unknown[:3])}" if unknown else stored.uncertainty
     return structure._replace(scheme=stored.scheme(structure), doubt=doubt)
 
 
-def _of_layer(config: Config, index: int) -> Config:
+def _config_for_layer(config: Config, index: int) -> Config:
+    """Return the config with one layer's own overrides applied."""
     overrides = value_of(config, "layer_overrides")
     spellings = (f"{index:0{digits}}" for digits in (1, 2, 3))
     own = next(filter(None, map(overrides.get, spellings)), None) if isinstance(overrides, Mapping) else None
@@ -51,6 +57,7 @@ def _of_layer(config: Config, index: int) -> Config:
 
 
 def _depth(config: Config) -> int:
+    """Return the number of layers, and check it against the limit."""
     kinds = value_of(config, "layer_kinds")
     depth = size(config, "depth", len(kinds) if isinstance(kinds, list | str) else None)
     if depth > MOST_BLOCKS:
@@ -58,7 +65,8 @@ def _depth(config: Config) -> int:
     return depth
 
 
-def _tables(config: Config, depth: int) -> Iterator[Matrix]:
+def _embedding_tables(config: Config, depth: int) -> Iterator[Matrix]:
+    """Yield the output head, and any embedding tables that are not tied to it."""
     width, vocabulary = size(config, "width"), size(config, "vocabulary", 0)
     yield Matrix("head", width, vocabulary)
     if config.get("tie_word_embeddings") is False:
@@ -68,16 +76,17 @@ def _tables(config: Config, depth: int) -> Iterator[Matrix]:
 
 
 def _towers(whole: Config) -> Iterator[Matrix]:
-    """The encoders of images and sound, which take memory and no part in the text."""
+    """Yield the image and audio encoders, which take memory but do no work on text."""
     for tower in (whole.get(key) for key in config_terms().keys["towers"]):
         with suppress(BadInput):  # One that gives no sizes is small beside the rest.
             if isinstance(tower, Mapping):
                 width = size(tower, "tower_width")
-                inner = size(tower, "inner", 4 * width) * (2 + is_gated(tower))
+                inner = size(tower, "inner", 4 * width) * (3 if is_gated(tower) else 2)
                 yield Matrix("tower", width, 4 * width + inner, size(tower, "tower_depth"))
 
 
 def _unknown_keys(config: Config) -> list[str]:
+    """List the keys that look as if they change the model's size, but that we do not read."""
     terms = config_terms()
     known = {key for keys in terms.keys.values() for key in keys}
     return [

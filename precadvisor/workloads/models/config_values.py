@@ -12,7 +12,7 @@ LARGEST_SIZE = 2**31
 
 
 def whole_number(value: object, key: str) -> int:
-    """Spreadsheets and YAML converters leave numbers as 768.0 or "768"."""
+    """Parse a positive whole number, also from 768.0 or "768", which converters can leave."""
     try:
         number = float(value) if isinstance(value, int | float | str) else 0
     except (ValueError, OverflowError):
@@ -23,15 +23,17 @@ def whole_number(value: object, key: str) -> int:
 
 
 def key_for(config: Config, term: str) -> str | None:
+    """Return the key that this config uses for a term such as "width", or None if it sets none."""
     return next((key for key in config_terms().keys[term] if config.get(key) not in (None, 0, "0")), None)
 
 
 def value_of(config: Config, term: str) -> Any:
+    """Return the config's value for a term, under whichever key it uses, or None."""
     return config[key] if (key := key_for(config, term)) else None
 
 
 def size(config: Config, term: str, default: int | None = None, layer: int = 0) -> int:
-    """A list gives it for each layer."""
+    """Return a size from the config, or `default`. If the config lists one per layer, return `layer`'s."""
     if (key := key_for(config, term)) is None:
         if default is None:
             keys = join_words(config_terms().keys[term][:3], "or")
@@ -48,7 +50,7 @@ def size(config: Config, term: str, default: int | None = None, layer: int = 0) 
 
 
 def text_part(config: Config) -> Config:
-    """The language half of a multimodal model, with the values that its family leaves unsaid."""
+    """Return the language model's part of a config, with its family's defaults filled in."""
     if isinstance(inner := value_of(config, "text"), Mapping):
         keys = (*config_terms().shared_keys, *config_terms().keys["quantisation"])
         shared = {key: config[key] for key in keys if key in config}

@@ -10,6 +10,7 @@ from precadvisor.workloads.models.base import LayerWork, pointwise
 
 
 def convolutional_layers(stages: Iterable[Stage], image: Shape, channels: int = 3) -> Iterator[LayerWork]:
+    """Yield the work of each layer in these stages, for one image of this height and width."""
     height, width = image
     for stage in stages:
         block = block_named(stage.block)
@@ -42,5 +43,6 @@ def convolutional_layers(stages: Iterable[Stage], image: Shape, channels: int = 
 
 
 def classifier_layers(sizes: Iterable[int]) -> Iterator[LayerWork]:
+    """Yield a fully connected layer for each consecutive pair of sizes."""
     for inputs, outputs in pairwise(sizes):
         yield LayerWork("product", inputs, outputs, 2 * inputs * outputs, inputs * outputs)

@@ -1,4 +1,4 @@
-"""The calls that a transformer's structure makes, for a number of new tokens and a context."""
+"""Lists the library calls that a transformer makes, given its structure and a number of tokens."""
 
 from collections.abc import Iterator
 
@@ -11,6 +11,7 @@ _POINTWISE_CALLS = {False: 8, True: 28}
 
 
 def _product(rows: int, matrix: Matrix, copies: float) -> LayerWork:
+    """Describe multiplying `rows` tokens by `copies` matrices of this shape."""
     repeats = max(1, round(copies))
     weights = matrix.inputs * matrix.outputs * copies / repeats
     return LayerWork(
@@ -19,7 +20,10 @@ def _product(rows: int, matrix: Matrix, copies: float) -> LayerWork:
 
 
 def block_layers(structure: Structure, rows: int, context: int, reach: float) -> Iterator[LayerWork]:
-    """`reach` is how many tokens a query attends to, where no window is shorter."""
+    """Yield the work of every block, for `rows` new tokens in this context.
+
+    `reach` is how many tokens a query attends to, unless a sliding window is shorter.
+    """
     for block, count in structure.blocks:
         for matrix in block.matrices:
             layer = _product(rows, matrix, matrix.copies * count * structure.share_read(matrix))
@@ -34,7 +38,10 @@ def block_layers(structure: Structure, rows: int, context: int, reach: float) ->
 
 
 def generating_layers(structure: Structure, context: int, *, decoding: bool) -> tuple[LayerWork, ...]:
-    """A prompt's tokens each see half of it, on average, and only the last one needs logits."""
+    """Return the work of decoding one token, or of reading a prompt of `context` tokens.
+
+    A prompt's tokens each see half of it, on average, and only the last one needs logits.
+    """
     rows, reach = (1, context) if decoding else (context, context / 2)
     heads = [_product(1, matrix, matrix.copies) for matrix in structure.outer if matrix.part == "head"]
     return (*block_layers(structure, rows, context, reach), *heads)

@@ -30,11 +30,15 @@ Known = KnownCnn | KnownTransformer
 
 @cache
 def _by_spelling() -> dict[str, Known]:
+    """Map each normalised name and alias to its model."""
     return {squash(name): row for row in known_models() for name in (row.name, *row.aliases)}
 
 
 def find_known(text: str) -> Known | None:
-    """Leaves out a hub's owner, timm's tag of weights, and endings that change no size, such as -instruct."""
+    """Find a well-known model by name, or return None.
+
+    A hub's owner, timm's weights tag and endings that change no size, such as -instruct, are ignored.
+    """
     name = re.sub(r"^.*/(?=\D)|\.\w*(in1k|in2[12]k)\w*$", "", text.strip().lower()[:200])
     ending = re.compile(rf"[-_ .]({'|'.join(config_terms().same_size_endings)})$")
     while squash(name) not in _by_spelling() and ending.search(name):
@@ -43,17 +47,18 @@ def find_known(text: str) -> Known | None:
 
 
 def named_model(text: str, use: Use) -> Model:
+    """Build a well-known model, or raise `BadInput` with the nearest names."""
     known = find_known(text)
     if known is None:
         raise BadInput(
-            f"unknown model {quote(text)}; the nearest names are {join_words(_nearest(text, use))}; "
+            f"unknown model {quote(text)}; the nearest names are {join_words(_nearest_names(text, use))}; "
             "an ONNX file or a Hugging Face config.json also works"
         )
     if isinstance(known, KnownCnn) != use.convolutional:
         right = "transformer" if use.convolutional else "cnn"
         raise BadInput(f"{known.name} is a {right}; ask with --workload {right}")
     if isinstance(known, KnownCnn):
-        return _cnn(known, use)
+        return _build_cnn(known, use)
     try:
         model = transformer_model(known.name, "name", known.config, use, buildable=known.buildable)
     except BadInput as error:
@@ -61,17 +66,20 @@ def named_model(text: str, use: Use) -> Model:
     return model._replace(runs_in_fp16=known.runs_in_fp16)
 
 
-def _nearest(text: str, use: Use) -> list[str]:
+def _nearest_names(text: str, use: Use) -> list[str]:
+    """Return the four names of suitable models that are most like `text`."""
     asked = squash(text.rpartition("/")[2])[:100]
     suitable = [row for row in known_models() if isinstance(row, KnownCnn) == use.convolutional]
 
-    def likeness(row: Known) -> float:
+    def similarity(row: Known) -> float:
+        """Score how closely a model's best-matching name resembles the requested one, from 0 to 1."""
         return max(difflib.SequenceMatcher(None, asked, squash(n)).ratio() for n in (row.name, *row.aliases))
 
-    return [row.name for row in sorted(suitable, key=likeness, reverse=True)[:4]]
+    return [row.name for row in sorted(suitable, key=similarity, reverse=True)[:4]]
 
 
-def _cnn(known: KnownCnn, use: Use) -> Model:
+def _build_cnn(known: KnownCnn, use: Use) -> Model:
+    """Build a well-known CNN. An approximate outline is scaled to the published work and size."""
     outline, usual = outline_named(known.outline), (known.size, known.size)
     shape = use.shape_or(usual)
     if len(shape) != 2:

@@ -1,4 +1,4 @@
-"""An ONNX file. What was found in it is kept, as importing onnx takes far longer than a stored answer."""
+"""Reads a model from an ONNX file, and caches the result, since importing onnx is slow."""
 
 import hashlib
 import json
@@ -19,7 +19,10 @@ _COARSEST_CLOCK_SECONDS = 2  # FAT's. Two writes this close together can leave t
 
 
 def onnx_model(path: Path, use: Use) -> Model:
-    memo = _Memo("layers", path, use._replace(sample=()), [(each.name, each.shape) for each in use.sample])
+    """Read an ONNX file's model, from the cache if the file has not changed."""
+    memo = _CacheEntry(
+        "layers", path, use._replace(sample=()), [(each.name, each.shape) for each in use.sample]
+    )
     if fields := memo.read():
         kept = Model(*fields)
         kept = kept._replace(
@@ -46,7 +49,7 @@ def is_unchanged(model: Model) -> bool:
 
 def has_linked_weights(model: Model) -> bool:
     """Return whether its weights are reached through a link, which onnx and some runtimes refuse."""
-    file, *weights = _files(model)
+    file, *weights = _model_files(model)
     folder = Path(os.path.realpath(file.parent))
     with suppress(OSError):
         return any(
@@ -56,33 +59,38 @@ def has_linked_weights(model: Model) -> bool:
     return False
 
 
-def _files(model: Model) -> list[Path]:
+def _model_files(model: Model) -> list[Path]:
+    """Return the path of the ONNX file, followed by those of its external weights."""
     path = Path(model.path or "")
     return [path, *(path.parent / name for name in model.weight_files)]
 
 
 def _content_digest(model: Model) -> str:
-    """Hash the file and its weights. Gigabytes are slow to read, so that is skipped while none is touched."""
-    files = _files(model)
-    memo, started = _Memo("content", files[0]), time.time()
-    stamps = [_stamps(file) for file in files]
+    """Hash the file and its weights, reusing the last hash if no time stamp has changed."""
+    files = _model_files(model)
+    memo, started = _CacheEntry("content", files[0]), time.time()
+    stamps = [_file_stamps(file) for file in files]
     if (kept := memo.read()) and kept[0] == stamps:
         return str(kept[1])
-    content = digest(*map(_hash, files))
+    content = digest(*map(_file_hash, files))
     if not any(abs(started - at / 1e9) < _COARSEST_CLOCK_SECONDS for each in stamps for at in each[:2]):
         memo.write([stamps, content])
     return content
 
 
-def _stamps(file: Path) -> list[int]:
-    """A copy can preserve the time of the last write, but not the time at which the file last changed."""
+def _file_stamps(file: Path) -> list[int]:
+    """Return a file's time stamps, size and inode, or [] if it is missing.
+
+    The change time is included because a copy can preserve the modification time.
+    """
     with suppress(OSError):
         status = file.stat()
         return [status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_ino]
     return []
 
 
-def _hash(file: Path) -> str | None:
+def _file_hash(file: Path) -> str | None:
+    """Return the SHA-256 of a file, or None if it cannot be read."""
     with suppress(OSError):  # The trial reports weights that are missing.
         if file.is_file():
             with file.open("rb") as stream:
@@ -93,14 +101,15 @@ def _hash(file: Path) -> str | None:
     return None
 
 
-class _Memo:
-    """A note about a file. Notes share 256 places, so the folder cannot grow."""
+class _CacheEntry:
+    """A cached fact about a file. Each topic has 256 slots, so the folder cannot grow without limit."""
 
     def __init__(self, topic: str, path: Path, *conditions: object) -> None:
         self._key = digest(__version__, Model._fields, topic, str(path), conditions)
         self._file = store_directory() / MEMO_FOLDER / f"{topic}-{self._key[:2]}.json"
 
     def read(self) -> list[Any] | None:
+        """Return the cached values, or None if they are missing, damaged or for another key."""
         with suppress(OSError, ValueError, TypeError, RecursionError):
             check, values = json.loads(self._file.read_bytes())
             if check == digest(self._key, values):
@@ -108,6 +117,7 @@ class _Memo:
         return None
 
     def write(self, values: Iterable[object]) -> None:
+        """Cache the values, ignoring a failure to write."""
         with suppress(OSError):
             self._file.parent.mkdir(parents=True, exist_ok=True)
             replace_file(self._file, json.dumps([digest(self._key, values), values]))

@@ -2,14 +2,16 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 
-def copy_module(module: Any, convert: Callable[[Any], Any]) -> Any:
-    """A deep copy whose tensors are `convert`'s results, so that no weight is ever held in a third form."""
-    memo: dict[int, Any] = {}
+def copy_module(module: torch.nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> torch.nn.Module:
+    """Return a deep copy of a module, with each tensor replaced by `convert(tensor)`.
+
+    The original tensors are never copied, which saves memory.
+    """
+    memo: dict[int, torch.Tensor] = {}
     for part in module.modules():
         # Plain attributes too: weight_norm leaves one that deepcopy refuses.
         for tensor in (*part._parameters.values(), *part._buffers.values(), *vars(part).values()):
@@ -20,7 +22,9 @@ def copy_module(module: Any, convert: Callable[[Any], Any]) -> Any:
     return copy.deepcopy(module, memo)
 
 
-def convert_in_place(module: Any, convert: Callable[[Any], Any]) -> Any:
+def convert_in_place(
+    module: torch.nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]
+) -> torch.nn.Module:
     """Convert the module's tensors, and keep the parameter objects that an optimiser holds."""
     for part in module.modules():
         for name, value in vars(part).items():

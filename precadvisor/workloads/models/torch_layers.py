@@ -1,6 +1,6 @@
-"""A module's layers, seen by running a copy on torch's meta device, which has shapes and no values."""
+"""Finds a module's layers by running a copy on torch's meta device, which has shapes but no values."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,11 +15,15 @@ _TYPICAL_SHRINKAGE = 256
 
 
 class _Recorder(TorchFunctionMode):  # type: ignore[misc]
+    """A torch function mode that records the work of each call, apart from views and dropout."""
+
     def __init__(self) -> None:
         super().__init__()
         self.layers: list[LayerWork] = []
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         result = func(*args, **(kwargs or {}))
         output = next((leaf for leaf in tree_leaves(result) if torch.is_tensor(leaf)), None)
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
@@ -28,11 +32,12 @@ class _Recorder(TorchFunctionMode):  # type: ignore[misc]
             output is not None and output._is_view() and not name.endswith(("linear", "matmul", "forward"))
         )
         if output is not None and tensors and not is_view and "dropout" not in name:
-            self.layers.append(_layer(name, tensors, output))
+            self.layers.append(_call_work(name, tensors, output))
         return result
 
 
-def _layer(name: str, tensors: Sequence[Any], output: Any) -> LayerWork:
+def _call_work(name: str, tensors: Sequence[torch.Tensor], output: torch.Tensor) -> LayerWork:
+    """Describe the work of one torch call, from the function's name and its tensors."""
     weights = [t for t in tensors if isinstance(t, torch.nn.Parameter) and t.ndim >= 2]
     inputs = sum(t.numel() for t in tensors if not isinstance(t, torch.nn.Parameter))
     outputs, count = output.numel(), sum(weight.numel() for weight in weights)
@@ -45,38 +50,49 @@ def _layer(name: str, tensors: Sequence[Any], output: Any) -> LayerWork:
     if any(word in name for word in ("linear", "mm", "matmul", "attention", "lstm", "gru")):
         if weights:
             return LayerWork("product", inputs, outputs, 2 * count * outputs / output.shape[-1], count)
-        deep = 2 * tensors[1].shape[-2] if "attention" in name else tensors[0].shape[-1]
-        return LayerWork("attention", inputs, outputs, 2 * outputs * deep)
+        depth = 2 * tensors[1].shape[-2] if "attention" in name else tensors[0].shape[-1]
+        return LayerWork("attention", inputs, outputs, 2 * outputs * depth)
     return LayerWork(
         "pointwise" if inputs % max(outputs, 1) == 0 and "pool" not in name else "copy", inputs, outputs
     )
 
 
-def layers_of(module: Any, inputs: Sequence[Input], positions: int) -> tuple[LayerWork, ...]:
+def layers_of(module: torch.nn.Module, inputs: Sequence[Input], positions: int) -> tuple[LayerWork, ...]:
+    """Return the work of each layer of a module, for a batch of one.
+
+    If it cannot run on the meta device, the work is guessed from its weights and `positions` pixels or
+    tokens.
+    """
     try:
-        ghost = copy_module(module, lambda tensor: torch.empty_like(tensor, device="meta")).float().eval()
-        for part in ghost.modules():  # The user's hooks may keep what they are shown.
+        meta_copy = copy_module(module, lambda tensor: torch.empty_like(tensor, device="meta")).float().eval()
+        for part in meta_copy.modules():  # The user's hooks may keep what they are shown.
             part._forward_hooks.clear()
-        values = {given: _ghost_input(given) for given in inputs}
+        values = {given: _meta_input(given) for given in inputs}
         positional = [values[given] for given in inputs if given.name is None]
         with torch.no_grad(), torch.device("meta"), _Recorder() as recorder:
-            ghost(*positional, **{given.name: values[given] for given in inputs if given.name})
+            meta_copy(*positional, **{given.name: values[given] for given in inputs if given.name})
         return tuple(recorder.layers)
     except Exception:  # Code that looks at values cannot run there.
-        return tuple(_from_weights(module, positions))
+        return tuple(_layers_from_weights(module, positions))
 
 
-def _ghost_input(given: Input) -> Any:
+def _meta_input(given: Input) -> torch.Tensor:
+    """Make a meta tensor with a batch of one for this input."""
     dtype = torch.float32 if "float" in given.dtype else getattr(torch, given.dtype)
     return torch.empty((1, *given.shape), dtype=dtype, device="meta")
 
 
-def _from_weights(module: Any, positions: int) -> Iterator[LayerWork]:
+def _layers_from_weights(module: torch.nn.Module, positions: int) -> Iterator[LayerWork]:
+    """Guess a module's layers from the shapes of its weights."""
     convolutional = any(weight.ndim == 4 for weight in module.parameters())
     for weight in module.parameters():
         if weight.ndim >= 2:
-            filters = weight.ndim > 2
-            rows = max(1, positions // _TYPICAL_SHRINKAGE * filters) if convolutional else positions
+            is_filter = weight.ndim > 2
+            rows = positions
+            if convolutional:
+                rows = max(1, positions // _TYPICAL_SHRINKAGE) if is_filter else 1
             inputs, outputs, count = rows * weight.shape[1], rows * weight.shape[0], weight.numel()
-            yield LayerWork("convolution" if filters else "product", inputs, outputs, 2 * count * rows, count)
+            yield LayerWork(
+                "convolution" if is_filter else "product", inputs, outputs, 2 * count * rows, count
+            )
             yield pointwise(outputs, repeats=2)

@@ -1,8 +1,10 @@
-"""A user's torch.nn.Module. Only copies are touched, and nothing is computed in the user's process."""
+"""Reads a model from the user's torch.nn.Module.
+
+Only copies are touched, and nothing is computed in the user's process.
+"""
 
 import math
 import warnings
-from typing import Any
 
 import torch
 
@@ -25,15 +27,16 @@ from precadvisor.workloads.pickling import pickled
 _LAZY_WEIGHTS = (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)
 
 
-def module_model(module: Any, use: Use) -> Model:
+def module_model(module: torch.nn.Module, use: Use) -> Model:
+    """Describe a torch module, and pickle a copy of it for the workers."""
     name = printable(type(module).__name__)[:60]
     if any(t.is_meta or isinstance(t, _LAZY_WEIGHTS) for t in (*module.parameters(), *module.buffers())):
         raise BadInput(f"{name} has weights without values; load them, or call a lazy module once, first")
-    model = _from_its_config(module, name, use) or _traced(module, name, use)
-    halved = any(parameter.dtype == torch.bfloat16 for parameter in module.parameters())
+    model = _from_its_config(module, name, use) or _from_tracing(module, name, use)
+    has_bf16 = any(parameter.dtype == torch.bfloat16 for parameter in module.parameters())
     model = model._replace(
         parameters=sum(parameter.numel() for parameter in module.parameters()),
-        trained_in="bf16" if halved else model.trained_in,
+        trained_in="bf16" if has_bf16 else model.trained_in,
     )
     try:
         content = Content(module)
@@ -45,8 +48,11 @@ def module_model(module: Any, use: Use) -> Model:
         )
 
 
-def _pickled_on_host(module: Any, homes: set[str]) -> bytes:
-    """The user's helpers go with it, as the worker might import none of them, or older ones."""
+def _pickled_on_host(module: torch.nn.Module, homes: set[str]) -> bytes:
+    """Pickle a CPU copy of a module, with the user's own Python modules that `homes` names.
+
+    The worker might not be able to import those, or might find older versions.
+    """
     on_host = copy_module(module, lambda tensor: tensor.cpu())
     try:
         return pickled(on_host, homes)
@@ -54,7 +60,8 @@ def _pickled_on_host(module: Any, homes: set[str]) -> bytes:
         return pickled(on_host, {kind.__module__ for part in module.modules() for kind in type(part).__mro__})
 
 
-def _from_its_config(module: Any, name: str, use: Use) -> Model | None:
+def _from_its_config(module: torch.nn.Module, name: str, use: Use) -> Model | None:
+    """Describe a transformers module from its config, or return None if that is not possible."""
     config = getattr(module, "config", None)
     problem = "it has no Hugging Face config"
     if not use.convolutional and hasattr(config, "to_dict"):
@@ -67,7 +74,8 @@ def _from_its_config(module: Any, name: str, use: Use) -> Model | None:
     return None
 
 
-def _traced(module: Any, name: str, use: Use) -> Model:
+def _from_tracing(module: torch.nn.Module, name: str, use: Use) -> Model:
+    """Describe a module by tracing it on the sample's shapes, or on an image if it is a CNN."""
     first = next((parameter for parameter in module.parameters() if parameter.ndim == 4), None)
     if use.sample:
         inputs = tuple(Input(o.name, o.shape[1:], str(o.values().dtype)) for o in use.sample)

@@ -1,4 +1,4 @@
-"""A transformer as a model, from a configuration in Hugging Face's terms."""
+"""Builds a transformer's `Model` from a Hugging Face configuration."""
 
 import json
 
@@ -19,23 +19,25 @@ from precadvisor.workloads.models.layout import block_layers, generating_layers
 from precadvisor.workloads.models.structure import Structure
 
 
-def _generates(config: Config) -> bool:
+def _generates_text(config: Config) -> bool:
+    """Return whether the config is of a model that generates text."""
     heads = str(config.get("architectures"))
     named = any(word in heads for word in ("CausalLM", "LMHead", "ConditionalGeneration", "ChatModel"))
     own_code = "AutoModelForCausalLM" in str(config.get("auto_map"))
     return named or own_code or config.get("model_type") in config_terms().decoders
 
 
-def _image(config: Config) -> tuple[int, int] | None:
-    """A vision transformer's image size, and its tokens."""
+def _image_size_and_tokens(config: Config) -> tuple[int, int] | None:
+    """Return a vision transformer's image size and number of tokens, or None for other models."""
     if not (config.get("image_size") and config.get("patch_size")):
         return None
     side, patch = (whole_number(config[key], key) for key in ("image_size", "patch_size"))
     return side, (side // patch) ** 2 + 1
 
 
-def _tokens(longest: int | None, use: Use) -> int:
-    room = (longest or LARGEST_SIZE) - use.decoding  # Decoding adds a token to the context.
+def _token_count(longest: int | None, use: Use) -> int:
+    """Return the sequence length to use, and check it against the model's `longest` context."""
+    room = (longest or LARGEST_SIZE) - (1 if use.decoding else 0)  # Decoding adds a token to the context.
     shape = use.shape_or((max(1, min(room, DEFAULT_CONTEXT if use.generating else DEFAULT_TOKENS)),))
     if len(shape) != 1:
         raise BadInput("the sample holds images, but the model takes batch × tokens")
@@ -45,7 +47,8 @@ def _tokens(longest: int | None, use: Use) -> int:
 
 
 def generating_model(name: str, origin: str, structure: Structure, use: Use) -> Model:
-    tokens = _tokens(structure.longest, use)
+    """Build a decoder-only model that decodes one token or reads a prompt."""
+    tokens = _token_count(structure.longest, use)
     return Model(
         name=name,
         origin=origin,
@@ -62,26 +65,28 @@ def generating_model(name: str, origin: str, structure: Structure, use: Use) -> 
 def transformer_model(
     name: str, origin: str, whole: Config, use: Use, *, buildable: bool = True, known: Structure | None = None
 ) -> Model:
+    """Build a transformer from its config. `known` is its structure, if that has already been read."""
     config, structure = text_part(whole), known or structure_of(whole)
-    if use.generating and not _generates(config):
+    if use.generating and not _generates_text(config):
         raise BadInput("it does not generate text; ask with --workload transformer")
     if use.generating and not config.get("is_encoder_decoder"):
         model = generating_model(name, origin, structure, use)
-        buildable &= not structure.scheme
+        buildable = buildable and not structure.scheme
     else:
         model = _general_model(name, origin, config, structure, use)
-    buildable &= not config.get("is_encoder_decoder") and bool(_image(config) or model.vocabulary)
+    if config.get("is_encoder_decoder") or not (_image_size_and_tokens(config) or model.vocabulary):
+        buildable = False
     model = model._replace(trained_in=trained_in(config))
     return with_recipe(model, transformers_recipe(config) if buildable else [])
 
 
 def _general_model(name: str, origin: str, config: Config, structure: Structure, use: Use) -> Model:
-    """A pass over the whole of any transformer, or a step of one that also has an encoder."""
+    """Build a forward pass of any transformer, or one decoding step of an encoder-decoder model."""
     if use.generating and not use.decoding:
         raise BadInput("its encoder reads the prompt; ask with --workload transformer")
-    image, depth = _image(config), structure.depth
+    image, depth = _image_size_and_tokens(config), structure.depth
     fixed = 0 if use.decoding else image[1] if image else size(config, "fixed_tokens", 0)
-    tokens = use.agreed_shape((fixed,), "the model")[0] if fixed else _tokens(structure.longest, use)
+    tokens = use.agreed_shape((fixed,), "the model")[0] if fixed else _token_count(structure.longest, use)
     decoder_depth = size(config, "decoder_depth", depth) if config.get("is_encoder_decoder") else 0
     # Beside an encoder of fixed length, such as Whisper's, the decoder's few tokens cost little.
     passed = decoder_depth if use.decoding else depth + (0 if fixed else decoder_depth)
@@ -92,7 +97,9 @@ def _general_model(name: str, origin: str, config: Config, structure: Structure,
     else:
         layers = tuple(block_layers(run, tokens, tokens, size(config, "span", tokens)))
     # A decoder's block attends twice: to its own tokens, and to the encoder's.
-    decoder_block = sum(matrix.weights * (1 + (matrix.part == "attention")) for matrix in block.matrices)
+    decoder_block = sum(
+        matrix.weights * (2 if matrix.part == "attention" else 1) for matrix in block.matrices
+    )
     pixels = image and Input("pixel_values", (size(config, "channels", 3), image[0], image[0]))
     return Model(
         name=name,
@@ -115,11 +122,13 @@ def _part_timed(origin: str, use: Use, has_fixed_encoder: bool) -> str | None:
 
 
 def trained_in(config: Config) -> str | None:
+    """Return the precision that the config says the weights were saved in, if any."""
     saved = str(config.get("dtype") or config.get("torch_dtype")).strip().lower().removeprefix("torch.")
     return {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}.get(saved)
 
 
 def transformers_recipe(config: Config) -> list[Recipe]:
+    """Return a list with the recipe for building this config with transformers, or [] if it cannot."""
     if not isinstance(config.get("model_type"), str):
         return []
     # These can make transformers fetch and run code, or look for weights.

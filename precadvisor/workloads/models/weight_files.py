@@ -1,10 +1,9 @@
-"""The files beside a config.json, which know better than it how the model is stored."""
+"""Reads the files beside a config.json, which show more exactly how the model is stored."""
 
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from precadvisor.artifacts.files import open_file
 from precadvisor.artifacts.weights.safetensors import read_safetensors
@@ -20,14 +19,17 @@ _LARGEST_INDEX_BYTES = 100_000_000  # It has a line for each tensor of each expe
 _SHARD = re.compile(r"model-[0-9]{1,5}-of-([0-9]{1,5})\.safetensors")
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path) -> object:
+    """Parse a configuration file, up to the size limit."""
     with open_file(path) as stream:
         return parse_json(read_text(stream, LARGEST_BYTES, "a config.json"))
 
 
 def with_quantisation(config: Config, path: Path) -> Config:
-    """ModelOpt and AutoGPTQ keep theirs in a file of its own."""
-    for name in ("hf_quant_config.json", "quantize_config.json") * path.name.endswith("config.json"):
+    """Add the quantisation settings that ModelOpt and AutoGPTQ keep in a separate file."""
+    if not path.name.endswith("config.json"):
+        return config
+    for name in ("hf_quant_config.json", "quantize_config.json"):
         beside = path.with_name(path.name.removesuffix("config.json") + name)
         if not config.get("quantization_config") and beside.is_file():
             given = read_json(beside)
@@ -58,6 +60,7 @@ def _shards_in(folder: Path) -> list[Path]:
 
 
 def _indexed_names(index: Path) -> list[str]:
+    """Return the shards' file names from a safetensors index, and check that none leaves the folder."""
     with open_file(index) as stream:
         contents = parse_json(read_text(stream, _LARGEST_INDEX_BYTES, "an index of shards"))
         places = contents.get("weight_map") if isinstance(contents, Mapping) else None
@@ -83,7 +86,7 @@ def with_exact_size(structure: Structure, config_path: Path) -> Structure:
         with open_file(shard) as stream:
             tensors += [(tensor, place_of(tensor.name)) for tensor in read_safetensors(stream)]
     # A tied table may be saved twice.
-    tied &= any(place.part == "embedding" for _, place in tensors)
+    tied = tied and any(place.part == "embedding" for _, place in tensors)
     loaded, draft_bytes = [], 0
     for tensor, (part, layer, _) in tensors:
         if part == "draft" or (part != "tower" and (layer or 0) >= structure.depth):
