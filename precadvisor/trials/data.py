@@ -1,4 +1,4 @@
-"""What the bench needs of a workload: its operands, and a verdict on each output."""
+"""The interface through which the bench gets a workload's operands and measures each output's error."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -15,6 +15,8 @@ from precadvisor.workloads.base import Workload
 
 
 class TrialData(ABC):
+    """The operands, the reference output and the error measure for the trials of one request."""
+
     sampling_seconds: ClassVar[Mapping[str, float]]  # For each rival, by effort.
     burst_seconds: ClassVar[float] = BURST_SECONDS
     slow_call_samples: ClassVar[int]
@@ -26,7 +28,7 @@ class TrialData(ABC):
 
     @cached_property
     def reference(self) -> tuple[Setting, Any] | None:
-        """The setting that stands for the truth, and its output. Without one, errors stay estimates."""
+        """The reference setting and its output, or None if none ran. Errors then stay estimates."""
         for plan in self.request.references:
             with suppress(Exception):
                 if part := self.reference_part(plan):
@@ -35,23 +37,25 @@ class TrialData(ABC):
         return None
 
     @abstractmethod
-    def reference_part(self, plan: PlannedTrial) -> Workload | None: ...
+    def reference_part(self, plan: PlannedTrial) -> Workload | None:
+        """Return the part of the workload that this reference should compute, or None to skip it."""
 
     @abstractmethod
     def footprint(self, setting: Setting) -> int:
-        """The bytes that the setting would like to have free."""
+        """Return the bytes of free memory that the setting needs for the whole workload."""
 
     @abstractmethod
     def largest_part(self, setting: Setting) -> tuple[Workload, str]:
-        """With what limits it: "memory" or "time"."""
+        """Return the largest part of the workload that can run, and what limits it: "memory" or "time"."""
 
     @abstractmethod
-    def operands(self, setting: Setting, part: Workload) -> Sequence[Any]: ...
+    def operands(self, setting: Setting, part: Workload) -> Sequence[Any]:
+        """Return the operands of that part, in the type that the setting takes."""
 
     @abstractmethod
     def judge(self, trial: Trial, setting: Setting, part: Workload, started: Started) -> Trial:
-        """The trial with its accuracy filled in."""
+        """Return the trial with the error of its first output filled in."""
 
     def copier(self, started: Started) -> Callable[[], None] | None:
-        """The copies to and from the host, where the run does not make them itself."""
+        """Return a call that copies the data from the host and back, if that must be timed separately."""
         return None

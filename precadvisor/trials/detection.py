@@ -1,4 +1,4 @@
-"""This machine's devices, from the store where it has them and else from workers, and which one is meant."""
+"""Detects this machine's devices, or reads them from the store, and selects the one that the user named."""
 
 import time
 from collections.abc import Collection, Iterator, Sequence
@@ -20,7 +20,7 @@ _ACCELERATORS = [backend for backend in dict.fromkeys(BACKENDS.values()) if back
 
 
 def find_devices(machine: Machine, *kinds: str) -> list[Device]:
-    """All the devices of those kinds' back ends, which are asked side by side."""
+    """Return all devices of the back ends for those kinds. The back ends are asked in parallel."""
     backends = dict.fromkeys(BACKENDS[kind] for kind in kinds)
     asked = [backend for backend in backends if backend.is_worth_asking()]
     _detect(machine, [backend.kind for backend in asked])
@@ -28,6 +28,7 @@ def find_devices(machine: Machine, *kinds: str) -> list[Device]:
 
 
 def _detect(machine: Machine, kinds: Sequence[str]) -> None:
+    """Fill `machine.detected` for those kinds, with a worker for each that the store does not have."""
     if not all(machine.recall_devices(kind) for kind in kinds):
         with machine.workers.looking():
             unknown = [kind for kind in kinds if not machine.recall_devices(kind)]
@@ -38,6 +39,7 @@ def _detect(machine: Machine, kinds: Sequence[str]) -> None:
 
 
 def _numbered(machine: Machine, backend: Backend) -> list[Device]:
+    """Return a back end's devices. Their ids follow on from another back end's with the same prefix."""
     devices = machine.detected[backend.kind]
     if not (devices and backend.numbered_after):
         return devices
@@ -48,22 +50,26 @@ def _numbered(machine: Machine, backend: Backend) -> list[Device]:
 
 
 def _receive(machine: Machine, kind: str, results: Iterator[Any]) -> None:
+    """Collect a detection worker's devices and findings, and store them if it finished."""
     backend = BACKENDS[kind]
     machine.workers.report(f"asking {backend.source}")
     devices, findings, finished = machine.collect(results, f"ask {backend.source}", backend.mend_detection)
     machine.detected[kind] = devices or list(filter(None, [backend.undetected]))
     if finished:
-        # A driver's fault may be mended at any moment, without a trace in the fingerprint.
-        sound = all(finding.severity == "info" for finding in findings)
+        # A driver's fault may be fixed at any moment, without a trace in the fingerprint.
+        healthy = all(finding.severity == "info" for finding in findings)
         machine.keep(
-            "devices", machine.fingerprint, kind, {"devices": devices, "findings": findings}, lasting=sound
+            "devices", machine.fingerprint, kind, {"devices": devices, "findings": findings}, lasting=healthy
         )
         for stale in ("devices", "library"):
             machine.store.forget(stale, before=time.time() - DAY)
 
 
 def select_device(machine: Machine, text: str, libraries: Collection[str] = LIBRARIES) -> Device:
-    """`libraries` are those that may do the work, and matter only to "auto"."""
+    """Return the local device that the text names. Raises `BadInput` if there is none.
+
+    For "auto", `libraries` are those that may do the work.
+    """
     name = text.lower()
     if name == "auto":
         return _automatic(machine, libraries)
@@ -78,7 +84,10 @@ def select_device(machine: Machine, text: str, libraries: Collection[str] = LIBR
 
 
 def _automatic(machine: Machine, libraries: Collection[str]) -> Device:
-    """The first accelerator that an installed library can use. Failing that, one worth installing for."""
+    """Return the first accelerator that an installed library can use.
+
+    Failing that, return one that is worth installing a library for, or else the CPU.
+    """
     kinds = {kind for name in libraries for kind in LIBRARIES[name].kinds}
     backends = [b for b in _ACCELERATORS if {b.kind, *b.more_kinds} & kinds and b.is_worth_asking()]
     unusable = []
@@ -96,17 +105,19 @@ def _automatic(machine: Machine, libraries: Collection[str]) -> Device:
 
 
 def _devices_of(machine: Machine, backends: Collection[Backend]) -> Iterator[tuple[Backend, Device]]:
-    """A back end is asked only if the earlier ones did not serve."""
+    """Yield each back end's devices lazily, so that a later back end is asked only if needed."""
     for backend in backends:
         yield from ((backend, device) for device in find_devices(machine, backend.kind))
 
 
 def _is_usable(machine: Machine, device: Device, libraries: Collection[str]) -> bool:
+    """Return whether any of the libraries is installed and can run on the device."""
     names = [name for name in libraries if device.kind in LIBRARIES[name].kinds]
     found = find_libraries(machine, [name for name in names if LIBRARIES[name].sees(device)], device.kind)
     return any(installation and device.kind in installation.kinds for installation in found.values())
 
 
 def _passed_over(device: Device) -> Finding:
+    """Explain that the answer is for the CPU although the machine has this GPU."""
     message = f"This is for the CPU, as no installed library can do the work on the {device.name}."
     return Finding("gpu-passed-over", "info", message, f"--device {device.id} says what it would gain.")

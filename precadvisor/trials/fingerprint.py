@@ -32,7 +32,7 @@ _IDENTITY_FIELDS = (
 
 
 def library_search_path() -> list[str]:
-    """The caller's import path without the app's own folders, where a numpy.py could shadow NumPy."""
+    """Return the caller's import path without the app's own folders, where a numpy.py could shadow NumPy."""
     script = getattr(sys.modules.get("__main__"), "__file__", None)
     own = {_absolute("."), script and _absolute(os.path.dirname(script))}
     folders = filter(
@@ -42,6 +42,7 @@ def library_search_path() -> list[str]:
 
 
 def modified(path: str | None) -> int | None:
+    """Return a file's modification time in nanoseconds, or None if it is not there."""
     try:
         return os.stat(path).st_mtime_ns if path else None
     except OSError:
@@ -49,7 +50,8 @@ def modified(path: str | None) -> int | None:
 
 
 def machine_fingerprint() -> str:
-    """Changes when detection should be repeated. Installing a package touches its parent folder."""
+    """Return a digest that changes whenever devices and libraries should be detected again."""
+    # Installing a package changes the modification time of its parent folder.
     folders = [*library_search_path(), *os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)]
     folders += os.get_exec_path()  # Some libraries are programs.
     return digest(
@@ -64,7 +66,7 @@ def machine_fingerprint() -> str:
 
 
 def device_identity(device: Device) -> str:
-    """Changes when measurements of the device no longer apply. It survives a reboot."""
+    """Return a digest that changes when the device's measurements no longer apply. It survives a reboot."""
     return digest(
         __version__,
         [getattr(device, name, None) for name in _IDENTITY_FIELDS],

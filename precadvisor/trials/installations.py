@@ -1,4 +1,4 @@
-"""This machine's libraries: from the store where it has them, else from a worker."""
+"""Finds this machine's installed libraries with a worker, or reads them from the store."""
 
 import time
 from collections.abc import Iterable
@@ -19,7 +19,10 @@ Installations = dict[str, Installation | None]
 
 
 def find_libraries(machine: Machine, names: Iterable[str], kind: str) -> Installations:
-    """None for a library that is not there. One that is broken, or was not reached, is left out."""
+    """Return each library's installation, or None if it is not installed.
+
+    A library that is broken, or that there was no time to look for, is left out.
+    """
     found: Installations = {}
     if unknown := [name for name in names if not _recall(machine, name, found)]:
         with machine.workers.looking():
@@ -33,6 +36,7 @@ def find_libraries(machine: Machine, names: Iterable[str], kind: str) -> Install
 
 
 def _recall(machine: Machine, name: str, found: Installations) -> bool:
+    """Add a library's stored installation to `found`, and return whether the store had a current answer."""
     entry = machine.recall("library", machine.fingerprint, name, DAY)
     if entry is None or (row := entry.value)["modified"] != modified(row["path"]):
         return False
@@ -47,7 +51,10 @@ def _recall(machine: Machine, name: str, found: Installations) -> bool:
 
 
 def _locate(machine: Machine, name: str, kind: str, found: Installations) -> None:
-    """A task for each, as NVIDIA's libraries are loaded for their version, and one may crash."""
+    """Look for a library in a worker, add it to `found`, and store the outcome.
+
+    Each library is a task of its own, as NVIDIA's are loaded for their version, and one may crash.
+    """
     machine.workers.report(f"looking for {LIBRARIES[name].title}")
     row: dict[str, Any] = dict.fromkeys(Installation._fields)
     try:
@@ -62,6 +69,7 @@ def _locate(machine: Machine, name: str, kind: str, found: Installations) -> Non
 
 
 def _note_broken(machine: Machine, name: str, cause: str) -> None:
+    """Add a warning that an installed library does not load, with the command that reinstalls it."""
     # Which package to install depends on the accelerator, but that is not worth a worker.
     kinds = [BACKENDS[kind].kind for kind in LIBRARIES[name].kinds if BACKENDS[kind].accelerator]
     known = [machine.detected[kind] for kind in kinds if machine.recall_devices(kind)]

@@ -1,4 +1,4 @@
-"""What one caller's use of this machine shares: the store, the workers, the clock, and what went wrong."""
+"""The state of one caller's use of this machine: the store, the workers, the deadline and any findings."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -21,7 +21,7 @@ _INCOMPLETE = "measurement-incomplete"
 
 
 class Policy(NamedTuple):
-    """How a caller that runs for long, beside other work, differs from one that has a single question."""
+    """Hooks for a long-running caller, such as the daemon, which shares the machine with other work."""
 
     objection: Callable[[Device], Finding | None] = lambda device: None  # To measuring the device now.
     on_failure: Callable[[str], None] = lambda message: None  # Hears of each worker that fails.
@@ -31,6 +31,8 @@ class Policy(NamedTuple):
 
 
 class Machine:
+    """One caller's store, workers and deadline, with the devices and findings gathered so far."""
+
     def __init__(
         self,
         timeout: float,
@@ -57,7 +59,7 @@ class Machine:
         return tuple(dict.fromkeys([*self._findings, *filter(None, [self.store.problem])]))
 
     def next_question(self, timeout: float) -> None:
-        """Starts the clock again. Devices stay known, and workers warm."""
+        """Reset the deadline for another question. Devices stay known, and workers stay running."""
         self.workers.deadline = time.monotonic() + timeout
         self._asked_at = time.time()
         self.complete = True
@@ -68,24 +70,28 @@ class Machine:
         self.store.close()
 
     def note(self, *findings: Finding) -> None:
+        """Add findings to the answer."""
         self._findings += findings
 
     def withdraw(self, rule: str) -> None:
+        """Remove the findings of one rule."""
         self._findings = [finding for finding in self._findings if finding.rule != rule]
 
     def note_failure(self, what: str, error: WorkerError | str, fix: str | None = None) -> None:
+        """Mark the answer as incomplete, with a warning. `what` completes the sentence "Could not ..."."""
         self.complete = False
         late = isinstance(error, DeadlineError)
         # Every step after the deadline fails too, so only the one that was cut short is named.
         cut_short = f"The time ran out while {self.workers.activity}."
         if (late or self.workers.seconds_left <= 0) and all(f.message != cut_short for f in self._findings):
-            mend = f"Allow more time. If that does not help, it hangs. {fix or 'Run `precadvisor doctor`.'}"
-            self.note(Finding(_INCOMPLETE, "warning", cut_short, mend))
+            advice = f"Allow more time. If that does not help, it hangs. {fix or 'Run `precadvisor doctor`.'}"
+            self.note(Finding(_INCOMPLETE, "warning", cut_short, advice))
         if not late:
             fix = None if isinstance(error, CannotStartError) else fix
             self.note(Finding(_INCOMPLETE, "warning", f"Could not {what}: {error}.", fix))
 
     def may_measure(self, device: Device) -> bool:
+        """Return whether the policy allows measuring the device. If not, mark the answer as incomplete."""
         if device.id not in self._objections:  # Asked once: afterwards the load would be our own.
             self._objections[device.id] = self._policy.objection(device)
         if objection := self._objections[device.id]:
@@ -94,7 +100,7 @@ class Machine:
         return objection is None
 
     def keep(self, kind: str, scope: str, key: str, value: Mapping[str, object], *, lasting: bool) -> None:
-        """A result that is not fit to last is kept apart, and `recall` decides whether it still serves."""
+        """Store a result. One that is not `lasting`, as from a busy device, is stored apart and expires."""
         if not lasting:
             earlier = self.doubted(kind, scope, key)
             value = {**value, "attempts": 1 + (_attempts(earlier) if earlier else 0)}
@@ -111,20 +117,23 @@ class Machine:
         lifetime: float | None = None,
         device: Device | None = None,
     ) -> Entry | None:
-        """A doubted result serves those who waited for it, and then anyone while its `device` stays busy."""
+        """Return a stored result that is still valid, or None.
+
+        An unreliable result serves the callers who waited for it, and later ones while `device` stays busy.
+        """
         if self.refresh:
             return None
         stored = self.store.get(kind, scope, key)
         if stored and (lifetime is None or abs(time.time() - stored.created) < lifetime):
             return stored
-        if doubted := self.doubted(kind, scope, key):
-            fresh = self._asked_at <= doubted.created
-            if fresh or (device and (_attempts(doubted) >= _MOST_ATTEMPTS or self._still_busy(device))):
-                return doubted
+        if unreliable := self.doubted(kind, scope, key):
+            fresh = self._asked_at <= unreliable.created
+            if fresh or (device and (_attempts(unreliable) >= _MOST_ATTEMPTS or self._still_busy(device))):
+                return unreliable
         return (self._policy.recent or {}).get((kind, scope, key))
 
     def recall_devices(self, kind: str) -> bool:
-        """Whether they are known without a worker."""
+        """Load the stored devices of one kind into `detected`, and return whether they are known."""
         # The fingerprint misses some changes, such as a new power limit, so detection is repeated daily.
         entry = kind not in self.detected and self.recall("devices", self.fingerprint, kind, DAY)
         if entry and (entry.value["devices"] or not BACKENDS[kind].undetected):
@@ -133,10 +142,12 @@ class Machine:
         return kind in self.detected
 
     def doubted(self, kind: str, scope: str, key: str) -> Entry | None:
+        """Return the result that was stored as not lasting, if it is less than a day old."""
         entry = self.store.get(PASSING + kind, scope, key)
         return entry if entry and 0 <= time.time() - entry.created < DAY else None
 
     def _still_busy(self, device: Device) -> bool:
+        """Return whether other programs are using the device. A worker checks once for each device."""
         if device.id not in self._busy and not self._policy.store_only:
             self.workers.report(f"seeing whether {device.name} is still busy")
             self._busy[device.id] = True  # With no way to look, there is no way to measure either.
@@ -147,7 +158,7 @@ class Machine:
     def collect(
         self, results: Iterator[Any], what: str, fix: str | None = None
     ) -> tuple[list[Device], list[Finding], bool]:
-        """A task's devices and findings, as far as it got, and whether it ran to its end."""
+        """Read a worker task's results, and return its devices, its findings and whether it finished."""
         received: list[Any] = []
         finished = True
         try:
@@ -161,5 +172,6 @@ class Machine:
 
 
 def _attempts(entry: Entry) -> int:
+    """Return how many measurements in a row have given an unreliable result."""
     attempts = entry.value.get("attempts")
     return attempts if isinstance(attempts, int) else 1

@@ -12,11 +12,12 @@ _INTERVAL_SECONDS = 0.005
 
 
 def resident_bytes() -> int:
+    """Return this process's resident memory."""
     return int(psutil.Process().memory_info().rss)
 
 
 class PeakMemory:
-    """Watches the growth of `used` from a thread, and so may miss a very short peak."""
+    """A context manager that records the peak growth of `used()`. It polls, so it may miss a short peak."""
 
     def __init__(self, used: Callable[[], int]) -> None:
         self._used, self._done = used, threading.Event()

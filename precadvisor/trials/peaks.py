@@ -1,4 +1,4 @@
-"""What this machine's devices can do: from the store where it has that, else from the microkernels."""
+"""Measures the peak rates of this machine's devices with microkernels, or reads them from the store."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,6 +13,7 @@ _MEASURED = ("peaks", "bandwidth_bytes_per_second", "one_thread_bandwidth_bytes_
 
 
 def with_peaks(machine: Machine, devices: Sequence[Device]) -> list[Device]:
+    """Return the devices with their peak rates: stored, measured now, or estimated if that is barred."""
     unknown = [device for device in devices if not _known(machine, device)]
     barred = [device for device in unknown if not machine.may_measure(device)]
     if allowed := [device for device in unknown if device not in barred]:
@@ -23,6 +24,7 @@ def with_peaks(machine: Machine, devices: Sequence[Device]) -> list[Device]:
 
 
 def _known(machine: Machine, device: Device) -> Device | None:
+    """Return the device with the peaks that were already measured, or None if there are none."""
     if device.id not in machine.probed and (
         entry := machine.recall("peaks", device_identity(device), device=device)
     ):
@@ -34,12 +36,14 @@ def _known(machine: Machine, device: Device) -> Device | None:
 
 
 def _estimated(device: Device) -> Device:
+    """Return the device with peaks estimated from the database."""
     from precadvisor.catalog.targets import with_database_peaks
 
     return with_database_peaks(device)[0]
 
 
 def _probe(machine: Machine, devices: Sequence[Device]) -> None:
+    """Run the microkernels on the devices, and store the results."""
     workers = machine.workers
     if not workers.take_turn():
         machine.note_failure("probe", "another process was measuring all the while")

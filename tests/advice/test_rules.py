@@ -1,4 +1,3 @@
-
 import pytest
 
 from precadvisor.advice.rules import all_rules

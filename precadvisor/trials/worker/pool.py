@@ -1,4 +1,4 @@
-"""The workers of one call, and the right to measure, which one process holds at a time."""
+"""The worker processes of one caller, and the lock that lets one process measure at a time."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -17,7 +17,7 @@ Progress = Callable[[str], None]
 
 
 class Workers:
-    """Nothing is started, locked or even imported until a task needs it."""
+    """A caller's worker processes and their deadline. Nothing starts until a task needs it."""
 
     def __init__(
         self,
@@ -41,6 +41,7 @@ class Workers:
         return self.deadline - time.monotonic()
 
     def report(self, activity: str) -> None:
+        """Tell the progress callback what is being done. A timeout's message names the last activity."""
         if self.seconds_left > 0:
             self.activity = activity
             if self._progress:
@@ -48,7 +49,7 @@ class Workers:
 
     @contextmanager
     def limited_to(self, share: float) -> Iterator[None]:
-        """Inside, the deadline comes after that share of the time left."""
+        """Bring the deadline forward, within the block, to that share of the time left."""
         deadline = self.deadline
         self.deadline -= (1 - share) * max(self.seconds_left, 0)
         try:
@@ -57,7 +58,10 @@ class Workers:
             self.deadline = deadline
 
     def take_turn(self) -> bool:
-        """Waits until no other process measures. Look in the store again afterwards."""
+        """Wait for the measuring lock, and return whether it was acquired before the deadline.
+
+        Read the store again afterwards, as another process may have measured the same thing.
+        """
         if not self._has_turn:
             self.report("waiting for another measurement")
             self._has_turn = self._lock.enter_context(self._store.lock("measuring", self.seconds_left))
@@ -65,7 +69,7 @@ class Workers:
         return self._has_turn
 
     def looking(self) -> AbstractContextManager[object]:
-        """Waits until no other process looks for devices or libraries. Look in the store again inside.
+        """Return the lock for detecting devices and libraries. Read the store again once it is held.
 
         It is a lock of its own, so that an answer from stored trials never waits for a long measurement.
         """
@@ -75,7 +79,7 @@ class Workers:
         return self._store.lock("looking", self.seconds_left)
 
     def start(self, kind: str, task: str, *arguments: object, device: Device | None = None) -> Iterator[Any]:
-        """Sends a task to the worker for that kind of device. Failures are raised as the results are read."""
+        """Send a task to the worker for that kind of device. Failures are raised as the results are read."""
         from precadvisor.trials.worker.process import Worker
 
         self._check_running()
@@ -90,28 +94,30 @@ class Workers:
         return self._watched(kind, self._workers[kind].start(task, *arguments, deadline=self.deadline))
 
     def reserve(self, kind: str, library: str) -> None:
-        """Ends the worker if it has run another library."""
+        """Assign a worker to one library, ending it first if it has run another."""
         if self._libraries.get(kind, library) != library:
             self.dismiss(kind)
         self._libraries[kind] = library
 
     def promote(self, name: str, kind: str, library: str) -> None:
-        """Makes the worker of that name, if there is one, the worker for that kind of device."""
+        """Make the worker of that name, if there is one, the worker for that kind of device."""
         if worker := self._workers.pop(name, None):
             self.dismiss(kind)
             self._workers[kind], self._libraries[kind] = worker, library
 
     def dismiss(self, kind: str) -> None:
+        """End the worker for that kind of device, if it is running."""
         if worker := self._workers.pop(kind, None):
             worker.close()
 
     def stop(self) -> None:
-        """Any thread may call it."""
+        """End all workers and refuse new tasks. Any thread may call this."""
         self._stopped = True
         for kind in list(self._workers):
             self.dismiss(kind)
 
     def close(self) -> None:
+        """End all workers, trim the kept builds, and release the measuring lock."""
         with self._lock:
             self.stop()
             if self._has_turn:  # A worker that was killed could not do it.
@@ -123,6 +129,7 @@ class Workers:
             raise Stopping("the daemon is stopping")
 
     def _watched(self, kind: str, results: Iterator[Any]) -> Iterator[Any]:
+        """Yield a task's results, and report a failure to the policy before raising it."""
         try:
             yield from results
         except WorkerError as error:
@@ -134,5 +141,6 @@ class Workers:
 
 
 def _raising(error: Exception) -> Iterator[Any]:
+    """Return an iterator that raises the error when it is read."""
     yield from ()
     raise error

@@ -29,7 +29,10 @@ _ENDED_FROM_OUTSIDE = (-9, -15)  # SIGKILL and SIGTERM.
 
 
 def _python() -> str:
-    """In a frozen or embedding program, running sys.executable would start that program again."""
+    """Return the Python interpreter to start workers with.
+
+    In a frozen or embedding program, running sys.executable would start that program again.
+    """
     if getattr(sys, "frozen", False):  # No other Python can import from its archive either.
         raise CannotStartError("this program is frozen, so it has no Python to measure with")
     if "python" in Path(sys.executable or "").name.lower():
@@ -41,7 +44,10 @@ def _python() -> str:
 
 
 def _working_directory() -> str | None:
-    """The caller's, unless it has been deleted: libraries, and Python 3.13.0 itself, fail in such a one."""
+    """Return None to keep the caller's working directory, or the root if that has been deleted.
+
+    Some libraries, and Python 3.13.0 itself, fail in a deleted directory.
+    """
     try:
         os.getcwd()
     except OSError:
@@ -50,7 +56,7 @@ def _working_directory() -> str | None:
 
 
 def _environment(cleanup: ExitStack) -> dict[str, str]:
-    """Give a worker a temporary folder of its own, as libraries put copies of the model there."""
+    """Return a worker's environment, with its own temporary folder, as libraries copy the model there."""
     environment = os.environ | {"ORT_DISABLE_TELEMETRY": "1"}
     with suppress(OSError):
         folder = cleanup.enter_context(temporary_folder())
@@ -79,6 +85,7 @@ def _user_name() -> str:
 
 
 def _join(thread: threading.Thread, deadline: float) -> None:
+    """Wait until the thread has ended, also as far as the operating system is concerned."""
     thread.join(max(deadline - time.monotonic(), 0))
     # Before Python 3.13 the system's thread outlives the join, and a fork just then draws a warning.
     while os.path.exists(f"/proc/self/task/{thread.native_id}") and time.monotonic() < deadline:
@@ -86,10 +93,10 @@ def _join(thread: threading.Thread, deadline: float) -> None:
 
 
 class Worker:
-    """Runs tasks in order. A task is a generator function of `precadvisor.trials.worker.tasks`."""
+    """A process that runs tasks in order. A task is a generator function in `tasks.py`."""
 
     def __init__(self, kind: str = "", device_id: str | None = None) -> None:
-        """The back end, and that device, start while the worker is still importing."""
+        """Start the process. It initialises the back end and the device while it is still importing."""
         path = [*library_search_path(), str(Path(__file__).parents[3])]
         command = [_python(), *python_arguments(path, "serve", kind, device_id, _temporary_root())]
         pipe, self._cleanup = subprocess.PIPE, ExitStack()
@@ -127,12 +134,13 @@ class Worker:
         return not self._closed and self._process.poll() is None
 
     def start(self, task: str, *arguments: object, deadline: float) -> Iterator[Any]:
-        """Sends the task now. Read the results to their end before reading a later task's."""
+        """Send a task, and return an iterator over its results. Exhaust it before reading a later task's."""
         seconds = deadline - time.monotonic()
         self._requests.put(pickle.dumps((task, arguments, seconds), pickle.HIGHEST_PROTOCOL))
         return self._results(deadline)
 
     def close(self) -> None:
+        """Kill the process and whatever it started, and remove its temporary folder."""
         if self._closed:  # By now the number may be another process's.
             return
         kill_descendants(self._process.pid)
@@ -146,12 +154,13 @@ class Worker:
         self._cleanup.close()
 
     def _reap(self, seconds: float) -> None:
-        """Popen.wait sleeps for up to 50 ms at a time, which every new answer would notice."""
+        """Wait for the process to exit. Popen.wait would sleep for up to 50 ms longer than needed."""
         deadline = time.monotonic() + seconds
         while self._process.poll() is None and time.monotonic() < deadline:
             time.sleep(1e-3)
 
     def _results(self, deadline: float) -> Iterator[Any]:
+        """Yield a task's results. Raises a `WorkerError` if it fails, dies or passes the deadline."""
         while True:
             try:
                 kind, value = self._replies.get(timeout=min(max(deadline - time.monotonic(), 0), 86400))
@@ -174,6 +183,7 @@ class Worker:
                 raise self._death()
 
     def _death(self) -> WorkerError:
+        """Clean up after the process has died, and return an error that names the cause."""
         self._reap(0.5)
         killed = not self._closed and self._process.returncode in _ENDED_FROM_OUTSIDE
         self.close()
@@ -200,6 +210,7 @@ class Worker:
         self._replies.put(("died", None))
 
     def _read_log(self, stream: IO[bytes]) -> None:
+        """Keep the last line that the worker wrote to stderr, to explain a crash."""
         with suppress(OSError), stream:
             while line := stream.readline(4096):
                 if line.strip():

@@ -37,6 +37,7 @@ def python_arguments(path: Sequence[str], function: str, *arguments: object) -> 
 
 
 def serve(kind: str, device_id: str | None, temporary_root: str | None) -> None:
+    """Run a worker's main loop: read pickled tasks from stdin, and write their results to stdout."""
     cleaner = [sys.executable, *python_arguments(sys.path, "clean_up", temporary_root)]
     # The pipes move to private descriptors, so that a library that prints or reads cannot touch them.
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
@@ -75,7 +76,10 @@ def serve(kind: str, device_id: str | None, temporary_root: str | None) -> None:
 
 @contextmanager
 def _dying_after(seconds: float) -> Iterator[None]:
-    """If the caller is killed while a library hangs with the interpreter's lock, only the kernel can act."""
+    """Have the kernel end this process if the block takes that long.
+
+    If the caller is killed while a library hangs with the interpreter's lock, nothing else can.
+    """
     alarm = getattr(signal, "alarm", lambda seconds: 0)  # Windows has none.
     alarm(int(min(max(seconds, 1), 2**31 - 1)))
     try:
@@ -85,11 +89,13 @@ def _dying_after(seconds: float) -> Iterator[None]:
 
 
 def _start_quietly(backend: Backend, device_id: str | None) -> None:
+    """Initialise the back end early, ignoring any error."""
     with suppress(Exception):  # A task that meets the same fault reports it.
         backend.start(device_id)
 
 
 def _receive(requests: IO[bytes], waiting: queue.SimpleQueue[Any], cleaner: Sequence[str]) -> None:
+    """Queue the caller's tasks. Once the caller has gone, start the clean-up process and exit."""
     try:
         while True:
             waiting.put(pickle.load(requests))
@@ -133,7 +139,7 @@ def clean_up(temporary_root: str | None) -> None:
 
 
 def kill_descendants(worker: int, spare: int | None = None) -> None:
-    """Ends what a library has started, such as compilers. With process groups, the worker goes too."""
+    """Kill what a library has started, such as compilers. With process groups, the worker goes too."""
     if hasattr(os, "killpg"):
         with suppress(OSError):
             os.killpg(worker, signal.SIGKILL)
