@@ -1,4 +1,4 @@
-"""What `Advice.function` hands over for a single operation: the best timed routine for each call's arrays."""
+"""The callable that `Advice.function` returns for an operation. It runs the best routine for its arrays."""
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -40,9 +40,11 @@ class _Routines:
 
     @cached_property
     def _memory(self) -> Any:
+        """The device's allocator, opened on first use."""
         return backend_of(self.device).open_memory(self.device)
 
     def get(self, work: Workload, setting: Setting) -> tuple[RunContext, Routine]:
+        """Return a setting's routine and its context, building it on first use, or raise `NoAnswer`."""
         with LAUNCHING:
             if (work, setting) not in self._built:
                 try:
@@ -55,10 +57,11 @@ class _Routines:
             return self._built[work, setting]
 
     def _build(self, work: Workload, setting: Setting) -> tuple[RunContext, Routine]:
+        """Find the library, reuse or make its build, and create the routine."""
         library, device = LIBRARIES[setting.library], self.device
         runner = library.runner(work, device)
         if not isinstance(runner, OperationRunner):
-            raise NoAnswer(f"{library.title} cannot be handed over as a function. The snippet has its code.")
+            raise NoAnswer(f"{library.title} cannot be returned as a function. The snippet has its code.")
         installation = _located.get(library.locate) or library.locate()
         if installation is None or device.kind not in installation.kinds:
             raise NoAnswer(f"{library.title} is not installed: {install_hint(library, device, installation)}")
@@ -72,17 +75,18 @@ class _Routines:
 
 
 class _Calls(dict[Hashable, Call]):
-    """Finds the call for some arrays. Each combination of kinds, types and shapes is looked into once."""
+    """A cache of bound calls, with one for each combination of array library, types and shapes."""
 
     def __init__(self, learn: Callable[[Sequence[Any]], Call]) -> None:
-        self._learn = learn
+        self._bind_call = learn
         self._signatures: dict[type, Callable[[Any], Hashable]] = {}
 
     def for_arrays(self, arrays: Sequence[Any]) -> Call:
+        """Return the bound call for these arrays, creating it the first time."""
         try:
             return self[tuple(map(self._signatures[type(arrays[0])], arrays))]
         except (LookupError, AttributeError, TypeError):
-            call = self._learn(arrays)
+            call = self._bind_call(arrays)
         adapter = adapter_of(arrays[0])
         assert adapter is not None
         self._signatures[type(arrays[0])] = adapter.signature
@@ -106,12 +110,14 @@ class Function:
         fits_fp16: bool = False,
         check: bool = True,
     ) -> None:
-        """`choices` is by the arrays' type. An FFT takes FP16 arrays only with `fits_fp16`."""
+        """Build the routines. `choices` is keyed by array type. An FFT takes FP16 only if `fits_fp16`."""
         self._work, self._pick, self._fits_fp16, self._check = work, pick, fits_fp16, check
         self._from_host = data_on == "host"
         self._routines = _Routines(device, from_host=self._from_host)
         self._selection = Selection(work, device, choices)
-        self._forward, self._backward = (_Calls(partial(self._learn, inverse=each)) for each in (False, True))
+        self._forward, self._backward = (
+            _Calls(partial(self._bind_call, inverse=each)) for each in (False, True)
+        )
         stored = stored_as(pick.precision)
         self.dtype = ArrayType(stored, work.complex_input and PRECISIONS[stored].bits > 16).type_name
         self.scale = work.scale
@@ -125,13 +131,13 @@ class Function:
         return self._forward.for_arrays(operands)(*operands)
 
     def inverse(self, spectrum: Any) -> Any:
-        """For an FFT: gives back the signal, under the same norm."""
+        """Return the inverse FFT of a spectrum, under the same norm."""
         if not self._work.complex_output:
             raise BadInput(f"inverse is for FFTs, and this is {self._work.name}")
         return self._backward.for_arrays([spectrum])(spectrum)
 
     def with_weights(self, b: Any) -> Call:
-        """For an int4 product: packs a copy of the torch tensor `b`, and gives `a @ b` as a call on `a`."""
+        """Pack a copy of the torch tensor `b` for an int4 product, and return a function for `a @ b`."""
         site, routine = self._routines.get(self._work, self._pick)
         if routine.with_weights is None:
             raise BadInput(f"with_weights is for int4 products, and this runs in {self._pick.precision}")
@@ -158,7 +164,8 @@ class Function:
         assert cpu is not None
         return _Routines(cpu, from_host=False), Selection(self._work, cpu, {})
 
-    def _learn(self, arrays: Sequence[Any], *, inverse: bool) -> Call:
+    def _bind_call(self, arrays: Sequence[Any], *, inverse: bool) -> Call:
+        """Choose a setting for arrays like these, and bind its routine to them."""
         given = read_operands(self._work, arrays, stored_as(self._pick.precision), inverse=inverse)
         routines, selection = self._device_for(given)
         if given.operator:
@@ -173,6 +180,7 @@ class Function:
         return call
 
     def _device_for(self, given: Operands) -> tuple[_Routines, Selection]:
+        """Return the routines and settings for the device that should run this call."""
         place = self._routines.place
         # A library that takes addresses would need a real signal as complex values, and so twice the copies.
         copied = self._from_host and not (given.real_signal or given.needs_gradient)
@@ -186,6 +194,7 @@ class Function:
         )
 
     def _check_range(self, given: Operands) -> None:
+        """Raise `BadInput` for an FFT of float16 arrays, unless its result is known to fit."""
         if given.form.precision == "fp16" and self._work.complex_output and not self._fits_fp16:
             safe = format_magnitude(self._work.safe_max_abs)
             raise BadInput(

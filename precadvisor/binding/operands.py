@@ -27,15 +27,16 @@ class Values(NamedTuple):
     complex: bool
 
     def shape_in(self, form: ArrayType) -> Shape:
+        """Return the shape of an array of this type. A complex type has no axis of pairs."""
         return self.shape[:-1] if form.complex else self.shape
 
 
 class Operands(NamedTuple):
-    """One kind of call."""
+    """The array library, device, types and shapes of one call, and of its result."""
 
     adapter: ArrayAdapter
     place: str
-    form: ArrayType  # Of every operand, once they are in one type.
+    form: ArrayType  # The type of every operand, after promotion.
     shapes: Sequence[Shape]
     workload: Workload  # With the call's batch.
     values: Sequence[Values]
@@ -54,15 +55,15 @@ def read_operands(work: Workload, arrays: Sequence[Any], own_type: str, *, inver
     if len(arrays) != (count := len(work.operand_shapes)):
         raise BadInput(f"{work.name} takes {count} {'array' if count == 1 else 'arrays'}, not {len(arrays)}")
     adapter, shapes = _common_adapter(arrays), [tuple(x.shape) for x in arrays]
-    values, _ = _sides(work, inverse)
-    forms = [_form(work, adapter, x, each, own_type) for x, each in zip(arrays, values, strict=True)]
-    form = _common_form(forms)
+    values, _ = _inputs_and_result(work, inverse)
+    forms = [_array_type(work, adapter, x, each, own_type) for x, each in zip(arrays, values, strict=True)]
+    form = _promoted_type(forms)
     real_signal = work.complex_input and not (inverse or form.complex or _are_pairs(shapes[0], values[0]))
     if real_signal:
         form, values = ArrayType(widest(["fp32", form.precision])), [Values(values[0].shape[:-1], False)]
     wanted = values[0].shape_in(form)
     resized = _resized(work, shapes[0], wanted)
-    values, result = _sides(resized, inverse)
+    values, result = _inputs_and_result(resized, inverse)
     if real_signal:
         values = [Values(values[0].shape[:-1], False)]
     operator = _check_shapes(resized, shapes, [each.shape_in(form) for each in values], form)
@@ -90,13 +91,15 @@ def read_operands(work: Workload, arrays: Sequence[Any], own_type: str, *, inver
     )
 
 
-def _sides(work: Workload, inverse: bool) -> tuple[list[Values], Values]:
+def _inputs_and_result(work: Workload, inverse: bool) -> tuple[list[Values], Values]:
+    """Return the workload's operands and its result, swapped for an inverse transform."""
     operands = [Values(shape, work.complex_input) for shape in work.operand_shapes]
     result = Values(work.output_shape, work.complex_output)
     return ([result], operands[0]) if inverse else (operands, result)
 
 
 def _common_adapter(arrays: Sequence[Any]) -> ArrayAdapter:
+    """Return the adapter for the arrays' library, or raise `BadInput` if they do not share a known one."""
     adapters = []
     for x in arrays:
         if (adapter := adapter_of(x)) is None:
@@ -112,12 +115,14 @@ def _common_adapter(arrays: Sequence[Any]) -> ArrayAdapter:
 
 
 def _common_place(adapter: ArrayAdapter, arrays: Sequence[Any]) -> str:
+    """Return the device that the arrays are on, or raise `BadInput` if they are on several."""
     if len(places := list(dict.fromkeys(map(adapter.place, arrays)))) > 1:
         raise BadInput(f"the arrays are on {join_words(places)}; move them to one device")
     return places[0]
 
 
-def _form(work: Workload, adapter: ArrayAdapter, x: Any, values: Values, own_type: str) -> ArrayType:
+def _array_type(work: Workload, adapter: ArrayAdapter, x: Any, values: Values, own_type: str) -> ArrayType:
+    """Return the type that an array is computed as, or raise `BadInput` if the work cannot take it."""
     usable = [each for each in adapter.precisions if each == own_type or each not in QUANTISED]
     forms = [
         ArrayType(each, True) for each in usable if values.complex and each in adapter.complex_precisions
@@ -133,7 +138,8 @@ def _form(work: Workload, adapter: ArrayAdapter, x: Any, values: Values, own_typ
     raise BadInput(f"an array is {name}, and {work.name} takes {accepted}")
 
 
-def _common_form(forms: Sequence[ArrayType]) -> ArrayType:
+def _promoted_type(forms: Sequence[ArrayType]) -> ArrayType:
+    """Return the type to compute in: the operands' own if they agree, or else the widest, at least FP32."""
     precisions = {form.precision for form in forms}
     if len(precisions) == 1:
         return forms[0]
@@ -141,7 +147,7 @@ def _common_form(forms: Sequence[ArrayType]) -> ArrayType:
 
 
 def _are_pairs(shape: Shape, values: Values) -> bool:
-    """Whether an array of real numbers holds (real, imaginary) pairs in its last axis."""
+    """Return whether an array of real numbers holds (real, imaginary) pairs in its last axis."""
     item = values.shape[1:]
     return shape[-len(item) :] == item
 
@@ -156,7 +162,7 @@ def _resized(work: Workload, given: Shape, wanted: Shape) -> Workload:
 
 
 def _fits(given: Shape, wanted: Shape) -> bool:
-    """Leading axes of size 1 may be left out, and the first axis may be split into several."""
+    """Return whether a shape matches, allowing missing leading 1s and a batch split over several axes."""
     padded, item = (1,) * (len(wanted) - len(given)) + given, len(wanted) - 1
     return padded[-item:] == wanted[1:] and math.prod(padded[:-item]) == wanted[0]
 

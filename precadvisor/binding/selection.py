@@ -20,10 +20,12 @@ from precadvisor.workloads.fft import Fft
 # pool of threads.
 _OWN_LIBRARY_SHARE, _OWN_LIBRARY_SECONDS = 1.05, 1e-5
 _OWN_LIBRARY_SHARE_ON_HOST = 1.25  # There each library is timed in its own process, and speeds drift.
-_LEAST_BATCH_SHARE = 0.5  # Of the batch that was timed. Below it, casts may cost more than they save.
+_LEAST_BATCH_SHARE = 0.5  # Below this fraction of the timed batch, casts may cost more than they save.
 
 
 class Choice(NamedTuple):
+    """A setting, with its time."""
+
     setting: Setting
     seconds: float = 0  # At the batch that was asked about, or 0 if that is not known.
 
@@ -36,7 +38,7 @@ class Choices(NamedTuple):
 
 
 class Selection:
-    """The settings of one answer. Where none suits a call, the plain call of an installed library does."""
+    """Picks one of an answer's settings for each call, or else an installed library's plain call."""
 
     def __init__(self, workload: Workload, device: Device, by_type: Mapping[str, Choices]) -> None:
         self._workload, self._device, self.by_type = workload, device, by_type
@@ -78,10 +80,11 @@ class Selection:
         return self._choose(given, suits)
 
     def _choose(self, given: Operands, suits: Callable[[Setting], bool]) -> Choice:
+        """Return the best setting that `suits` accepts, preferring the caller's library in a near tie."""
         runners, choices = Runners(given.workload, self._device, {}), self.by_type.get(given.form.precision)
 
         def is_usable(setting: Setting) -> bool:
-            return _takes(runners.operation(setting.library), setting, given) and suits(setting)
+            return _can_run(runners.operation(setting.library), setting, given) and suits(setting)
 
         usable = [each for each in (choices.ranked if choices else ()) if is_usable(each.setting)]
         if given.workload.batch != self._workload.batch:  # A search for kernels would have to be repeated.
@@ -105,12 +108,13 @@ class Selection:
         return min(own, key=lambda each: each.seconds, default=best)
 
     def _searches(self, setting: Setting) -> bool:
+        """Return whether building the setting involves timing several kernels."""
         return LIBRARIES[setting.library].direct and self._runners.operation(setting.library).searches(
             setting
         )
 
     def _is_callers(self, given: Operands, setting: Setting) -> bool:
-        """Whether it is the call that the caller would write."""
+        """Return whether the setting is the call that the caller would have written."""
         if setting.library != given.adapter.module or stored_as(setting.precision) != given.form.precision:
             return False
         return self._runners.operation(setting.library).is_plain_cast(setting)
@@ -134,8 +138,8 @@ class Selection:
         return [name for name in dict.fromkeys(preferred) if name in offering]
 
 
-def _takes(runner: OperationRunner[Any], setting: Setting, given: Operands) -> bool:
-    """Whether the setting can run the call. The runner is for the call's own batch."""
+def _can_run(runner: OperationRunner[Any], setting: Setting, given: Operands) -> bool:
+    """Return whether the setting can run the call. `runner` must be for the call's own batch."""
     verdicts = (rule.check(runner, setting) for rule in runner.candidate_rules)
     return (
         setting in runner.settings()

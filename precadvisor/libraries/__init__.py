@@ -55,7 +55,7 @@ _MODULES = (
 )
 LIBRARIES: dict[str, Library] = {module.LIBRARY.name: module.LIBRARY for module in _MODULES}
 EXPORTER = torch.LIBRARY.name  # It loads a model that is not a file, and writes it as ONNX for the others.
-# By family, what people use unasked. The first that suits the device is the baseline.
+# By family, the libraries that people use by default. The first that suits the device is the baseline.
 USUAL_LIBRARIES = {
     "fft": ("cufft", "numpy"),
     "gemm": ("cublas", "numpy"),
@@ -67,7 +67,7 @@ USUAL_LIBRARIES = {
 
 
 def parse_library(value: object, *, choices: Iterable[str] = LIBRARIES) -> str:
-    """Takes a name or a title. `choices` are for the message."""
+    """Return a library's name, given its name or title. `choices` are listed in the error message."""
     for library in LIBRARIES.values():
         if str(value).strip().lower() in (library.name, library.title.lower()):
             return library.name
@@ -75,6 +75,7 @@ def parse_library(value: object, *, choices: Iterable[str] = LIBRARIES) -> str:
 
 
 def libraries_for(workload: Workload, kind: str | None = None) -> list[Library]:
+    """Return the libraries that offer a workload, on this kind of device if one is given."""
     return [
         library
         for library in LIBRARIES.values()
@@ -83,7 +84,7 @@ def libraries_for(workload: Workload, kind: str | None = None) -> list[Library]:
 
 
 def framework_calling(name: str, model: Workload) -> str | None:
-    """A library for one kind of layer runs no model. Whoever names it means the framework that calls it."""
+    """If `name` is cuBLAS or cuDNN, which run no whole model, return the framework that calls it."""
     if name not in (cublas.LIBRARY.name, cudnn.LIBRARY.name):
         return None
     usual = (LIBRARIES[framework] for framework in USUAL_LIBRARIES[model.family])
@@ -123,10 +124,11 @@ class Runners(dict[str, Runner[Any]]):
         return self.model(setting.library).slow_build_seconds(setting) if self.workload.is_model else 0
 
     def offer(self, setting: Setting) -> bool:
+        """Return whether the setting's library offers it for this workload and device."""
         return setting._replace(overrides=()) in self[setting.library].settings()
 
     def wrapped(self, setting: Setting) -> Setting | None:
-        """The setting of the library that does this one's work, if this one is only a wrapper."""
+        """If a setting's library only wraps another, return the other's equivalent setting."""
         inner = wrapped_library(setting.library, self.workload.family, self.device.kind)
         if inner is None or not self.operation(setting.library).goes_through_wrapped(setting):
             return None
@@ -135,6 +137,7 @@ class Runners(dict[str, Runner[Any]]):
 
 
 def wrapped_library(name: str, family: str, kind: str) -> str | None:
+    """Return the library that this one calls for a family of workloads, as CuPy calls cuFFT, if any."""
     runners = LIBRARIES[name].runners if name in LIBRARIES else ()
     operations = (runner for runner in runners if issubclass(runner, OperationRunner))
     inner = next((runner.wraps for runner in operations if runner.family == family), None)

@@ -41,6 +41,8 @@ _STATUSES = {
 
 
 class _Plan:
+    """A cuFFT plan for one direction, whose workspace the caller provides."""
+
     def __init__(self, fft: Fft, precision: str, direction: int = _FORWARD) -> None:
         from ctypes import byref, c_int, c_longlong, c_size_t, c_void_p
 
@@ -66,6 +68,7 @@ class _Plan:
         self.workspace_bytes = workspace_bytes.value
 
     def execute(self, stream: int, workspace: int, target: int, source: int) -> None:
+        """Launch the transform on a stream, given the addresses of the workspace, output and input."""
         cufft, handle, pointer = self._cufft, self._handle, self._pointer
         if self._bound != (stream, workspace):
             check(cufft.cufftSetStream(handle, pointer(stream)), "cufftSetStream", _STATUSES)
@@ -81,6 +84,7 @@ class _Plan:
 
 
 def _is_half(runner: FftRunner, setting: Setting) -> bool:
+    """Return whether this is a 16-bit setting that the runner offers."""
     return setting.precision in HALVES and setting in runner.settings()
 
 
@@ -126,6 +130,8 @@ HALF_RULES = (power_of_two, compute_capability, half_size_limit)
 
 
 class _Runner(FftRunner):
+    """FFTs with cuFFT."""
+
     precisions = ("fp64", "fp32", "fp16", "bf16")
     template = "cufft_fft"
     languages = ("python", "cpp")
@@ -139,6 +145,7 @@ class _Runner(FftRunner):
         return Routine(plan.execute, inverse=inverse, workspace_bytes=plan.workspace_bytes)
 
     def _inverse(self, precision: str) -> Routine:
+        """Build the routine for the inverse transform."""
         from precadvisor.backends.cuda.driver import open_driver
 
         fft = self.workload
@@ -148,7 +155,7 @@ class _Runner(FftRunner):
             return Routine(plan.execute, fft.points, workspace_bytes=plan.workspace_bytes)
 
         def from_a_copy(stream: int, workspace: int, target: int, source: int) -> None:
-            """A transform to real values overwrites its input."""
+            """Transform a copy of the input, since a transform to real values overwrites it."""
             open_driver().call("cuMemcpyDtoDAsync", workspace, source, size, stream)
             plan.execute(stream, workspace + aligned(size), target, workspace)
 

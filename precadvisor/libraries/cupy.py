@@ -1,4 +1,4 @@
-"""CuPy."""
+"""CuPy's FFTs, matrix products, filters and elementwise operations."""
 
 import math
 import sys
@@ -37,6 +37,8 @@ _SOURCE = "CuPy 14.2: its upgrade guide, and cupy/_core/_routines_linalg.pyx"
 
 
 class Pairs(Option):
+    """The option to hold complex FP16 values as interleaved (real, imaginary) pairs."""
+
     INTERLEAVED = "interleaved"
 
 
@@ -118,6 +120,8 @@ class _Holder(ArrayAdapter):
 
 
 class OnCupy(ArrayRunner[Any]):
+    """The base of runners that work on CuPy arrays."""
+
     alias = "cp"
     adapter = _Holder
 
@@ -139,6 +143,7 @@ class OnCupy(ArrayRunner[Any]):
 
 
 def _from_cupy(values: Any) -> Array:
+    """Describe a CuPy array as an `Array`, making it contiguous first."""
     import cupy
 
     values = cupy.ascontiguousarray(values)
@@ -159,6 +164,7 @@ class _Fft(OnCupy, ArrayFft):
         return self._on_pairs(forward=True)._replace(inverse=partial(self._on_pairs, forward=False))
 
     def _on_pairs(self, *, forward: bool) -> Routine:
+        """Build a routine for an FP16 FFT on (real, imaginary) pairs, with cuFFT's XtPlanNd."""
         import cupy
         from cupy.cuda import cufft
 
@@ -172,7 +178,8 @@ class _Fft(OnCupy, ArrayFft):
         shape = fft.output_shape if forward else fft.operand_shapes[0]
 
         @cache
-        def plan(stream: int) -> Any:  # One for each, as it holds a work area.
+        def plan(stream: int) -> Any:
+            """Return the plan for a stream. Each stream needs its own, as a plan holds a work area."""
             return cufft.XtPlanNd(
                 fft.shape, *layouts, fft.batch, "E", order="C", last_axis=-1, last_size=None
             )
@@ -208,6 +215,7 @@ class _Elementwise(OnCupy, ArrayElementwise):
 
 
 def _release() -> None:
+    """Free CuPy's cached FFT plans and its unused GPU memory."""
     if cupy := sys.modules.get("cupy"):
         cupy.fft.config.get_plan_cache().clear()
         cupy.get_default_memory_pool().free_all_blocks()

@@ -19,6 +19,8 @@ def needs_x86(runner: ArrayFft, setting: Setting) -> Verdict | None:
 
 
 class _Fft(ArrayFft):
+    """FFTs with mkl_fft."""
+
     template = "mkl_fft"
     candidate_rules = (needs_x86,)
 

@@ -35,6 +35,7 @@ _CONTEXT_ATTRIBUTES = (16, 39, 1, 8, 75, 76)
 
 
 def _read_version(_: object) -> list[int]:
+    """Return NPP's version, as [major, minor, build]."""
     import ctypes
 
     function = load_nvidia("nppc").nppGetLibVersion
@@ -42,8 +43,8 @@ def _read_version(_: object) -> list[int]:
     return list(function().contents)
 
 
-def _by_value(*fields: tuple[Any, int]) -> Any:
-    """A C structure made of (type, value) pairs."""
+def _c_struct(*fields: tuple[Any, int]) -> Any:
+    """Build a C struct from (type, value) pairs, to pass by value."""
     import ctypes
 
     layout = {"_fields_": [(f"field{index}", kind) for index, (kind, _) in enumerate(fields)]}
@@ -51,21 +52,25 @@ def _by_value(*fields: tuple[Any, int]) -> Any:
 
 
 def _stream_context(device: Device) -> Any:
+    """Build the NppStreamContext for a GPU, on the default stream."""
     from ctypes import c_int, c_size_t, c_void_p
 
     from precadvisor.backends.cuda.driver import open_driver
 
     values = [open_driver().attribute(ordinal(device), attribute) for attribute in _CONTEXT_ATTRIBUTES]
     types = (c_void_p, c_int, c_int, c_int, c_int, c_size_t, c_int, c_int, c_int, c_int)
-    return _by_value(*zip(types, (0, ordinal(device), *values, 0, 0), strict=True))
+    return _c_struct(*zip(types, (0, ordinal(device), *values, 0, 0), strict=True))
 
 
 class FilterRunner(ImageFilterRunner):
+    """Image filters with NPP."""
+
     precisions = ("fp64", "fp32", "fp16")
     template = "npp_filter"
     languages = ("python", "cpp")
 
     def preload(self, setting: Setting, memory: Memory) -> None:
+        """Run a tiny filter, so that NPP loads its kernels before anything is timed."""
         from precadvisor.backends.cuda.driver import open_driver
 
         small = replace(self.workload, shape=(self.workload.kernel,) * 2, batch=1)
@@ -91,7 +96,7 @@ class FilterRunner(ImageFilterRunner):
         inside = Rows(taps_bytes + border * (framed_pitch + value_bytes), framed_pitch)
         copy = RowCopy(Rows(0, pitch), inside, pitch, height)
         pairs = ((width, height), (side, side), (border, border), framed)
-        size, kernel, anchor, frame_size = (_by_value((c_int, x), (c_int, y)) for x, y in pairs)
+        size, kernel, anchor, frame_size = (_c_struct((c_int, x), (c_int, y)) for x, y in pairs)
         function = getattr(load_nvidia("nppif"), _FUNCTIONS[setting.precision])
         frame, edge = ((frame_size, anchor), (_REPLICATE,)) if setting.precision == "fp32" else ((), ())
         context = _stream_context(self.device)

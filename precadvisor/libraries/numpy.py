@@ -1,4 +1,4 @@
-"""NumPy."""
+"""NumPy's FFTs, matrix products and elementwise operations."""
 
 from functools import partial
 
@@ -50,6 +50,7 @@ class _Fft(ArrayFft):
 
     @property
     def only_fp64(self) -> bool:
+        """Whether this NumPy computes every FFT in FP64, as releases before 2.0 do."""
         return self.older_than(library_limit("numpy_fp32_fft")["from_version"])
 
     def default(self) -> Setting:

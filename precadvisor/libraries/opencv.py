@@ -20,6 +20,8 @@ _DISTRIBUTIONS = [
 
 
 class FilterRunner(ArrayFilter):
+    """Image filters with cv2.filter2D."""
+
     template = "opencv_filter"
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:

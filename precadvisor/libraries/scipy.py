@@ -1,4 +1,4 @@
-"""SciPy."""
+"""SciPy's FFTs and image filters."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -18,6 +18,8 @@ _SMALL_WEIGHTS = 1e-4
 
 
 class Threads(Option):
+    """The option to spread the transforms over all usable cores."""
+
     ALL = "threaded"
 
 
@@ -26,6 +28,7 @@ class _Fft(ArrayFft):
 
     @property
     def _all_threads(self) -> int:
+        """The value of `workers` that uses every core that this process may use."""
         # SciPy's own -1 means every core of the host, whatever the affinity or quota.
         return self.device.threads or -1
 
@@ -44,6 +47,8 @@ class _Fft(ArrayFft):
 
 
 class _Filter(NdimageFilter):
+    """Image filters with scipy.ndimage."""
+
     module = "scipy.ndimage"
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:

@@ -36,6 +36,8 @@ def no_half(runner: object, setting: Setting) -> Verdict | None:
 
 
 class _Runner(cupy.OnCupy, ArrayFft):
+    """Complex FFTs with VkFFT."""
+
     template = "vkfft_fft"
     languages = ("python", "cpp")
     takes_real_signal = False
@@ -61,6 +63,7 @@ class _Runner(cupy.OnCupy, ArrayFft):
 
         @cache
         def plan(stream: int) -> Any:
+            """Return the plan for a stream, building it on first use."""
             return VkFFTApp((fft.batch, *fft.shape), dtype, len(fft.shape), inplace=False, stream=stream)
 
         def call(direction: str, x: Any) -> Any:
@@ -81,7 +84,7 @@ class _Runner(cupy.OnCupy, ArrayFft):
 
 
 def _locate() -> Installation | None:
-    """pyvkfft installs without its CUDA half if it finds no nvcc."""
+    """Find pyvkfft, if it has CUDA support and CuPy is installed. Built without nvcc, it has none."""
     found = locate_package("pyvkfft")
     built = found and found.path and any(Path(found.path).parent.glob("_vkfft_cuda*"))
     return found if built and cupy.LIBRARY.locate() else None

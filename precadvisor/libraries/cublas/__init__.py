@@ -42,20 +42,25 @@ _read_version = partial(version_properties, "cublasGetProperty")
 
 
 class Sums(Option):
+    """The option to accumulate in FP16, and not in FP32."""
+
     HALF = "half-sums"
 
 
 class Kernel(Option):
+    """The option to time several kernels and keep the fastest."""
+
     SEARCHED = "searched"  # Through cuBLASLt. Without it, cuBLAS chooses, as it does for torch and CuPy.
 
 
 def _compute_type(setting: Setting) -> str:
+    """Return the suffix of the CUBLAS_COMPUTE_* type for a setting, such as "32F"."""
     return "16F" if Sums.HALF in setting.options else _COMPUTE_TYPES.get(setting.precision, "32F")
 
 
 @cache
 def _handle(ordinal: int) -> Any:
-    """The process's exit frees it."""
+    """Return this process's cuBLAS handle for a GPU. It is freed when the process exits."""
     from ctypes import byref, c_void_p
 
     made = c_void_p()
@@ -63,7 +68,8 @@ def _handle(ordinal: int) -> Any:
     return made
 
 
-def _product(gemm: Gemm, setting: Setting, ordinal: int) -> Routine:
+def _gemm_routine(gemm: Gemm, setting: Setting, ordinal: int) -> Routine:
+    """Build a routine that calls cublasGemmEx, or its strided form for a batch."""
     from ctypes import c_longlong, c_void_p
 
     cublas, (m, n, k), compute = load_nvidia("cublas"), gemm.shape, _compute_type(setting)
@@ -75,12 +81,14 @@ def _product(gemm: Gemm, setting: Setting, ordinal: int) -> Routine:
         mode = CUDA_TYPES[scalar_type].real, algorithm
 
     def matrix(pointer: c_void_p, columns: int, rows: int) -> list[Any]:
+        """Return cuBLAS's arguments for one matrix: its pointer, type, leading dimension and batch stride."""
         stride = [c_longlong(rows * columns)] if gemm.batch > 1 else []
         return [pointer, CUDA_TYPES[stored_as(setting.precision)].real, columns, *stride]
 
     handle, queue, left, right, output = _handle(ordinal), c_void_p(), c_void_p(), c_void_p(), c_void_p()
     matrices = *matrix(right, n, k), *matrix(left, k, m), zero, *matrix(output, n, m)
-    arguments = handle, 0, 0, n, m, k, one, *matrices, *[gemm.batch] * (gemm.batch > 1), *mode
+    batch_count = [gemm.batch] if gemm.batch > 1 else []
+    arguments = handle, 0, 0, n, m, k, one, *matrices, *batch_count, *mode
     multiply = cublas.cublasGemmStridedBatchedEx if gemm.batch > 1 else cublas.cublasGemmEx
 
     def call(stream: int, workspace: int, c: int, a: int, b: int) -> None:
@@ -91,14 +99,18 @@ def _product(gemm: Gemm, setting: Setting, ordinal: int) -> Routine:
     return Routine(call)
 
 
-def _padded_product(gemm: Gemm, precision: str, ordinal: int) -> Routine:
-    """Copies into aligned arrays in the workspace, and back. The padding stays zero between calls."""
+def _padded_gemm_routine(gemm: Gemm, precision: str, ordinal: int) -> Routine:
+    """Build a routine that multiplies aligned, zero-padded copies of the operands in the workspace.
+
+    The padding stays zero between calls.
+    """
     from precadvisor.backends.cuda.row_copy import RowCopy, Rows
 
-    roomy, size = gemm.padded(precision), PRECISIONS[precision].bytes_for(1)
-    multiply = _product(roomy, Setting("cublas", precision), ordinal).call
+    padded, size = gemm.padded(precision), PRECISIONS[precision].bytes_for(1)
+    multiply = _gemm_routine(padded, Setting("cublas", precision), ordinal).call
 
     def copies(source: Shape, target: Shape) -> list[RowCopy]:
+        """Return the row copies that move an array between its plain and its padded shape."""
         if source == target:
             return []
         # With as many rows on both sides, the whole batch is one block.
@@ -106,16 +118,17 @@ def _padded_product(gemm: Gemm, precision: str, ordinal: int) -> Routine:
         rows, row_bytes = min(source[1], target[1]) * gemm.batch // blocks, min(source[2], target[2]) * size
 
         def side(shape: Shape, block: int) -> Rows:
+            """Locate the rows of one matrix in an array of this shape."""
             return Rows(block * shape[1] * shape[2] * size, shape[2] * size)
 
         return [RowCopy(side(source, block), side(target, block), row_bytes, rows) for block in range(blocks)]
 
-    pad_a, pad_b = map(copies, gemm.operand_shapes, roomy.operand_shapes)
-    trim = copies(roomy.output_shape, gemm.output_shape)
+    pad_a, pad_b = map(copies, gemm.operand_shapes, padded.operand_shapes)
+    trim = copies(padded.output_shape, gemm.output_shape)
     bytes_a, bytes_b, bytes_c = (
         aligned(math.prod(shape) * size) if needed else 0
         for shape, needed in zip(
-            (*roomy.operand_shapes, roomy.output_shape), (pad_a, pad_b, trim), strict=True
+            (*padded.operand_shapes, padded.output_shape), (pad_a, pad_b, trim), strict=True
         )
     )
 
@@ -133,6 +146,8 @@ def _padded_product(gemm: Gemm, precision: str, ordinal: int) -> Routine:
 
 
 class GemmRunner(OperationRunner[Gemm]):
+    """Matrix products with cuBLAS, or with cuBLASLt for searched kernels and 8-bit types."""
+
     family = "gemm"
     languages = ("python", "cpp")
     template = "cublas_gemm"
@@ -155,12 +170,13 @@ class GemmRunner(OperationRunner[Gemm]):
 
     def expected_error(self, setting: Setting) -> float:
         summing = 0.3 * math.sqrt(self.workload.terms) * unit_roundoff("fp16")  # Every addition rounds.
-        return math.hypot(super().expected_error(setting), summing * (Sums.HALF in setting.options))
+        return math.hypot(super().expected_error(setting), summing if Sums.HALF in setting.options else 0)
 
     def build_key(self, setting: Setting, data: object) -> object:
         return search_key(self) if self.searches(setting) else None
 
     def build(self, setting: Setting, operands: Sequence[Any], folder: Path) -> None:
+        """Time cuBLASLt's best-ranked kernels, and save the fastest."""
         if self.searches(setting):
             product = self._lt_product(setting)
             routines = {kernel: product.routine(kernel) for kernel in product.ranking(MOST_KERNELS)}
@@ -170,10 +186,11 @@ class GemmRunner(OperationRunner[Gemm]):
         if self.searches(setting):
             return self._lt_product(setting).routine((build / "kernel").read_bytes())
         if Layout.PADDED in setting.options:
-            return _padded_product(self.workload, setting.precision, ordinal(self.device))
-        return _product(self.workload, setting, ordinal(self.device))
+            return _padded_gemm_routine(self.workload, setting.precision, ordinal(self.device))
+        return _gemm_routine(self.workload, setting, ordinal(self.device))
 
     def _lt_product(self, setting: Setting) -> "Product":
+        """Describe this setting's product to cuBLASLt."""
         from precadvisor.libraries.cublas.lt import Product
 
         precision, compute = setting.precision, _COMPUTE_CODES[_compute_type(setting)]

@@ -22,7 +22,9 @@ _WORKSPACE_BYTES = 32 << 20  # What NVIDIA recommends for Hopper.
 _Algorithm = c_uint64 * 8  # Its bytes may be kept, for the same release of the library.
 
 
-class _Ranked(Structure):
+class _HeuristicResult(Structure):
+    """The C struct cublasLtMatmulHeuristicResult_t."""
+
     _fields_ = (
         ("algorithm", _Algorithm),
         ("workspace_bytes", c_size_t),
@@ -31,13 +33,14 @@ class _Ranked(Structure):
     )
 
 
-def _call(name: str, *arguments: Any) -> None:
+def _call(name: str, *arguments: object) -> None:
+    """Call a cuBLASLt function, and raise if it returns an error."""
     if status := getattr(load_nvidia("cublasLt"), name)(*arguments):
         check(status, name, CUBLAS_STATUSES)
 
 
-def _create(kind: str, *arguments: Any, attributes: dict[int, Any] | None = None) -> c_void_p:
-    """Makes a handle or descriptor. The process's exit frees it."""
+def _create(kind: str, *arguments: object, attributes: dict[int, Any] | None = None) -> c_void_p:
+    """Create a handle or descriptor, and set its attributes. It is freed when the process exits."""
     made = c_void_p()
     _call(f"cublasLt{kind}Create", byref(made), *arguments)
     for number, value in (attributes or {}).items():
@@ -47,17 +50,22 @@ def _create(kind: str, *arguments: Any, attributes: dict[int, Any] | None = None
 
 @cache
 def _handle(ordinal: int) -> c_void_p:
+    """Return this process's cuBLASLt handle for a GPU."""
     return _create("")
 
 
 def _layout(precision: str, rows: int, columns: int, batch: int = 1) -> c_void_p:
+    """Create the descriptor of a dense column-major matrix, or of a batch of them."""
     stack = {_BATCH_COUNT: c_int(batch), _BATCH_STRIDE: c_int64(rows * columns)} if batch > 1 else {}
     sizes = map(c_int64, (rows, columns, rows))
     return _create("MatrixLayout", CUDA_TYPES[precision].real, *sizes, attributes=stack)
 
 
 class Product:
-    """8-bit tensor-core kernels want B transposed, so transposing it is part of their call."""
+    """A matrix product as cuBLASLt describes it.
+
+    8-bit tensor-core kernels need B transposed, so transposing it is part of their call.
+    """
 
     def __init__(self, gemm: Gemm, precision: str, output: str, compute: int, ordinal: int) -> None:
         (m, n, k), stored = gemm.shape, stored_as(precision)
@@ -71,12 +79,12 @@ class Product:
         self._a, self._c = _layout(stored, k, m, gemm.batch), _layout(output, n, m, gemm.batch)
 
     def ranking(self, most: int) -> list[bytes]:
-        """The library's guesses at the fastest kernel, best first."""
+        """Return up to `most` kernels that cuBLASLt's heuristic expects to be fastest, best first."""
         limits: dict[int, Any] = {number: c_int(OPERAND_ALIGNMENT) for number in _ALIGNMENTS}
         preference = _create(
             "MatmulPreference", attributes=limits | {_MOST_WORKSPACE: c_uint64(_WORKSPACE_BYTES)}
         )
-        ranked, count = (_Ranked * most)(), c_int()
+        ranked, count = (_HeuristicResult * most)(), c_int()
         problem = self._operation, self._b, self._a, self._c, self._c
         _call(
             "cublasLtMatmulAlgoGetHeuristic", self._handle, *problem, preference, most, ranked, byref(count)
@@ -86,6 +94,7 @@ class Product:
         raise LibraryError("cuBLASLt has no kernel for this product")
 
     def routine(self, kernel: bytes) -> Routine:
+        """Build a routine that runs one of the kernels from `ranking`."""
         (_, n, k), algorithm = self._gemm.shape, _Algorithm.from_buffer_copy(kernel)
         head, size = (self._handle, self._operation, self._one), c_size_t(_WORKSPACE_BYTES)
 
@@ -101,7 +110,8 @@ class Product:
         keep, drop = (self._handle, transform, byref(c_float(1))), (byref(c_float(0)), None, None)
         before, after = _layout("int8", n, k), _layout("int8", k, n)  # FP8 moves as plain bytes.
 
-        def transposing(stream: int, workspace: int, c: int, a: int, b: int) -> None:
+        def transpose_and_multiply(stream: int, workspace: int, c: int, a: int, b: int) -> None:
+            """Transpose B into the workspace, and then multiply."""
             moved = workspace + _WORKSPACE_BYTES
             _call(
                 "cublasLtMatrixTransform",
@@ -115,4 +125,6 @@ class Product:
             )
             multiply(stream, workspace, c, a, moved)
 
-        return Routine(transposing, output_precision=self._output, workspace_bytes=_WORKSPACE_BYTES + n * k)
+        return Routine(
+            transpose_and_multiply, output_precision=self._output, workspace_bytes=_WORKSPACE_BYTES + n * k
+        )

@@ -48,10 +48,13 @@ def sizes(runner: "OwnFft", setting: Setting) -> Verdict | None:
 
 
 def _point_bytes(precision: str) -> int:
+    """Return the size of one complex value."""
     return PRECISIONS[precision].bytes_for(2)
 
 
 class OwnFft(FftRunner):
+    """Complex FFTs with our own CUDA kernels, which NVRTC compiles for each shape."""
+
     precisions = ("fp32", *HALVES)
     languages = ("python", "cpp")
     template = "cuda_fft"
@@ -76,13 +79,15 @@ class OwnFft(FftRunner):
         return unit_roundoff(setting.precision) * math.sqrt(roundings / 5.5)
 
     def largest_tile(self, precision: str) -> int:
-        return int(self._room(precision) / (1 + _PADDING_SHARE))
+        """Return the most points that one block can transform, leaving room for padding."""
+        return int(self._shared_memory_points(precision) / (1 + _PADDING_SHARE))
 
-    def _room(self, precision: str) -> int:
-        """The points that a block's shared memory holds."""
+    def _shared_memory_points(self, precision: str) -> int:
+        """Return how many complex values fit in a block's shared memory."""
         return shared_memory_bytes(self.device) // _point_bytes(precision)
 
     def passes(self, precision: str) -> "Sequence[Pass]":
+        """Return the plan: one pass over memory for each kernel launch."""
         from precadvisor.libraries.cuda.fft_passes import plan_passes
 
         return plan_passes(
@@ -90,6 +95,7 @@ class OwnFft(FftRunner):
         )
 
     def source(self, precision: str) -> str:
+        """Return the CUDA source of the kernels."""
         return str(self.snippet(self.setting(precision), "cpp")._replace(template="fft_kernel.cu"))
 
     def build_key(self, setting: Setting, data: object) -> object:
@@ -103,10 +109,11 @@ class OwnFft(FftRunner):
         from precadvisor.backends.cuda.driver import open_driver
 
         module = open_driver().call("cuModuleLoadData", (build / "fft").read_bytes())
-        direction = partial(self._direction, module, setting.precision)
+        direction = partial(self._launch_routine, module, setting.precision)
         return direction(inverse=False)._replace(inverse=partial(direction, inverse=True))
 
-    def _direction(self, module: Any, precision: str, *, inverse: bool) -> Routine:
+    def _launch_routine(self, module: Any, precision: str, *, inverse: bool) -> Routine:
+        """Build the routine that launches the passes of the forward or the inverse transform."""
         from ctypes import c_int, c_uint64
 
         from precadvisor.backends.cuda.driver import Launch, open_driver

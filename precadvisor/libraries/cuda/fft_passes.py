@@ -27,7 +27,7 @@ _LARGEST_TILE_BYTES = 2 * _ROUND * 4
 
 
 class Digit(NamedTuple):
-    """Its strides, in points: where the pass reads, where it writes, and in shared memory."""
+    """One digit of a point's index, with its strides in the input, the output and shared memory."""
 
     size: int
     source: int
@@ -38,54 +38,66 @@ class Digit(NamedTuple):
 
 
 class _Cut(NamedTuple):
-    points: int  # Of the pass's transform.
+    """The share of the transform that one pass does, and the size of its tile."""
+
+    points: int  # The size of the pass's transform.
     lanes: int  # How many of those a tile holds: columns, or in the first pass items of the batch.
 
 
 class Stage(NamedTuple):
+    """One step of a pass, in which each thread transforms a few points in its registers."""
+
     held: Sequence[Digit]  # In one thread's registers.
     spread: Sequence[Digit]  # Over the threads, the fastest first.
 
     @property
     def radix(self) -> int:
+        """The number of points that one thread transforms."""
         return _size(self.held)
 
     @property
     def tasks(self) -> int:
+        """The number of small transforms in a tile."""
         return _size(self.spread)
 
     def within(self, stride: str) -> str:
-        """C code for the offset of register r."""
+        """Return C code for the offset of register r. `stride` names a field of `Digit`."""
         return _offset("r", self.held, stride)
 
     def start(self, stride: str) -> str:
-        """C code for the offset of task n."""
+        """Return C code for the offset of task n. `stride` names a field of `Digit`."""
         return _offset("n", self.spread, stride)
 
 
 class Pass(NamedTuple):
+    """One kernel launch, which reads and writes all the data once."""
+
     stages: Sequence[Stage]
-    tiles: Sequence[Digit]  # Of one transform, over the blocks.
+    tiles: Sequence[Digit]  # How one transform is divided among the blocks.
     items: int  # The transforms that share a block.
     threads: int
     shared_bytes: int
 
     def blocks(self, batch: int) -> int:
+        """Return the number of thread blocks to launch for this batch."""
         return math.ceil(batch / self.items) * _size(self.tiles)
 
     @property
     def least_blocks(self) -> int | None:
-        """On an SM. Unless told, the compiler may spare registers by loading few points at a time."""
+        """The minimum blocks per SM for `__launch_bounds__`, or None to leave it to the compiler.
+
+        Without it, the compiler may save registers by loading few points at a time.
+        """
         light = all(stage.radix <= _LIGHT_RADIX for stage in self.stages)
         return min(max(1024 // self.threads, 2), 8) if light and self.threads <= 512 else None
 
     def corner(self, stride: str) -> str:
-        """C code for the offset of tile t."""
+        """Return C code for the offset of tile t. `stride` names a field of `Digit`."""
         return _offset("t", self.tiles, stride)
 
     @property
     def roots(self) -> dict[int, tuple[int, list[complex]]]:
-        """For each transform in registers and each of its parts: its least factor, and its roots of unity."""
+        """The smallest factor and the roots of unity of each transform size that is done in registers."""
         found = {}
         for size in (digit.size for stage in self.stages for digit in stage.held):
             while size > 1:
@@ -97,11 +109,12 @@ class Pass(NamedTuple):
 
 
 def _size(digits: Sequence[Digit]) -> int:
+    """Return the number of points that these digits index."""
     return math.prod(digit.size for digit in digits)
 
 
 def _offset(index: str, digits: Sequence[Digit], stride: str) -> str:
-    """Digits that run on from each other become one term."""
+    """Return C code that turns `index` into an offset, merging contiguous digits into one term."""
     runs: list[list[int]] = []
     for digit in digits:
         if runs and math.prod(runs[-1]) == getattr(digit, stride):
@@ -110,14 +123,17 @@ def _offset(index: str, digits: Sequence[Digit], stride: str) -> str:
             runs.append([digit.size, getattr(digit, stride)])
     terms, below = [], 1
     for size, step in runs:
-        term = index + f" / {below}" * (below > 1)
+        term = f"{index} / {below}" if below > 1 else index
         below *= size
-        terms.append(term + f" % {size}" * (below < _size(digits)) + f" * {step}" * (step > 1))
+        if below < _size(digits):
+            term += f" % {size}"
+        terms.append(f"{term} * {step}" if step > 1 else term)
     return " + ".join(terms) or "0"
 
 
 @cache
 def _divisors(number: int) -> list[int]:
+    """Return all divisors of a number, in ascending order."""
     if number == 1:
         return [1]
     factor = next(n for n in count(2) if number % n == 0)
@@ -126,7 +142,7 @@ def _divisors(number: int) -> list[int]:
 
 @cache
 def _radices(points: int, largest: int) -> tuple[int, ...]:
-    """The fewest stages, and then the most even ones."""
+    """Factor `points` into the fewest radices up to `largest`, as evenly as possible."""
     if points <= largest:
         return (points,)
     options = [(n, *_radices(points // n, largest)) for n in range(largest, 1, -1) if points % n == 0]
@@ -134,7 +150,7 @@ def _radices(points: int, largest: int) -> tuple[int, ...]:
 
 
 def _parts(shape: Shape, cuts: Sequence[int]) -> list[list[Digit]]:
-    """For each pass, its part of each axis, the last axis first. `cuts` are the passes' points."""
+    """Return each pass's part of each axis, the last axis first. `cuts` are the passes' sizes."""
     passes: list[list[Digit]] = [[] for _ in cuts]
     left, done = list(cuts), 1
     for size in reversed(shape):
@@ -148,7 +164,10 @@ def _parts(shape: Shape, cuts: Sequence[int]) -> list[list[Digit]]:
 
 
 def _digits(parts: Sequence[Digit], radices: Sequence[int]) -> list[Digit]:
-    """The first stage starts with the outer axes and the others with the inner, for long runs in memory."""
+    """Split a pass's parts of the axes into digits, and assign each to a stage.
+
+    The first stage starts with the outer axes and the others with the inner, for long runs in memory.
+    """
     digits, left = [], list(parts)
     for stage, radix in enumerate(radices):
         for index in sorted(range(len(left)), reverse=stage == 0):
@@ -161,7 +180,7 @@ def _digits(parts: Sequence[Digit], radices: Sequence[int]) -> list[Digit]:
 
 
 def _stages(digits: Sequence[Digit], order: Sequence[int]) -> list[Stage]:
-    """Threads side by side take neighbouring points: of the input at first, and then of the output."""
+    """Build the stages so that adjacent threads take adjacent points: first of the input, then the output."""
     stages = []
     for stage in order:
         others = [digit for digit in digits if digit.stage != stage]
@@ -170,8 +189,8 @@ def _stages(digits: Sequence[Digit], order: Sequence[int]) -> list[Stage]:
     return stages
 
 
-def _conflicts(stages: Sequence[Stage], banks: int) -> int:
-    """The turns that the first threads take at shared memory, beyond one for each access."""
+def _bank_conflicts(stages: Sequence[Stage], banks: int) -> int:
+    """Count the extra shared-memory accesses that bank conflicts cost the first threads."""
     turns = 0
     for stage in stages:
         places = [0]
@@ -183,6 +202,7 @@ def _conflicts(stages: Sequence[Stage], banks: int) -> int:
 
 
 def _placed(digits: Sequence[Digit], padding: Sequence[int]) -> list[Digit]:
+    """Give each digit its stride in shared memory, with this much padding before it."""
     placed, stride = [], 1
     for digit, pad in zip(digits, padding, strict=True):
         placed.append(digit._replace(shared=stride + pad))
@@ -191,26 +211,28 @@ def _placed(digits: Sequence[Digit], padding: Sequence[int]) -> list[Digit]:
 
 
 def _padded(digits: Sequence[Digit], order: Sequence[int], banks: int, room: float) -> list[Digit]:
-    """In shared memory as in the input, with the gaps that best avoid bank conflicts."""
+    """Lay the digits out in shared memory in the input's order, padded to avoid bank conflicts."""
     digits = sorted(digits, key=attrgetter("source"))
 
-    def badness(padding: Sequence[int]) -> tuple[bool, int, int]:
+    def padding_cost(padding: Sequence[int]) -> tuple[bool, int, int]:
+        """Rank a padding by whether it overflows the room, then by its conflicts, then by its size."""
         placed = _placed(digits, padding)
         taken = placed[-1].shared * placed[-1].size
-        return taken > room, _conflicts(_stages(placed, order), banks), taken
+        return taken > room, _bank_conflicts(_stages(placed, order), banks), taken
 
     def search(indices: Iterable[int]) -> list[int]:
+        """Choose the best padding for each digit in turn, greedily, in this order."""
         padding, pads = [0] * len(digits), range(banks // 2 + 1)
         for index in indices:
-            padding = min(([*padding[:index], pad, *padding[index + 1 :]] for pad in pads), key=badness)
+            padding = min(([*padding[:index], pad, *padding[index + 1 :]] for pad in pads), key=padding_cost)
         return padding
 
     upward = range(1, len(digits))
-    return _placed(digits, min(search(upward), search(reversed(upward)), key=badness))
+    return _placed(digits, min(search(upward), search(reversed(upward)), key=padding_cost))
 
 
-def _run(digits: Sequence[Digit], stride: str) -> int:
-    """How many neighbouring threads touch neighbouring points."""
+def _contiguous_run(digits: Sequence[Digit], stride: str) -> int:
+    """Return how many adjacent threads access adjacent points."""
     run = 1
     for digit in digits:
         if getattr(digit, stride) != run:
@@ -220,29 +242,30 @@ def _run(digits: Sequence[Digit], stride: str) -> int:
 
 
 def _radices_of(cut: _Cut, *, first: bool) -> tuple[int, ...]:
-    """A large tile of columns needs many threads to hide the wait for memory, and so light ones."""
+    """Choose a pass's radices. A large tile of columns gets small ones, so more threads hide latency."""
     light = not first and cut.points * cut.lanes > _ROUND
     return _radices(cut.points, _LIGHT_RADIX if light else _LARGEST_RADIX)
 
 
 def _cost(cut: _Cut, point_bytes: int, *, first: bool) -> float:
-    """A pass's time, where copying its data takes 1."""
+    """Estimate a pass's time, relative to copying its data."""
     radices, tile = _radices_of(cut, first=first), cut.points * cut.lanes
     stages, width = len(radices), min(cut.lanes * point_bytes, _LINE_BYTES)
-    cost = 1 + 0.01 * stages + 0.25 * max(stages - 3, 0) + 0.1 * (cut.points < _LIGHT_RADIX)
+    cost = 1 + 0.01 * stages + 0.25 * max(stages - 3, 0) + (0.1 if cut.points < _LIGHT_RADIX else 0)
     cost += 0.15 * max(_SMALL_TILE / tile - 1, 0) + 0.005 * abs(math.log2(tile / _USUAL_TILE))
-    cost += 0.1 * (tile > _ROUND) + 0.01 * (max(radices) > _LIGHT_RADIX)
+    cost += (0.1 if tile > _ROUND else 0) + (0.01 if max(radices) > _LIGHT_RADIX else 0)
     if not first:
-        cost += (16 / width) ** 2 + 16 / width * bool(cut.lanes * point_bytes % _SECTOR_BYTES)
+        cost += (16 / width) ** 2 + (16 / width if cut.lanes * point_bytes % _SECTOR_BYTES else 0)
     return cost
 
 
 def _cuts(shape: Shape, point_bytes: int, largest_tile: int) -> tuple[_Cut, ...]:
-    """The cheapest passes. Each goes on where the last one stopped, from the last axis to the first."""
+    """Split the transform into the cheapest sequence of passes, from the last axis to the first."""
     points, inner = math.prod(shape), list(accumulate(reversed(shape), mul))
     stops = {below * n for below, above in pairwise(inner) for n in _divisors(above // below)} | {shape[-1]}
 
     def best(done: int, size: int) -> tuple[float, _Cut]:
+        """Return the cost and tile of the best pass over `size` points, after `done` are transformed."""
         if done > 1:
             options = [lanes for lanes in _divisors(done) if lanes <= min(_MOST_LANES, largest_tile / size)]
         else:
@@ -262,7 +285,8 @@ def _cuts(shape: Shape, point_bytes: int, largest_tile: int) -> tuple[_Cut, ...]
     return plans[points][1]
 
 
-def _pass(shape: Shape, cuts: Sequence[_Cut], index: int, point_bytes: int, padding: float) -> Pass:
+def _plan_pass(shape: Shape, cuts: Sequence[_Cut], index: int, point_bytes: int, padding: float) -> Pass:
+    """Work out the stages, tiles, threads and shared memory of the pass at `index`."""
     cut, parts = cuts[index], _parts(shape, [cut.points for cut in cuts])
     if index > 0:
         parts = [[part._replace(source=part.target) for part in each] for each in parts]
@@ -273,12 +297,14 @@ def _pass(shape: Shape, cuts: Sequence[_Cut], index: int, point_bytes: int, padd
         lanes, done = Digit(cut.lanes, 1, 1), math.prod(cut.points for cut in cuts[:index])
         tiles.insert(0, Digit(done // cut.lanes, cut.lanes, cut.lanes))
     radices = _radices_of(cut, first=index == 0)
-    digits, order = _digits(parts[index], radices) + [lanes] * (cut.lanes > 1), list(range(len(radices)))
+    digits, order = _digits(parts[index], radices), list(range(len(radices)))
+    if cut.lanes > 1:
+        digits.append(lanes)
     # Where threads would scatter over memory, a stage that only copies goes before or after.
     stages = _stages(digits, order)
-    if index == 0 and _run(stages[0].spread, "source") * point_bytes < _SECTOR_BYTES / 2:
+    if index == 0 and _contiguous_run(stages[0].spread, "source") * point_bytes < _SECTOR_BYTES / 2:
         order.insert(0, -1)
-    if index == 0 and _run(stages[-1].spread, "target") * point_bytes < _SECTOR_BYTES:
+    if index == 0 and _contiguous_run(stages[-1].spread, "target") * point_bytes < _SECTOR_BYTES:
         order.append(len(radices))
     tile = _size(digits)
     digits = _padded(digits, order, _LINE_BYTES // point_bytes, tile * (1 + padding))
@@ -293,6 +319,9 @@ def _pass(shape: Shape, cuts: Sequence[_Cut], index: int, point_bytes: int, padd
 
 @lru_cache(maxsize=8)
 def plan_passes(shape: Shape, point_bytes: int, largest_tile: int, padding: float) -> tuple[Pass, ...]:
-    """A tile holds at most that many points, and its gaps add at most that share to them."""
+    """Plan an FFT's passes.
+
+    A tile holds at most `largest_tile` points, and its padding adds at most the fraction `padding` to them.
+    """
     cuts = _cuts(shape, point_bytes, min(largest_tile, _LARGEST_TILE_BYTES // point_bytes))
-    return tuple(_pass(shape, cuts, index, point_bytes, padding) for index in range(len(cuts)))
+    return tuple(_plan_pass(shape, cuts, index, point_bytes, padding) for index in range(len(cuts)))

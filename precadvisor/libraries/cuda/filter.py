@@ -19,20 +19,25 @@ _COLUMNS_PER_THREAD = 4
 
 
 def _rows_per_thread(precision: str) -> int:
+    """Return how many rows of the output each thread computes."""
     return 2 if precision == "fp64" else 4  # A taller FP64 tile would not fit in 48 KB of shared memory.
 
 
 def _blocks(conv: Conv2d, precision: str) -> int:
+    """Return the number of thread blocks that cover all the images."""
     height, width = conv.shape
     across = math.ceil(width / (_BLOCK[0] * _COLUMNS_PER_THREAD))
     return across * math.ceil(height / (_BLOCK[1] * _rows_per_thread(precision))) * conv.batch
 
 
 def kernel_source(kernel: int, precision: str) -> str:
+    """Return the CUDA source for a filter of `kernel` × `kernel` taps."""
     return render("filter_kernel.cu", when=[precision], kernel=kernel, rows=_rows_per_thread(precision))
 
 
 class FilterRunner(ImageFilterRunner):
+    """Image filters of up to 15×15 with our own CUDA kernel."""
+
     precisions = ("fp64", "fp32", "fp16", "bf16")
     languages = ("python", "cpp")
     template = "cuda_filter"

@@ -35,11 +35,13 @@ _NCHW, _NHWC = 0, 1
 
 
 def _accumulator(precision: str) -> tuple[str, int]:
+    """Return the name and code of the cuDNN type that sums are accumulated in."""
     return _DATA_TYPES["fp64" if precision == "fp64" else "fp32"]
 
 
 @cache
 def _kernels(conv: Conv2d, setting: Setting, ordinal: int) -> "Kernels":
+    """Return cuDNN's ranked kernels for a convolution in this setting."""
     from precadvisor.libraries.cudnn.graph import Kernels
 
     precision, channels_last = setting.precision, Layout.NHWC in setting.options
@@ -48,16 +50,19 @@ def _kernels(conv: Conv2d, setting: Setting, ordinal: int) -> "Kernels":
 
 
 @cache
-def _promising(conv: Conv2d, setting: Setting, ordinal: int) -> dict[int, Routine]:
+def _top_routines(conv: Conv2d, setting: Setting, ordinal: int) -> dict[int, Routine]:
+    """Return routines for the best-ranked kernels that work, by rank."""
     return _kernels(conv, setting, ordinal).first(MOST_KERNELS)
 
 
-def _relaid(array: Array, old: int, new: int, memory: Memory) -> Array:
+def _change_layout(array: Array, old: int, new: int, memory: Memory) -> Array:
+    """Return an array converted from one cuDNN layout to another, such as NCHW to NHWC."""
     from ctypes import byref, c_double, c_float, c_void_p
 
     from precadvisor.libraries.cudnn.graph import call, create, handle
 
     def described(array: Array, layout: int) -> tuple[c_void_p, c_void_p]:
+        """Return cuDNN's descriptor of an array in this layout, and the array's pointer."""
         descriptor = create("cudnnCreateTensorDescriptor")
         call("cudnnSetTensor4dDescriptor", descriptor, layout, _DATA_TYPES[array.precision][1], *array.shape)
         return descriptor, c_void_p(array.address)
@@ -74,6 +79,7 @@ def _relaid(array: Array, old: int, new: int, memory: Memory) -> Array:
 
 
 def _cropped(array: Array, conv: Conv2d, memory: Memory) -> Array:
+    """Cut off the extra row and column that symmetric padding can give an even kernel's output."""
     from precadvisor.backends.cuda.row_copy import RowCopy, Rows
 
     if not conv.needs_cropping:
@@ -98,6 +104,8 @@ def needs_bf16(runner: Runner[Conv2d], setting: Setting) -> Verdict | None:
 
 
 class ConvRunner(ConvolutionRunner):
+    """Convolutions with cuDNN, using the fastest of its best-ranked kernels."""
+
     template = "cudnn_conv"
     languages = ("python", "cpp")
     candidate_rules = (needs_bf16,)
@@ -106,13 +114,14 @@ class ConvRunner(ConvolutionRunner):
         return True
 
     def preload(self, setting: Setting, memory: Memory) -> None:
-        _promising(self.workload, setting, ordinal(self.device))
+        _top_routines(self.workload, setting, ordinal(self.device))
 
     def build_key(self, setting: Setting, data: object) -> object:
         return search_key(self)
 
     def build(self, setting: Setting, operands: Sequence[Any], folder: Path) -> None:
-        rank = fastest(self, setting, _promising(self.workload, setting, ordinal(self.device)))
+        """Time the best-ranked kernels, and save the rank of the fastest."""
+        rank = fastest(self, setting, _top_routines(self.workload, setting, ordinal(self.device)))
         (folder / "rank").write_text(str(rank), encoding="utf-8")
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
@@ -120,13 +129,13 @@ class ConvRunner(ConvolutionRunner):
         return _kernels(self.workload, setting, ordinal(self.device)).routine(rank)
 
     def prepare(self, setting: Setting, given: TrialInputs) -> Run:
-        """A trial's arrays are NCHW. They are laid out anew before and after, which is not timed."""
+        """Prepare a trial, converting its NCHW arrays to the setting's layout outside the timed call."""
         memory, layout = given.memory, _NHWC if Layout.NHWC in setting.options else _NCHW
-        operands = [_relaid(operand, _NCHW, layout, memory) for operand in given.operands]
+        operands = [_change_layout(operand, _NCHW, layout, memory) for operand in given.operands]
         run = super().prepare(setting, given._replace(operands=operands))
 
         def output(result: object) -> Array:
-            return _cropped(_relaid(run.output(result), layout, _NCHW, memory), self.workload, memory)
+            return _cropped(_change_layout(run.output(result), layout, _NCHW, memory), self.workload, memory)
 
         return run._replace(output=output)
 

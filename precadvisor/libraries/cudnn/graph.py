@@ -42,6 +42,8 @@ _X, _W, _Y = 1, 2, 3
 
 
 class _Type(NamedTuple):
+    """A cuDNN attribute type, with its ctypes equivalent."""
+
     code: int
     ctype: Any
 
@@ -56,7 +58,8 @@ _MODE, _HEURISTIC_MODE, _NOTE, _DESCRIPTOR = (
 )
 
 
-def call(function: str, *arguments: Any) -> None:
+def call(function: str, *arguments: object) -> None:
+    """Call a cuDNN function, and raise `MemoryError` or `LibraryError` if it fails."""
     cudnn = load_nvidia("cudnn")
     if status := getattr(cudnn, function)(*arguments):
         cudnn.cudnnGetErrorString.restype = ctypes.c_char_p
@@ -65,29 +68,34 @@ def call(function: str, *arguments: Any) -> None:
 
 
 def create(function: str, *before: int) -> c_void_p:
-    """Makes a handle or descriptor. The process's exit frees it."""
+    """Create a handle or descriptor with this function. It is freed when the process exits."""
     made = c_void_p()
     call(function, *before, byref(made))
     return made
 
 
 def handle(ordinal: int) -> c_void_p:
-    """This thread's. Two threads must not use one at the same time."""
+    """Return the calling thread's cuDNN handle for a GPU. Two threads must not use one at once."""
     return _handle_of(threading.get_ident(), ordinal)
 
 
 @cache
 def _handle_of(thread: int, ordinal: int) -> c_void_p:
+    """Create one handle for each thread and GPU."""
     return create("cudnnCreate")
 
 
-def _empty(kind: int) -> c_void_p:
+def _new_descriptor(kind: int) -> c_void_p:
+    """Create a backend descriptor of this kind, with no attributes set."""
     return create("cudnnBackendCreateDescriptor", kind)
 
 
-def _build(kind: int, **attributes: tuple[int, _Type, Any]) -> c_void_p:
-    """Each attribute is (its number, its type, a value or several). The keywords only name them."""
-    descriptor = _empty(kind)
+def _build_descriptor(kind: int, **attributes: tuple[int, _Type, Any]) -> c_void_p:
+    """Create a backend descriptor, set its attributes and finalise it.
+
+    Each attribute is (its number, its type, one or more values). The keywords only label them.
+    """
+    descriptor = _new_descriptor(kind)
     for number, (code, ctype), value in attributes.values():
         values = value if isinstance(value, Sequence) else [value]
         array = (ctype * len(values))(*values)
@@ -96,16 +104,18 @@ def _build(kind: int, **attributes: tuple[int, _Type, Any]) -> c_void_p:
     return descriptor
 
 
-def _read(descriptor: c_void_p, number: int, kind: _Type, room: Sequence[Any]) -> list[Any]:
+def _get_attribute(descriptor: c_void_p, number: int, kind: _Type, room: Sequence[Any]) -> list[Any]:
+    """Return the values of a descriptor's attribute. `room` has a placeholder for each possible value."""
     count, array = c_int64(), (kind.ctype * len(room))(*room)
     call("cudnnBackendGetAttribute", descriptor, number, kind.code, c_int64(len(room)), byref(count), array)
     return list(room if kind is _DESCRIPTOR else array)[: count.value]
 
 
 def _tensor(identifier: int, shape: Shape, data_type: int, channels_last: bool) -> c_void_p:
+    """Build the descriptor of a 4D tensor, in NCHW or NHWC layout."""
     _, channels, height, width = shape
     inner = (1, width * channels, channels) if channels_last else (height * width, width, 1)
-    return _build(
+    return _build_descriptor(
         _TENSOR,
         alignment=(900, _INT, OPERAND_ALIGNMENT),
         data_type=(901, _DATA_TYPE, data_type),
@@ -116,8 +126,8 @@ def _tensor(identifier: int, shape: Shape, data_type: int, channels_last: bool) 
 
 
 def _graph(conv: Conv2d, data_type: int, accumulator: int, channels_last: bool, own: c_void_p) -> c_void_p:
-    """Pads both sides alike, since not all of cuDNN's kernels can do otherwise."""
-    convolution = _build(
+    """Build the convolution's operation graph, with symmetric padding, which all kernels support."""
+    convolution = _build_descriptor(
         _CONVOLUTION,
         accumulator=(100, _DATA_TYPE, accumulator),
         mode=(101, _MODE, _CROSS_CORRELATION),
@@ -130,7 +140,7 @@ def _graph(conv: Conv2d, data_type: int, accumulator: int, channels_last: bool, 
     shapes = zip((_X, _W, _Y), (*conv.operand_shapes, conv.uncropped_shape), strict=True)
     x, w, y = (_tensor(identifier, shape, data_type, channels_last) for identifier, shape in shapes)
     scalar = _DOUBLE if accumulator else _FLOAT
-    forward = _build(
+    forward = _build_descriptor(
         _FORWARD,
         alpha=(700, scalar, 1),
         beta=(701, scalar, 0),
@@ -139,25 +149,29 @@ def _graph(conv: Conv2d, data_type: int, accumulator: int, channels_last: bool, 
         x=(704, _DESCRIPTOR, x),
         y=(705, _DESCRIPTOR, y),
     )
-    return _build(_GRAPH, handle=(800, _HANDLE, own), operations=(801, _DESCRIPTOR, forward))
+    return _build_descriptor(_GRAPH, handle=(800, _HANDLE, own), operations=(801, _DESCRIPTOR, forward))
 
 
 def _configs(graph: c_void_p, banned_notes: set[int]) -> Iterator[c_void_p]:
-    """cuDNN's ranking, best first."""
+    """Yield cuDNN's engine configurations, best first, skipping any with a banned numerical note."""
     for mode in (_INSTANT, _FALLBACK):
-        ranking = _build(_HEURISTICS, mode=(200, _HEURISTIC_MODE, mode), graph=(201, _DESCRIPTOR, graph))
-        for config in _read(ranking, 202, _DESCRIPTOR, [_empty(_CONFIG) for _ in range(_MOST_CONFIGS)]):
-            [engine] = _read(config, 300, _DESCRIPTOR, [_empty(_ENGINE)])
-            if banned_notes.isdisjoint(_read(engine, 1303, _NOTE, [0] * 32)):
+        ranking = _build_descriptor(
+            _HEURISTICS, mode=(200, _HEURISTIC_MODE, mode), graph=(201, _DESCRIPTOR, graph)
+        )
+        for config in _get_attribute(
+            ranking, 202, _DESCRIPTOR, [_new_descriptor(_CONFIG) for _ in range(_MOST_CONFIGS)]
+        ):
+            [engine] = _get_attribute(config, 300, _DESCRIPTOR, [_new_descriptor(_ENGINE)])
+            if banned_notes.isdisjoint(_get_attribute(engine, 1303, _NOTE, [0] * 32)):
                 yield config
 
 
 class _Pack:
-    """The addresses of one call."""
+    """A cuDNN variant pack: the addresses of one call's arrays and workspace."""
 
     def __init__(self, workspace: int, y: int, x: int, w: int) -> None:
         self._destroy = load_nvidia("cudnn").cudnnBackendDestroyDescriptor
-        self.descriptor = _build(
+        self.descriptor = _build_descriptor(
             _PACK,
             identifiers=(1000, _INT, (_X, _W, _Y)),
             addresses=(1001, _POINTER, (x, w, y)),
@@ -170,7 +184,10 @@ class _Pack:
 
 
 class Kernels:
-    """Those for one convolution, by rank. In FP32, tensor cores mean TF32, so they can be ruled out."""
+    """cuDNN's kernels for one convolution, by rank.
+
+    In FP32, tensor cores mean TF32, so `tensor_cores=False` rules them out.
+    """
 
     def __init__(
         self,
@@ -189,10 +206,12 @@ class Kernels:
         self._routines: dict[int, Routine] = {}
 
     def first(self, most: int) -> dict[int, Routine]:
-        """Those that work, from the top of the ranking."""
+        """Return routines by rank for up to `most` of the best-ranked kernels that work."""
         end, rank = time.monotonic() + _PLANNING_SECONDS, 0
         while (
-            len(self._routines) < most and self._has(rank) and not (self._routines and time.monotonic() > end)
+            len(self._routines) < most
+            and self._has_rank(rank)
+            and not (self._routines and time.monotonic() > end)
         ):
             with suppress(LibraryError):
                 self.routine(rank)
@@ -202,20 +221,23 @@ class Kernels:
         return self._routines
 
     def routine(self, rank: int) -> Routine:
-        if not self._has(rank):
+        """Return the routine for the kernel at this rank, planning it on first use."""
+        if not self._has_rank(rank):
             raise LibraryError("cuDNN no longer offers the kernel that was chosen; ask again with refresh")
         if rank not in self._routines:
-            self._routines[rank] = self._planned(self._configs[rank])
+            self._routines[rank] = self._plan_routine(self._configs[rank])
         return self._routines[rank]
 
-    def _has(self, rank: int) -> bool:
+    def _has_rank(self, rank: int) -> bool:
+        """Read the ranking as far as `rank`, and return whether it has a kernel there."""
         self._configs += islice(self._unread, max(rank + 1 - len(self._configs), 0))
         return rank < len(self._configs)
 
-    def _planned(self, config: c_void_p) -> Routine:
+    def _plan_routine(self, config: c_void_p) -> Routine:
+        """Build an execution plan for an engine configuration, and return the routine that runs it."""
         own, conv = self._handle, self._conv
-        plan = _build(_PLAN, handle=(400, _HANDLE, own), config=(401, _DESCRIPTOR, config))
-        [workspace_bytes] = _read(plan, 402, _INT, [0])
+        plan = _build_descriptor(_PLAN, handle=(400, _HANDLE, own), config=(401, _DESCRIPTOR, config))
+        [workspace_bytes] = _get_attribute(plan, 402, _INT, [0])
         pack = lru_cache(_KEPT_PACKS)(_Pack)  # A caller's pool of memory hands out the same few addresses.
 
         def convolve(stream: int, *addresses: int) -> None:
