@@ -52,7 +52,8 @@ def _product_name(device: Device) -> str | None:
         return None
     try:
         described = describe_gpu(
-            GpuDescription(device.jetson_module or device.name, device.compute_capability), guess=False
+            GpuDescription(device.jetson_module or device.name, device.compute_capability, kind=device.kind),
+            guess=False,
         )
     except BadInput:
         return None

@@ -2,20 +2,17 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
 from functools import cache
-from typing import NamedTuple
 
+from precadvisor.catalog.facts.gpus import Product, products
 from precadvisor.catalog.facts.other_gpus import (
     Architecture,
-    OtherProduct,
     architectures,
     gfx_by_code_name,
     kind_by_brand,
-    other_products,
 )
 from precadvisor.catalog.gpu_description import GpuDescription
-from precadvisor.core.units import squash
+from precadvisor.catalog.gpu_match import Match, first_of, prefer, stand_in
 
 _OPTIONAL = re.compile(
     r"\b(amd|intel|apple|radeon|instinct|rx|arc|graphics|gpu|data center|ai|pro(?= [a-z] \d))\b"
@@ -24,13 +21,8 @@ _OPTIONAL = re.compile(
 _SUFFIX = r"(?! (xtx|xt|gre|[msxa]|pro|max|ultra)\b)"
 _MEMORY = re.compile(r"\b(\d{1,3}) g(?:i?b)?\b")
 _GPU_CORES = re.compile(r"\b(\d{1,3}) (?:c(?:ores?)? )?gpu\b|\b(\d{1,3}) cores?\b(?! cpu)")
+_MOST_LISTED = 3
 _MEMORY_SHOWN = (0.85, 1.1)  # Of a card's memory. A driver keeps some of it back.
-
-
-class OtherMatch(NamedTuple):
-    product: OtherProduct
-    others: Sequence[OtherProduct] = ()  # They fit as well.
-    stand_in: bool = False  # The GPU is not this product, and only borrows its figures.
 
 
 def spell(name: str) -> str:
@@ -49,9 +41,9 @@ def _model(spelling: str) -> str:
 
 
 @cache
-def _models() -> list[tuple[str, OtherProduct]]:
-    products = other_products().values()
-    return [(_model(spell(name)), each) for each in products for name in (each.name, *each.aliases)]
+def _models() -> list[tuple[str, Product]]:
+    others = (product for product in products().values() if product.architecture)
+    return [(_model(spell(name)), each) for each in others for name in (each.name, *each.aliases)]
 
 
 def kind_of(seen: GpuDescription) -> str | None:
@@ -70,18 +62,18 @@ def kind_of(seen: GpuDescription) -> str | None:
     return found.kind if found and maker in (None, found.kind) else None
 
 
-def product_in_chip(name: str) -> OtherProduct | None:
+def product_in_chip(name: str) -> Product | None:
     """For a processor's name. Unless PyTorch's usual builds can use its GPU, the name has to ask for that."""
     spelling = spell(name)
     wanted = re.search(r"\b(i?gpu|graphics|radeon|arc)\b", spelling)
-    inside = (p for p in other_products().values() if p.chips and (wanted or p.leads))
+    inside = (p for p in products().values() if p.chips and (wanted or p.leads))
     return next((p for p in inside if re.search(rf"\b({p.chips})\b", spelling)), None)
 
 
-def match_product(seen: GpuDescription, kind: str) -> OtherMatch | None:
+def match_product(seen: GpuDescription, kind: str) -> Match | None:
     """The name says most: a user can override the gfx target, and several products share a PCI id."""
     spelling = spell(seen.name)
-    own = [product for product in other_products().values() if product.kind == kind]
+    own = list(products(kind).values())
     written = re.search(r"(?i)gfx(\d{2,3}[0-9a-f])\b", seen.name)
     gfx = seen.gfx_target or (f"gfx{written[1].lower()}" if written else gfx_by_code_name(spelling))
     ids = [f"{seen.pci_device_id:04x}"] if seen.pci_device_id else re.findall(r"0x(\w{4})", seen.name.lower())
@@ -92,7 +84,7 @@ def match_product(seen: GpuDescription, kind: str) -> OtherMatch | None:
         return _choose(fits, seen)
     family = _family(spelling, kind)
     if family and re.search(r"\b(rx|w|mi|arc [ab]) \d\d", spelling):
-        return OtherMatch(_relative(spelling, family), stand_in=True)  # A product that we do not list.
+        return _stand_in(seen, _relative(spelling, family))  # A product that we do not list.
     if gfx := chip[0].gfx_target if chip else gfx:
         chip = [*chip, *(p for p in own if p.gfx_target == gfx and p not in chip)]
     family = next((a for a in architectures().values() if gfx and a.gfx and re.fullmatch(a.gfx, gfx)), family)
@@ -100,17 +92,18 @@ def match_product(seen: GpuDescription, kind: str) -> OtherMatch | None:
         # Owners of an integrated GPU often pass it off as a card of the same architecture.
         kin = [p for p in own if p.architecture == chip[0].architecture and p.integrated]
         sized = [p for p in (*chip, *kin) if p.units == seen.compute_units]
-        return (
-            _choose(list({p.name: p for p in sized}.values()), seen)
-            if sized
-            else OtherMatch(chip[0], stand_in=True)
-        )
+        return _choose(list({p.name: p for p in sized}.values()), seen) if sized else _stand_in(seen, chip[0])
     if chip:
         return _choose(chip, seen)
-    return OtherMatch(other_products()[family.like], stand_in=True) if family else None
+    return _stand_in(seen, products()[family.like]) if family else None
 
 
-def _named(spelling: str, kind: str, *, several: bool) -> list[OtherProduct]:
+def _stand_in(seen: GpuDescription, product: Product) -> Match:
+    """Match an unlisted GPU to a product of the same architecture."""
+    return stand_in(seen.name, product, product.architecture)
+
+
+def _named(spelling: str, kind: str, *, several: bool) -> list[Product]:
     """Those whose model the name holds. Unless it lists several, the longest counts."""
     if kind == "apple-gpu":  # The cores are read apart, as people write them in many ways.
         chip = re.search(r"\bm \d( pro| max| ultra)?\b", spelling)
@@ -128,45 +121,28 @@ def _family(spelling: str, kind: str) -> Architecture | None:
     return next(exact, None) or next((a for a in own if a.names and re.search(a.names, spelling)), None)
 
 
-def _relative(spelling: str, family: Architecture) -> OtherProduct:
+def _relative(spelling: str, family: Architecture) -> Product:
     """The family's product with the nearest model number."""
 
     def number(text: str) -> int:
         return int(next(iter(re.findall(r"\d{2,4}", text)), 0))
 
-    kin = [p for p in other_products().values() if p.architecture == family.name and not p.integrated]
-    return min(
-        kin, key=lambda p: abs(number(p.name) - number(spelling)), default=other_products()[family.like]
-    )
+    kin = [p for p in products().values() if p.architecture == family.name and not p.integrated]
+    return min(kin, key=lambda p: abs(number(p.name) - number(spelling)), default=products()[family.like])
 
 
-def _narrow(fits: list[OtherProduct], wanted: Callable[[OtherProduct], object]) -> list[OtherProduct]:
-    return [product for product in fits if wanted(product)] or fits
-
-
-def _choose(fits: list[OtherProduct], seen: GpuDescription) -> OtherMatch:
+def _choose(fits: list[Product], seen: GpuDescription) -> Match:
     counts = [int(gpu or bare) for gpu, bare in _GPU_CORES.findall(spell(seen.name))]
     for units in (seen.compute_units, *reversed(counts)):
         fits = [product for product in fits if product.units == units] or fits
     if seen.memory_bytes and not fits[0].integrated:
         shown, (least, most) = seen.memory_bytes / 2**30, _MEMORY_SHOWN
-        fits = _narrow(fits, lambda p: any(least < shown / size < most for size in p.memory_sizes_gb))
+        fits = prefer(fits, lambda p: any(least < shown / size < most for size in p.memory_sizes_gb))
     stated = seen.system_memory_bytes or seen.memory_bytes
     if gigabytes := stated / 2**30 if stated else named_memory_gb(seen.name):
-        fits = _narrow(fits, lambda p: gigabytes in p.memory_sizes_gb)
-        fits = _narrow(fits, lambda p: any(gigabytes < _MEMORY_SHOWN[1] * size for size in p.memory_sizes_gb))
+        fits = prefer(fits, lambda p: gigabytes in p.memory_sizes_gb)
+        fits = prefer(fits, lambda p: any(gigabytes < _MEMORY_SHOWN[1] * size for size in p.memory_sizes_gb))
     elif all(product.integrated and product.memory_gb for product in fits):
         # The smallest size of some Apple chips is sold only with the fewer cores.
-        fits = sorted(fits, key=lambda product: product.memory_gb or 0)
-    return OtherMatch(fits[0], fits[1:])
-
-
-def search_other_products(text: str) -> list[OtherProduct]:
-    """Every product that has the text in a name, its architecture or its gfx target."""
-    part = squash(text)
-    return [
-        product
-        for product in other_products().values()
-        if (part and any(part in squash(name) for name in (product.name, *product.aliases)))
-        or part in (squash(product.architecture), product.gfx_target)
-    ]
+        fits = sorted(fits, key=lambda product: product.memory_gb)
+    return first_of(seen.name, fits, _MOST_LISTED) if len(fits) > 1 else Match(fits[0])

@@ -8,13 +8,11 @@ from itertools import islice
 from precadvisor.catalog import gpu_captures, rocm_captures, runtime_logs
 from precadvisor.catalog.cpu_captures import parse_cpu_capture
 from precadvisor.catalog.cpu_names import find_cpu, with_estimated_peaks
-from precadvisor.catalog.described_gpus import Described, describe_gpu
+from precadvisor.catalog.described_gpus import Described, cpu_beside, describe_gpu
 from precadvisor.catalog.facts.gpus import without_memory_size
 from precadvisor.catalog.gpu_description import GpuDescription
 from precadvisor.catalog.memory_sizes import system_memory_bytes, with_stated_memory
 from precadvisor.catalog.name_words import count_before
-from precadvisor.catalog.other_gpu_names import kind_of
-from precadvisor.catalog.other_gpus import DescribedOther, cpu_beside, describe_other_gpu
 from precadvisor.catalog.smi_captures import LONGEST_NAME, MOST_GPUS, parse_smi_capture, smi_failure
 from precadvisor.catalog.unknown_names import unknown
 from precadvisor.core.devices import Cpu, Device, has_cuda, is_graphics_card
@@ -22,7 +20,6 @@ from precadvisor.core.errors import BadInput
 from precadvisor.core.results import Finding
 from precadvisor.core.units import printable, quote
 
-_Gpu = Described | DescribedOther
 _QUOTED = re.compile(r"(?m)^(?:[ \t]{0,20}>)+ ?")
 _GUESSES = ("device-assumed", "device-family")
 _MOST_MENTIONS = 20
@@ -55,8 +52,8 @@ def read_paste(text: str) -> tuple[list[Device], list[Finding]]:
     return [*_numbered([each.gpu for each in gpus], [n for n, _ in problems]), *filter(None, [cpu])], findings
 
 
-def _describe(seen: GpuDescription) -> _Gpu | None:
-    described = describe_other_gpu(seen) if kind_of(seen) else describe_gpu(seen)
+def _describe(seen: GpuDescription) -> Described | None:
+    described = describe_gpu(seen)
     free = seen.free_memory_bytes
     if not (described and free) or seen.memory_bytes or described.gpu.usable_memory_bytes:
         return described
@@ -93,9 +90,9 @@ def _sightings(text: str) -> Iterable[Sequence[GpuDescription]]:
     yield smi if cut else []
 
 
-def _listed_gpus(text: str) -> tuple[list[_Gpu], list[tuple[int, str]]]:
+def _listed_gpus(text: str) -> tuple[list[Described], list[tuple[int, str]]]:
     """Join the tools' lists. One unknown card, perhaps there only for a screen, does not spoil the others."""
-    gpus: list[_Gpu] = []
+    gpus: list[Described] = []
     sighted: list[GpuDescription] = []
     problems: list[tuple[int, str]] = []
     system_bytes = system_memory_bytes(text)
@@ -123,7 +120,7 @@ def _listed_gpus(text: str) -> tuple[list[_Gpu], list[tuple[int, str]]]:
     return gpus, problems
 
 
-def _is_among(one: _Gpu, others: Iterable[_Gpu]) -> bool:
+def _is_among(one: Described, others: Iterable[Described]) -> bool:
     """Tools name one card in different ways, so where either name is vague, the same design will do."""
     return any(
         without_memory_size(one.product.name) == without_memory_size(other.product.name)
@@ -132,10 +129,10 @@ def _is_among(one: _Gpu, others: Iterable[_Gpu]) -> bool:
     )
 
 
-def _are_other_models(one: _Gpu, other: _Gpu) -> bool:
-    def is_vague(each: _Gpu) -> bool:
+def _are_other_models(one: Described, other: Described) -> bool:
+    def is_vague(each: Described) -> bool:
         # NVIDIA's names always hold the model. Only a stand-in's product is in doubt there.
-        doubts = ("device-family",) if isinstance(each, Described) else _GUESSES
+        doubts = ("device-family",) if has_cuda(each.gpu) else _GUESSES
         return any(finding.rule in doubts for finding in each.findings)
 
     if is_vague(one) or is_vague(other):
@@ -148,7 +145,7 @@ def _design(gpu: Device) -> object:
     return gpu.architecture, gpu.integrated
 
 
-def _mentioned_gpus(text: str, gpus: list[_Gpu], *, take: bool) -> list[Finding]:
+def _mentioned_gpus(text: str, gpus: list[Described], *, take: bool) -> list[Finding]:
     """With `take`, adds them to `gpus`. A GPU that is only part of a CPU's name is never taken."""
     known, findings, system_bytes = list(gpus), [], system_memory_bytes(text)
     for name, before in dict(islice(gpu_captures.mentions(text), 50 * _MOST_MENTIONS)).items():
@@ -173,11 +170,11 @@ def _mentioned_gpus(text: str, gpus: list[_Gpu], *, take: bool) -> list[Finding]
     return findings
 
 
-def _cpu(text: str, gpus: Sequence[_Gpu]) -> Cpu | None:
+def _cpu(text: str, gpus: Sequence[Described]) -> Cpu | None:
     if cpu := parse_cpu_capture(text):
         return with_estimated_peaks(cpu)
     for each in gpus:
-        if isinstance(each, DescribedOther) and (cpu := cpu_beside(each)):
+        if not has_cuda(each.gpu) and (cpu := cpu_beside(each)):
             cores = re.search(r"Total Number of Cores: *([1-9]\d?) \(", text)
             return replace(cpu, cores=int(cores[1]), threads=int(cores[1])) if cores else cpu
     named = _CPU_NAME.search(text)

@@ -5,19 +5,18 @@ import re
 from dataclasses import replace
 from typing import NamedTuple
 
-from precadvisor.catalog import described_gpus, other_gpus
+from precadvisor.catalog import described_gpus
 from precadvisor.catalog.cpu_names import ASSUMED, find_cpu, with_estimated_peaks
-from precadvisor.catalog.described_gpus import Described, describe_capability, describe_gpu
+from precadvisor.catalog.described_gpus import cpu_beside, describe_capability, describe_gpu
 from precadvisor.catalog.facts.cpu_numbering import chip_by_number
 from precadvisor.catalog.gpu_description import GpuDescription
 from precadvisor.catalog.memory_sizes import memory_findings
-from precadvisor.catalog.name_words import counted_names, slug
+from precadvisor.catalog.name_words import counted_names
 from precadvisor.catalog.other_gpu_names import kind_of, spell
-from precadvisor.catalog.other_gpus import cpu_beside, describe_other_gpu
 from precadvisor.catalog.pastes import read_paste
 from precadvisor.catalog.smi_captures import LONGEST_NAME, MOST_GPUS
 from precadvisor.catalog.unknown_names import has_a_gpus_brand, is_like_a_cpu, unknown
-from precadvisor.core.devices import Cpu, Device, Gpu, has_cuda, is_gpu, is_graphics_card
+from precadvisor.core.devices import NVIDIA_KIND, Cpu, Device, Gpu, is_gpu, is_graphics_card
 from precadvisor.core.errors import BadInput
 from precadvisor.core.reading import check_size, read_text, tidy_text
 from precadvisor.core.results import DISTURBED, Finding, Profile
@@ -119,10 +118,8 @@ def _several_gpus(name: str) -> Target | None:
 
 
 def _one_device(name: str) -> Target:
-    cpu, described = (
-        find_cpu(name),
-        describe_capability(name) or describe_gpu(GpuDescription(name), guess=False),
-    )
+    cpu, as_nvidia = find_cpu(name), GpuDescription(name, kind=NVIDIA_KIND)
+    described = describe_capability(name) or describe_gpu(as_nvidia, guess=False)
     if not (described or has_a_gpus_brand(name)) and (target := _other_gpu(name, cpu)):
         return target
     if cpu and described:
@@ -131,8 +128,11 @@ def _one_device(name: str) -> Target:
         )
     if cpu:
         return Target(Profile(devices=(cpu,)), _assumed_of_cpu(name, cpu))
-    if described := described or (None if is_like_a_cpu(name) else describe_gpu(GpuDescription(name))):
-        return _named(described)
+    if described := described or (None if is_like_a_cpu(name) else describe_gpu(as_nvidia)):
+        beside = cpu_beside(described)  # A Jetson comes with its CPU.
+        return Target(
+            Profile(devices=(described.gpu, beside) if beside else (described.gpu,)), described.findings
+        )
     raise BadInput(unknown(name))
 
 
@@ -145,10 +145,8 @@ def parse_profile(data: object) -> Profile:
 
 def with_database_peaks(device: Device) -> tuple[Device, tuple[Finding, ...]]:
     """For a device that was not measured, with what had to be assumed."""
-    if has_cuda(device):
-        return described_gpus.with_estimated_peaks(device)
     if isinstance(device, Gpu):
-        return other_gpus.with_estimated_peaks(device)
+        return described_gpus.with_estimated_peaks(device)
     return with_estimated_peaks(device) if isinstance(device, Cpu) else device, ()
 
 
@@ -173,20 +171,12 @@ def _shown(path: str) -> str:
     return repr(path if len(path) <= 80 else f"...{path[-77:]}")
 
 
-def _named(described: Described) -> Target:
-    """A Jetson comes with its CPU."""
-    gpu, product = described.gpu, described.product
-    cpu = find_cpu(product.cpu) if product.cpu and gpu.id == slug(product.name) else None
-    if cpu:
-        cpu = replace(cpu, memory_bytes=gpu.memory_bytes, memory_sizes_bytes=gpu.memory_sizes_bytes)
-    return Target(Profile(devices=(gpu, cpu) if cpu else (gpu,)), described.findings)
-
-
 def _other_gpu(name: str, cpu: Cpu | None) -> Target | None:
     """A chip that has both comes with its CPU, and the word "CPU" or "GPU" in its name chooses one."""
-    described = describe_other_gpu(GpuDescription(name))
+    kind = kind_of(GpuDescription(name))
+    described = describe_gpu(GpuDescription(name, kind=kind)) if kind else None
     if described is None:
-        if kind_of(GpuDescription(name)) and not cpu:
+        if kind and not cpu:
             raise BadInput(unknown(name))
         return None
     for_cpu, for_gpu = (bool(re.search(word, spell(name))) for word in (r"\bcpu\b", r"gpu\b"))

@@ -6,11 +6,12 @@ import re
 from precadvisor.catalog.cpu_names import cpu_names
 from precadvisor.catalog.facts.cpu_numbering import is_written_like_a_cpu
 from precadvisor.catalog.facts.gpus import products
-from precadvisor.catalog.facts.other_gpus import other_products
 from precadvisor.catalog.gpu_description import GpuDescription
-from precadvisor.catalog.gpu_names import products_within, search_products
+from precadvisor.catalog.gpu_names import search_products
 from precadvisor.catalog.name_words import brands, optional_words, read_words
+from precadvisor.catalog.nvidia_names import products_within
 from precadvisor.catalog.other_gpu_names import kind_of
+from precadvisor.core.devices import NVIDIA_KIND
 from precadvisor.core.units import join_words, quote, squash
 
 
@@ -40,12 +41,12 @@ def _nearest_names(text: str) -> list[str]:
 
     ignored = {"nvidia", *optional_words()}
     asked = model(text)
-    containing = [product.name for product in search_products(text) or products_within(text)]
+    containing = [product.name for product in search_products(text, NVIDIA_KIND) or products_within(text)]
     containing += [name for name in cpu_names() if squash(text) and squash(text) in squash(name)]
     if is_like_a_cpu(text):
         cpus = [name for name in cpu_names() if not has_a_gpus_brand(name)]
         containing = [name for name in containing if name in cpus] or cpus
-    ranked = sorted(containing or [*products(), *cpu_names()], key=likeness, reverse=True)
+    ranked = sorted(containing or [*products(NVIDIA_KIND), *cpu_names()], key=likeness, reverse=True)
     return [name for name in ranked if (name in products()) == (ranked[0] in products())][:4]
 
 
@@ -58,7 +59,7 @@ def is_like_a_cpu(text: str) -> bool:
 
 
 def _other_advice(name: str, kind: str | None) -> str:
-    own = [product.name for product in other_products().values() if product.kind == kind]
+    own = list(products(kind)) if kind else []
     if not own:
         return "the database has only NVIDIA's, AMD's, Intel's and Apple's GPUs, so give its profile"
     nearest = join_words(difflib.get_close_matches(name, own, 3, cutoff=0))

@@ -5,13 +5,10 @@ from typing import Annotated, Any
 import typer
 
 from precadvisor.catalog.cpu_names import cpu_names, find_cpu
-from precadvisor.catalog.described_gpus import product_gpu
 from precadvisor.catalog.facts.gpus import Product, products
-from precadvisor.catalog.facts.other_gpus import OtherProduct, other_products
+from precadvisor.catalog.gpu_models import product_gpu
 from precadvisor.catalog.gpu_names import search_products
 from precadvisor.catalog.name_words import counted_names
-from precadvisor.catalog.other_gpu_names import search_other_products
-from precadvisor.catalog.other_gpus import other_product_gpu
 from precadvisor.catalog.smi_captures import LONGEST_NAME
 from precadvisor.catalog.targets import resolve_target
 from precadvisor.cli.output import JsonFlag, finding_lines, join_blocks, print_json, table
@@ -19,8 +16,7 @@ from precadvisor.core.devices import Device
 from precadvisor.core.results import Finding
 from precadvisor.core.units import format_bytes, format_rate, squash
 
-_Product = Product | OtherProduct
-_Row = tuple[Device, _Product | None]
+_Row = tuple[Device, Product | None]
 
 
 def devices(
@@ -56,22 +52,20 @@ def _size(device: Device) -> str | None:
 
 def _search(text: str | None) -> list[_Row]:
     found = search_products(text) if text else products().values()
-    others = search_other_products(text) if text else other_products().values()
     part = squash(text or "")
     cpus = [find_cpu(name) for name in cpu_names() if not text or (part and part in squash(name))]
     return [
         *((product_gpu(product), product) for product in found),
-        *((other_product_gpu(product), product) for product in others),
         *((cpu, None) for cpu in cpus if cpu),
     ]
 
 
-def _plain(device: Device, product: _Product | None) -> dict[str, Any]:
+def _plain(device: Device, product: Product | None) -> dict[str, Any]:
     origin = {"source": product.source, "confirmed": product.confirmed} if product else {}
     return device.to_dict() | origin
 
 
-def _cells(device: Device, product: _Product | None) -> tuple[str, ...]:
+def _cells(device: Device, product: Product | None) -> tuple[str, ...]:
     single, tensor = device.peak("fp32"), device.peak("fp16", "matrix")
     bandwidth = device.bandwidth_bytes_per_second
     return (

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from precadvisor.catalog.facts.gpus import products
 from precadvisor.catalog.targets import resolve_name, resolve_target
-from precadvisor.core.devices import Gpu
+from precadvisor.core.devices import has_cuda
 from precadvisor.core.errors import BadInput
 
 CAPTURES = Path(__file__).parents[3] / "shared" / "captures"
@@ -32,7 +32,7 @@ def outcome(name: str, capability: str) -> str:
     except BadInput:
         return "refused"
     gpu = target.profile.devices[0]
-    if not isinstance(gpu, Gpu) or capability not in ("", gpu.compute_capability):
+    if not has_cuda(gpu) or capability not in ("", gpu.compute_capability):
         return "wrong"
     return (
         "by family" if any(finding.rule == "device-family" for finding in target.findings) else "by product"
@@ -61,7 +61,9 @@ def main() -> None:
     folder = Path(sys.argv[1]) if len(sys.argv) > 1 else CAPTURES
     if not folder.is_dir():
         sys.exit(f"{folder} is not a folder")
-    print(f"products: {len(products())}, confirmed: {sum(p.confirmed for p in products().values())}")
+    print(
+        f"products: {len(products('gpu'))}, confirmed: {sum(p.confirmed for p in products('gpu').values())}"
+    )
 
     for title, labelled in (("names with a capability", True), ("names without one", False)):
         results = {name: outcome(name, cc) for name, cc in labelled_names(folder) if bool(cc) == labelled}

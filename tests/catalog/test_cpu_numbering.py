@@ -102,7 +102,7 @@ def test_a_silver_xeon_has_one_fma_unit():
 
 
 def test_no_gpus_name_is_read_as_a_cpus_number():
-    names = [name for product in products().values() for name in (product.name, *product.aliases)]
+    names = [name for product in products("gpu").values() for name in (product.name, *product.aliases)]
     assert [name for name in (*names, "T4G", "M4", "M5") if core_by_number(name)] == []
 
 
@@ -126,7 +126,7 @@ def test_a_near_miss_for_a_cpu_suggests_no_gpu(name):
     with pytest.raises(BadInput, match="nearest names") as refusal:
         resolve_name(name)
     suggested = str(refusal.value).split("nearest names are ")[1].split(";")[0].replace(" and ", ", ")
-    assert not set(suggested.split(", ")) & set(products())
+    assert not set(suggested.split(", ")) & set(products("gpu"))
 
 
 def test_a_cpu_and_a_gpu_in_one_name_are_refused():

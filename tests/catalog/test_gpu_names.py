@@ -22,7 +22,7 @@ def finding(name, rule):
 
 
 def test_every_product_answers_to_its_name_and_its_id():
-    for name in products():
+    for name in products("gpu"):
         assert device(f"NVIDIA {name}").id == device(slug(name)).id == slug(name)
 
 
@@ -169,7 +169,7 @@ def test_a_bandwidth_that_the_source_does_not_give_is_pointed_out():
 
 def test_recalled_figures_are_pointed_out():
     for name in ("GeForce GTX 970", "GeForce RTX 4090"):
-        assert (finding(name, "device-unconfirmed") is None) == products()[name].confirmed
+        assert (finding(name, "device-unconfirmed") is None) == products("gpu")[name].confirmed
 
 
 @pytest.mark.parametrize(("name", "bandwidth"), [("NVIDIA H100 80GB HBM3", 3.0e12), ("NVIDIA H200", 4.3e12)])
@@ -197,7 +197,7 @@ def test_the_exceptions_reach_the_peaks():
     assert "fp64" not in device("H20").tensor_precisions
 
 
-_WORDS = sorted({word for name in products() for word in name.split()})
+_WORDS = sorted({word for name in products("gpu") for word in name.split()})
 _ODD = ["MIG 1g.5gb", "MIG 8g.999gb", "-4Q", "...", "0GB", "sm_99", "\x1b[31m", "\0", "٣"]
 
 

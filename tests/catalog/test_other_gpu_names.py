@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 
 from precadvisor import BadInput
-from precadvisor.catalog.facts.other_gpus import other_products
+from precadvisor.catalog.described_gpus import describe_gpu, with_estimated_peaks
+from precadvisor.catalog.facts.gpus import products
 from precadvisor.catalog.gpu_description import GpuDescription
-from precadvisor.catalog.other_gpus import describe_other_gpu, with_estimated_peaks
 from precadvisor.catalog.targets import parse_profile, resolve_target
 from precadvisor.core.devices import Gpu, Peak
 
@@ -19,7 +19,8 @@ def rules_of(text):
 
 
 def test_every_product_is_found_by_its_own_name():
-    assert [names_of(name)[0] for name in other_products()] == list(other_products())
+    names = [product.name for product in products().values() if product.architecture]
+    assert [names_of(name)[0] for name in names] == names
 
 
 @pytest.mark.parametrize(
@@ -99,7 +100,7 @@ def test_a_macs_memory_is_shared_and_is_assumed_only_if_it_is_not_named():
 
 def test_an_integrated_gpu_that_passes_for_a_card_is_told_by_its_size():
     seen = GpuDescription("AMD Radeon Graphics", gfx_target="gfx1100", compute_units=12)
-    assert describe_other_gpu(seen).gpu.name == "AMD Radeon 780M"
+    assert describe_gpu(seen).gpu.name == "AMD Radeon 780M"
 
 
 def test_a_profile_cannot_put_code_into_a_snippet():

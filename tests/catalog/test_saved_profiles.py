@@ -65,7 +65,7 @@ def test_a_round_trip():
 
 
 @settings(derandomize=True, deadline=None, max_examples=40)
-@given(st.sampled_from([*products(), *sorted(set(cpu_names()) - {"K10"})]))
+@given(st.sampled_from([*products("gpu"), *sorted(set(cpu_names()) - {"K10"})]))
 def test_the_profile_of_any_known_device_survives_a_round_trip(name):
     profile = resolve_name(name).profile
     assert resolve_name(json.dumps(profile.to_dict(), allow_nan=False)).profile == profile

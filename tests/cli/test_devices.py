@@ -15,7 +15,7 @@ def listed(capsys, text):
 
 def test_without_text_it_lists_every_product_with_its_source(capsys):
     gpus = [device for device in listed(capsys, None)["devices"] if device["kind"] == "gpu"]
-    assert [gpu["source"] for gpu in gpus] == [product.source for product in products().values()]
+    assert [gpu["source"] for gpu in gpus] == [product.source for product in products("gpu").values()]
 
 
 def test_it_searches_by_part_of_a_name_or_by_words(capsys):

@@ -11,8 +11,8 @@ from precadvisor.backends.webgpu.adapters import adapter_accounts, all_adapters
 from precadvisor.backends.webgpu.kernel_files import THIS_KERNEL, KernelFiles
 from precadvisor.backends.webgpu.system import system_accounts
 from precadvisor.backends.webgpu.torch_devices import kinds_of_torch, torch_accounts
+from precadvisor.catalog.described_gpus import describe_gpu, with_estimated_peaks
 from precadvisor.catalog.gpu_description import GpuDescription
-from precadvisor.catalog.other_gpus import describe_other_gpu, with_estimated_peaks
 from precadvisor.core.devices import GPU_MAKERS, Gpu
 from precadvisor.core.results import Finding
 from precadvisor.core.units import describe_exception
@@ -70,7 +70,7 @@ def _describe(seen: AdapterInfo, host_bytes: int | None) -> Gpu:
     sighting = GpuDescription(
         name, memory_bytes=memory, compute_units=seen.compute_units, kind=kind, gfx_target=seen.target
     )
-    if described := describe_other_gpu(sighting):
+    if described := describe_gpu(sighting):
         integrated = described.gpu.integrated if integrated is None else integrated
         if not any(finding.rule in _DOUBTS for finding in described.findings):
             name, memory = described.gpu.name, memory or (None if integrated else described.gpu.memory_bytes)

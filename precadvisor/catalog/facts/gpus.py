@@ -1,4 +1,4 @@
-"""GPU products, and what stands in for those that are not listed."""
+"""The GPU products of all makers, and the stand-ins for NVIDIA GPUs that are not listed."""
 
 import json
 import re
@@ -6,43 +6,70 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
+from precadvisor.catalog.facts.other_gpus import architectures
+from precadvisor.core.devices import NVIDIA_KIND
 from precadvisor.core.resources import DATABASE, read_toml
 
 _FAMILIES = DATABASE / "gpu_families.toml"
 
 
 class Product(NamedTuple):
-    """A row of gpus.jsonl. tests/catalog/facts/schemas/gpus.py says what each field means."""
+    """A GPU of any maker: one row of gpus.jsonl. tests/catalog/facts/schemas/gpus.py explains each field."""
 
     name: str
-    compute_capability: str
-    sms: int
+    units: int
     clock_mhz: float
-    memory_gb: float
     bandwidth_gb_per_second: float
-    l2_mib: float
     source: str
     confirmed: bool
     unconfirmed: Sequence[str] = ()
     aliases: Sequence[str] = ()
+    # An NVIDIA GPU has a compute capability, and any other has the name of its architecture.
+    compute_capability: str = ""
+    architecture: str = ""
+    gfx_target: str | None = None
+    pci_ids: Sequence[str] = ()
+    memory_gb: float = 0
     other_memory_gb: Sequence[float] = ()
+    l2_mib: float = 0
     laptop: bool = False
     integrated: bool = False
     cpu: str | None = None
+    chips: str | None = None
+    leads: bool = False
     tensor_clock_mhz: float | None = None
     mig_slices: int = 7
     vector: Mapping[str, float] = {}
     matrix: Mapping[str, float] = {}
 
+    @property
+    def kind(self) -> str:
+        """The `kind` of the device, which names its maker."""
+        return NVIDIA_KIND if self.compute_capability else architectures()[self.architecture].kind
+
+    @property
+    def memory_sizes_gb(self) -> tuple[float, ...]:
+        """Every memory size that is sold under this name."""
+        return (self.memory_gb, *self.other_memory_gb) if self.memory_gb else ()
+
 
 class Family(NamedTuple):
+    """A family of NVIDIA GPUs, and the product that stands in for its unlisted members."""
+
     name: str
     like: Product
 
 
 @cache
-def products() -> dict[str, Product]:
-    """By name, in the file's order: where a name fits several, the first is assumed."""
+def products(kind: str | None = None) -> dict[str, Product]:
+    """Return all products, or those of one kind, by name and in the file's order.
+
+    Where a name fits several, the first is assumed.
+    """
+    if kind == NVIDIA_KIND:  # This saves reading the other makers' architectures.
+        return {name: product for name, product in products().items() if product.compute_capability}
+    if kind:
+        return {name: product for name, product in products().items() if product.kind == kind}
     lines = (DATABASE / "gpus.jsonl").read_text(encoding="utf-8").splitlines()
     return {row["name"]: Product(**row) for row in map(json.loads, lines)}
 

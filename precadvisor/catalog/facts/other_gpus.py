@@ -1,6 +1,5 @@
-"""AMD's, Intel's and Apple's GPUs: their architectures and products."""
+"""The architectures of AMD's, Intel's and Apple's GPUs, and the limits on their shared memory."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -31,37 +30,6 @@ class Architecture(NamedTuple):
 
     def has(self, precision: str) -> bool:
         return precision in self.vector or precision in self.matrix
-
-
-class OtherProduct(NamedTuple):
-    """A row of other_gpus.jsonl. tests/catalog/facts/schemas/other_gpus.py says what each field means."""
-
-    name: str
-    architecture: str
-    units: int
-    clock_mhz: float
-    bandwidth_gb_per_second: float
-    source: str
-    confirmed: bool
-    unconfirmed: Sequence[str] = ()
-    memory_gb: float | None = None
-    larger_memory_gb: Sequence[float] = ()
-    gfx_target: str | None = None
-    aliases: Sequence[str] = ()
-    pci_ids: Sequence[str] = ()
-    integrated: bool = False
-    chips: str | None = None
-    cpu: str | None = None
-    leads: bool = False
-    vector: Mapping[str, float] = {}
-
-    @property
-    def kind(self) -> str:
-        return architectures()[self.architecture].kind
-
-    @property
-    def memory_sizes_gb(self) -> tuple[float, ...]:
-        return (self.memory_gb, *self.larger_memory_gb) if self.memory_gb else ()
 
 
 class SharedMemory(NamedTuple):
@@ -102,13 +70,6 @@ def architecture_of(device: Device) -> Architecture | None:
         return None
     found = architectures().get(device.architecture or "")
     return found if found and found.kind == device.kind else None
-
-
-@cache
-def other_products() -> dict[str, OtherProduct]:
-    """By name, in the file's order: where several fit, the first is assumed."""
-    lines = (DATABASE / "other_gpus.jsonl").read_text(encoding="utf-8").splitlines()
-    return {row["name"]: OtherProduct(**row) for row in map(json.loads, lines)}
 
 
 def kind_by_brand(spelling: str) -> str | None:

@@ -12,7 +12,7 @@ from precadvisor.advice.plan import plan_references, plan_trials
 from precadvisor.api.question import parse_question
 from precadvisor.backends.arrays import from_numpy
 from precadvisor.backends.webgpu.probe import WebGpuProbe
-from precadvisor.catalog.other_gpus import with_estimated_peaks
+from precadvisor.catalog.described_gpus import with_estimated_peaks
 from precadvisor.core.devices import Gpu
 from precadvisor.core.trial import Installation
 from precadvisor.libraries import LIBRARIES

@@ -22,7 +22,7 @@ def test_architectures_fit_their_schema():
 
 def test_products_fit_their_schema():
     for row in ROWS:
-        assert schemas.Product.model_validate(row).compute_capability in architecture_names()
+        assert schemas.Product.model_validate(row).compute_capability in (None, *architecture_names())
     assert set(schemas.Product.model_fields) == set(Product._fields)
 
 
@@ -35,6 +35,9 @@ def test_products_fit_their_schema():
         {"unconfirmed": ["clock"]},
         {"matrix": {"half": 0.5}},
         {"smss": 3},
+        {"architecture": "RDNA 3"},
+        {"compute_capability": None},
+        {"l2_mib": None},
     ],
 )
 def test_the_schema_refuses_a_faulty_product(fault):
@@ -57,7 +60,7 @@ def test_families_point_at_products():
 def test_a_listed_product_agrees_with_its_family():
     # NVIDIA reused these numbers for a chip of the next generation.
     reused = {"GeForce RTX 3050 A Laptop GPU", "GeForce GTX 745"}
-    for product in products().values():
+    for product in products("gpu").values():
         family = family_of_name(read_words(product.name).spelling)
         if family and product.name not in reused:
             assert family.like.compute_capability == product.compute_capability, (product.name, family.name)

@@ -1,32 +1,28 @@
-import json
 import re
 
 import pytest
 
 from precadvisor.catalog.cpu_names import find_cpu
-from precadvisor.catalog.facts.other_gpus import architectures, other_products
-from precadvisor.catalog.other_gpus import other_product_gpu
+from precadvisor.catalog.facts.gpus import products
+from precadvisor.catalog.facts.other_gpus import architectures
+from precadvisor.catalog.gpu_models import product_gpu
 from precadvisor.core.resources import DATABASE, read_toml
 from tests.catalog.facts.schemas import other_gpus as schemas
 
 
 def test_the_architectures_fit_their_schema():
     table = schemas.Architectures.model_validate(read_toml(DATABASE / "other_architectures.toml"))
-    assert all(other_products()[row.like].architecture == row.name for row in table.architecture)
-    assert set(table.code_names.values()) <= {product.gfx_target for product in other_products().values()}
+    assert all(products()[row.like].architecture == row.name for row in table.architecture)
+    assert set(table.code_names.values()) <= {product.gfx_target for product in products().values()}
 
 
-def test_the_products_fit_their_schema_and_their_architectures():
-    lines = (DATABASE / "other_gpus.jsonl").read_text(encoding="utf-8").splitlines()
-    for product in (schemas.Product.model_validate(json.loads(line)) for line in lines):
-        assert re.fullmatch(architectures()[product.architecture].gfx or "", product.gfx_target or ""), (
-            product
-        )
-        assert set(product.unconfirmed) <= product.model_fields_set
-        assert product.memory_gb or product.integrated
+def test_the_products_fit_their_architectures():
+    for product in (product for product in products().values() if product.architecture):
+        gfx_pattern = architectures()[product.architecture].gfx or ""
+        assert re.fullmatch(gfx_pattern, product.gfx_target or ""), product
         assert product.cpu is None or find_cpu(product.cpu).name == product.cpu
-    ids = [pci for product in other_products().values() for pci in product.pci_ids]
-    assert (len(other_products()), len(set(ids))) == (len(lines), len(ids))
+    ids = [pci for product in products().values() for pci in product.pci_ids]
+    assert len(set(ids)) == len(ids)
 
 
 @pytest.mark.parametrize(
@@ -43,5 +39,5 @@ def test_the_products_fit_their_schema_and_their_architectures():
     ],
 )
 def test_peaks_are_the_published_ones(name, precision, unit, published):
-    peak = other_product_gpu(other_products()[name]).peak(precision, unit)
+    peak = product_gpu(products()[name]).peak(precision, unit)
     assert peak.ops_per_second == pytest.approx(published * 1e12, rel=0.01)
