@@ -1,10 +1,12 @@
 """How well times are estimated on a GPU that is left out of the fit and the records, and how quickly.
 
-python -m tests.benchmarks.estimates FOLDER
+python -m tests.benchmarks.estimates [--published FOLDER]
 
-FOLDER is what `published.py` wrote. Each GPU's fit starts afresh, so this takes some minutes.
+FOLDER is what `published.py` wrote, by default ../shared/published/. Each GPU's fit starts afresh, so this
+takes some minutes.
 """
 
+import argparse
 import statistics
 import sys
 import time
@@ -17,7 +19,7 @@ from precadvisor.catalog.facts.records import records
 from precadvisor.estimates.estimator import Estimator, span
 from precadvisor.estimates.factors import model_name
 from precadvisor.libraries import Runners
-from tests.benchmarks.fit import Problem, read_samples
+from tests.benchmarks.fit import PUBLISHED, Problem, read_samples
 
 STEPS = 10  # From no factors at all, so that nothing of the left-out GPU remains.
 MOST_ERROR, HELD, WIDEST, SLOWEST = {"gemm": 0.12, "network": 0.15}, (0.75, 0.9), 1.7, 0.05
@@ -86,8 +88,13 @@ def slowest_answer():
 
 
 def main():
-    missed = ["the time of an answer"] * (slowest_answer() > SLOWEST)
-    times, ratios = score(read_samples(Path(sys.argv[1]))["gpu-products"])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--published", type=Path, default=PUBLISHED)
+    published = parser.parse_args().published
+    if not any(published.glob("*.jsonl")):
+        parser.error(f"{published} holds no published timings")
+    missed = ["the time of an answer"] if slowest_answer() > SLOWEST else []
+    times, ratios = score(read_samples(published)["gpu-products"])
     for family, cases in times.items():
         error, held, width = summarise(f"{family} times", cases)
         summarise(f"{family} speed-ups", ratios[family])

@@ -2,7 +2,8 @@
 
 python -m tests.benchmarks.fit [--published FOLDER] [--check]
 
-FOLDER is what `published.py` wrote. Without it, a fit that rests on published tables is left as it is.
+FOLDER is what `published.py` wrote, by default ../shared/published/. Where that is absent, a fit that rests
+on published timings is left as it is.
 `--check` writes nothing, and fails if the result differs from what is shipped.
 """
 
@@ -28,6 +29,7 @@ from precadvisor.estimates.roofline import Roofline, Terms, TimeParts, combine_c
 from precadvisor.libraries import wrapped_library
 from precadvisor.workloads import WORKLOADS
 
+PUBLISHED = Path(__file__).parents[3] / "shared" / "published"
 NEEDS_PUBLISHED = ("gpu-products", "gpu-elementwise")
 # For each level of trait: how far from 0 the logarithm of each of its factors is expected to lie. A library's
 # memory traffic and overheads hardly depend on the precision, and each publisher's host has its own speed.
@@ -67,9 +69,12 @@ def named_device(product):
 
 
 def read_samples(published):
-    """By the name of their fit. Ratios from public reports stay out, so that reports can test the result."""
+    """Return our timings and those in the published folder, by the name of their fit.
+
+    Ratios from public reports stay out, so that the reports can test the result.
+    """
     samples = defaultdict(list)
-    folders = [DATABASE / "records", *filter(None, [published])]
+    folders = [DATABASE / "records", published]
     for path in (path for folder in folders for path in sorted(folder.glob("*.jsonl"))):
         for record in (record for record in read_records(path) if not record.relative):
             family = WORKLOADS[record.workload["name"]].family
@@ -247,12 +252,15 @@ def largest_difference(fitted, shipped):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--published", type=Path)
+    parser.add_argument("--published", type=Path, default=PUBLISHED)
     parser.add_argument("--check", action="store_true")
     arguments, differing = parser.parse_args(), 0
+    has_published = any(arguments.published.glob("*.jsonl"))
+    if not has_published and arguments.published != PUBLISHED:
+        parser.error(f"{arguments.published} holds no published timings")
     for name, samples in read_samples(arguments.published).items():
-        if name in NEEDS_PUBLISHED and not arguments.published:
-            print(f"{name}: left as it is, as it needs --published")
+        if name in NEEDS_PUBLISHED and not has_published:
+            print(f"{name}: left as it is, as {PUBLISHED} holds no published timings")
             continue
         fitted, path = fit(samples), FITTED / f"{name}.json"
         report = f"{name}: {sum(map(len, fitted.factors.values()))} factors from {len(samples)} timings"

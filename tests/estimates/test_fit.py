@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 from precadvisor.api.question import parse_question
+from precadvisor.catalog.facts.libraries import fitted as shipped_fit
 from precadvisor.core.setting import Setting
 from precadvisor.estimates import factors
 from precadvisor.estimates.roofline import Roofline, Terms, combine_call
-from tests.benchmarks.fit import Sample, fit, named_device
+from tests.benchmarks.fit import PUBLISHED, Sample, fit, largest_difference, named_device, read_samples
 
 
 def made_up(device, size):
@@ -27,3 +28,9 @@ def test_the_fit_finds_a_librarys_speed_and_the_estimator_applies_it_to_another_
     other = made_up("RTX 2080", 3000)
     assert combine_call(factors.fitted_timing(other.roofline), True) == pytest.approx(other.seconds, rel=0.06)
     assert fitted.errors["gemm cublas"]["seconds"] < math.log(1.1)
+
+
+@pytest.mark.skipif(not PUBLISHED.is_dir(), reason="needs the published timings in ../shared/published/")
+def test_the_published_timings_reproduce_a_shipped_fit():
+    refitted = fit(read_samples(PUBLISHED)["gpu-elementwise"])
+    assert largest_difference(refitted, shipped_fit("gpu-elementwise")) <= 0.025
