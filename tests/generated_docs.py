@@ -73,8 +73,8 @@ def _type_in_words(kind):
         return f"[{name}](#{name.lower()})" if name != "JsonValue" else "anything"
     if "anyOf" in kind:
         return " or ".join(map(_type_in_words, kind["anyOf"]))
-    if isinstance(kind["type"], list):
-        return " or ".join(kind["type"])
+    if "prefixItems" in kind:
+        return f"list of {_type_in_words(kind['prefixItems'][0])}"
     if kind["type"] == "array":
         return f"list of {_type_in_words(kind['items'])}"
     return (

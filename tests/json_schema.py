@@ -1,9 +1,12 @@
-"""The JSON Schema of everything that is printed or served. Its types are read from the result classes."""
+"""The JSON Schema of everything that is printed or served. pydantic writes it from the result classes."""
 
-from collections.abc import Mapping
 from dataclasses import fields
-from types import NoneType, UnionType
-from typing import TypedDict, Union, get_args, get_origin, get_type_hints
+from functools import cache
+from types import NoneType
+from typing import TypedDict, get_type_hints
+
+from pydantic import Field, create_model
+from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from precadvisor import Advice, Candidate, Comparison, Finding, Inspection, Profile, Sweep
 from precadvisor.advice.sweeps.result import Ceiling, Point, Roofline, Rung, Stretch
@@ -12,6 +15,7 @@ from precadvisor.cli.doctor import Check
 from precadvisor.core.devices import LIVE_FIELDS, NON_NVIDIA_FIELDS, NVIDIA_FIELDS, Cpu, Device, Gpu, Peak
 from precadvisor.core.results import OnArrays, Step
 from precadvisor.core.trial import Trial
+from precadvisor.core.validation import map_types
 from precadvisor.workloads import WORKLOADS
 
 # The objects that the product writes as plain dictionaries. test_public_surface.py holds them to its output.
@@ -163,14 +167,14 @@ _GRADE = "measured, recorded or estimated"
 # Every object, in the manual's order, with the fields that their names and types do not explain.
 MEANINGS = {
     Advice: {
-        "headline": "The answer, its gain, and any doubt about it",
+        "headline": "The answer, its speed-up, and any caveat",
         "complete": "False if a deadline or a fault cut the measuring short",
         "best": "The pick. Null if nothing meets the request",
         "baseline": "What you get by doing nothing",
         "best_by_library": "Each library's own pick",
-        "candidates": "Losers too, so every precision appears",
+        "candidates": "Every setting that was considered, so every precision appears",
         "snippet": "Code for the pick, which runs as printed",
-        "metric": "What the errors and the tolerance are in",
+        "metric": "The metric of the errors and the tolerance",
         "steps": "From `tune`, in running order. Otherwise empty",
         "usage": "The few lines of code that matter",
         "casts": "For numpy, cupy and torch, the type that `dtype` gives",
@@ -199,7 +203,7 @@ MEANINGS = {
         "error_data": "synthetic or sample",
         "noise_floor_db": "For FFTs",
         "safe_max_abs": "The input magnitude up to which FP16 cannot overflow",
-        "scale": "The factor that cures an overflow or underflow",
+        "scale": "The factor that prevents an overflow or underflow",
     },
     Step: {
         "name": "The variable that is assigned, the module's path or the ONNX node",
@@ -229,7 +233,7 @@ MEANINGS = {
     Point: {"speedup_evidence": "The weaker of this time's grade and the baseline's"},
     Stretch: {
         "first": "An index into `rungs`",
-        "last": "Likewise, and included",
+        "last": "An index into `rungs`, inclusive",
         "evidence": "The number of sizes with each grade",
         "safe_max_abs": "For FP16: the input magnitude that is safe at all its sizes",
         "flip": "Whether the answer flips at its first size",
@@ -246,7 +250,7 @@ MEANINGS = {
     Profile: {
         "versions": "Of precadvisor and Python, and the system's name",
         "libraries": "Null for one that is not installed",
-        "trials": "Other than those on your own data",
+        "trials": "All trials but those on your own data",
     },
     Device: {
         "features": "Null where a feature cannot be known",
@@ -263,8 +267,8 @@ MEANINGS = {
     OtherGpu: {
         "gfx_target": "AMD's name for the instruction set",
         "compute_units": "AMD's compute units, Intel's Xe cores or Apple's GPU cores",
-        "api": "Through which it was found: Vulkan, Metal or D3D12",
-        "adapter": "Its place among WebGPU's adapters",
+        "api": "The API through which it was found: Vulkan, Metal or D3D12",
+        "adapter": "Its index among WebGPU's adapters",
         "torch_device": "What PyTorch calls it",
     },
     Peak: {
@@ -296,16 +300,16 @@ MEANINGS = {
     Layer: {
         "role": "matrix, compute, reformat or other",
         "inferred": "The file suggests this precision, but does not state it",
-        "instructions": "Arithmetic ones, in a function",
+        "instructions": "The number of arithmetic instructions in a function",
     },
     Devices: {},
     Records: {},
     RecordFile: {"added": "Yours, and not built in", "problem": "Why it is not used"},
     Rules: {},
-    Rule: {"workloads": "Their families. Empty for all"},
+    Rule: {"workloads": "The workload families that it applies to. Empty for all"},
     Doctor: {},
     Check: {"status": "found, missing or broken"},
-    Cache: {"devices": "The names of those that have been probed"},
+    Cache: {"devices": "The names of the devices that have been probed"},
     Labels: {},
     Status: {
         "ready": "Whether the devices are known",
@@ -318,46 +322,45 @@ MEANINGS = {
     Measurement: {"workload": "Null for the device's peaks"},
     Problem: {"detail": "The cause"},
 }
-_SCALARS = {str: "string", int: "integer", float: "number", bool: "boolean", NoneType: "null"}
 
 
-def _schema_of(hint):
-    origin, arguments = get_origin(hint), get_args(hint)
-    if hint in _SCALARS:
-        return {"type": _SCALARS[hint]}
-    if hint is Device:
-        return _schema_of(Cpu | Gpu | OtherGpu)
-    if hint in MEANINGS:
-        return {"$ref": f"#/$defs/{hint.__name__}"}
-    if origin in (list, tuple):
-        return {"type": "array", "items": _schema_of(arguments[0])}
-    if origin in (dict, Mapping):
-        return {"type": "object", "additionalProperties": _schema_of(arguments[1])}
-    assert origin in (UnionType, Union), f"{hint} is not in MEANINGS"
-    if all(argument in _SCALARS for argument in arguments):
-        return {"type": [_SCALARS[argument] for argument in arguments]}
-    return {"anyOf": list(map(_schema_of, arguments))}
-
-
-def _object(kind):
+@cache
+def _model(kind):
+    """Build the pydantic model of what `to_dict` writes for a class."""
     optional = _OPTIONAL.get(kind, {})
     versioned = {"schema_version": int} if kind in DOCUMENTS.values() else {}
     own = get_type_hints(kind)
     if issubclass(kind, Device):
         own = {field.name: own[field.name] for field in fields(kind)}
     hints = versioned | own | _WRITTEN_AS.get(kind, {}) | optional
-    properties = {
-        name: _schema_of(hint) for name, hint in hints.items() if name not in _LEFT_OUT.get(kind, ())
-    }
-    for name, meaning in MEANINGS[kind].items():
-        properties[name]["description"] = meaning
-    required = [name for name in properties if name not in optional]
-    return {"type": "object", "required": required, "properties": properties}
+    assert MEANINGS[kind].keys() <= hints.keys(), f"{kind.__name__} has lost a field that is described"
+    model_fields = {}
+    for name, hint in hints.items():
+        if name not in _LEFT_OUT.get(kind, ()):
+            default = {"default_factory": NoneType} if name in optional else {}
+            field = Field(description=MEANINGS[kind].get(name), **default)
+            model_fields[name] = map_types(hint, _written_type), field
+    return create_model(kind.__name__, **model_fields)
+
+
+def _written_type(kind):
+    if kind is Device:
+        return _model(Cpu) | _model(Gpu) | _model(OtherGpu)
+    return _model(kind) if kind in MEANINGS else kind
+
+
+class _WithoutFieldTitles(GenerateJsonSchema):
+    def field_title_should_be_set(self, schema):
+        return False
 
 
 def schema():
+    """Return the JSON Schema, with its objects in the manual's order."""
+    models = [(_model(kind), "validation") for kind in MEANINGS]
+    objects = models_json_schema(models, schema_generator=_WithoutFieldTitles)[1]["$defs"]
+    assert len(objects) == len(MEANINGS), "an object is not in MEANINGS"
     return {
-        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "$schema": GenerateJsonSchema.schema_dialect,
         "description": "Refer to one of precadvisor's documents in $defs. Later releases may add fields.",
-        "$defs": {kind.__name__: _object(kind) for kind in MEANINGS},
+        "$defs": {kind.__name__: objects[kind.__name__] for kind in MEANINGS},
     }

@@ -10,7 +10,7 @@ from precadvisor.backends import backend_of
 from precadvisor.catalog.facts.records import Record
 from precadvisor.core.devices import GPU_GROUP, Device, is_gpu_group, is_graphics_card
 from precadvisor.core.errors import BadInput
-from precadvisor.core.forms import read
+from precadvisor.core.restore import restore
 from precadvisor.core.results import Profile
 from precadvisor.core.setting import Setting
 from precadvisor.core.trial import Installation, Trial
@@ -91,7 +91,7 @@ def case_elsewhere(question: Question, profile: Profile, device: Device, records
     data_on = question.data_on if backend_of(device).accelerator else "device"
     conditions = {"device": device.id, "workload": question.workload.to_dict(), "data_on": data_on}
     trials = {
-        _setting_in(plain): read(Trial, plain)
+        _setting_in(plain): restore(Trial, plain)
         for plain in profile.trials
         if all(plain.get(name) == value for name, value in conditions.items())
     }

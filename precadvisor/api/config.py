@@ -1,18 +1,15 @@
 """The one config file, for the library, the command line and the daemon."""
 
-import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from precadvisor.core.digest import digest
 from precadvisor.core.errors import BadInput
-from precadvisor.core.reading import parse_json, read_bytes, read_system_file
-from precadvisor.core.resources import replace_file, store_directory, user_directory
-from precadvisor.core.version import __version__
+from precadvisor.core.memo import memoised
+from precadvisor.core.reading import read_bytes
+from precadvisor.core.resources import user_directory
 
 _SYSTEM_FILE = Path("/etc/precadvisor/config.toml")
 LARGEST_BYTES = 2**20
@@ -60,21 +57,14 @@ def _read(path: Path) -> Config:
     try:
         with path.open("rb") as file:
             contents = read_bytes(file, LARGEST_BYTES, "a config file")
-        return _checked(path, contents)
+        # Loading pydantic takes longer than a whole stored answer, so the checked settings are kept.
+        return Config(path, **memoised("config", contents.hex(), lambda: _validate(contents)))
     except (OSError, BadInput) as error:
         reason = error.strerror if isinstance(error, OSError) else error
         raise BadInput(f"cannot use the config file {path}: {reason}") from None
 
 
-def _checked(path: Path, contents: bytes) -> Config:
-    """The outcome is remembered, as loading pydantic takes longer than the whole of a stored answer."""
-    memo, key = store_directory() / "checked-config.json", digest(__version__, contents.hex())
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        return Config(path, **parse_json(read_system_file(memo))[key])
+def _validate(contents: bytes) -> dict[str, Any]:
     from precadvisor.api.config_schema import check_config
 
-    settings = check_config(contents)
-    with suppress(OSError):
-        memo.parent.mkdir(parents=True, exist_ok=True)
-        replace_file(memo, json.dumps({key: settings}))
-    return Config(path, **settings)
+    return check_config(contents)

@@ -11,7 +11,6 @@ from precadvisor.advice.answer import Advice
 from precadvisor.backends import backend_of
 from precadvisor.core.devices import Device
 from precadvisor.core.errors import NoAnswer
-from precadvisor.core.forms import read
 from precadvisor.core.precisions import HALVES, WIDE, accuracy_rank, loses_accuracy, stored_as
 from precadvisor.core.results import Candidate, OnArrays, setting_of
 from precadvisor.core.setting import Setting
@@ -26,7 +25,15 @@ if TYPE_CHECKING:
     from precadvisor.binding.selection import Choices
 
 _EXAMPLE_FILE, _FUNCTION_FILE = "example", "function.json"
-_SAVED_ANSWER = {"tolerance": float, "best": Candidate, "candidates": tuple[Candidate, ...]}
+
+
+class _SavedAnswer(NamedTuple):
+    """The fields of a saved folder's advice.json that its function is built from."""
+
+    tolerance: float
+    best: Candidate
+    candidates: tuple[Candidate, ...]
+    on_arrays: Mapping[str, OnArrays] | None = None  # Release 0.1 did not save it.
 
 
 class OperationHandover(NamedTuple):
@@ -70,12 +77,13 @@ class SavedOperation(NamedTuple):
     @classmethod
     def read(cls, folder: Path, advice: Mapping[str, Any]) -> "SavedOperation":
         """Read the folder, given its advice.json. Damage shows as a failed look-up or conversion."""
-        parameters, answer = dict(advice["workload"]), read(_SAVED_ANSWER, advice)
-        work, best = parse_workload(parameters.pop("name"), parameters), answer["best"]
+        from precadvisor.core.validation import validate
+
+        parameters, answer = dict(advice["workload"]), validate(_SavedAnswer, advice)
+        work, best = parse_workload(parameters.pop("name"), parameters), answer.best
         pick = setting_of(best)._replace(library=parse_library(best.library))
-        by_type = read(Mapping[str, OnArrays], advice.get("on_arrays", {}))
-        choices = _choices(best, answer["candidates"], answer["tolerance"], by_type)
-        if "on_arrays" in advice:
+        choices = _choices(best, answer.candidates, answer.tolerance, answer.on_arrays or {})
+        if answer.on_arrays is not None:
             fits_fp16 = json.loads((folder / _FUNCTION_FILE).read_bytes())["fits_fp16"] is True
         else:  # Saved by 0.1, whose function took any FP16 array, and whose own FP16 FFT divided by N.
             fits_fp16 = True

@@ -1,36 +1,66 @@
-"""Checks a saved profile, which may come from anywhere."""
+"""Validates a saved profile, which may come from anywhere. Import it late, as it loads pydantic."""
 
 import json
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
+from precadvisor.core.bounds import Bound
 from precadvisor.core.devices import has_cuda
 from precadvisor.core.errors import BadInput
-from precadvisor.core.forms import Bound, check_trial, read
 from precadvisor.core.plain import SCHEMA_VERSION
 from precadvisor.core.reading import parse_json, too_deep
 from precadvisor.core.results import Profile
+from precadvisor.core.trial import Trial
 from precadvisor.core.units import printable, quote
+from precadvisor.core.validation import validate, within
 
 DEEPEST = 32
 MOST_DEVICES = 256
 MOST_ITEMS = 50_000
 LONGEST_TEXT = 2000
 
-_DEVICES = Bound(list[Any], lambda listed: 1 <= len(listed) <= MOST_DEVICES, f"a list of 1 to {MOST_DEVICES}")
-_SHAPE = Bound(list[int], lambda sizes: all(size >= 1 for size in sizes), "a list of sizes from 1")
+_DEVICE_COUNT = Bound(lambda listed: 1 <= len(listed) <= MOST_DEVICES, f"a list of 1 to {MOST_DEVICES}")
+_SHAPE = Bound(lambda sizes: all(size >= 1 for size in sizes), "a list of sizes from 1")
+
+
+class _Outline(NamedTuple):
+    """What is checked before the devices are read."""
+
+    devices: Annotated[list[Any], within(_DEVICE_COUNT)]
+
+
+class _Workload(NamedTuple):
+    name: str
+    shape: Annotated[list[int], within(_SHAPE)]
+
+
+class _TrialConditions(NamedTuple):
+    """The fields beside a trial's results that say what was tried."""
+
+    device: str
+    workload: _Workload
+    library: str
+    precision: str
+    variant: str | None = None
+    cast_from: str | None = None
+
+
+class _Library(NamedTuple):
+    version: str
+    kinds: tuple[str, ...] = ("cpu", "gpu")
 
 
 def profile_from_json(text: str, start: int) -> Profile:
-    """Reads the object that begins at `start`. What follows it, such as a shell's prompt, is ignored."""
+    """Read the profile that begins at index `start`, ignoring what follows it, such as a shell's prompt."""
     return profile_from_data(
         parse_json(text, lambda _: json.JSONDecoder().raw_decode(text, start)[0], DEEPEST)
     )
 
 
 def profile_from_data(data: object) -> Profile:
+    """Convert parsed JSON to a profile. Raises `BadInput`, which names the faulty field."""
     if not isinstance(data, Mapping) or "schema_version" not in data:
         raise BadInput(
             "a profile is a JSON object with a schema_version, as `precadvisor probe --json` prints"
@@ -49,14 +79,14 @@ def profile_from_data(data: object) -> Profile:
 
 
 def _read_profile(plain: Any) -> Profile:
-    read({"devices": _DEVICES}, plain)
-    profile: Profile = read(Profile, plain)
+    validate(_Outline, plain)
+    profile: Profile = validate(Profile, plain)
     for i, device in enumerate(profile.devices):
         if has_cuda(device) and device.capability < (3, 0):
             raise BadInput(f"devices.{i}.compute_capability is wrong: it must be 3.0 or later")
     for i, trial in enumerate(plain.get("trials", ())):
-        read({"device": str, "workload": {"name": str, "shape": _SHAPE}}, trial, f"trials.{i}")
-        check_trial(trial, f"trials.{i}")
+        validate(_TrialConditions, trial, f"trials.{i}")
+        validate(Trial, trial, f"trials.{i}")
     libraries = {
         name: None if found is None else _library(name, found) for name, found in profile.libraries.items()
     }
@@ -65,9 +95,8 @@ def _read_profile(plain: Any) -> Profile:
 
 
 def _library(name: str, found: Mapping[str, Any]) -> Mapping[str, Any]:
-    found = {**found, "kinds": found.get("kinds", ["cpu", "gpu"])}
-    read({"version": str, "kinds": list[str]}, found, f"libraries.{name[:40]}")
-    return found
+    """Validate a library's entry, and fill in its kinds of device if they are left out."""
+    return {**found, "kinds": list(validate(_Library, found, f"libraries.{name[:40]}").kinds)}
 
 
 def _check_version(version: object) -> None:
@@ -81,7 +110,7 @@ def _check_version(version: object) -> None:
 
 
 def _cleaned(value: object, depth: int) -> Any:
-    """A copy of plain JSON values that are safe to print and to compute with."""
+    """Return a copy of a JSON value that is safe to print and to compute with, or raise `BadInput`."""
     if depth > DEEPEST:
         raise too_deep(DEEPEST)
     if isinstance(value, Mapping | list | tuple) and len(value) > MOST_ITEMS:

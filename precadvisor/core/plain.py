@@ -1,4 +1,4 @@
-"""The one way to write our classes as JSON. `forms.read` is the reverse."""
+"""The one way to write our classes as JSON. `restore` is the reverse."""
 
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass

@@ -20,10 +20,6 @@ def user_directory(kind: str, variable: str = "") -> Path:
     with suppress(RuntimeError):  # The user has no home folder.
         if chosen := os.environ.get(variable):
             return Path(chosen).expanduser()
-        # Earlier releases ignored spaces around the value, and users' files may be there.
-        base = os.environ.get(f"XDG_{kind.upper()}_HOME", "")
-        if sys.platform == "linux" and base != base.strip() and os.path.isabs(base.strip()):
-            return Path(base.strip(), "precadvisor")
         import platformdirs
 
         folder: Path = getattr(platformdirs, f"user_{kind}_path")("precadvisor", appauthor=False)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from precadvisor.core.devices import Device
 from precadvisor.core.digest import digest
-from precadvisor.core.forms import read
+from precadvisor.core.restore import restore
 from precadvisor.core.results import Finding
 from precadvisor.core.units import format_rate
 from precadvisor.trials.fingerprint import device_identity
@@ -42,7 +42,7 @@ def track_peaks(store: Store, device: Device) -> Sequence[Finding]:
         return []
     # The history outlives a new driver or power limit, since those are just what can slow a card.
     own = digest([getattr(device, name, None) for name in ("name", "uuid", "threads", "power_mode")])
-    peaks = [peak for peak in read(Device, entry.value["device"]).peaks if peak.evidence == "measured"]
+    peaks = [peak for peak in restore(Device, entry.value["device"]).peaks if peak.evidence == "measured"]
     now: dict[str, float] = {}
     for peak in sorted(peaks, key=lambda peak: peak.ops_per_second):
         now[f"{peak.precision} {peak.unit}"] = peak.ops_per_second

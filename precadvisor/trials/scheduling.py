@@ -11,8 +11,8 @@ from precadvisor.backends import backend_of
 from precadvisor.core.devices import Device
 from precadvisor.core.digest import digest
 from precadvisor.core.errors import CannotStartError, DeadlineError, KilledError, WorkerError
-from precadvisor.core.forms import read
 from precadvisor.core.precisions import accuracy_rank
+from precadvisor.core.restore import restore
 from precadvisor.core.setting import Setting
 from precadvisor.core.trial import OUT_OF_MEMORY, Installation, PlannedTrial, Trial
 from precadvisor.libraries import Runners
@@ -71,7 +71,7 @@ class Trials:
             entry = self._machine.recall(*self._key(setting), device=self._device)
             if entry is None:
                 continue
-            trial = read(Trial, entry.value)
+            trial = restore(Trial, entry.value)
             recent = time.time() - entry.created < _FAILURE_LIFETIME
             if not trial.failure or (recent and entry.value["fingerprint"] == self._machine.fingerprint):
                 self.known[setting] = trial
@@ -219,7 +219,7 @@ class Trials:
             and not self._machine.refresh
             and (earlier.value["seconds"] or math.inf) < (trial.seconds or 0)
         ):
-            trial = read(Trial, earlier.value)  # Other work only ever adds time.
+            trial = restore(Trial, earlier.value)  # Other work only ever adds time.
         self.known[setting] = trial
         # A worker that was killed while measuring again must not cost the earlier result.
         spoils = trial.failure and (stored := store.get(*key)) and stored.value["seconds"]

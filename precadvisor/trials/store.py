@@ -4,18 +4,21 @@ import json
 import math
 import sqlite3
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from precadvisor.core.devices import Device
 from precadvisor.core.errors import Error
-from precadvisor.core.forms import is_well_formed
 from precadvisor.core.resources import NOWHERE, store_directory
+from precadvisor.core.restore import restore
 from precadvisor.core.results import Finding
+from precadvisor.core.trial import Trial
 from precadvisor.core.units import tidy_message
 
 FORMAT_VERSION = 1
+PASSING = "passing-"  # The prefix of the kinds of entry that are only kept for a short time.
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS entries (
@@ -28,6 +31,21 @@ COMMIT;
 _LEAST_WAIT, _MOST_WAIT = 0.2, 2.0  # Seconds, for a store that another program has locked.
 _POLL_SECONDS = 0.05
 _DECODER = json.JSONDecoder(parse_constant=lambda name: None)  # Our own JSON never holds NaN.
+_ROW_DAMAGE = (TypeError, ValueError, LookupError, OverflowError, RecursionError)
+# The fields that each kind of entry must have, and their types.
+_FIELDS: dict[str, dict[str, Any]] = {
+    "devices": {"devices": list[Device], "findings": list[Finding]},
+    "peaks": {"device": Device, "findings": list[Finding]},
+    "library": {"version": str | None, "path": str | None, "modified": int | None, "kinds": list[str] | None},
+    "trial": {
+        "workload": Mapping[str, Any],
+        "library": str,
+        "precision": str,
+        "sample": list[Any],
+        "fingerprint": str,
+        "seconds": float | None,
+    },
+}
 
 
 class Entry(NamedTuple):
@@ -128,9 +146,10 @@ class Store:
         rows = self._run(f"SELECT {columns} FROM entries WHERE kind = ? {condition}", kind, *values)
         entries = []
         for text, created in rows:
-            with suppress(TypeError, ValueError, RecursionError):  # A damaged row is only a missing one.
-                if is_well_formed(kind, value := _DECODER.decode(str(text, "utf-8"))):
-                    entries.append(Entry(value, float(created)))
+            with suppress(*_ROW_DAMAGE):  # A damaged row counts as a missing one.
+                value = _DECODER.decode(str(text, "utf-8"))
+                _check_value(kind.removeprefix(PASSING), value)
+                entries.append(Entry(value, float(created)))
         return entries
 
     def _run(self, statement: str, *values: object) -> list[Any]:
@@ -181,7 +200,22 @@ class Store:
         return db
 
 
+def _check_value(kind: str, value: Any) -> None:
+    """Raise one of `_ROW_DAMAGE` unless a stored value has the fields of its kind."""
+    for name, hint in _FIELDS.get(kind, {}).items():
+        restore(hint, value[name])
+    if kind == "trial":
+        restore(Trial, value)
+        restore(str, value["workload"]["name"])
+        restore(str | None, value.get("variant"))
+    elif kind == "library":
+        restore(str, value.get("fault", ""))
+        if bool(value["kinds"]) != bool(value["version"]):
+            raise ValueError("an installed library has both a version and kinds of device")
+
+
 def _file_number(path: Path) -> int | None:
+    """Return the file's inode number, or None if there is no file."""
     with suppress(OSError):
         return path.stat().st_ino
     return None

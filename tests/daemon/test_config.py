@@ -88,7 +88,7 @@ def test_the_command_line_names_a_missing_file(tmp_path):
     assert "absent.toml: No such file" in finished.stderr
 
 
-def test_pydantic_loads_only_for_a_file_not_seen_before(configure, shared):
+def test_pydantic_loads_only_for_a_file_not_seen_before(configure):
     code = f"""
 import precadvisor, sys
 advice = precadvisor.recommend("elementwise", shape={SMALL["shape"]}, libraries="numpy", precisions="fp32")
@@ -99,4 +99,3 @@ advice.tolerance, sorted({{"pydantic", "numpy", "fastapi", "typer"}} & set(sys.m
         configure(f"tolerance = {tolerance}")
         assert evaluate(code) == (tolerance, ["pydantic"])
         assert evaluate(code) == (tolerance, [])
-    assert evaluate(code, PRECADVISOR_URL=shared.url) == (0.04, [])

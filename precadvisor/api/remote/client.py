@@ -22,11 +22,11 @@ from precadvisor.api.remote import LONGEST_TIMEOUT, DaemonUnavailable, can_trave
 from precadvisor.api.remote.hosts import is_loopback, may_receive_token, port_of
 from precadvisor.core.devices import Device
 from precadvisor.core.errors import BadInput
-from precadvisor.core.forms import read
 from precadvisor.core.plain import SCHEMA_VERSION
 from precadvisor.core.reading import parse_json, read_bytes
 from precadvisor.core.results import Finding, Profile
 from precadvisor.core.units import describe_exception, printable, quote
+from precadvisor.core.validation import validate
 from precadvisor.workloads.question import Question
 
 _PROMPT_SECONDS = 3.0  # To connect, or to give the status.
@@ -68,10 +68,10 @@ class Daemon:
         self._read_status()  # A hung daemon is found out in seconds, not after the question's timeout.
         seconds = min(question.timeout, LONGEST_TIMEOUT) + _GRACE_SECONDS
         plain = self._request("POST", "/v1/recommend", seconds, wire.question_to_dict(question))
-        if self._read({"device": {"id": str}}, plain)["device"]["id"] not in self._devices:
+        answer = self._validate(wire.Answer, plain)
+        if answer.device.id not in self._devices:
             self._read_status()
-        with self._blamed():
-            advice = wire.read_advice(plain, self._devices)
+        advice: Advice = answer.to_advice(self._devices)
         here = own or is_loopback(self._host)
         return replace(advice, _handover=handover(question, by_daemon=True)) if here else advice
 
@@ -92,13 +92,13 @@ class Daemon:
 
     def _read_status(self) -> None:
         plain = self._request("GET", "/v1/status", _PROMPT_SECONDS)
-        status = self._read({"devices": list[Device], "findings": tuple[Finding, ...]}, plain)
-        self._devices = {device.id: device for device in status["devices"]}
-        self.findings = status["findings"]
+        status = self._validate(wire.Status, plain)
+        self._devices = {device.id: device for device in status.devices}
+        self.findings = status.findings
 
-    def _read(self, form: object, plain: object) -> Any:
+    def _validate(self, reply_type: type, plain: object) -> Any:
         with self._blamed():
-            return read(form, plain)
+            return validate(reply_type, plain)
 
     @contextmanager
     def _blamed(self) -> Iterator[None]:
@@ -116,11 +116,11 @@ class Daemon:
         with self._blamed():
             plain = _harmless(parse_json(reply))
         if status != 200:
-            detail = printable(self._read({"detail": str}, plain)["detail"][:1000])
+            detail = printable(self._validate(wire.Problem, plain).detail[:1000])
             if status == 400:
                 raise BadInput(f"{self.url} says: {detail}")
             raise DaemonUnavailable(f"{self.url} answered {status}: {detail}")
-        if self._read({"schema_version": int}, plain)["schema_version"] > SCHEMA_VERSION:
+        if self._validate(wire.Versioned, plain).schema_version > SCHEMA_VERSION:
             raise DaemonUnavailable(f"{self.url} runs a newer precadvisor; upgrade this one")
         return plain
 

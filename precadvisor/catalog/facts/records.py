@@ -3,29 +3,33 @@
 A file is JSON Lines. Its first line describes the device, and each other line is one workload's times.
 """
 
+import json
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from precadvisor.core.devices import Device
+from precadvisor.core.digest import digest
 from precadvisor.core.errors import BadInput
-from precadvisor.core.forms import read
+from precadvisor.core.memo import memoised
 from precadvisor.core.reading import parse_json, read_text
 from precadvisor.core.resources import DATABASE, user_directory
+from precadvisor.core.restore import restore
 from precadvisor.core.setting import Setting
-from precadvisor.core.units import describe_exception, printable
+from precadvisor.core.units import printable
 
 FORMAT_VERSION = 1
 LARGEST_BYTES = 64 * 2**20
-# What reading a bad file raises.
+# What reading or using a damaged file raises.
 DAMAGE = (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError)
-# What estimates compute with. A fault elsewhere in a device does not cost its records.
-_NEEDED = ("peaks", "bandwidth_bytes_per_second", "one_thread_bandwidth_bytes_per_second", "sm_count")
 
 
 class Record(NamedTuple):
+    """The times of one workload on one device, for each setting that was measured."""
+
     device: Device
     product: str | None  # The database's name for the device.
     workload: Mapping[str, Any]
@@ -35,42 +39,43 @@ class Record(NamedTuple):
 
 
 def user_folder() -> Path:
+    """Return the folder of the records that the user has added."""
     return user_directory("data", "PRECADVISOR_DATA_DIR") / "records"
 
 
 def record_files() -> list[Path]:
-    """The user's come first, so that they win over ours."""
+    """List the files of records. The user's come first, so that they take priority over ours."""
     return [*sorted(user_folder().glob("*.jsonl")), *sorted((DATABASE / "records").glob("*.jsonl"))]
 
 
 def records(family: str, kind: str) -> list[Record]:
+    """Return the records of a workload family, from the files that mention this kind of device."""
     found: list[Record] = []
     for path in record_files():
-        try:
-            found += _read(path, path.stat().st_mtime_ns, family, kind)
-        except DAMAGE:
-            continue  # A damaged file costs only its own records. `precadvisor records` names it.
+        with suppress(*DAMAGE):  # A damaged file costs only its own records. `precadvisor records` names it.
+            found += _records_in(path, path.stat().st_mtime_ns, family, kind)
     return found
 
 
-@cache
-def _read(path: Path, modified: int, family: str, kind: str) -> list[Record]:
-    # Looking for the names first spares parsing most files, which a stored answer would notice.
-    text = _text(path)
-    return list(_parse(text, family)) if f'"{kind}"' in text and f'"{family}"' in text else []
-
-
 def read_records(path: Path) -> Iterator[Record]:
-    """Raises one of `DAMAGE`, naming the first faulty line."""
-    return _parse(_text(path), "")
+    """Read all of a file's records. Raises one of `DAMAGE`, which names the first faulty line."""
+    return _parse(path, _read_text(path), "")
 
 
 def read_lines(path: Path) -> list[Any]:
-    """Each line's JSON as it stands, with any fields of a later release."""
-    return [parse_json(line) for line in _text(path).split("\n") if line.strip()]
+    """Return each line's JSON unchanged, with any fields of a later release."""
+    return [parse_json(line) for _, line in _numbered_lines(_read_text(path))]
 
 
-def _text(path: Path) -> str:
+@cache
+def _records_in(path: Path, modified: int, family: str, kind: str) -> list[Record]:
+    """Return a file's records of one family. `modified` is only part of the cache's key."""
+    text = _read_text(path)
+    # Searching for the names first avoids parsing most files, which would slow a stored answer.
+    return list(_parse(path, text, family)) if f'"{kind}"' in text and f'"{family}"' in text else []
+
+
+def _read_text(path: Path) -> str:
     if path.is_relative_to(DATABASE):
         return path.read_text(encoding="utf-8")
     if not path.is_file():  # Opening a pipe can block for ever.
@@ -79,39 +84,39 @@ def _text(path: Path) -> str:
         return read_text(file, LARGEST_BYTES, "a file of records")
 
 
-def _parse(text: str, family: str) -> Iterator[Record]:
-    lines = ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
-    number, head = next(lines, (1, ""))
+def _numbered_lines(text: str) -> list[tuple[int, str]]:
+    """Return the lines that are not blank, each with its line number."""
+    return [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+
+
+def _parse(path: Path, text: str, family: str) -> Iterator[Record]:
+    """Yield the records of one family, or of all if `family` is empty."""
+    lines = _numbered_lines(text)
+    if path.is_relative_to(DATABASE):
+        header = json.loads(lines[0][1])
+    else:
+        header = memoised(f"records-{digest(str(path))}", text, lambda: _validate(lines))
+        if "fault" in header:
+            raise BadInput(header["fault"])
+    device = restore(Device, header["device"])
+    device = replace(device, name=printable(device.name))
+    product = header["product"] and printable(header["product"])
+    for row in (json.loads(line) for _, line in lines[1:] if family in line):
+        if family in ("", row["family"]):
+            source = printable(row.get("source") or header.get("source") or "")
+            times = {Setting.parse(*setting): float(seconds) for *setting, seconds in row["times"]}
+            yield Record(device, product, row["workload"], times, source, bool(row.get("relative")))
+
+
+def _validate(lines: list[tuple[int, str]]) -> dict[str, Any]:
+    """Validate a user's file, and return its header, or else its first error under the key "fault"."""
+    from precadvisor.catalog.facts.record_checks import check_header, check_row
+
+    number, line = lines[0] if lines else (1, "")
     try:
-        header = parse_json(head)
-        if header["schema_version"] > FORMAT_VERSION:
-            raise BadInput("a newer release of precadvisor wrote it")
-        device = read(Device, header["device"], "device", _NEEDED)
-        device = replace(device, name=printable(device.name))
-        product = header["product"] and printable(header["product"])
-        usual_source = printable(header.get("source") or "")
-        for number, line in lines:  # noqa: B007 - the messages below name it
-            row = parse_json(line) if family in line else None
-            if row is not None and family in ("", row["family"]):
-                source = printable(row["source"]) if row.get("source") else usual_source
-                workload, times = _workload(row["workload"]), _times(row["times"])
-                yield Record(device, product, workload, times, source, row.get("relative", False))
+        header = check_header(parse_json(line), FORMAT_VERSION)
+        for number, line in lines[1:]:  # noqa: B007 - the message below names it
+            check_row(parse_json(line))
     except BadInput as error:
-        raise BadInput(f"line {number}: {error}") from None
-    except DAMAGE as error:
-        reason = f"a field is missing or of the wrong type ({describe_exception(error)})"
-        raise BadInput(f"line {number}: {reason}") from None
-
-
-def _workload(plain: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Its entries become a question's keywords, and a record must not name a file to read."""
-    if not isinstance(plain["name"], str) or plain.keys() & {"workload", "sample"}:
-        raise BadInput("a workload holds its name and its parameters, and nothing else")
-    return plain
-
-
-def _times(listed: list[list[Any]]) -> dict[Setting, float]:
-    times = {Setting.parse(*setting): float(seconds) for *setting, seconds in listed}
-    if not all(1e-12 <= seconds <= 1e12 for seconds in times.values()):
-        raise BadInput("times must be from 1e-12 to 1e12 seconds")
-    return times
+        return {"fault": f"line {number}: {error}"}
+    return header

@@ -1,6 +1,8 @@
 """A device reads the same from the store, a daemon, a file of records and a saved profile."""
 
 import json
+import subprocess
+import sys
 from contextlib import closing
 from dataclasses import replace
 
@@ -8,12 +10,14 @@ import pytest
 
 from precadvisor.api.remote import DaemonUnavailable
 from precadvisor.api.remote.connecting import connect
-from precadvisor.catalog.facts.records import read_records
+from precadvisor.catalog.facts.records import read_records, user_folder
 from precadvisor.catalog.targets import parse_profile
 from precadvisor.core.devices import Device, Gpu, Peak
-from precadvisor.core.errors import BadInput
-from precadvisor.core.forms import is_well_formed, read
+from precadvisor.core.errors import BadInput, Error
+from precadvisor.core.memo import memoised
+from precadvisor.core.restore import restore
 from precadvisor.core.results import Candidate, Finding
+from precadvisor.core.validation import validate
 from precadvisor.trials.store import Store
 from tests.catalog.test_saved_profiles import PROFILE
 from tests.daemon.test_clients import stand_in
@@ -23,11 +27,15 @@ OTHER = Device(id="npu:0", kind="npu", name="Some NPU", peaks=(Peak("fp32", "vec
 RADEON = Gpu(id="gpu:0", kind="amd-gpu", name="Radeon", peaks=OTHER.peaks, gfx_target="gfx1100")
 
 
-def from_store(plain, folder):
+def stored(kind, value):
     with closing(Store()) as store:
-        store.put("peaks", "scope", "", {"device": plain, "findings": []})
-        entry = store.get("peaks", "scope")
-    return entry and read(Device, entry.value["device"])
+        store.put(kind, "scope", "", value)
+        return store.get(kind, "scope")
+
+
+def from_store(plain, folder):
+    entry = stored("peaks", {"device": plain, "findings": []})
+    return entry and restore(Device, entry.value["device"])
 
 
 def from_daemon(plain, folder):
@@ -89,19 +97,50 @@ def test_records_outlive_a_fault_in_a_field_that_estimates_do_not_need(tmp_path)
         from_profile(edited | {"jetpack": "4.4"}, tmp_path)
 
 
+@pytest.mark.parametrize("capability", [{}, {"compute_capability": None}])
+def test_an_nvidia_gpu_must_have_a_compute_capability_in_every_source(tmp_path, capability):
+    plain = {"id": "cuda:0", "kind": "gpu", "name": "Some GPU"} | capability
+    assert from_store(plain, tmp_path) is None
+    for source in (from_daemon, from_records, from_profile):
+        with pytest.raises(Error, match="compute_capability is"):
+            source(plain, tmp_path)
+
+
+def test_a_users_records_load_pydantic_only_when_they_have_changed():
+    code = (
+        "import sys; from precadvisor.catalog.facts.records import records;"
+        "print(records('gemm', 'gpu')[0].source, 'pydantic' in sys.modules)"
+    )
+    user_folder().mkdir()
+    for source in ("first", "second"):
+        header = {"schema_version": 1, "product": None, "source": source, "device": GPU.to_dict()}
+        row = {"family": "gemm", "workload": {"name": "gemm"}, "times": [["cublas", "fp32", None, 1]]}
+        (user_folder() / "mine.jsonl").write_text(f"{json.dumps(header)}\n{json.dumps(row)}")
+        runs = [subprocess.check_output([sys.executable, "-c", code], text=True).split() for _ in range(2)]
+        assert runs == [[source, "True"], [source, "False"]]
+
+
+def test_a_damaged_memo_is_computed_again(store_folder):
+    results = iter([10, 20])
+    assert [memoised("count", "source", results.__next__) for _ in range(2)] == [10, 10]
+    memo = store_folder / "memos" / "count.json"
+    memo.write_text(memo.read_text().replace("10]", "11]"))
+    assert memoised("count", "source", results.__next__) == 20
+
+
 def test_a_library_may_use_any_kind_of_device():
     found = {"version": "1", "kinds": ["amd-gpu"]}
-    assert is_well_formed("library", found | {"path": None, "modified": None})
+    assert stored("library", found | {"path": None, "modified": None})
     assert parse_profile(PROFILE.to_dict() | {"libraries": {"new": found}}).libraries == {"new": found}
 
 
 def test_a_stored_finding_may_have_a_later_releases_fields():
     plain = {"rule": "a", "severity": "info", "message": "b", "novelty": 1}
-    assert is_well_formed("devices", {"devices": [], "findings": [plain]})
-    assert read(Finding, plain) == Finding("a", "info", "b")
+    assert stored("devices", {"devices": [], "findings": [plain]})
+    assert restore(Finding, plain) == Finding("a", "info", "b")
 
 
 @pytest.mark.parametrize("span", [[], [1], [1, 2, 3], [1, "2"], [1, 10**400]])
 def test_a_range_is_two_numbers(span):
     with pytest.raises(BadInput, match="speedup_range"):
-        read(Candidate, {"library": "numpy", "precision": "fp32", "speedup_range": span})
+        validate(Candidate, {"library": "numpy", "precision": "fp32", "speedup_range": span})
