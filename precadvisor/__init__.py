@@ -39,7 +39,7 @@ __all__ = [
     "sweep",
     "tune",
 ]
-_HOMES = {
+_NAMES_BY_MODULE = {
     "api.advising": ("probe", "recommend"),
     "artifacts": ("Inspection", "inspect"),
     "api.comparing": ("Comparison", "compare"),
@@ -55,9 +55,9 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name):
-        for home, names in _HOMES.items():
+        for module, names in _NAMES_BY_MODULE.items():
             if name in names:
-                return getattr(import_module(f"precadvisor.{home}"), name)
+                return getattr(import_module(f"precadvisor.{module}"), name)
         raise AttributeError(f"module 'precadvisor' has no attribute {name!r}")
 
     def __dir__():

@@ -30,7 +30,7 @@ _CONFIG_MEANINGS = {
     "meet it; ban them if they should not.",
     "banned_precisions": "Never listed, tried or picked. Asking for one by name is an error. The answer's "
     "`banned` finding names what was left out.",
-    "banned_libraries": "Likewise.",
+    "banned_libraries": "The same, for libraries.",
     "token_hosts": "The hosts beyond loopback that [may be sent](service.md#who-is-sent-the-token) "
     "`PRECADVISOR_TOKEN`.",
     "ca_file": "PEM certificates to trust for daemons, besides the system's. A relative path starts from the "

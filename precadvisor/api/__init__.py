@@ -1,1 +1,1 @@
-"""The flows behind the public functions, and behind both front ends."""
+"""The logic behind the public functions, which the command line and the daemon share."""

@@ -1,4 +1,4 @@
-"""One workload on several devices, side by side."""
+"""Compares one workload on several devices."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,11 +21,11 @@ from precadvisor.core.setting import Setting
 from precadvisor.trials.worker.pool import Progress
 from precadvisor.workloads.question import Question
 
-_CHOOSE = "Choose at start-up, on each device."
+_CHOOSE_PER_DEVICE = "Choose at start-up, on each device."
 
 
 class CommonSetting(NamedTuple):
-    """A setting as callers have always had it: three strings, which they may unpack."""
+    """A setting as three strings, which callers may unpack."""
 
     library: str
     precision: str
@@ -46,7 +46,7 @@ class Comparison(Document):
 
 
 def compare(workload: str, *, devices: Iterable[str | os.PathLike[str]], **question: Any) -> Comparison:
-    """Names the best setting for each device, and the best one common to all.
+    """Find the best setting for each device, and the best one common to all.
 
     The other keywords are those of `recommend`.
     """
@@ -57,6 +57,7 @@ def compare(workload: str, *, devices: Iterable[str | os.PathLike[str]], **quest
 def compare_devices(
     question: Question, devices: Sequence[str], progress: Progress | None = None
 ) -> Comparison:
+    """Answer a question for each device, profile or daemon URL, and compare the answers."""
     if not devices:
         raise BadInput("name the devices to compare, such as --device 'RTX 3060' --device 'Jetson Orin Nano'")
     # Every name is checked before anything is measured.
@@ -72,15 +73,16 @@ def compare_devices(
                 ]
             else:
                 answers.append(ask(question._replace(device=text)))
-    sources = (*[()] * len(answers), *(group.urls for group in groups))
+    sources = (*(() for _ in answers), *(group.urls for group in groups))
     answers += [group.advice for group in groups]
     if not answers:
         return Comparison((), None, tuple(remarks))
-    comparison = _side_by_side(question, answers)
+    comparison = _compare_answers(question, answers)
     return replace(comparison, urls=sources, findings=(*remarks, *comparison.findings))
 
 
-def _side_by_side(question: Question, answers: Sequence[Advice]) -> Comparison:
+def _compare_answers(question: Question, answers: Sequence[Advice]) -> Comparison:
+    """Compare the answers, choosing as the common setting the one whose worst slowdown is least."""
     slowdowns = [_slowdowns(question, advice) for advice in answers]
     worst = {
         s: max(each[s] for each in slowdowns) for s in slowdowns[0] if all(s in each for each in slowdowns)
@@ -90,17 +92,19 @@ def _side_by_side(question: Question, answers: Sequence[Advice]) -> Comparison:
     findings = list(dict.fromkeys(_reversals(answers)))
     if common is None:
         message = "No one setting works on all of these devices."
-        findings.append(Finding("no-common-setting", "warning", message, _CHOOSE))
+        findings.append(Finding("no-common-setting", "warning", message, _CHOOSE_PER_DEVICE))
     elif worst[common] > TIE:
         loser = max(zip(answers, slowdowns, strict=True), key=lambda pair: pair[1][common])[0]
         cost = f"{loser.device.name} takes {worst[common]:.1f}× as long as with its own best"
-        findings.append(Finding("common-setting-cost", "info", f"With {common} everywhere, {cost}.", _CHOOSE))
+        findings.append(
+            Finding("common-setting-cost", "info", f"With {common} everywhere, {cost}.", _CHOOSE_PER_DEVICE)
+        )
     named = common and CommonSetting(common.library, common.precision, common.variant)
     return Comparison(tuple(answers), named, tuple(findings))
 
 
 def _slowdowns(question: Question, advice: Advice) -> dict[Setting, float]:
-    """Each usable setting's time over that of the device's own pick."""
+    """Return each usable setting's time divided by that of the device's own pick."""
     best = advice.best
     if not (best and best.seconds):
         return {}
@@ -112,6 +116,7 @@ def _slowdowns(question: Question, advice: Advice) -> dict[Setting, float]:
 
 
 def _reversals(answers: Sequence[Advice]) -> Iterator[Finding]:
+    """Yield a warning wherever one device's pick fails, loses or gains nothing on another."""
     for winner in answers:
         if winner.best is None:
             continue

@@ -1,4 +1,4 @@
-"""The one config file, for the library, the command line and the daemon."""
+"""Finds and reads the config file, which the library, the command line and the daemon share."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,6 +16,8 @@ LARGEST_BYTES = 2**20
 
 
 class Config(NamedTuple):
+    """The settings of the config file, or the defaults if there is none."""
+
     path: Path | None = None
     tolerance: float | None = None
     banned_precisions: Sequence[str] = ()
@@ -31,21 +33,24 @@ class Config(NamedTuple):
 
     @property
     def banned(self) -> tuple[str, ...]:
+        """The banned precisions and libraries together."""
         return (*self.banned_precisions, *self.banned_libraries)
 
     def check_allowed(self, names: Iterable[str]) -> None:
+        """Raise `BadInput` if any of these precisions or libraries is banned."""
         for name in names:
             if name in self.banned:
                 raise BadInput(f"{name} is banned by the config file; ask for another, or lift the ban")
 
 
 def load_config() -> Config:
-    """A file is read once in a process. Raises `BadInput` naming the file and the faulty key."""
+    """Return the config, which is read once per process. Raises `BadInput` naming the file and key."""
     path = _find_file()
     return _read(path) if path else Config()
 
 
 def _find_file() -> Path | None:
+    """Return the path of the config file to use, or None if there is none."""
     if (chosen := os.environ.get("PRECADVISOR_CONFIG")) is not None:
         return Path(os.path.expanduser(chosen)) if chosen else None
     own = user_directory("config") / "config.toml"
@@ -54,6 +59,7 @@ def _find_file() -> Path | None:
 
 @cache
 def _read(path: Path) -> Config:
+    """Read and validate a config file."""
     try:
         with path.open("rb") as file:
             contents = read_bytes(file, LARGEST_BYTES, "a config file")
@@ -65,6 +71,7 @@ def _read(path: Path) -> Config:
 
 
 def _validate(contents: bytes) -> dict[str, Any]:
+    """Validate the file's contents with pydantic, which is imported only now."""
     from precadvisor.api.config_schema import check_config
 
     return check_config(contents)

@@ -1,4 +1,4 @@
-"""Checks the config file. Import it late: pydantic is slow to load."""
+"""Validates the config file. Import it late: pydantic is slow to load."""
 
 import re
 import sys
@@ -24,11 +24,14 @@ _DEEP_KEY = re.compile(rf"""(?:\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[
 
 
 def _check_host(text: str) -> str:
+    """Return an entry of `token_hosts` unchanged, or raise `BadInput` if it is malformed."""
     parse_token_host(text)
     return text
 
 
 class _File(BaseModel):
+    """The keys of the config file."""
+
     model_config = ConfigDict(extra="forbid", strict=True)
 
     tolerance: Annotated[float, Field(gt=0, le=1e100)] | None = None
@@ -40,10 +43,11 @@ class _File(BaseModel):
 
 
 def check_config(contents: bytes) -> dict[str, Any]:
+    """Return the settings in a config file's contents, or raise `BadInput` naming the faulty key."""
     try:
-        settings = _File.model_validate(_parse(contents)).model_dump()
+        settings = _File.model_validate(_parse_toml(contents)).model_dump()
     except ValidationError as error:
-        raise BadInput(_problem(error.errors()[0])) from None
+        raise BadInput(_describe_error(error.errors()[0])) from None
     # TOML gives a key to the table above it, so a ban at the end of the file would silently not hold.
     for workload in settings["workloads"]:
         for key in ("banned_precisions", "banned_libraries", "token_hosts", "ca_file"):
@@ -52,7 +56,8 @@ def check_config(contents: bytes) -> dict[str, Any]:
     return settings
 
 
-def _parse(contents: bytes) -> dict[str, Any]:
+def _parse_toml(contents: bytes) -> dict[str, Any]:
+    """Parse TOML in any supported encoding, within the limit on nesting."""
     text = decode(contents).text
     if _DEEP_KEY.search(text):
         raise too_deep()
@@ -66,7 +71,8 @@ def _parse(contents: bytes) -> dict[str, Any]:
     return table
 
 
-def _problem(error: Mapping[str, Any]) -> str:
+def _describe_error(error: Mapping[str, Any]) -> str:
+    """Return one of pydantic's errors as a message that names the key."""
     key = error["loc"][0]
     if error["type"] == "extra_forbidden":
         return f"unknown key {quote(key)}; the keys are {join_words(_File.model_fields)}"

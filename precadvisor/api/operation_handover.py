@@ -37,10 +37,13 @@ class _SavedAnswer(NamedTuple):
 
 
 class OperationHandover(NamedTuple):
+    """Builds the function and the saved folder for a question about a single operation."""
+
     question: Question
-    by_daemon: bool = False  # Which was taken to run on this machine, and numbers the devices in its own way.
+    by_daemon: bool = False  # A daemon on this machine answered. It may number the devices differently.
 
     def function(self, advice: Advice, setting: Setting, *, check: bool) -> Any:
+        """Build the callable that runs the setting on the caller's arrays."""
         from precadvisor.binding.function import Function
 
         assert advice.best is not None
@@ -50,6 +53,7 @@ class OperationHandover(NamedTuple):
         return Function(self.question.workload, device, setting, choices, check=check, **keywords)
 
     def write(self, advice: Advice, setting: Setting, folder: Path) -> None:
+        """Write the example program, and what `load` needs, into the folder."""
         languages = LIBRARIES[setting.library].runner(self.question.workload, advice.device).languages
         ending = "cu" if self.question.language == "cpp" and "cpp" in languages else "py"
         (folder / f"{_EXAMPLE_FILE}.{ending}").write_text(advice.snippet or "", encoding="utf-8")
@@ -66,7 +70,7 @@ class OperationHandover(NamedTuple):
 
 
 class SavedOperation(NamedTuple):
-    """What the folder of a single operation holds."""
+    """The contents of a single operation's saved folder."""
 
     workload: Workload
     device_id: str
@@ -76,7 +80,7 @@ class SavedOperation(NamedTuple):
 
     @classmethod
     def read(cls, folder: Path, advice: Mapping[str, Any]) -> "SavedOperation":
-        """Read the folder, given its advice.json. Damage shows as a failed look-up or conversion."""
+        """Read the folder, given its advice.json. A damaged one raises a lookup, type or value error."""
         from precadvisor.core.validation import validate
 
         parameters, answer = dict(advice["workload"]), validate(_SavedAnswer, advice)
@@ -92,6 +96,7 @@ class SavedOperation(NamedTuple):
         return cls(work, str(advice["device"]["id"]), pick, choices, fits_fp16)
 
     def function(self) -> Any:
+        """Build the saved callable on this machine's device of the same id."""
         from precadvisor.binding.function import Function
 
         with closing(Machine(DEFAULT_TIMEOUT)) as machine:
@@ -104,10 +109,11 @@ class SavedOperation(NamedTuple):
 def _choices(
     pick: Candidate, candidates: Sequence[Candidate], tolerance: float, on_arrays: Mapping[str, OnArrays]
 ) -> "dict[str, Choices]":
-    """Rank the settings for each type of arrays. With no answer for a type, those that need no cast."""
+    """Rank the settings for each array type. A type with no answer gets the settings that need no cast."""
     from precadvisor.binding.selection import Choice, Choices
 
     def ranked(best: Candidate | None, others: Iterable[Candidate]) -> list[Choice]:
+        """List `best`, then the other usable candidates: measured before estimated, fastest first."""
         usable = [c for c in others if c.status == "ok" and c.seconds and c.installed is not False]
         # An estimate may be for a library that would first have to be imported, only to call the same code.
         usable.sort(key=lambda c: (c.evidence == "estimated", c.seconds, accuracy_rank(c.precision)))
@@ -127,6 +133,7 @@ def _choices(
 
 
 def _own_device(theirs: Device) -> Device:
+    """Return this process's device that matches a local daemon's, or raise `NoAnswer`."""
     found = (each for each in backend_of(theirs).detect() if isinstance(each, Device))
     if alike := [device for device in found if device.name == theirs.name]:
         return min(alike, key=lambda device: device.id != theirs.id)

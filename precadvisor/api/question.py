@@ -18,9 +18,9 @@ MOST_SAMPLES = 1000
 
 
 def parse_question(workload: object, **given: object) -> Question:
-    """The keywords are the names in the table of fields."""
+    """Validate a workload's name and the keywords of `recommend`, and return the question."""
     kind, options = workload_named(workload), {}
-    first, *others = _samples(given)
+    first, *others = _take_samples(given)
     given["sample"] = first
     for field in OPTIONS:
         value = given.pop(field.name, field.default) if field.local else None
@@ -32,12 +32,14 @@ def parse_question(workload: object, **given: object) -> Question:
             options["sample"], operand_count(kind), free_form=kind.free_form_sample
         )
     work, config = parse_workload(workload, given, options.get("sample", ())), load_config()
-    options["libraries"] = parse_several(options.get("libraries", ()), lambda name: _library(name, work))
+    options["libraries"] = parse_several(
+        options.get("libraries", ()), lambda name: _parse_library_for(name, work)
+    )
     options["given_tolerance"] = options.pop("tolerance", config.tolerance)
     options["more_samples"] = tuple(read_sample(other, free_form=True) for other in others)
     options["dtype"] = _dtype(work, options.get("dtype"), options.get("sample", ()))
     question = Question(work, banned=config.banned, **options)
-    _check_judging(question)
+    _check_metric_and_samples(question)
     config.check_allowed([*question.libraries, *question.precisions])
     return question
 
@@ -52,7 +54,8 @@ def _dtype(workload: Workload, named: str | None, sample: Sample) -> str | None:
     return named or (widest(types) if types else None)
 
 
-def _samples(given: dict[str, object]) -> Sequence[object]:
+def _take_samples(given: dict[str, object]) -> Sequence[object]:
+    """Return the calls given as `samples`, which is removed from `given`, or else the one `sample`."""
     samples = given.pop("samples", None)
     if samples is None:
         return [given.get("sample")]
@@ -62,6 +65,7 @@ def _samples(given: dict[str, object]) -> Sequence[object]:
 
 
 def checked_samples(samples: object) -> Sequence[object]:
+    """Return `samples` if it is a list of an allowed length, or raise `BadInput`."""
     if not (isinstance(samples, list) and 0 < len(samples) <= MOST_SAMPLES):
         raise BadInput(
             f"samples must be a list of 1 to {MOST_SAMPLES} calls: each an array, a tuple or a dict"
@@ -69,18 +73,21 @@ def checked_samples(samples: object) -> Sequence[object]:
     return samples
 
 
-def _check_judging(question: Question) -> None:
-    work, usual = question.workload, question.metric in (None, Metric())
+def _check_metric_and_samples(question: Question) -> None:
+    """Raise `BadInput` if the metric or the samples do not suit the workload."""
+    work = question.workload
     in_gguf = isinstance(work, Network) and work.model.origin == "gguf"
     if question.sample and (question.sample[0].name == TEXT) != in_gguf:
         raise BadInput("a text is the input of a GGUF file, and of nothing else; other models take token ids")
     if in_gguf and (question.judged_by not in TEXT_METRICS or question.more_samples):
         raise BadInput("a GGUF file is judged on one text, by the metric kl or top1")
-    usual |= isinstance(work, Network) and bool(work.structure) and question.metric in TEXT_METRICS
-    if usual and not question.more_samples:
+    is_language_model = isinstance(work, Network) and bool(work.structure)
+    is_text_metric = is_language_model and question.metric in TEXT_METRICS
+    usual_metric = is_text_metric or question.metric in (None, Metric())
+    if usual_metric and not question.more_samples:
         return
     if not (isinstance(work, Network) and work.model.has_weights and question.sample):
-        what = "several samples need" if usual else "a metric other than l2 needs"
+        what = "several samples need" if usual_metric else "a metric other than l2 needs"
         raise BadInput(f"{what} a model with its weights (a module or an ONNX file), and its input")
     form = [(operand.name, len(operand.shape)) for operand in question.sample]
     for number, other in enumerate(question.more_samples, 2):
@@ -90,7 +97,8 @@ def _check_judging(question: Question) -> None:
             raise BadInput(f"sample {number} must have the arguments of the first, with as many axes")
 
 
-def _library(value: object, workload: Workload) -> str:
+def _parse_library_for(value: object, workload: Workload) -> str:
+    """Return the name of a library that offers the workload, or raise `BadInput`."""
     offering = [library.name for library in libraries_for(workload)]
     name = parse_library(value, choices=offering)
     if workload.is_model:

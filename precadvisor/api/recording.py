@@ -16,24 +16,24 @@ from precadvisor.core.resources import replace_file
 from precadvisor.core.results import DISTURBED, Profile
 from precadvisor.workloads import WORKLOADS
 
-_PASSING_STATE = ("uuid", *LIVE_FIELDS)
+_UNRECORDED_FIELDS = ("uuid", *LIVE_FIELDS)
 
 
 def save_records(profile: Profile, folder: Path, source: str) -> dict[Path, int]:
-    """Writes a file for each device with trials, and returns how many workloads each holds.
+    """Write a file of records for each device with trials, and return how many workloads each holds.
 
     Earlier records of the same device stay, unless the profile has the same setting of the same workload.
     """
     saved = {}
-    doubts = " ".join(finding.message for finding in profile.findings if finding.rule == DISTURBED)
+    disturbances = " ".join(finding.message for finding in profile.findings if finding.rule == DISTURBED)
     for device in profile.devices:
         # Times beside peaks that are too low would mislead every estimate that they correct.
-        if f"While {device.id} was probed" not in doubts and (rows := list(_rows(profile, device))):
+        if f"While {device.id} was probed" not in disturbances and (rows := list(_rows(profile, device))):
             path = folder / f"{_file_stem(device)}.jsonl"
             header = {"schema_version": FORMAT_VERSION, "source": source, **describe_device(device)}
             saved[path] = _merge(path, header, rows)
-    if doubts and not saved:
-        raise BadInput(f"nothing was added. {doubts} Probe again when the device is idle.")
+    if disturbances and not saved:
+        raise BadInput(f"nothing was added. {disturbances} Probe again when the device is idle.")
     if not saved:
         raise BadInput(
             "the profile holds no trials that timed a whole workload on an idle device; "
@@ -43,11 +43,15 @@ def save_records(profile: Profile, folder: Path, source: str) -> dict[Path, int]
 
 
 def describe_device(device: Device) -> dict[str, Any]:
-    plain = {name: v for name, v in device.to_dict().items() if name not in _PASSING_STATE and v is not None}
+    """Return the `product` and `device` fields of a file's first line, without the live readings."""
+    plain = {
+        name: v for name, v in device.to_dict().items() if name not in _UNRECORDED_FIELDS and v is not None
+    }
     return {"product": _product_name(device), "device": plain}
 
 
 def _product_name(device: Device) -> str | None:
+    """Return the database's name for a whole NVIDIA GPU, or None."""
     if not has_cuda(device) or device.mig:
         return None
     try:
@@ -61,18 +65,19 @@ def _product_name(device: Device) -> str | None:
 
 
 def _file_stem(device: Device) -> str:
+    """Return a file name, without its suffix, that differs between devices and their configurations."""
     name = re.sub(r"[^a-z0-9]+", "-", re.sub(r"\((r|tm)\)|nvidia", "", device.name.lower())).strip("-")[:60]
     conditions = [getattr(device, field, None) for field in ("name", "sm_count", "threads", "power_mode")]
     return f"{name}-{digest(conditions)[:6]}"
 
 
 def _rows(profile: Profile, device: Device) -> Iterator[dict[str, Any]]:
-    """A row for each trial that timed the whole workload, without copies or casts."""
+    """Yield a row for each trial that timed the whole workload, without copies or casts."""
     for trial in profile.trials:
         kind = WORKLOADS.get(trial["workload"]["name"])
-        plain = trial["device"] == device.id and trial.get("data_on", "device") == "device"
-        plain &= not trial.get("cast_from")
-        if kind and plain and trial.get("seconds") and not (trial.get("part") or trial.get("disturbance")):
+        on_device = trial["device"] == device.id and trial.get("data_on", "device") == "device"
+        unusable = trial.get("cast_from") or trial.get("part") or trial.get("disturbance")
+        if kind and on_device and trial.get("seconds") and not unusable:
             time = [
                 trial["library"],
                 trial["precision"],
@@ -83,6 +88,7 @@ def _rows(profile: Profile, device: Device) -> Iterator[dict[str, Any]]:
 
 
 def _merge(path: Path, header: dict[str, Any], rows: list[dict[str, Any]]) -> int:
+    """Add rows to a file of records, and return how many workloads it then holds."""
     merged: dict[str, dict[str, Any]] = {}
     try:
         old_header, *old_rows = read_lines(path) if path.exists() else [header]

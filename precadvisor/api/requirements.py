@@ -1,4 +1,4 @@
-"""What a caller insists on, for a check in CI or at an app's start-up."""
+"""Checks an answer against `require` and `expect`, for use in CI or at an app's start-up."""
 
 from typing import NamedTuple
 
@@ -9,10 +9,13 @@ from precadvisor.workloads.fields import parse_one_of
 
 
 class Requirements(NamedTuple):
+    """What a caller requires of the pick: that it was measured, or that it has a given precision."""
+
     measured: bool
     precision: str | None
 
     def check(self, advice: Advice) -> None:
+        """Raise `NoAnswer` if the advice does not meet the requirements."""
         if not (self.measured or self.precision):
             return
         if (best := advice.best) is None:
@@ -30,5 +33,6 @@ class Requirements(NamedTuple):
 
 
 def parse_requirements(require: object, expect: object) -> Requirements:
+    """Parse the `require` and `expect` arguments."""
     measured = require is not None and bool(parse_one_of("requirement", require, ["measured"]))
     return Requirements(measured, None if expect is None else parse_precision(expect))

@@ -1,4 +1,4 @@
-"""Asks the question at each rung, within one deadline."""
+"""Answers a question at a range of sizes, within one deadline."""
 
 import time
 from collections.abc import Callable
@@ -17,13 +17,13 @@ from precadvisor.workloads.network import Network
 from precadvisor.workloads.question import Question
 
 DEFAULT_TIMEOUT = 60.0
-# Starting a worker and loading a library take seconds, so a few rungs done well beat many cut short.
+# Starting a worker and loading a library take seconds, so a few finished sizes beat many cut short.
 _USEFUL_SECONDS = 10.0
 _LEAST_SECONDS = 2.0
 
 
 def sweep(workload: str, **question: Any) -> Sweep:
-    """Answers the question at a ladder of sizes around its own, and says where the answer flips.
+    """Answer the question at a range of sizes around its own, and say where the answer changes.
 
     The keywords are those of `recommend`, except `sample`. `timeout` is for the whole sweep.
     Raises `BadInput` for a question that cannot be answered as asked.
@@ -32,6 +32,7 @@ def sweep(workload: str, **question: Any) -> Sweep:
 
 
 def parse_sweep(workload: object, **question: Any) -> Question:
+    """Parse a sweep's question, refusing a sample or a model that fixes the size."""
     if question.get("sample") is not None or question.get("samples") is not None:
         raise BadInput(
             "a sweep varies the shape, but a sample (--input) fixes it; "
@@ -47,33 +48,34 @@ def parse_sweep(workload: object, **question: Any) -> Question:
 
 
 def run_sweep(question: Question, progress: Progress | None = None) -> Sweep:
+    """Answer the question at each size, starting with its own, and summarise the answers."""
     deadline = time.monotonic() + question.timeout
-    place = ""
+    prefix = ""
 
     def report(step: str) -> None:
         if progress:
-            progress(place + step)
+            progress(prefix + step)
 
     with adviser(question, report) as ask:
         # The ladder depends on the device, which an estimate finds and probes.
-        opening = ask(question._replace(effort="estimate"))
-        workloads = ladder(question.workload, opening.device)
+        estimate = ask(question._replace(effort="estimate"))
+        workloads = ladder(question.workload, estimate.device)
         given = workloads.index(question.workload)
         # The user's own size is the last to be left without time, and the costly ones are the first.
         order = [*range(given, -1, -1), *range(given + 1, len(workloads))]
         rungs: dict[int, Rung] = {}
         for done, index in enumerate(order):
             asked = question._replace(workload=workloads[index])
-            place = f"size {done + 1} of {len(order)}, {label_of(asked.workload, question.workload)}: "
+            prefix = f"size {done + 1} of {len(order)}, {label_of(asked.workload, question.workload)}: "
             advice, out_of_time = _ask_in_time(ask, asked, deadline - time.monotonic(), len(order) - done)
             rungs[index] = make_rung(asked, advice, question.workload, out_of_time=out_of_time)
-    return summarise(question, [rungs[index] for index in sorted(rungs)], opening)
+    return summarise(question, [rungs[index] for index in sorted(rungs)], estimate)
 
 
 def _ask_in_time(
     ask: Callable[[Question], Advice], question: Question, seconds_left: float, rungs_left: int
 ) -> tuple[Advice, bool]:
-    """The answer, and whether it had to do without trials."""
+    """Answer for one size in its share of the time left. Also return whether its trials were skipped."""
     if seconds_left < _LEAST_SECONDS:
         estimate = question._replace(effort="estimate", timeout=_LEAST_SECONDS)
         return ask(estimate), question.effort != "estimate"

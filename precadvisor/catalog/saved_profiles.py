@@ -79,6 +79,7 @@ def profile_from_data(data: object) -> Profile:
 
 
 def _read_profile(plain: Any) -> Profile:
+    """Validate a profile's devices, trials and libraries, and drop the GPUs' UUIDs."""
     validate(_Outline, plain)
     profile: Profile = validate(Profile, plain)
     for i, device in enumerate(profile.devices):
@@ -100,6 +101,7 @@ def _library(name: str, found: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _check_version(version: object) -> None:
+    """Raise `BadInput` unless this release can read the `schema_version`."""
     if not isinstance(version, int) or isinstance(version, bool) or version < 1:
         raise BadInput(f"the profile's schema_version must be a whole number from 1, not {quote(version)}")
     if version > SCHEMA_VERSION:

@@ -1,4 +1,4 @@
-"""The command line: a thin front end over api.py."""
+"""The command line: a thin front end over `api`."""
 
 import atexit
 import errno
@@ -15,7 +15,7 @@ from precadvisor.core.units import printable
 from precadvisor.core.version import __version__
 
 # The module that holds each command, in the order of the help.
-_HOMES = {
+_MODULES = {
     "recommend": "recommend",
     "tune": "tune",
     "sweep": "sweep",
@@ -31,10 +31,20 @@ _HOMES = {
     "labels": "service",
     "service": "service",
 }
+_EXAMPLES = """\
+Examples:
+  # Measure the best precision and library for an operation on this machine
+  precadvisor recommend --workload fft2d --shape 1024x1024 --batch 4
+
+  # Estimate it for a model on a GPU that you do not have
+  precadvisor recommend --workload cnn --model resnet50 --device "RTX 4090"
+
+  # See what this machine's devices can do in each precision
+  precadvisor probe"""
 
 
 def make_app(first_word: str = "") -> typer.Typer:
-    """If the word is a command, the others are left out, as loading them would slow every answer."""
+    """Build the typer app. If `first_word` is a command, only that one is loaded, to start faster."""
     app = typer.Typer(
         help="Which precision and which library should a workload use on a device?",
         pretty_exceptions_enable=False,
@@ -42,8 +52,8 @@ def make_app(first_word: str = "") -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback(invoke_without_command=True)(_start)
-    for name in [first_word] if first_word in _HOMES else _HOMES:
-        command = getattr(import_module(f"precadvisor.cli.{_HOMES[name]}"), name)
+    for name in [first_word] if first_word in _MODULES else _MODULES:
+        command = getattr(import_module(f"precadvisor.cli.{_MODULES[name]}"), name)
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
         else:
@@ -55,12 +65,17 @@ def make_app(first_word: str = "") -> typer.Typer:
 def _start(
     context: typer.Context, version: bool = typer.Option(False, "--version", help="Print the version.")
 ) -> None:
-    if version or context.invoked_subcommand is None:
-        print(f"precadvisor {__version__}" if version else context.get_help())
+    """Print the version if it is asked for, or the help with examples if no command is given."""
+    if version:
+        print(f"precadvisor {__version__}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print(context.get_help(), _EXAMPLES, sep="\n\n")
         raise typer.Exit
 
 
 def main() -> None:
+    """Run the command line, and turn errors into one line on stderr and an exit status."""
     atexit.register(gc.freeze)  # Collecting garbage on the way out only keeps the user waiting.
     prepare_streams()
     try:
@@ -71,10 +86,10 @@ def main() -> None:
     except (typer.Abort, KeyboardInterrupt):
         status = 130
     except OSError as error:
-        if not (unread := is_broken_pipe(error)) and error.errno != errno.ENOSPC:
+        if not (pipe_closed := is_broken_pipe(error)) and error.errno != errno.ENOSPC:
             raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python would try the rest again at exit.
-        status = 1 if unread else _fail(f"cannot write the result: {error.strerror}", 1)
+        status = 1 if pipe_closed else _fail(f"cannot write the result: {error.strerror}", 1)
     except Exception as error:
         # Usage errors come from click, which typer exposes under no stable name.
         if not hasattr(error, "format_message"):
@@ -84,5 +99,6 @@ def main() -> None:
 
 
 def _fail(message: str, status: int) -> int:
+    """Print an error message, and return the exit status."""
     print(f"precadvisor: {printable(message)}", file=sys.stderr)
     return status

@@ -44,7 +44,7 @@ def cache(
 
 
 def _describe(workload: dict[str, Any]) -> str:
-    """From the stored fields, as the model or the release behind them may be gone."""
+    """Describe a workload from its stored fields alone, since its model may no longer exist."""
     details = "".join(
         f", {name}" if value is True else f", {name} {value}"
         for name, value in workload.items()

@@ -42,6 +42,7 @@ def compare(
 
 
 def render_comparison(comparison: Comparison, work: str) -> str:
+    """Format a comparison for the terminal. `work` describes the workload."""
     if not comparison.advice:
         return join_blocks([[bold("No machine answered.")], finding_lines(comparison.findings)])
     common = comparison.common and Setting.parse(*comparison.common)
@@ -72,10 +73,12 @@ def render_comparison(comparison: Comparison, work: str) -> str:
 
 
 def _time(candidate: Candidate) -> str:
+    """Format a candidate's time."""
     return format_seconds(candidate.seconds or 0)
 
 
 def _notes(advice: Advice, urls: tuple[str, ...], already_said: list[Finding]) -> list[str]:
+    """Return the lines about one device: its headline, its daemons' URLs and its own findings."""
     findings = [finding for finding in findings_of(advice) if finding not in already_said]
     places = [paragraph(f"At {join_words(urls)}.")] if urls else []
     return [printable(advice.headline), *places, *finding_lines(findings)]

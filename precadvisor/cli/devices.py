@@ -44,6 +44,7 @@ def devices(
 
 
 def _size(device: Device) -> str | None:
+    """Describe a device's number of cores or SMs and its clock, or return None if the number is unknown."""
     nouns = {"sm_count": "SMs", "compute_units": "compute units", "cores": "cores"}
     count = next((f"{n} {noun}" for name, noun in nouns.items() if (n := getattr(device, name))), None)
     clock = device.max_clock_hz
@@ -51,6 +52,7 @@ def _size(device: Device) -> str | None:
 
 
 def _search(text: str | None) -> list[_Row]:
+    """List the database's GPUs and CPUs that match the text, or all of them."""
     found = search_products(text) if text else products().values()
     part = squash(text or "")
     cpus = [find_cpu(name) for name in cpu_names() if not text or (part and part in squash(name))]
@@ -61,11 +63,13 @@ def _search(text: str | None) -> list[_Row]:
 
 
 def _plain(device: Device, product: Product | None) -> dict[str, Any]:
+    """Return a device's JSON, with the source of its figures if it is a known product."""
     origin = {"source": product.source, "confirmed": product.confirmed} if product else {}
     return device.to_dict() | origin
 
 
 def _cells(device: Device, product: Product | None) -> tuple[str, ...]:
+    """Return a device's row of the table."""
     single, tensor = device.peak("fp32"), device.peak("fp16", "matrix")
     bandwidth = device.bandwidth_bytes_per_second
     return (

@@ -32,6 +32,8 @@ _HEADINGS = {"found": "Found", "missing": "Missing, and optional", "broken": "Br
 
 
 class Check(NamedTuple):
+    """The result of checking one part of the installation."""
+
     name: str
     status: str  # One of _HEADINGS.
     detail: str
@@ -48,12 +50,12 @@ _SEND_A_PROFILE = Check(
 
 
 def doctor(as_json: JsonFlag = False) -> None:
-    """Say what was found, what is missing or broken, and what mends it. Exit status 1 if any is broken."""
+    """Say what was found, what is missing or broken, and how to fix it. Exit with 1 if any is broken."""
     with (
         progress_line() as progress,
         closing(Machine(_SECONDS_PER_CHECK, refresh=True, progress=progress)) as machine,
     ):
-        checks = list(_checks(machine))
+        checks = list(_run_checks(machine))
     if as_json:
         print_json({"checks": checks})
     else:
@@ -63,6 +65,7 @@ def doctor(as_json: JsonFlag = False) -> None:
 
 
 def _render(checks: list[Check]) -> str:
+    """Format the checks for the terminal, grouped by status."""
     blocks = []
     for status, heading in _HEADINGS.items():
         lines = []
@@ -76,9 +79,10 @@ def _render(checks: list[Check]) -> str:
     return join_blocks(blocks)
 
 
-def _checks(machine: Machine) -> Iterator[Check]:
+def _run_checks(machine: Machine) -> Iterator[Check]:
+    """Check the user's files, the devices, the store and each library."""
     yield Check("precadvisor", "found", f"{__version__}, Python {platform.python_version()}, {sys.platform}")
-    yield from _own_files()
+    yield from _check_user_files()
     devices = find_devices(machine, *BACKENDS)
     for kind in BACKENDS.keys() - {HOST.kind}:
         machine.workers.dismiss(kind)
@@ -95,10 +99,13 @@ def _checks(machine: Machine) -> Iterator[Check]:
             yield Check(package, "broken", failure, reinstall_command(f"pip install {package}"))
     for library in LIBRARIES.values():
         if served := [device for device in devices if device.kind in library.kinds]:
-            yield _library(machine, library, max(served, key=lambda device: backend_of(device).accelerator))
+            yield _check_library(
+                machine, library, max(served, key=lambda device: backend_of(device).accelerator)
+            )
 
 
-def _own_files() -> Iterator[Check]:
+def _check_user_files() -> Iterator[Check]:
+    """Check the config file and the records that the user has added."""
     try:
         if path := load_config().path:
             yield Check("config", "found", str(path))
@@ -113,18 +120,21 @@ def _own_files() -> Iterator[Check]:
 
 
 def _describe(device: Device) -> str:
+    """Return a device's name and its driver's versions."""
     versions = backend_of(device).versions(device)
     return ", ".join([device.name, *(f"{name} {number}" for name, number in versions.items() if number)])
 
 
 def _from_finding(finding: Finding) -> Check:
+    """Convert a finding of detection or of the store to a check."""
     if finding.rule in (NO_DRIVER.rule, "gpu-without-driver", "gpu-unreachable", "gpu-unseen-by-torch"):
         return Check("gpu", "missing", finding.message, finding.fix)
     status = "found" if finding.severity == "info" else "broken"
     return Check(finding.rule, status, finding.message, finding.fix)
 
 
-def _library(machine: Machine, library: Library, device: Device) -> Check:
+def _check_library(machine: Machine, library: Library, device: Device) -> Check:
+    """Check that a library is installed, can be imported and can use the device."""
     machine.next_question(_SECONDS_PER_CHECK)
     install, before = library.install_command(device), machine.findings
     located = find_libraries(machine, [library.name], HOST.kind)
@@ -147,11 +157,13 @@ def _library(machine: Machine, library: Library, device: Device) -> Check:
 
 
 def _module_name(path: str | None) -> str | None:
+    """Return the name of the package whose __init__.py this is, or None for any other file."""
     file = Path(path or "")
     return file.parent.name if file.name == "__init__.py" else None
 
 
 def _import_failure(machine: Machine, module: str) -> str | None:
+    """Import a module in a new worker, and return why that fails, or None if it works."""
     machine.next_question(_SECONDS_PER_CHECK)
     machine.workers.report(f"importing {module}")
     try:

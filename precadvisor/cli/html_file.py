@@ -1,4 +1,4 @@
-"""The file that `--html` names."""
+"""Writes the file that `--html` names."""
 
 import errno
 import os
@@ -12,6 +12,7 @@ from precadvisor.runners.scratch import draft_folder
 
 
 def _cannot_write(path: str, reason: str | None) -> BadInput:
+    """Return the error for a page that cannot be written."""
     return BadInput(f"cannot write the page to {quote(path)}: {reason}")
 
 

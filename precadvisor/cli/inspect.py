@@ -57,6 +57,7 @@ def inspect(
 
 
 def render_inspection(inspection: Inspection) -> str:
+    """Format an inspection for the terminal."""
     share = [(precision, percent(fraction)) for precision, fraction in inspection.share.items()]
     blocks = [
         [bold(printable(inspection.headline))],
@@ -68,6 +69,7 @@ def render_inspection(inspection: Inspection) -> str:
 
 
 def _layers(inspection: Inspection) -> list[str]:
+    """Return the table of the most important layers, in their own order, with a legend."""
     layers = [layer for layer in inspection.layers if layer.role != "other" or layer.seconds]
     if not layers:
         return []
@@ -84,10 +86,12 @@ def _layers(inspection: Inspection) -> list[str]:
 
 
 def _interest(layer: Layer) -> tuple[float, bool, bool, int]:
+    """Return a sort key that is highest for the layers most worth showing."""
     return layer.seconds or 0, layer.role == "matrix", layer.note is not None, layer.instructions or 0
 
 
 def _row(layer: Layer) -> tuple[str, ...]:
+    """Return a layer's row of the table."""
     return (
         ("~" if layer.inferred else "") + (layer.precision or ("?" if layer.role == "compute" else "-")),
         format_seconds(layer.seconds) if layer.seconds else "",

@@ -21,6 +21,7 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def json_text(document: object) -> str:
+    """Format a result as indented JSON, with its `schema_version`."""
     return json.dumps({"schema_version": SCHEMA_VERSION, **plain(document)}, indent=2, allow_nan=False)
 
 
@@ -29,15 +30,18 @@ def print_json(document: object) -> None:
 
 
 def bold(text: str) -> str:
+    """Make text bold, if stdout is a terminal that allows it."""
     styled = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     return typer.style(text, bold=True) if styled else text
 
 
 def columns() -> int:
+    """Return the terminal's width."""
     return shutil.get_terminal_size((100, 24)).columns
 
 
 def paragraph(text: str, indent: str = "", hanging: str | None = None) -> str:
+    """Wrap text to the terminal. `hanging` is the indent of the lines after the first."""
     return textwrap.fill(
         printable(text),
         min(columns(), 110),
@@ -49,7 +53,7 @@ def paragraph(text: str, indent: str = "", hanging: str | None = None) -> str:
 
 
 def table(rows: Sequence[Sequence[str]], indent: str = "") -> list[str]:
-    """Aligns the columns, and drops those that are empty below the heading."""
+    """Return rows as aligned lines, without the columns that are empty below the heading."""
     kept = [i for i in range(len(rows[0])) if len(rows) == 1 or any(row[i] for row in rows[1:])]
     cells = [[printable(row[i]) for i in kept] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
@@ -60,17 +64,18 @@ def table(rows: Sequence[Sequence[str]], indent: str = "") -> list[str]:
 
 
 def join_blocks(blocks: Iterable[Sequence[str]]) -> str:
-    """Each block is a run of lines. Empty ones leave no gap."""
+    """Join blocks of lines with a blank line between them, skipping empty blocks."""
     return "\n\n".join("\n".join(block) for block in blocks if block)
 
 
 def finding_lines(findings: Iterable[Finding]) -> list[str]:
+    """Format findings as a bulleted list."""
     return [paragraph(str(reason_of(finding)), "- ", "  ") for finding in findings]
 
 
 @contextmanager
 def progress_line() -> Iterator[Progress | None]:
-    """On a terminal, a spinner with the current step. It appears only once there is a step to show."""
+    """Yield a function that shows the current step beside a spinner, or None if stderr is no terminal."""
     if not sys.stderr.isatty():
         yield None
         return

@@ -37,7 +37,8 @@ def probe(
 
 
 def render_profile(profile: Profile) -> str:
-    blocks = [_device(device) for device in profile.devices]
+    """Format a profile for the terminal."""
+    blocks = [_device_lines(device) for device in profile.devices]
     found = [f"{name} {library['version']}" for name, library in profile.libraries.items() if library]
     blocks += [
         [paragraph(f"Libraries: {', '.join(found)}.")] if found else [],
@@ -46,7 +47,8 @@ def render_profile(profile: Profile) -> str:
     return join_blocks(blocks)
 
 
-def _device(device: Device) -> list[str]:
+def _device_lines(device: Device) -> list[str]:
+    """Return the lines that describe a device, its features and its peaks."""
     facts: list[object] = [device.architecture, device.memory_bytes and format_bytes(device.memory_bytes)]
     facts += backend_of(device).facts(device)
     facts += [
@@ -61,11 +63,12 @@ def _device(device: Device) -> list[str]:
             lines.append(paragraph(f"{label}: {', '.join(names)}", "  "))
     if device.peaks:
         heading = ("precision", "unit", "threads", "peak", "spread", "evidence", "instruction", "")
-        lines += ["", *table([heading, *map(_peak, device.peaks)], "  ")]
+        lines += ["", *table([heading, *map(_peak_row, device.peaks)], "  ")]
     return lines
 
 
-def _peak(peak: Peak) -> tuple[str, ...]:
+def _peak_row(peak: Peak) -> tuple[str, ...]:
+    """Return a peak's row of the table."""
     return (
         peak.precision,
         peak.unit,

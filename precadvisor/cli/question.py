@@ -17,7 +17,10 @@ Command = TypeVar("Command", bound=Callable[..., None])
 
 
 def _flag(field: Field) -> inspect.Parameter:
-    """Values stay text, so that the command line and Python share one parser and its messages."""
+    """Build the typer parameter for a field of a question.
+
+    Values stay text, so that the command line and Python share one parser and its messages.
+    """
     switch = field.kind.json is bool
     kind: Any = bool if switch else list[str] | None if field.kind.json == list[str] else str | None
     choices = LIBRARIES if field.name == "libraries" else field.kind.choices
@@ -37,7 +40,7 @@ def _flag(field: Field) -> inspect.Parameter:
 
 
 def takes_question(command: Command) -> Command:
-    """Gives a command the question's flags in `**flags`. Its own parameters replace any of that name."""
+    """Add a question's flags to a command, as `**flags`. Its own parameters replace any of the same name."""
     own = [p for p in inspect.signature(command).parameters.values() if p.kind is p.KEYWORD_ONLY]
     shared = [_flag(f) for f in FIELDS.values() if f.local and f.name not in {p.name for p in own}]
     command.__signature__ = inspect.Signature([*shared, *own])  # type: ignore[attr-defined]
@@ -46,7 +49,7 @@ def takes_question(command: Command) -> Command:
 
 
 def given_flags(flags: dict[str, Any]) -> dict[str, Any]:
-    """The flags that the user set, as keywords of the Python functions."""
+    """Return the flags that the user set, as keywords of the Python functions."""
     given = {name: tuple(value) if isinstance(value, list) else value for name, value in flags.items()}
     given = {name: value for name, value in given.items() if value not in (None, False, ())}
     if "workload" not in given:
@@ -55,4 +58,5 @@ def given_flags(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def question_from(flags: dict[str, Any]) -> Question:
+    """Parse a command's flags as a question."""
     return parse_question(**given_flags(flags))

@@ -34,8 +34,8 @@ def records(
         with progress_line() as progress:
             given = make_profile(profile, progress)
             paths = list(save_records(given, user_folder(), "a profile that you added"))
-        for doubt in (finding for finding in given.findings if finding.rule == DISTURBED):
-            print(printable(f"precadvisor: {doubt.message} That device is left out."), file=sys.stderr)
+        for disturbance in (finding for finding in given.findings if finding.rule == DISTURBED):
+            print(printable(f"precadvisor: {disturbance.message} That device is left out."), file=sys.stderr)
     files = [_summary(path) for path in paths]
     if as_json:
         print_json({"files": files})
@@ -48,6 +48,7 @@ def records(
 
 
 def _summary(path: Path) -> dict[str, Any]:
+    """Describe a file of records: its device, its number of workloads, and any problem with it."""
     found, problem = [], None
     try:
         found = list(read_records(path))

@@ -31,6 +31,7 @@ def rules(
 
 
 def _find(rule_id: str) -> Rule:
+    """Return the rule with this id, or raise `BadInput` with the nearest ids."""
     known = {rule.id: rule for rule in all_rules()}
     name = rule_id.strip().lower().replace("_", "-")
     if name not in known:

@@ -58,6 +58,7 @@ def serve(
 
 @service.callback(invoke_without_command=True)
 def _ask_which(context: typer.Context) -> None:
+    """Raise `BadInput` if neither systemd nor kubernetes is named."""
     if context.invoked_subcommand is None:
         raise BadInput("say what is to run the daemon; choose from systemd, kubernetes")
 

@@ -49,7 +49,7 @@ def sweep(
     as_json: JsonFlag = False,
     **flags: Any,
 ) -> None:
-    """Ask at a ladder of sizes, and show where the answer flips."""
+    """Answer at a range of sizes, and show where the answer changes."""
     question = parse_sweep(**given_flags(flags | {"timeout": timeout, "sample": sample}))
     if html is not None:
         check_writable(html)
@@ -69,6 +69,7 @@ def sweep(
 
 
 def render_sweep(result: Sweep) -> str:
+    """Format a sweep for the terminal."""
     stretches = [("sizes", "use", "evidence")]
     for stretch in result.stretches:
         stretches.append((stretch.sizes, stretch.answer, evidence_of(stretch)))
@@ -84,6 +85,7 @@ def render_sweep(result: Sweep) -> str:
 
 
 def _bars(result: Sweep) -> list[str]:
+    """Return the bar chart of each precision's speed at each size, fitted to the terminal."""
     heading = ("precision", "library", "time", "speed", "evidence")
     points = [point for rung in result.rungs for point in rung.points]
     cells = [heading, *map(_cells, points)]
@@ -105,15 +107,21 @@ def _bars(result: Sweep) -> list[str]:
 
 
 def _rung_title(rung: Rung, *, flips: bool) -> str:
-    remarks = ["the answer flips"] * flips + remarks_on(rung) + ["nothing can run it"] * (not rung.points)
+    """Return the heading for one size, with any remarks."""
+    remarks = ["the answer flips"] if flips else []
+    remarks += remarks_on(rung)
+    if not rung.points:
+        remarks.append("nothing can run it")
     return bold(rung.label) + (f"  ({'; '.join(remarks)})" if remarks else "")
 
 
 def _cells(point: Point) -> tuple[str, ...]:
+    """Return a point's row of the table."""
     evidence = point.evidence + ("" if point.status == "ok" else f", {point.status}")
     return point.precision, library_of(point), format_seconds(point.seconds), speed_of(point), evidence
 
 
 def _legend(result: Sweep) -> str:
+    """Return the sentence that explains the chart's symbols."""
     grades = ", ".join(f"{block} {grade}" for grade, block in _BLOCKS.items())
     return f"▸ is the pick. The fastest at each size has a full bar: {grades}. {speed_legend(result)}"

@@ -1,4 +1,4 @@
-"""Short keys for stored things."""
+"""Makes the short hashes that serve as keys in the cache."""
 
 import json
 
@@ -9,4 +9,5 @@ except ImportError:
 
 
 def digest(*values: object) -> str:
+    """Return a hash of JSON values, as 24 hexadecimal digits."""
     return blake2b(json.dumps(values, sort_keys=True).encode(), digest_size=12).hexdigest()

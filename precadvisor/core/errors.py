@@ -1,4 +1,4 @@
-"""Our exceptions."""
+"""The exceptions that precadvisor raises."""
 
 
 class Error(Exception):
@@ -18,7 +18,7 @@ class WorkerError(Error):
 
 
 class DeadlineError(WorkerError):
-    pass
+    """A worker did not finish before its deadline."""
 
 
 class CannotStartError(WorkerError):
@@ -26,12 +26,15 @@ class CannotStartError(WorkerError):
 
 
 class KilledError(WorkerError):
-    """Something outside ended the worker, as the system does when memory runs out."""
+    """Something outside killed the worker, as the system does when memory runs out."""
 
 
 class NeedsWorker(Error):
-    """Only the store may be used, and it is not enough."""
+    """The answer needs a measurement, but the caller allows only stored results."""
 
 
 class Stopping(Error):
-    """It is no `WorkerError`, so the trial that it cuts short is not stored as a failure."""
+    """The daemon is shutting down.
+
+    It is not a `WorkerError`, so the trial that it interrupts is not stored as a failure.
+    """

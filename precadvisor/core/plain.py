@@ -1,4 +1,4 @@
-"""The one way to write our classes as JSON. `restore` is the reverse."""
+"""Converts our classes to plain JSON values. `restore` is the reverse."""
 
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
@@ -8,6 +8,7 @@ SCHEMA_VERSION = 1
 
 
 def plain(value: Any) -> Any:
+    """Convert a value to the dicts, lists and scalars that `json.dumps` accepts."""
     if value is None or isinstance(value, str | int | float):
         return value
     if hasattr(value, "to_dict"):
@@ -21,11 +22,15 @@ def plain(value: Any) -> Any:
 
 
 def _fields_of(value: Any) -> dict[str, Any]:
+    """Return a dataclass's public fields as plain JSON values."""
     return {field.name: plain(getattr(value, field.name)) for field in fields(value) if field.name[0] != "_"}
 
 
 class Plain:
+    """The base of the dataclasses that can be written as JSON."""
+
     def to_dict(self) -> dict[str, Any]:
+        """Return the fields as plain JSON values."""
         return _fields_of(self)
 
 
@@ -33,6 +38,7 @@ class Document(Plain):
     """A result whose `to_dict` gives the JSON that the command line prints."""
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the JSON, with its `schema_version`, and with the device only named."""
         document = {"schema_version": SCHEMA_VERSION, **super().to_dict()}
         if device := document.get("device"):  # A profile has the rest of it.
             document["device"] = {name: device[name] for name in ("id", "kind", "name")}
@@ -40,6 +46,8 @@ class Document(Plain):
 
 
 class Headlined(Document):
+    """A result that prints as its one-sentence headline."""
+
     headline: str
 
     def __str__(self) -> str:

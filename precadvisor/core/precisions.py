@@ -9,6 +9,8 @@ from precadvisor.core.errors import BadInput
 
 
 class Precision(NamedTuple):
+    """A number format's size, accuracy, range and names."""
+
     bits: float  # For each stored value, any scales included.
     significand_bits: int
     largest: float
@@ -17,10 +19,12 @@ class Precision(NamedTuple):
     other_names: str
 
     def bytes_for(self, values: float) -> int:
+        """Return the bytes that this many values take, rounded up."""
         return math.ceil(values * self.bits / 8)
 
     @property
     def bytes(self) -> float:
+        """The bytes for each stored value."""
         return self.bits / 8
 
 
@@ -46,7 +50,7 @@ EIGHT_BIT = tuple(name for name, precision in PRECISIONS.items() if precision.bi
 FOUR_BIT = tuple(name for name, precision in PRECISIONS.items() if precision.bits < 8)
 WIDE = ("fp32", "fp64")  # The types of ordinary arrays.
 
-TIE = 1.10  # Accuracy is not traded for less speed than this.
+TIE = 1.10  # A lower precision must be at least this many times faster to be chosen.
 
 FP16_MAX = PRECISIONS["fp16"].largest
 FP16_SMALLEST_NORMAL = 2.0**-14
@@ -61,7 +65,7 @@ _AROUND_A_NAME = (
 
 
 def parse_precision(value: object) -> str:
-    """Accepts our names in any case, the usual synonyms, and other frameworks' types."""
+    """Return our name for a precision, given in any case, as a synonym or as another framework's type."""
     text = str(getattr(value, "__name__", value)).strip().lower()
     if text in PRECISIONS:
         return text
@@ -74,34 +78,39 @@ def parse_precision(value: object) -> str:
 
 
 def stored_as(precision: str) -> str:
-    """TF32 is a way to multiply, and its arrays are FP32. An INT4 product packs its weights itself."""
+    """Return the type of the arrays that a precision takes.
+
+    TF32 is a way to multiply FP32 arrays, and an INT4 product packs its weights itself.
+    """
     return {"tf32": "fp32", "int4": "bf16"}.get(precision, precision)
 
 
 def widest(precisions: Iterable[str]) -> str:
+    """Return the precision with the most bits."""
     return max(precisions, key=lambda precision: PRECISIONS[precision].bits)
 
 
 def range_of(precision: str) -> tuple[float, float]:
-    """Return the least and the largest magnitude that a floating-point type holds with all its digits."""
+    """Return the smallest normal and the largest finite magnitude of a floating-point type."""
     return _SMALLEST_NORMAL[precision], PRECISIONS[precision].largest
 
 
 def loses_range(precision: str, arrays: str) -> bool:
-    """Whether arrays of that type can hold values far beyond the precision's range."""
+    """Return whether arrays of type `arrays` can hold values far beyond the precision's range."""
     return PRECISIONS[stored_as(precision)].largest < PRECISIONS[arrays].largest / 2
 
 
 def loses_accuracy(precision: str, arrays: str) -> bool:
-    """Whether the precision has fewer digits, or less range, than arrays of that type."""
+    """Return whether the precision has fewer digits, or less range, than the type `arrays`."""
     fewer_digits = PRECISIONS[precision].significand_bits < PRECISIONS[arrays].significand_bits
     return fewer_digits or loses_range(precision, arrays)
 
 
 def accuracy_rank(precision: str) -> tuple[int, float]:
-    """The most accurate sorts first: by its digits, and then by its range."""
+    """Return a sort key that puts the most accurate precision first: by digits, then by range."""
     return -PRECISIONS[precision].significand_bits, -PRECISIONS[precision].largest
 
 
 def unit_roundoff(precision: str) -> float:
+    """Return the largest relative error of rounding one value to the precision."""
     return 2.0 ** -PRECISIONS[precision].significand_bits

@@ -1,4 +1,4 @@
-"""The one way to read input from outside within a limit: bytes, then text, then JSON."""
+"""Reads input from outside within a size limit: as bytes, then as text, then as JSON."""
 
 import json
 import os
@@ -23,22 +23,30 @@ _TERMINAL_CODE = r"\x1b\[[0-9;?]{0,40}[A-Za-z]|\x1b\][^\x07\x1b\n]{0,400}\x07"
 
 
 class Source(Protocol):
+    """A binary file, pipe or HTTP response."""
+
     def read(self, size: int, /) -> bytes | None: ...
 
 
 class Decoded(NamedTuple):
+    """Text, and the encoding that it was found to be in."""
+
     text: str
     encoding: str
 
 
 def check_size(size: int, limit: int, what: str) -> None:
+    """Raise `BadInput` if `size` is over `limit` bytes. `what` names the input in the message."""
     if size > limit:
         stated = format_bytes(limit) if limit % _MIB else f"{limit // _MIB} MiB"
         raise BadInput(f"it is over the limit of {stated} for {what}")
 
 
 def read_bytes(source: Source, limit: int, what: str) -> bytes:
-    """It counts as it goes, since a pipe, a device or a reply states no size that can be trusted."""
+    """Read a source to its end, raising `BadInput` as soon as it passes `limit` bytes.
+
+    A pipe, a device or a reply states no size that can be trusted, so the bytes are counted as they arrive.
+    """
     pieces, size = [], 0
     # A read gives None where sysfs says "try again", as a sleeping GPU's sensor does.
     while piece := source.read(_PIECE_BYTES):
@@ -49,11 +57,12 @@ def read_bytes(source: Source, limit: int, what: str) -> bytes:
 
 
 def read_text(source: Source, limit: int, what: str) -> str:
+    """Read at most `limit` bytes of text in any supported encoding."""
     return decode(read_bytes(source, limit, what)).text
 
 
 def decode(data: bytes) -> Decoded:
-    """For a user's file, whose encoding is unknown."""
+    """Decode a user's file, whose encoding is unknown. Raises `BadInput` for a binary file."""
     from charset_normalizer import from_bytes
 
     fitting = from_bytes(data, threshold=_MOST_NOISE, cp_isolation=[*_ENCODINGS], preemptive_behaviour=False)
@@ -65,14 +74,14 @@ def decode(data: bytes) -> Decoded:
 
 
 def read_system_file(path: str | os.PathLike[str]) -> str:
-    """The system's files and our own are UTF-8. Empty if it is missing, unreadable or too large."""
+    """Return the text of a UTF-8 file, or "" if it is missing, unreadable or too large."""
     with suppress(OSError, BadInput), open(path, "rb") as file:
         return read_bytes(file, LARGEST_SYSTEM_FILE, "a system file").decode(errors="replace").rstrip("\0")
     return ""
 
 
 def tidy_text(text: str) -> str:
-    """Undoes what terminals, web pages and other systems' line ends add."""
+    """Remove terminal codes and byte order marks, and normalise line ends and no-break spaces."""
     if "\x1b" in text:
         text = re.sub(_TERMINAL_CODE, "", text)
     if "\r" in text:
@@ -81,6 +90,7 @@ def tidy_text(text: str) -> str:
 
 
 def parse_json(data: str | bytes, decode: Callable[[Any], Any] = json.loads, deepest: int = DEEPEST) -> Any:
+    """Parse JSON within the limits on size and depth. Raises `BadInput`, which says what is wrong."""
     text = data if isinstance(data, str) else data.decode("latin-1")  # Only to count its punctuation.
     containers = text.count("{") + text.count("[")
     if containers + text.count(",") > MOST_VALUES:
@@ -102,7 +112,7 @@ def parse_json(data: str | bytes, decode: Callable[[Any], Any] = json.loads, dee
 
 
 def check_depth(value: object, deepest: int = DEEPEST) -> None:
-    """What the parser could just hold might overflow the stack of whoever walks it next."""
+    """Raise `BadInput` if a value is nested so deeply that walking it might overflow the stack."""
     level = [value]
     for _ in range(deepest + 1):
         containers = [item for item in level if isinstance(item, dict | list)]
@@ -113,4 +123,5 @@ def check_depth(value: object, deepest: int = DEEPEST) -> None:
 
 
 def too_deep(deepest: int = DEEPEST) -> BadInput:
+    """Return the error for input that is nested too deeply."""
     return BadInput(f"it is nested more than {deepest} deep")

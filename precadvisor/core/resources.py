@@ -1,4 +1,4 @@
-"""Finds and reads the data folders that ship with the package, and finds and writes the user's."""
+"""Locates the package's data folders and the user's folders, and reads and writes files in them."""
 
 import os
 import sys
@@ -16,7 +16,7 @@ NOWHERE = Path(os.devnull)  # Nothing exists, or can be made, below it.
 
 
 def user_directory(kind: str, variable: str = "") -> Path:
-    """The user's "cache", "config" or "data" folder, unless the variable names another."""
+    """Return the user's "cache", "config" or "data" folder, or the one that `variable` names."""
     with suppress(RuntimeError):  # The user has no home folder.
         if chosen := os.environ.get(variable):
             return Path(chosen).expanduser()
@@ -28,11 +28,13 @@ def user_directory(kind: str, variable: str = "") -> Path:
 
 
 def store_directory() -> Path:
+    """Return the folder of the stored measurements and builds."""
     return user_directory("cache", "PRECADVISOR_CACHE_DIR")
 
 
 @cache
 def read_toml(path: Path) -> dict[str, Any]:
+    """Return the tables of a TOML file that ships with the package."""
     if sys.version_info >= (3, 11):
         import tomllib
     else:
@@ -43,7 +45,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def replace_file(path: Path, text: str) -> None:
-    """Through a hidden draft beside it, so that no reader ever finds half of it."""
+    """Write a text file atomically, so that no reader ever sees half of it."""
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
         with draft.open("x", encoding="utf-8", newline="\n") as file:

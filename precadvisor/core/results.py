@@ -1,4 +1,4 @@
-"""What callers get back. `to_dict` gives the JSON that the command line prints."""
+"""The results that callers get. `to_dict` gives the JSON that the command line prints."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -73,17 +73,19 @@ class Step(Plain):
 
 
 def setting_of(candidate: Candidate) -> Setting:
+    """Return the setting that a candidate describes."""
     setting = Setting.parse(candidate.library, candidate.precision, candidate.variant)
     return setting._replace(overrides=tuple(candidate.overrides.items())) if candidate.overrides else setting
 
 
 def find_candidate(candidates: Iterable[Candidate], setting: Setting) -> Candidate | None:
+    """Return the candidate for a setting, or None if there is none."""
     return next((candidate for candidate in candidates if setting_of(candidate) == setting), None)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Profile(Document):
-    """A machine: its devices, its software and the trials made on it. Nothing in it names an owner."""
+    """A machine's devices, its software and the trials run on it. Nothing in it identifies its owner."""
 
     devices: tuple[Device, ...]
     versions: Mapping[str, str] = field(default_factory=dict)  # Ours, Python's and the system's.

@@ -9,12 +9,13 @@ if TYPE_CHECKING:
 
 
 def render_template(path: Path, /, **values: object) -> str:
-    """A template can use the others in its folder. In one named *.html, every value is escaped."""
+    """Render a template, which may include the others in its folder. In *.html, every value is escaped."""
     return _environment(path.parent).get_template(path.name).render(values)
 
 
 @cache
 def _environment(folder: Path) -> "Environment":
+    """Return the Jinja environment for the templates in a folder."""
     import jinja2
 
     return jinja2.Environment(

@@ -11,7 +11,7 @@ EXPORT_FAILED = "the model could not be exported to ONNX"
 
 
 class Installation(NamedTuple):
-    """A library as found on a machine."""
+    """A library as it was found on a machine."""
 
     version: str
     path: str | None = None
@@ -22,13 +22,15 @@ class Installation(NamedTuple):
 
 
 class PlannedTrial(NamedTuple):
-    """A trial worth making, with a guess at its time so that a huge one can start small."""
+    """A trial to run, with its expected time so that a huge one can start with a part of the workload."""
 
     setting: Setting
     expected_seconds: float
 
 
 class Trial(NamedTuple):
+    """The time and error that were measured for one setting, or why there are none."""
+
     seconds: float | None = None  # For the whole workload, scaled up where only a part ran.
     spread: float | None = None
     first_call_seconds: float | None = None  # Planning, loading and one call.
@@ -54,9 +56,11 @@ class Trial(NamedTuple):
     likely_error: float | None = None  # On fresh inputs, where too few rows were counted for `top1`.
 
     def meets(self, tolerance: float) -> bool:
+        """Return whether the result was finite and its error within the tolerance."""
         return self.finite and max(self.error or 0, self.likely_error or 0) <= tolerance
 
 
 def failed_trial(error: Exception) -> Trial:
+    """Return the trial that records an exception as its failure."""
     no_memory = isinstance(error, MemoryError) or "OutOfMemory" in type(error).__name__
     return Trial(failure=OUT_OF_MEMORY if no_memory else describe_exception(error))

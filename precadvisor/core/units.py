@@ -1,14 +1,16 @@
-"""Numbers and text as people read them."""
+"""Formats numbers and text for people to read."""
 
 import re
 from collections.abc import Iterable
 
 
 def _three_digits(value: float) -> str:
+    """Format a number to three significant digits, without an exponent if it is large."""
     return f"{value:.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
 def _with_prefix(value: float, steps: Iterable[tuple[float, str]]) -> str:
+    """Format a value in the largest unit that it reaches. `steps` lists (size, unit), largest first."""
     *larger, smallest = steps
     size, unit = next((step for step in larger if value >= step[0] * 0.9995), smallest)
     return f"{_three_digits(value / size)} {unit}"
@@ -23,11 +25,12 @@ def format_bytes(count: float) -> str:
 
 
 def format_seconds_range(span: tuple[float, float] | None) -> str:
-    """To two digits, and with the unit once if both ends share it."""
+    """Format a range of times to two digits, with the unit once if both ends share it."""
     if span is None:
         return ""
     (low, low_unit), (high, unit) = (format_seconds(float(f"{end:.2g}")).split() for end in span)
-    return f"{float(low):g}{f' {low_unit}' * (low_unit != unit)} to {float(high):g} {unit}"
+    start = f"{float(low):g}" if low_unit == unit else f"{float(low):g} {low_unit}"
+    return f"{start} to {float(high):g} {unit}"
 
 
 def format_rate(ops_per_second: float) -> str:
@@ -35,6 +38,7 @@ def format_rate(ops_per_second: float) -> str:
 
 
 def format_speed(speedup: float | None) -> str:
+    """Format a speed-up, such as "1.50×" or "1/20×". None gives ""."""
     if speedup is None:
         return ""
     if speedup < 0.1:
@@ -43,6 +47,7 @@ def format_speed(speedup: float | None) -> str:
 
 
 def format_magnitude(value: float) -> str:
+    """Format a magnitude to three significant digits, or five from 1000."""
     return f"{value:.{3 if value < 1000 else 5}g}"  # .3g would write 60000 as 6e+04.
 
 
@@ -51,28 +56,29 @@ def format_shape(shape: Iterable[int]) -> str:
 
 
 def join_words(words: Iterable[str], last: str = "and") -> str:
+    """Join words as a list in prose: "a, b and c"."""
     *rest, final = words
     return f"{', '.join(rest)} {last} {final}" if rest else final
 
 
 def squash(name: str) -> str:
-    """For comparing whole names, whatever their case, spacing, punctuation and trade marks."""
+    """Normalise a device's name for comparison, dropping case, spaces, punctuation and trade marks."""
     return re.sub(r"\((r|tm)\)|[\W_]", "", name.lower()).removeprefix("nvidia")
 
 
 def version_numbers(version: str) -> tuple[int, ...]:
-    """(2, 11, 0) for "2.11.0+cu130", and none for a version that does not start with a number."""
+    """Return a version's leading numbers, such as (2, 11, 0) for "2.11.0+cu130", or () if it has none."""
     found = re.match(r"\d{1,9}(\.\d{1,9})*", version)
     return tuple(map(int, found[0].split("."))) if found else ()
 
 
 def printable(text: str) -> str:
-    """Text from outside, made safe for one line of a terminal."""
+    """Return text from outside with control characters replaced, so that it is safe on one line."""
     return "".join(c if c.isprintable() else " " for c in text).strip()
 
 
 def quote(value: object) -> str:
-    """A user's value for an error message: escaped, and short."""
+    """Return a user's value for an error message, escaped and shortened."""
     try:
         text = repr(value)
     except ValueError:  # Python refuses to print integers of thousands of digits.
@@ -81,10 +87,11 @@ def quote(value: object) -> str:
 
 
 def tidy_message(text: str) -> str:
-    """A library's message as one short line. Folders go: they can name the user, and end up in profiles."""
+    """Shorten a library's message to one line, without folder names, which could identify the user."""
     line = printable(text.strip().split("\n")[0])[:1000]
     return re.sub(r"(?<![\w/:])(?:[A-Za-z]:)?(?:[/\\][^\s/\\]+)+[/\\]", "", line)[:240]
 
 
 def describe_exception(error: BaseException) -> str:
+    """Return an exception's type and message as one short line."""
     return tidy_message(f"{type(error).__name__}: {error}")

@@ -1,4 +1,4 @@
-"""The background service: a thin front end over api.py. Its own process never initialises CUDA."""
+"""The background service: a thin front end over `api`. Its own process never initialises CUDA."""
 
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 8471

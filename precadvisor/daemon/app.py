@@ -26,6 +26,7 @@ _PROBLEM = {"description": "An RFC 9457 problem document.", "content": {PROBLEM_
 
 
 def make_app(service: Service, access: Access) -> Guard:
+    """Build the ASGI application, with its access checks."""
     # FastAPI's own documentation pages would load scripts from outside.
     app = FastAPI(
         title="precadvisor",
@@ -41,12 +42,15 @@ def make_app(service: Service, access: Access) -> Guard:
     _add_monitoring(app, service, counts)
     _add_page(app, service, answers)
     for kind in (Error, HTTPException, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, _explain)
+        app.add_exception_handler(kind, _error_response)
     return Guard(app, access, {getattr(route, "path", "") for route in app.routes}, counts)
 
 
 def _add_questions(app: FastAPI, service: Service, answers: Answers) -> None:
-    """The routes read the request themselves, so that a repeated question skips validation."""
+    """Add the routes under /v1/.
+
+    They read the request themselves, so that a repeated question skips validation.
+    """
     schema = Asked.model_json_schema()
     in_query = [
         {"name": name, "in": "query", "required": name in schema["required"], "schema": kind}
@@ -56,42 +60,46 @@ def _add_questions(app: FastAPI, service: Service, answers: Answers) -> None:
 
     @lru_cache(maxsize=1)
     def status_at(moment: int) -> bytes:
+        """Return the status as JSON. `moment` is only the cache's key."""
         return to_json(service.status())
 
     @app.get("/v1/status")
     async def status() -> Response:
         """The devices with their live readings, the age of each measurement, standing advice and warnings."""
-        return _json(status_at(int(time.monotonic() * _STATUSES_PER_SECOND)))
+        return _json_response(status_at(int(time.monotonic() * _STATUSES_PER_SECOND)))
 
     @app.get("/v1/recommend", openapi_extra={"parameters": in_query})
     async def recommend(request: Request) -> Response:
         """The JSON of `precadvisor recommend`. If nothing meets the request, `best` is null."""
-        return _json(
+        return _json_response(
             await answers.get(("query", request.scope["query_string"]), lambda: _job_in_query(request))
         )
 
     @app.post("/v1/recommend", openapi_extra={"requestBody": in_body})
     async def recommend_from_json(request: Request) -> Response:
         """The JSON of `precadvisor recommend`, for a question in a JSON object."""
-        body = await _body(request)
-        return _json(await answers.get(("body", body), lambda: advice_job(read_question(from_json(body)))))
+        body = await _read_body(request)
+        return _json_response(
+            await answers.get(("body", body), lambda: advice_job(read_question(from_json(body))))
+        )
 
     @app.get("/v1/profile")
     async def profile() -> Response:
         """The JSON of `precadvisor probe`, from stored results."""
-        return _json(await answers.get("profile", profile_job))
+        return _json_response(await answers.get("profile", profile_job))
 
     @app.post("/v1/probe")
     async def probe(request: Request, device: str | None = None) -> Response:
         """The profile, measured again: of every device, or of the one named."""
-        if (await _body(request)).strip() not in (b"", b"{}"):
+        if (await _read_body(request)).strip() not in (b"", b"{}"):
             raise BadInput("a probe takes no body; to probe one device, use /v1/probe?device=cuda:0")
         answer = await answers.get(("probe", device), lambda: profile_job(device or None, refresh=True))
         service.review_soon()
-        return _json(answer)
+        return _json_response(answer)
 
 
 def _add_monitoring(app: FastAPI, service: Service, counts: Counter[tuple[str, int]]) -> None:
+    """Add the routes for metrics and health checks."""
     registry = make_registry(service, counts)
 
     @app.get("/metrics", response_class=Response)
@@ -104,21 +112,21 @@ def _add_monitoring(app: FastAPI, service: Service, counts: Counter[tuple[str, i
     @app.get("/livez")
     async def livez() -> Response:
         """200 while the daemon serves. It never touches a device."""
-        return _json(b'{"live":true}')
+        return _json_response(b'{"live":true}')
 
     @app.head("/readyz", include_in_schema=False)
     @app.get("/readyz")
     async def readyz() -> Response:
         """200 once the devices are known, and 503 before."""
         return (
-            _json(b'{"ready":true}')
+            _json_response(b'{"ready":true}')
             if service.ready
             else problem(503, "the devices are not known yet", _RETRY)
         )
 
 
 def _add_page(app: FastAPI, service: Service, answers: Answers) -> None:
-    """The routes under /page/ serve the page's own script alone, and may change with it."""
+    """Add the status page, and the routes under /page/ that only its script uses."""
     html, policy = render_page()
 
     @app.get("/", include_in_schema=False)
@@ -128,24 +136,25 @@ def _add_page(app: FastAPI, service: Service, answers: Answers) -> None:
 
     @app.get("/page/status", include_in_schema=False)
     async def page_status() -> Response:
-        return _json(to_json(service.status_for_page()))
+        return _json_response(to_json(service.status_for_page()))
 
     @app.get("/page/answer", include_in_schema=False)
     async def page_answer(request: Request) -> Response:
         key = "page", request.scope["query_string"]
-        return _json(await answers.get(key, lambda: _job_in_query(request), present_advice))
+        return _json_response(await answers.get(key, lambda: _job_in_query(request), present_advice))
 
 
 def _job_in_query(request: Request) -> QueuedJob:
+    """Return the job for the question in a request's query string."""
     return advice_job(read_question(from_query(request.query_params.multi_items())))
 
 
-def _json(body: bytes) -> Response:
+def _json_response(body: bytes) -> Response:
     return Response(body, media_type="application/json")
 
 
-async def _body(request: Request) -> bytes:
-    """A chunked body does not say its length beforehand."""
+async def _read_body(request: Request) -> bytes:
+    """Read a request's body within the size limit. A chunked body does not state its length beforehand."""
     body = b""
     async for chunk in request.stream():
         body += chunk
@@ -154,7 +163,8 @@ async def _body(request: Request) -> bytes:
     return body
 
 
-async def _explain(request: Request, error: Any) -> Response:
+async def _error_response(request: Request, error: Any) -> Response:
+    """Convert an exception to a problem document with the matching HTTP status."""
     if isinstance(error, HTTPException):
         hint = "; /openapi.json lists the routes" if error.status_code in (404, 405) else ""
         return problem(error.status_code, f"{error.detail}{hint}", error.headers)
@@ -162,4 +172,4 @@ async def _explain(request: Request, error: Any) -> Response:
         return problem(400, str(error))
     if isinstance(error, Error):
         return problem(429 if isinstance(error, Overloaded) else 503, str(error), _RETRY)
-    return problem(500, "the daemon met a fault of its own; its log has the details")
+    return problem(500, "the daemon had an internal error; its log has the details")

@@ -32,13 +32,14 @@ _FLAGS = {field.flag: field for field in FIELDS.values() if field.travels}
 
 
 def _not_boolean(value: object) -> object:
+    """Refuse true and false, which pydantic would take for 1 and 0."""
     if isinstance(value, bool):
         raise ValueError("must be a number")
     return value
 
 
 _Size = Annotated[int, BeforeValidator(_not_boolean)]
-# What stands for each type of the table: true is not the number 1, and one name is a list of one.
+# The pydantic type for each field type. True is not the number 1, and one name is a list of one.
 _TYPES: dict[object, Any] = {
     int: _Size,
     float: Annotated[float, BeforeValidator(_not_boolean)],
@@ -57,7 +58,8 @@ _ONLY_OVER_HTTP: dict[str, dict[str, Any]] = {
 }
 
 
-def _definition(flag: str) -> Any:
+def _field_definition(flag: str) -> Any:
+    """Return the type and the pydantic field for one parameter of a question."""
     field = _FLAGS[flag]
     details = {"alias": flag, "default": field.default} | _ONLY_OVER_HTTP.get(flag, {})
     kind = _TYPES.get(field.kind.json, field.kind.json)
@@ -68,12 +70,15 @@ Asked: type[BaseModel] = create_model(
     "Asked",
     __doc__="The flags of `precadvisor recommend`. An underscore may stand for a dash.",
     __config__=ConfigDict(extra="forbid"),
-    **{field.name: _definition(flag) for flag, field in _FLAGS.items()},
+    **{field.name: _field_definition(flag) for flag, field in _FLAGS.items()},
 )
 
 
 def from_query(pairs: Iterable[tuple[str, str]]) -> dict[str, Any]:
-    """A repeated parameter becomes a list. An empty one is left out, unless it is a bare switch."""
+    """Convert a query string's pairs to a question's parameters.
+
+    A repeated parameter becomes a list. An empty one is left out, unless it is a boolean flag.
+    """
     values: dict[str, list[str]] = {}
     for name, value in pairs:
         if value or (name in _FLAGS and _FLAGS[name].kind.json is bool):
@@ -82,6 +87,7 @@ def from_query(pairs: Iterable[tuple[str, str]]) -> dict[str, Any]:
 
 
 def from_json(body: bytes) -> dict[str, Any]:
+    """Parse a request's body as a JSON object, or raise `BadInput`."""
     try:
         plain = parse_json(body)
     except BadInput as error:
@@ -92,6 +98,7 @@ def from_json(body: bytes) -> dict[str, Any]:
 
 
 def read_question(plain: Mapping[str, Any]) -> Question:
+    """Validate the parameters of `/v1/recommend`, and return the question."""
     flags = {_flag(name): value for name, value in plain.items() if value is not None}
     for flag, value in flags.items():
         if isinstance(value, str) and flag in _FLAGS and _FLAGS[flag].kind.json in (int, float):
@@ -99,19 +106,22 @@ def read_question(plain: Mapping[str, Any]) -> Question:
     try:
         asked = dict(Asked.model_validate(flags))
     except ValidationError as error:
-        raise BadInput(_problem(error.errors()[0], flags)) from None
+        raise BadInput(_describe_error(error.errors()[0], flags)) from None
     banned = asked.pop("banned")
     if unknown := [name for name in banned if name not in (*PRECISIONS, *LIBRARIES)]:
         raise BadInput(f"banned takes precisions and libraries, not {quote(unknown[0])}")
-    asked["device"] = _name("device", asked["device"])
+    asked["device"] = _checked_name("device", asked["device"])
     if asked["model"] is not None:
-        asked["model"] = ModelName(_name("model", asked["model"]))
+        asked["model"] = ModelName(_checked_name("model", asked["model"]))
     question = parse_question(**asked)
     return question._replace(banned=tuple(dict.fromkeys([*question.banned, *banned])))
 
 
 def advice_job(question: Question) -> QueuedJob:
-    """The timeout is part of the key, as an answer made in haste will not do for a patient asker."""
+    """Return the job that answers a question.
+
+    The timeout is part of its key, since a client with more time should not get a hurried answer.
+    """
     asked = question_to_dict(question)
     job = partial(
         QueuedJob, json.dumps(asked), question.workload.describe(), timeout=question.timeout, asked=asked
@@ -123,6 +133,7 @@ def advice_job(question: Question) -> QueuedJob:
 
 
 def profile_job(device: str | None = None, *, refresh: bool = False) -> QueuedJob:
+    """Return the job that gives the profile of one device or of all. With `refresh` it measures again."""
     if device is not None and not is_local_device(device):
         raise BadInput(f"only this machine's devices can be probed (auto, cpu, gpu:N), not {quote(device)}")
     key = f"profile {refresh} {device}"
@@ -131,6 +142,7 @@ def profile_job(device: str | None = None, *, refresh: bool = False) -> QueuedJo
 
 
 def standing_jobs(config: Config) -> list[QueuedJob]:
+    """Return a job for each of the config's standing workloads."""
     jobs = []
     for number, plain in enumerate(config.workloads, 1):
         try:
@@ -141,17 +153,19 @@ def standing_jobs(config: Config) -> list[QueuedJob]:
 
 
 def _flag(name: str) -> str:
-    """Python's spellings are taken too."""
+    """Return the flag for a parameter's name, which may be spelt as in Python."""
     return FIELDS[name].flag if name in FIELDS else name.replace("_", "-")
 
 
-def _name(what: str, text: str) -> str:
+def _checked_name(what: str, text: str) -> str:
+    """Return a device's or model's name, or raise `BadInput` if it looks like a path or a URL."""
     if len(text) > _LONGEST_NAME or _NOT_A_NAME.search(text.strip()):
         raise BadInput(f"for the daemon a {what} is a name, never a file or a URL, so not {quote(text)}")
     return text.strip()
 
 
-def _problem(error: Mapping[str, Any], flags: Mapping[str, Any]) -> str:
+def _describe_error(error: Mapping[str, Any], flags: Mapping[str, Any]) -> str:
+    """Return one of pydantic's errors as a message that names the parameter."""
     if not error["loc"]:
         return f"the question cannot be read: {error['msg'].lower()}"
     flag = error["loc"][0]

@@ -17,66 +17,72 @@ _log = logging.getLogger("uvicorn.error")
 
 
 def most_connections() -> int:
-    """Half of the files that the process may open. The rest are for the store and the workers."""
+    """Return the limit on open connections: half of the files that the process may open.
+
+    The other half is for the store and the workers.
+    """
     files = -1 if sys.platform == "win32" else os.sysconf("SC_OPEN_MAX")
     return min(files // 2, _MOST_CONNECTIONS) if files > 0 else _MOST_CONNECTIONS
 
 
 class Connection(H11Protocol):
-    """uvicorn times a connection out only after a reply, and any byte from the client stops that clock.
+    """An HTTP connection that is closed when its client is silent for too long.
 
-    Here the clock runs whenever it is the client's turn, and never while the daemon works on its request.
+    uvicorn times a connection out only after a reply, and any byte from the client stops that timer. Here the
+    timer runs whenever it is the client's turn, and never while the daemon works on its request.
     """
 
     _deadlines: ClassVar[dict["Connection", asyncio.TimerHandle]] = {}  # The longest wait comes first.
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._update_clock()
+        self._update_timer()
         if len(self.connections) > (most := most_connections()):
             _log.warning("over %d connections are open, so those idle for longest are being closed", most)
             next(iter(self._deadlines))._drop()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self._stop_clock()
+        self._stop_timer()
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
-        self._update_clock()
+        self._update_timer()
 
     def on_response_complete(self) -> None:
         super().on_response_complete()
-        self._stop_clock()
-        self._update_clock()
+        self._stop_timer()
+        self._update_timer()
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._update_clock()
+        self._update_timer()
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        self._update_clock()
+        self._update_timer()
 
-    def _update_clock(self) -> None:
+    def _update_timer(self) -> None:
+        """Run the timer while it is the client's turn, and stop it otherwise."""
         answering = self.cycle and not self.cycle.more_body and not self.cycle.response_complete
         if answering and not self.flow.write_paused:
-            self._stop_clock()
+            self._stop_timer()
         elif self in self.connections and self not in self._deadlines:
             self._deadlines[self] = self.loop.call_later(REQUEST_SECONDS, self._drop)
 
-    def _stop_clock(self) -> None:
+    def _stop_timer(self) -> None:
         if deadline := self._deadlines.pop(self, None):
             deadline.cancel()
 
     def _drop(self) -> None:
-        self._stop_clock()
+        """Close the connection at once."""
+        self._stop_timer()
         self.connections.discard(self)  # At once, so that one arrival closes one connection.
         self.transport.abort()  # `close` would wait for a client that does not read.
 
 
 class TlsConnection(Connection):
-    """A connection that does its own handshake, so that the clock and the cap cover the handshake too.
+    """A connection that does its own handshake, so that the timer and the limit cover the handshake too.
 
     With uvicorn's TLS a protocol hears of a client only afterwards, so silent ones would go uncounted.
     """
@@ -97,6 +103,7 @@ class TlsConnection(Connection):
             self._early += data
 
     async def _start_tls(self) -> None:
+        """Do the TLS handshake, then pass on any data that arrived during it."""
         encrypted = None
         if not self.transport.is_closing():
             try:
@@ -117,7 +124,7 @@ class TlsConnection(Connection):
 
 
 class RareRepeats(logging.Filter):
-    """Any client can make the server complain, so each complaint is logged once in ten minutes."""
+    """A log filter that passes each distinct message once in ten minutes, as any client can cause them."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""A systemd unit and a Kubernetes manifest that run the daemon."""
+"""Writes a systemd unit and a Kubernetes manifest that run the daemon."""
 
 import re
 import sys
@@ -15,6 +15,7 @@ _GPU_GROUPS = ("video", "render")
 
 
 def systemd_unit(host: str, port: int, python: str = sys.executable, *, tls_elsewhere: bool = False) -> str:
+    """Return the text of a systemd unit that runs the daemon with this Python."""
     if not re.fullmatch(r"[A-Za-z0-9:][A-Za-z0-9:.-]*", host):
         raise BadInput(f"the host is an address or a name, such as 0.0.0.0, not {quote(host)}")
     if not python.isprintable() or set(python) & set("\"'\\$"):
@@ -31,7 +32,7 @@ def systemd_unit(host: str, port: int, python: str = sys.executable, *, tls_else
 
 
 def _has_group(name: str) -> bool:
-    """systemd will not start a unit that names a missing group."""
+    """Return whether the user group exists. systemd will not start a unit that names a missing one."""
     try:
         import grp
 
@@ -44,6 +45,7 @@ def _has_group(name: str) -> bool:
 def kubernetes_manifest(
     image: str, port: int, runtime_class: str | None = "nvidia", *, tls_elsewhere: bool = False
 ) -> str:
+    """Return the YAML of a DaemonSet that runs the daemon from an image."""
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_./:@-]*", image):
         raise BadInput(f"an image is named like registry.example/precadvisor:1, not {quote(image)}")
     if runtime_class and not re.fullmatch(r"[a-z]([a-z0-9.-]*[a-z0-9])?", runtime_class):

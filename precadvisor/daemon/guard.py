@@ -1,4 +1,4 @@
-"""Decides who is let in, before any route runs."""
+"""Checks each request's host, origin, token and size before any route runs."""
 
 import hmac
 import ipaddress
@@ -24,24 +24,30 @@ _OPEN_PATHS = ("/", "/livez", "/readyz")  # They tell nothing about the machine,
 
 
 class Access(NamedTuple):
+    """The token that clients must send, and the host names that they may use."""
+
     token: str | None = None
     hosts: tuple[str, ...] = ("localhost",)  # Patterns for the names that the daemon goes by.
     any_address: bool = False
 
 
 def access_for(host: str, token: str | None, names: Sequence[str]) -> Access:
+    """Return the access rules for a daemon that listens on `host` and also goes by `names`."""
     own = () if is_loopback(host) else (host, socket.gethostname())
     return Access(token, tuple(name.lower() for name in ("localhost", *own, *names)), bool(own))
 
 
 def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) -> Response:
-    """An RFC 9457 problem document."""
+    """Return an error response as an RFC 9457 problem document."""
     document = {"type": "about:blank", "title": HTTPStatus(status).phrase, "status": status, "detail": detail}
     return Response(json.dumps(document), status, headers, PROBLEM_TYPE)
 
 
 class Guard:
-    """Plain ASGI, as Starlette's own middleware would cost more than a stored answer does."""
+    """ASGI middleware that refuses unauthorised requests, and counts responses by route and status.
+
+    It is plain ASGI, since Starlette's own middleware would take longer than a stored answer does.
+    """
 
     def __init__(
         self, app: ASGIApp, access: Access, routes: Collection[str], counts: Counter[tuple[str, int]]
@@ -59,6 +65,7 @@ class Guard:
         await (self._refusal(route, dict(scope["headers"])) or self.app)(scope, receive, counting)
 
     def _refusal(self, route: str, headers: Mapping[bytes, bytes]) -> Response | None:
+        """Return the error response for a request that is not allowed, or None if it is."""
         host = headers.get(b"host", b"")
         if not is_own_host(host, self._access):
             name = quote(host.decode("latin-1"))
@@ -66,7 +73,7 @@ class Guard:
         if route not in _OPEN_PATHS:
             if _is_cross_site(headers, host):
                 return problem(403, "requests from other sites' pages are refused")
-            if self._access.token and not _bears(headers.get(b"authorization", b""), self._access.token):
+            if self._access.token and not _has_token(headers.get(b"authorization", b""), self._access.token):
                 detail = "the daemon's bearer token is needed; precadvisor sends PRECADVISOR_TOKEN"
                 return problem(401, detail, {"WWW-Authenticate": "Bearer"})
         if int(headers.get(b"content-length", 0)) > LARGEST_BODY:
@@ -76,7 +83,10 @@ class Guard:
 
 @lru_cache(maxsize=64)
 def is_own_host(host: bytes, access: Access) -> bool:
-    """A foreign name may have been rebound to this machine by a web page. An address cannot be."""
+    """Return whether a Host header names this daemon.
+
+    A web page can rebind a foreign name to this machine, but it cannot do that with an IP address.
+    """
     text = host.decode("latin-1").lower()
     name = text[1:].partition("]")[0] if text.startswith("[") else text.partition(":")[0].removesuffix(".")
     try:
@@ -88,12 +98,14 @@ def is_own_host(host: bytes, access: Access) -> bool:
 
 
 def _is_cross_site(headers: Mapping[bytes, bytes], host: bytes) -> bool:
+    """Return whether a browser sent the request from another site's page."""
     if site := headers.get(b"sec-fetch-site"):
         return site not in (b"same-origin", b"none")
     source = headers.get(b"origin") or headers.get(b"referer")
     return bool(source and source.lower().split(b"/")[2:3] != [host.lower()])
 
 
-def _bears(authorization: bytes, token: str) -> bool:
+def _has_token(authorization: bytes, token: str) -> bool:
+    """Return whether an Authorization header holds the bearer token."""
     scheme, _, given = authorization.partition(b" ")
     return scheme.lower() == b"bearer" and hmac.compare_digest(given.strip(), token.encode())

@@ -1,4 +1,4 @@
-"""What the store says of each device's past: how old its measurements are, and whether it has slowed."""
+"""Reads each device's history from the store: how old its measurements are, and whether it has slowed."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,13 +17,15 @@ _MOST_WORKLOADS = 100
 
 
 class Measurement(NamedTuple):
+    """When a device's peaks, or a workload on it, were last measured."""
+
     device: str
     workload: Mapping[str, Any] | None  # None for the device's peaks.
     time: float
 
 
 def measurements(store: Store, device: Device) -> Iterator[Measurement]:
-    """The peaks, then the workloads that were tried last. Those on a user's data stay private."""
+    """Yield the device's peaks, then its latest workloads. Trials on a user's data are left out."""
     identity = device_identity(device)
     if peaks := store.get("peaks", identity):
         yield Measurement(device.id, None, peaks.created)
@@ -36,7 +38,7 @@ def measurements(store: Store, device: Device) -> Iterator[Measurement]:
 
 
 def track_peaks(store: Store, device: Device) -> Sequence[Finding]:
-    """Adds the stored peaks to the device's history, and says so if one is far below its best."""
+    """Add the stored peaks to the device's history, and warn if one is far below its best."""
     entry = store.get("peaks", device_identity(device))
     if entry is None:
         return []

@@ -1,4 +1,4 @@
-"""Runs one measurement at a time, from a bounded queue in which equal jobs are one."""
+"""Runs one measurement at a time, from a bounded queue in which equal jobs are merged."""
 
 import logging
 import queue
@@ -21,10 +21,12 @@ _log = logging.getLogger("precadvisor")
 
 
 class Overloaded(Error):
-    pass
+    """Too many measurements or clients are already waiting."""
 
 
 class QueuedJob(NamedTuple):
+    """A piece of work that may need to measure, such as answering a question."""
+
     key: str  # Jobs with the same key give the same result.
     title: str
     run: Callable[[Machine], Any]
@@ -34,16 +36,20 @@ class QueuedJob(NamedTuple):
     requested: bool = True  # Whether a client asked for the measuring.
 
     def unrequested(self) -> "QueuedJob":
-        """Return it as the daemon's own work, under another key, since it may then measure less."""
+        """Return this job as background work. It gets another key, since it may then measure less."""
         return self._replace(key=f"unrequested {self.key}", requested=False)
 
 
 class Failure(NamedTuple):
+    """A worker's crash or timeout, and when it happened."""
+
     message: str
     time: float
 
 
 class JobQueue:
+    """A queue of jobs, and the thread that runs them one at a time."""
+
     def __init__(self, after_job: Callable[[], None]) -> None:
         self.recent: dict[tuple[str, str, str], Entry] = {}
         self.current: QueuedJob | None = None
@@ -60,15 +66,24 @@ class JobQueue:
 
     @property
     def waiting(self) -> int:
+        """The number of jobs that have not started."""
         return self._queue.qsize()
 
     def from_store(self, job: QueuedJob, excuse: str | None = None) -> Any:
-        """In the calling thread, so that a stored answer never waits behind a measurement."""
+        """Run a job on stored results alone, in the calling thread, so that it waits for no measurement.
+
+        If results are missing it raises `NeedsWorker`, unless `excuse` gives a reason to estimate them
+        instead.
+        """
         policy = Policy(partial(object_always, excuse), store_only=True, recent=self.recent)
         with closing(Machine(job.timeout, policy=policy)) as machine:
             return job.run(machine)
 
     def submit(self, job: QueuedJob, *, bounded: bool = True) -> Future[Any]:
+        """Queue a job, or join an equal one, and return its future.
+
+        If `bounded`, a full queue raises `Overloaded`.
+        """
         with self._lock:
             if self._stopped:
                 raise Stopping("the daemon is stopping")
@@ -76,11 +91,12 @@ class JobQueue:
                 if bounded and self.waiting >= MOST_WAITING:
                     raise Overloaded(f"{MOST_WAITING} measurements are already waiting")
                 future = self._unfinished[job.key] = Future()
-                future.set_running_or_notify_cancel()  # One asker's leaving must not cancel it for the rest.
+                future.set_running_or_notify_cancel()  # A client that leaves must not cancel it for others.
                 self._queue.put((job, future))
             return self._unfinished[job.key]
 
     def stop(self) -> None:
+        """Fail all unfinished jobs with `Stopping`, and end the workers."""
         with self._lock:
             self._stopped = True
             for future in self._unfinished.values():
@@ -90,6 +106,7 @@ class JobQueue:
             workers.stop()
 
     def _work(self) -> None:
+        """Run the queued jobs until the queue is stopped."""
         while not self._stopped:
             self.current, future = self._queue.get()
             result, error = None, None
@@ -98,12 +115,16 @@ class JobQueue:
                 self._after_job()
             except Exception as raised:
                 error = raised
-            with self._lock, suppress(KeyError):  # `stop` has answered for it.
+            with self._lock, suppress(KeyError):  # `stop` has already failed the job.
                 key, self.current = self.current.key, None
                 del self._unfinished[key]
-                future.set_exception(error) if error else future.set_result(result)
+                if error:
+                    future.set_exception(error)
+                else:
+                    future.set_result(result)
 
     def _run(self, job: QueuedJob) -> Any:
+        """Run one job, which may measure only on devices that are not busy."""
         objection = object_if_busy if job.requested else object_unless_idle
         policy = Policy(objection, self._note_failure, recent=self.recent)
         with closing(Machine(job.timeout, refresh=job.refresh, policy=policy)) as machine:
@@ -113,6 +134,7 @@ class JobQueue:
             return job.run(machine)
 
     def _note_failure(self, message: str) -> None:
+        """Count and log a worker's failure, and keep it for the status."""
         title = self.current.title if self.current else "nothing"
         self.failures += 1
         self.last_failure = Failure(f"{message} It was working on {title}.", time.time())

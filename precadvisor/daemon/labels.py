@@ -16,12 +16,15 @@ _PREFIX = "feature.node.kubernetes.io/precadvisor."
 
 
 def label_question() -> Question:
-    """Large enough that arithmetic decides, not the launch."""
+    """Return the question behind the labels: a gemm so large that launch time does not matter."""
     return parse_question("gemm", shape=(4096, 4096, 4096))
 
 
 def labels_of(advice: Advice) -> dict[str, str]:
-    """Names and values are our own words, never a device's. What is not known has no label."""
+    """Return the node labels for the advice.
+
+    What is unknown has no label, and no text that a device reports is used in one.
+    """
     device, best = advice.device, advice.best
     labels: dict[str, object] = {
         "device": device.kind,
@@ -35,10 +38,12 @@ def labels_of(advice: Advice) -> dict[str, str]:
 
 
 def feature_file(labels: Mapping[str, str]) -> str:
+    """Format labels as the lines of a feature file."""
     return "".join(f"{name}={value}\n" for name, value in labels.items())
 
 
 def write_labels(path: Path, labels: Mapping[str, str], *, lifetime: float | None = None) -> None:
+    """Replace a feature file atomically. With `lifetime`, the labels expire after that many seconds."""
     text = feature_file(labels)
     if lifetime:
         expiry = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time.time() + lifetime))

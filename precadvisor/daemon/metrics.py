@@ -21,6 +21,7 @@ _DEVICE_GAUGES = {
 
 
 def make_registry(service: Service, requests: Counter[tuple[str, int]]) -> CollectorRegistry:
+    """Build the Prometheus registry of the service's and the process's metrics."""
     registry = CollectorRegistry()
     registry.register(_StatusCollector(service, requests))
     ProcessCollector(registry=registry)
@@ -28,6 +29,8 @@ def make_registry(service: Service, requests: Counter[tuple[str, int]]) -> Colle
 
 
 class _StatusCollector(Collector):
+    """Reads the metrics from the service each time that Prometheus scrapes them."""
+
     def __init__(self, service: Service, requests: Counter[tuple[str, int]]) -> None:
         self._service, self._requests = service, requests
 
@@ -42,6 +45,7 @@ class _StatusCollector(Collector):
 
 
 def status_metrics(status: Mapping[str, Any]) -> Iterator[Metric]:
+    """Yield the gauges for a status document."""
     devices = status["devices"]
     yield _gauge("build_info", "The daemon's version.", [({"version": status["version"]}, 1)])
     yield _gauge("queued_measurements", "Measurements that wait their turn.", [({}, status["queued"])])
@@ -49,7 +53,7 @@ def status_metrics(status: Mapping[str, Any]) -> Iterator[Metric]:
         "device_info",
         "The devices.",
         [
-            ({"device": d["id"]} | _some(d, "kind", "name", "driver_version", "power_mode"), 1)
+            ({"device": d["id"]} | _labels(d, "kind", "name", "driver_version", "power_mode"), 1)
             for d in devices
         ],
     )
@@ -65,7 +69,10 @@ def status_metrics(status: Mapping[str, Any]) -> Iterator[Metric]:
         "peak_operations_per_second",
         "The most arithmetic that one kind of unit reached.",
         [
-            ({"device": d["id"]} | _some(p, "precision", "unit", "threads", "evidence"), p["ops_per_second"])
+            (
+                {"device": d["id"]} | _labels(p, "precision", "unit", "threads", "evidence"),
+                p["ops_per_second"],
+            )
             for d in devices
             for p in sorted(d["peaks"], key=lambda peak: peak["ops_per_second"])
         ],
@@ -78,25 +85,27 @@ def status_metrics(status: Mapping[str, Any]) -> Iterator[Metric]:
     yield _gauge(
         "advice_seconds",
         "One call of a standing workload, in its best setting.",
-        [_pick(index, advice) for index, advice in enumerate(status["advice"]) if advice["best"]],
+        [_advice_sample(index, advice) for index, advice in enumerate(status["advice"]) if advice["best"]],
     )
     warnings = Counter(finding["rule"] for finding in status["findings"] if finding["severity"] != "info")
     yield _gauge("warnings", "Warnings in the status.", [({"rule": r}, n) for r, n in warnings.items()])
 
 
-def _some(plain: Mapping[str, Any], *names: str) -> dict[str, object]:
+def _labels(plain: Mapping[str, Any], *names: str) -> dict[str, object]:
+    """Return the named fields as labels, with "" for any that is missing."""
     return {name: plain.get(name) or "" for name in names}
 
 
-def _pick(index: int, advice: Mapping[str, Any]) -> Sample:
+def _advice_sample(index: int, advice: Mapping[str, Any]) -> Sample:
+    """Return the labels and the time of a standing workload's best setting."""
     work, best = advice["workload"], advice["best"]
     labels = {"index": index, "device": advice["device"]["id"], "workload": work["name"]}
     labels["shape"] = "x".join(map(str, work["shape"]))
-    return labels | _some(best, "library", "precision", "evidence"), best["seconds"]
+    return labels | _labels(best, "library", "precision", "evidence"), best["seconds"]
 
 
 def _gauge(name: str, meaning: str, samples: Iterable[Sample]) -> Metric:
-    """An unknown value has no sample. Of those with the same labels, the last stands."""
+    """Build a gauge, leaving out unknown values. Of samples with the same labels, the last is kept."""
     gauge = GaugeMetricFamily(f"precadvisor_{name}", meaning)
     distinct = {tuple(labels.items()): value for labels, value in samples if value is not None}
     for labels, value in distinct.items():

@@ -1,6 +1,6 @@
 "use strict";
 const REFRESH_SECONDS = 3;
-const STATUS_PATIENCE_SECONDS = 5;
+const STATUS_TIMEOUT_SECONDS = 5;
 const ANSWER_GRACE_SECONDS = 10; // Beyond the question's own timeout.
 const LONGEST_TIMEOUT = 600;
 const PRECISIONS = ["fp64", "fp32", "tf32", "fp16", "bf16", "int8", "fp8"];
@@ -9,15 +9,15 @@ const KEPT_FOR_ANY_WORKLOAD = ["workload", "device", "tolerance", "language", "e
 const byId = id => document.getElementById(id);
 const form = byId("ask");
 let token = "";
-let lastHeard = null;
+let lastStatusTime = null;
 let nextRefresh = null;
 let latestRefresh = 0;
 let latestQuestion = null;
 
-// The daemon as a whole is away or locked, which ends when it next gives its status.
+// The daemon is unreachable or needs its token. An outage ends when the status next loads.
 class Outage extends Error {}
 
-// Children become text nodes, so nothing from a user or a device is ever read as markup.
+// Create an element. String children become text nodes, so no outside text is ever read as markup.
 function tag(name, className, ...children) {
   const element = document.createElement(name);
   element.className = className;
@@ -31,7 +31,7 @@ function button(label, action, className = "") {
   return element;
 }
 
-// Only what differs is changed, so that a refresh keeps what the user has selected.
+// Replace an element's children, changing only what differs so that a refresh keeps what the user has selected.
 function update(parent, ...children) {
   const present = [...parent.childNodes];
   [...tag("div", "", ...children).childNodes].forEach(fresh => {
@@ -44,11 +44,13 @@ function update(parent, ...children) {
   present.forEach(old => old.remove());
 }
 
+// Return whether the user has selected text in this node of a device's card.
 function isSelectedReading(node) {
   const {isCollapsed, anchorNode, focusNode} = getSelection();
   return !isCollapsed && [anchorNode, focusNode].includes(node) && byId("devices").contains(node);
 }
 
+// Format a value in the largest unit that it reaches. `steps` lists [size, unit], largest first.
 function scaled(value, steps) {
   const [size, unit] = steps.find(([size]) => value >= size) ?? steps.at(-1);
   return `${Number((value / size).toPrecision(3))} ${unit}`;
@@ -58,9 +60,10 @@ const bytes = value => scaled(value, [[1e12, "TB"], [1e9, "GB"], [1e6, "MB"]]);
 const age = value =>
   value < 60 ? "under a minute" : value < 7200 ? `${Math.round(value / 60)} min` : `${Math.round(value / 3600)} h`;
 
-async function request(path, patience, method = "GET") {
+// Fetch a route's JSON within a timeout. Throws an Outage if the daemon itself is unavailable.
+async function request(path, seconds, method = "GET") {
   const headers = token ? {Authorization: `Bearer ${token}`} : {};
-  const options = {method, headers, signal: AbortSignal.timeout(1000 * patience)};
+  const options = {method, headers, signal: AbortSignal.timeout(1000 * seconds)};
   let response, text;
   try {
     // A header cannot hold other characters, and no daemon's token does.
@@ -68,7 +71,7 @@ async function request(path, patience, method = "GET") {
     text = await response.text();
   } catch {
     throw new Outage(options.signal.aborted
-      ? `The daemon has not answered in ${patience} s, and may be hung.`
+      ? `The daemon has not answered in ${seconds} s, and may be hung.`
       : "The daemon cannot be reached, and may have stopped.");
   }
   byId("unlock").hidden = response.status !== 401;
@@ -82,13 +85,13 @@ async function request(path, patience, method = "GET") {
   return reply;
 }
 
-// Messages are written for a terminal: `code` is in backticks, and they suggest flags.
+// Convert a terminal message to nodes: backticks become code, and suggested flags become buttons.
 function prose(text, question) {
   return text.split(/`([^`]*)`/).flatMap((part, index) =>
     index % 2 ? [tag("code", "", part)] : question ? withButtons(part, question) : [part]);
 }
 
-// Flags of the form become buttons. Neighbours share one, as in "--library cupy --precision fp16".
+// Turn the flags in a text into buttons. Adjacent flags share one, as in "--library cupy --precision fp16".
 function withButtons(text, question) {
   const parts = [];
   let end = 0, changes = {}, inCommand = false;
@@ -112,24 +115,25 @@ function withButtons(text, question) {
     }
     const value = input.type === "checkbox" ? "true" : takesWord ? word.replace(/^'|'$/g, "") : null;
     const own = changes = withValue(changes, name, value);
-    parts.push(button(label, () => follow(question, own), "suggestion"));
+    parts.push(button(label, () => applySuggestion(question, own), "suggestion"));
   }
   return [...parts, text.slice(end)];
 }
 
-// A flag that may be repeated gathers its values, as the field for it does.
+// Return the question with one more value. A repeatable flag keeps its earlier values too.
 function withValue(question, name, value) {
   const gathers = question[name] && form.elements.namedItem(name)?.hasAttribute("data-several");
   return {...question, [name]: gathers ? [question[name], value].filter(Boolean).join(",") : value};
 }
 
+// Return whether a word looks like a value of this input, and not like prose.
 function accepts(input, word) {
   const choices = [...(input.list ?? input).options ?? []].map(option => option.value);
   return choices.includes(word) || /^(\d|cpu$|auto$|mps$|(cuda|gpu|xpu):\d)/.test(word);
 }
 
-// A flag that came with no value is left for the user to fill in.
-function follow(question, changes) {
+// Apply a suggestion to the form and ask again, or focus the field if the suggestion has no value.
+function applySuggestion(question, changes) {
   const open = Object.keys(changes).find(name => changes[name] === null);
   fillForm({...question, ...Object.fromEntries(Object.entries(changes).filter(([, value]) => value !== null))});
   if (open && byId("more").contains(form.elements[open])) byId("more").open = true;
@@ -138,6 +142,7 @@ function follow(question, changes) {
   else ask();
 }
 
+// Build the list of an answer's reasons and warnings.
 function reasons(listed, question) {
   const item = ({text, warning}) =>
     tag("li", warning ? "warning" : "", warning && tag("b", "", "Warning: "), ...prose(text, question));
@@ -161,6 +166,7 @@ function peakRows(peak, top) {
   return [row, tag("tr", "", cell)];
 }
 
+// Build a bar chart of the fastest peak for each precision and unit.
 function peakChart(peaks) {
   const fastest = new Map();
   for (const peak of [...peaks].sort((a, b) => a.ops_per_second - b.ops_per_second)) {
@@ -172,6 +178,7 @@ function peakChart(peaks) {
   return tag("table", "peaks", ...shown.flatMap(peak => peakRows(peak, top)));
 }
 
+// Build the list of a device's live readings.
 function readings(device) {
   const shown = [
     ["load", device.utilisation, share => `${Math.round(100 * share)}%`],
@@ -218,29 +225,29 @@ function adviceTable({headings, rows}) {
   return tag("table", "settings", heading, ...rows.map(line));
 }
 
-// `opened` stands for the terminal's --explain and --code.
+// Build the card for an answer. `opened` holds the page's versions of --explain and --code.
 function adviceCard(advice, question, opened = {}) {
-  const told = opened.explain ? advice.explained : advice.short;
-  const code = opened.code ? advice.program : told.code;
+  const view = opened.explain ? advice.explained : advice.short;
+  const code = opened.code ? advice.program : view.code;
   const reopen = wanted => {
     const fresh = Object.assign(adviceCard(advice, question, wanted), {source: card.source});
     card.replaceWith(fresh);
     fresh.querySelector(".more button")?.focus({preventScroll: true});
   };
-  const offers = [...told.more.matchAll(/--(\w+) ([^;.]+)/g)].filter(([, flag]) => !opened[flag]).map(
+  const offers = [...view.more.matchAll(/--(\w+) ([^;.]+)/g)].filter(([, flag]) => !opened[flag]).map(
     ([, flag, gives]) => button(gives.replace(/^\w+/, "Show"), () => reopen({...opened, [flag]: true}), "plain"));
   const card = tag("article", "",
-    tag("h3", "", ...prose(told.headline, question)),
-    told.summary && tag("p", "", ...prose(told.summary, question)),
-    told.rows.length && adviceTable(told),
-    told.legend && tag("p", "quiet", told.legend),
-    reasons(told.reasons, question),
+    tag("h3", "", ...prose(view.headline, question)),
+    view.summary && tag("p", "", ...prose(view.summary, question)),
+    view.rows.length && adviceTable(view),
+    view.legend && tag("p", "quiet", view.legend),
+    reasons(view.reasons, question),
     code && codeBlock(code),
     tag("div", "more", ...offers, (opened.explain || opened.code) && button("Show less", () => reopen({}), "plain")));
   return card;
 }
 
-// The Clipboard API is not offered over plain HTTP, which is how another machine's daemon is reached.
+// Build a block of code with a Copy button. The Clipboard API is not available over plain HTTP.
 function codeBlock(code) {
   const block = tag("pre", "", code);
   const copy = button("Copy", clicked => {
@@ -251,7 +258,7 @@ function codeBlock(code) {
   return tag("div", "code", copy, block);
 }
 
-// A card is made again only when its advice changes, so that it stays as the user has opened it.
+// Show the standing advice. A card is rebuilt only when its advice changes, so that it stays expanded.
 function showStanding(listed) {
   const cards = [...byId("standing").children];
   for (const advice of listed) {
@@ -277,19 +284,20 @@ function showStatus(status) {
   byId("status").hidden = false;
 }
 
+// Load and show the status, or a banner if that fails, and schedule the next refresh.
 async function refresh() {
-  if (document.hidden && lastHeard) return;
+  if (document.hidden && lastStatusTime) return;
   const own = ++latestRefresh;
   let trouble = "";
   try {
-    const status = await request("page/status", STATUS_PATIENCE_SECONDS);
+    const status = await request("page/status", STATUS_TIMEOUT_SECONDS);
     if (own !== latestRefresh) return;
     showStatus(status);
-    lastHeard = new Date();
+    lastStatusTime = new Date();
     document.querySelectorAll(".outage").forEach(message => message.replaceWith(message.afterwards));
   } catch (error) {
     if (own !== latestRefresh) return; // A request from during an outage may fail after the outage.
-    trouble = error.message + (lastHeard ? ` What is shown is from ${lastHeard.toLocaleTimeString()}.` : "");
+    trouble = error.message + (lastStatusTime ? ` What is shown is from ${lastStatusTime.toLocaleTimeString()}.` : "");
     update(byId("state"));
   }
   update(byId("trouble"), trouble);
@@ -299,31 +307,32 @@ async function refresh() {
   nextRefresh = setTimeout(refresh, 1000 * REFRESH_SECONDS);
 }
 
-// A message about an outage gives way to `afterwards` once the daemon is back.
+// Build an error message. One about an outage is replaced by `afterwards` once the daemon is back.
 function failure(error, question, ...afterwards) {
   const message = tag("p", "refusal", ...prose(error.message, question));
   message.classList.toggle("outage", error instanceof Outage);
   return Object.assign(message, {afterwards: tag("p", "quiet", ...afterwards)});
 }
 
+// Send the form's question, and show the answer.
 async function ask() {
   const given = [...new FormData(form)].filter(([, value]) => value.trim());
-  // Measuring again is for one asking alone.
+  // `refresh` applies to this request only, and is not kept in the form or the address.
   const question = latestQuestion = Object.fromEntries(given.filter(([name]) => name !== "refresh"));
   form.elements.refresh.checked = false;
   history.replaceState(null, "", `?${new URLSearchParams(question)}`);
   byId("answer").replaceChildren(tag("p", "quiet", "Working on it…"));
   const timeout = Number(question.timeout ?? form.elements.timeout.placeholder);
-  const patience = Math.ceil(timeout > 0 && timeout < LONGEST_TIMEOUT ? timeout : LONGEST_TIMEOUT);
-  const shown = await request(`page/answer?${new URLSearchParams(given)}`, patience + ANSWER_GRACE_SECONDS).then(
+  const seconds = Math.ceil(timeout > 0 && timeout < LONGEST_TIMEOUT ? timeout : LONGEST_TIMEOUT);
+  const shown = await request(`page/answer?${new URLSearchParams(given)}`, seconds + ANSWER_GRACE_SECONDS).then(
     advice => adviceCard(advice, question),
     error => failure(error, question, "That question got no answer. ",
-      button("Ask again", () => follow(question, {}), "suggestion")));
+      button("Ask again", () => applySuggestion(question, {}), "suggestion")));
   if (question === latestQuestion) byId("answer").replaceChildren(shown);
   refresh();
 }
 
-// A probe succeeds even where a device was too busy to measure, and only its warnings say so.
+// Describe a finished probe. It succeeds even if a device was too busy, so its warnings are shown.
 function probeOutcome({findings}) {
   const warnings = findings.filter(finding => finding.severity !== "info").map(
     ({message, fix}) => ({text: `${message} ${fix ?? ""}`, warning: true}));
@@ -347,11 +356,12 @@ function fillForm(question) {
     else if (value != null) input.value = Array.isArray(value) ? value.join(input.name === "shape" ? "x" : ",") : value;
   }
   fitFormToWorkload();
-  // No option may shape the question unseen.
+  // Open "More options" if any is set, so that no hidden option affects the question.
   const isSet = input => input.type === "checkbox" ? input.checked : input.value;
   if ([...byId("more").querySelectorAll("[name]:enabled")].some(isSet)) byId("more").open = true;
 }
 
+// Show only the fields that the chosen workload takes.
 function fitFormToWorkload() {
   const {workload, shape} = form.elements;
   workload.selectedIndex = Math.max(workload.selectedIndex, 0);

@@ -18,21 +18,21 @@ _HERE = Path(__file__).parent
 
 
 def render_page() -> tuple[str, str]:
-    """The HTML, and a Content-Security-Policy that allows its own style and script alone."""
+    """Return the page's HTML, and a Content-Security-Policy that allows only its own style and script."""
     style = _read(_HERE.parent / "pages" / "page.css") + _read(_HERE / "page.css")
     script = _read(_HERE / "page.js")
-    inputs = [_input(field) for field in FIELDS.values() if field.travels and field.local]
+    inputs = [_form_input(field) for field in FIELDS.values() if field.travels and field.local]
     html = render_template(
         _HERE / "page.html", style=style, script=script, workloads=WORKLOADS, inputs=inputs
     )
     return html, (
-        f"default-src 'none'; style-src {_hash(style)}; script-src {_hash(script)}; connect-src 'self'; "
-        "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+        f"default-src 'none'; style-src {_csp_hash(style)}; script-src {_csp_hash(script)}; "
+        "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
     )
 
 
 def present_advice(advice: Advice) -> dict[str, Any]:
-    """What the terminal prints by default, with --explain and with --code."""
+    """Return the advice as the terminal prints it by default, with --explain and with --code."""
     return {
         "short": plain(describe(advice)),
         "explained": plain(describe(advice, explain=True)),
@@ -40,9 +40,9 @@ def present_advice(advice: Advice) -> dict[str, Any]:
     }
 
 
-def _input(field: Field) -> dict[str, Any]:
-    """A workload's parameter is shown only with the workloads that take it."""
-    takers = [
+def _form_input(field: Field) -> dict[str, Any]:
+    """Describe the form's input for a field, with the workloads that it is shown for."""
+    workloads = [
         name
         for name, workload in WORKLOADS.items()
         if field not in PARAMETERS or field.name in {each.name for each in fields(workload)}
@@ -53,7 +53,7 @@ def _input(field: Field) -> dict[str, Any]:
         "several": field.kind.json == list[str],
         "default": f"{field.default:g}" if isinstance(field.default, float) else field.default or "",
         "choices": LIBRARIES if field.name == "libraries" else field.kind.choices,
-        "workloads": takers,
+        "workloads": workloads,
     }
 
 
@@ -61,5 +61,6 @@ def _read(path: Path) -> str:
     return path.read_text(encoding="utf-8")
 
 
-def _hash(text: str) -> str:
+def _csp_hash(text: str) -> str:
+    """Return the source expression that allows this inline text in a Content-Security-Policy."""
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"

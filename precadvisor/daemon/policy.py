@@ -1,4 +1,4 @@
-"""When the daemon does not measure: beside real work, or while it answers from the store alone."""
+"""Decides when the daemon must not measure. Each function returns the reason as a finding, or None."""
 
 from precadvisor.backends import backend_of
 from precadvisor.core.devices import Device
@@ -7,6 +7,7 @@ from precadvisor.core.results import Finding
 
 
 def object_if_busy(device: Device) -> Finding | None:
+    """Return a warning if other programs are using the device, or None if it may be measured."""
     if not (busy := backend_of(device).busy(device)):
         return None
     outcome = "nothing was measured; the answer is from stored results, or is an estimate"
@@ -16,7 +17,7 @@ def object_if_busy(device: Device) -> Finding | None:
 
 
 def object_unless_idle(device: Device) -> Finding | None:
-    """Object to measuring that nobody asked for, unless the GPU's driver shows that it is idle."""
+    """Return a finding unless the device is known to be idle. It applies to background measuring."""
     backend = backend_of(device)
     if backend.accelerator and backend.read_state(device)[1].get("utilisation") is None:
         message = f"The driver does not show whether {device.id} is idle, so it is measured only when asked."
@@ -25,7 +26,10 @@ def object_unless_idle(device: Device) -> Finding | None:
 
 
 def object_always(excuse: str | None, device: Device) -> Finding:
-    """Without an excuse for an estimate, it raises."""
+    """Return a warning that gives `excuse` as the reason for not measuring.
+
+    With no excuse, raise `NeedsWorker`, so that the caller queues a measurement.
+    """
     if excuse is None:
         raise NeedsWorker(f"{device.id} has not been measured yet")
     message = f"{excuse}, so the answer is from the results stored so far, or is an estimate."

@@ -33,6 +33,8 @@ _BACKLOG = 2048
 
 
 class Tls(NamedTuple):
+    """The daemon's TLS options."""
+
     certificate: Path | None = None
     key: Path | None = None  # None if the certificate's file holds it too.
     elsewhere: bool = False  # A proxy, a mesh or a VPN encrypts the traffic.
@@ -41,6 +43,7 @@ class Tls(NamedTuple):
 def serve(
     host: str, port: int, token_file: Path | None, tls: Tls, names: Sequence[str], labels_file: Path | None
 ) -> None:
+    """Check the options, then run the daemon until it gets SIGTERM or SIGINT."""
     token = _read_token(token_file)
     if token is None and not is_loopback(host):
         raise BadInput(
@@ -92,6 +95,7 @@ def tls_context(host: str, tls: Tls) -> ssl.SSLContext | None:
 
 
 def settings_for(app: ASGIApp, context: ssl.SSLContext | None = None) -> uvicorn.Config:
+    """Return uvicorn's settings for the app, with TLS if a context is given."""
     protocol: Any = partial(TlsConnection, context) if context else Connection
     return uvicorn.Config(
         app,
@@ -109,6 +113,7 @@ def settings_for(app: ASGIApp, context: ssl.SSLContext | None = None) -> uvicorn
 
 
 def listen(host: str, port: int) -> socket.socket:
+    """Open the listening socket, or raise `BadInput` with the cause."""
     try:
         listener = socket.create_server(
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -122,6 +127,8 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 class _Server(uvicorn.Server):
+    """A uvicorn server that prints its address, notifies systemd and stops the job queue."""
+
     def __init__(self, settings: uvicorn.Config, service: Service, scheme: str) -> None:
         super().__init__(settings)
         self._service, self._scheme = service, scheme
@@ -146,6 +153,7 @@ class _Server(uvicorn.Server):
 
 
 def _tell_systemd(state: str) -> None:
+    """Send a state notification to systemd, if systemd started the daemon."""
     if address := os.environ.get("NOTIFY_SOCKET"):
         with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
             channel.setblocking(False)
@@ -153,6 +161,7 @@ def _tell_systemd(state: str) -> None:
 
 
 def _read_token(path: Path | None) -> str | None:
+    """Return the bearer token from the file, or else from PRECADVISOR_TOKEN, or None if there is none."""
     source, token = "PRECADVISOR_TOKEN", os.environ.get("PRECADVISOR_TOKEN", "").strip()
     if path:
         try:

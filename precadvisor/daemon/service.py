@@ -1,4 +1,4 @@
-"""Keeps the daemon's picture of the machine current: its devices, standing advice, labels and warnings."""
+"""Keeps the daemon's view of the machine up to date: its devices, standing advice, labels and warnings."""
 
 import logging
 import socket
@@ -40,21 +40,29 @@ _log = logging.getLogger("precadvisor")
 
 
 class _Survey(NamedTuple):
+    """The devices and findings of the latest detection."""
+
     devices: Sequence[Device] = ()
     findings: Sequence[Finding] = ()
 
 
 class _Standing(NamedTuple):
+    """A standing workload's advice, as JSON and as the page shows it."""
+
     document: dict[str, Any]
     for_page: dict[str, Any]
 
 
 def _standing(job: QueuedJob, advice: Advice) -> _Standing:
+    """Prepare a standing workload's advice for the status and for the page."""
     return _Standing(advice.to_dict(), present_advice(advice) | {"asked": job.asked})
 
 
 class Service:
-    """Its threads replace whole attributes and never change them in place, so `status` needs no lock."""
+    """The daemon's state, and the background threads that keep it up to date.
+
+    The threads replace whole attributes and never change them in place, so `status` needs no lock.
+    """
 
     def __init__(self, standing: Sequence[QueuedJob], labels_file: Path | None) -> None:
         self.jobs = JobQueue(after_job=self._read_history)
@@ -62,18 +70,19 @@ class Service:
         self._survey = _Survey()
         self._most_gpus: Sequence[Gpu] = ()
         self._measurements: Sequence[history.Measurement] = ()
-        self._fallen: Sequence[Finding] = ()
+        self._fallen_peaks: Sequence[Finding] = ()
         self._advice: dict[int, _Standing] = {}
-        self._trouble: Finding | None = None
+        self._upkeep_failure: Finding | None = None
         self._live = Live({}, (), frozenset(), time.monotonic())
         self._wake, self._changed = threading.Event(), threading.Event()
 
     @property
     def ready(self) -> bool:
+        """Whether the devices are known."""
         return bool(self._survey.devices)
 
     def start(self) -> None:
-        """Stored results are in the status before the first request."""
+        """Load the stored results into the status, then start the background threads."""
         with suppress(NeedsWorker):
             self.jobs.from_store(self._survey_job(), excuse="The daemon has just started")
             self._read_history()
@@ -84,9 +93,11 @@ class Service:
             threading.Thread(target=target, daemon=True).start()
 
     def review_soon(self) -> None:
+        """Wake the background thread, so that it updates the state now."""
         self._wake.set()
 
     def status(self) -> dict[str, Any]:
+        """Return the document of `/v1/status`."""
         now, current = time.time(), self.jobs.current
         return {
             "schema_version": SCHEMA_VERSION,
@@ -104,22 +115,29 @@ class Service:
         }
 
     def status_for_page(self) -> dict[str, Any]:
+        """Return the status with its advice and findings worded for the page."""
         standing = [advice.for_page for _, advice in sorted(self._advice.items())]
         findings = plain([reason_of(finding) for finding in dict.fromkeys(self._findings())])
         return self.status() | {"advice": standing, "findings": findings, "machine": socket.gethostname()}
 
     @property
     def _stale(self) -> bool:
+        """Whether the live readings are too old to show."""
         return time.monotonic() - self._live.time > _STALE_SECONDS
 
     def _with_readings(self, device: Device) -> dict[str, Any]:
+        """Return a device's JSON with its live readings, and without its UUID."""
         readings = {} if self._stale else self._live.readings.get(device.id, {})
         listed = device.to_dict() | {name: readings.get(name) for name in LIVE_FIELDS}
         listed.pop("uuid", None)
         return listed
 
     def _findings(self) -> Iterator[Finding]:
-        yield from (*self._survey.findings, *self._fallen, *filter(None, [self._trouble]))
+        """Yield the findings of detection, then the daemon's own warnings."""
+        yield from self._survey.findings
+        yield from self._fallen_peaks
+        if failure_finding := self._upkeep_failure:
+            yield failure_finding
         if all(finding.rule != "gpu-lost" for finding in self._survey.findings):
             present = [gpu.uuid for gpu in _whole_gpus(self._survey.devices)]
             gone = [gpu for gpu in self._most_gpus if gpu.uuid not in present]
@@ -132,50 +150,62 @@ class Service:
             yield Finding("readings-stalled", "warning", message, "Run nvidia-smi, and read the kernel log.")
 
     def _survey_job(self) -> QueuedJob:
+        """Return the job that detects and probes the devices."""
         return QueuedJob("survey", "the devices", self._take_survey, PROBE_TIMEOUT)
 
     def _take_survey(self, machine: Machine) -> None:
+        """Detect and probe the devices, and keep the result."""
         profile = profile_here(machine, None)
         self._survey = _Survey(profile.devices, profile.findings)
         self._most_gpus = max(_whole_gpus(profile.devices), self._most_gpus, key=len)
 
     def _read_history(self) -> None:
+        """Read from the store when each device was measured, and whether its peaks have fallen."""
         devices = self._survey.devices
         with closing(Store()) as store:
             self._measurements = [m for device in devices for m in history.measurements(store, device)]
-            self._fallen = [finding for device in devices for finding in history.track_peaks(store, device)]
+            self._fallen_peaks = [
+                finding for device in devices for finding in history.track_peaks(store, device)
+            ]
 
     def _watch(self) -> None:
-        """In a thread of its own, as a failing driver can block any call to NVML."""
+        """Read the devices' state for ever, and wake the background thread when it changes.
+
+        It has its own thread, since a failing driver can block any call to NVML.
+        """
         while True:
             before, self._live = self._live, read_live(self._survey.devices)
-            moved = before.surroundings and before.surroundings != self._live.surroundings
+            moved = before.environment and before.environment != self._live.environment
             if moved or self._live.altered - before.altered:
                 self._changed.set()
                 self._wake.set()
             time.sleep(LOOK_SECONDS)
 
     def _keep_current(self) -> None:
+        """Update the state every ten minutes, or when woken, until the daemon stops."""
         while True:
             try:
-                self._review()
-                self._trouble = None
+                self._update()
+                self._upkeep_failure = None
             except Stopping:
                 return
             except Exception as error:  # The service must outlive any one round.
                 cause = error if isinstance(error, Error) else describe_exception(error)
-                self._trouble = Finding("upkeep-failed", "warning", f"The daemon's upkeep failed: {cause}.")
-                _log.warning("%s", self._trouble.message, exc_info=not isinstance(error, Error))
+                self._upkeep_failure = Finding(
+                    "upkeep-failed", "warning", f"The daemon's background update failed: {cause}."
+                )
+                _log.warning("%s", self._upkeep_failure.message, exc_info=not isinstance(error, Error))
             if not self._wake.wait(_ROUND_SECONDS):
                 self.jobs.recent.clear()
             self._wake.clear()
 
-    def _review(self) -> None:
+    def _update(self) -> None:
+        """Update the devices, any old peaks, the labels and the standing advice."""
         if self._changed.is_set():
             self._changed.clear()
             self._run(QueuedJob("forget", "the devices", self._forget_detection, PROBE_TIMEOUT))
         self._run(self._survey_job())
-        if old := self._with_old_peaks():
+        if old := self._devices_with_old_peaks():
             self._run(
                 QueuedJob("renew", "the devices", lambda here: with_peaks(here, old), PROBE_TIMEOUT, True)
             )
@@ -186,7 +216,7 @@ class Service:
         self._renew_standing_advice()
 
     def _renew_standing_advice(self) -> None:
-        """One that names a missing device does not hold up the others."""
+        """Answer every standing workload again, then raise the first error if there was one."""
         errors = []
         for index, job in enumerate(self._standing):
             try:
@@ -198,18 +228,21 @@ class Service:
             raise errors[0]
 
     def _forget_detection(self, machine: Machine) -> None:
+        """Delete the stored list of devices, so that they are detected again."""
         machine.store.forget("devices", before=time.time())
         self.jobs.recent.clear()
 
-    def _with_old_peaks(self) -> list[Device]:
+    def _devices_with_old_peaks(self) -> list[Device]:
+        """List the devices whose peaks were measured over a day ago."""
         with closing(Store()) as store:
             stored = [(d, store.get("peaks", device_identity(d))) for d in self._survey.devices]
         return [device for device, entry in stored if entry and time.time() - entry.created > _PEAK_LIFETIME]
 
     def _run(self, job: QueuedJob) -> Any:
+        """Queue a background job and wait for its result."""
         return self.jobs.submit(job.unrequested(), bounded=False).result()
 
 
 def _whole_gpus(devices: Sequence[Device]) -> list[Gpu]:
-    """MIG slices come and go on purpose."""
+    """List the NVIDIA GPUs that are not MIG slices, since slices come and go on purpose."""
     return [device for device in devices if has_cuda(device) and not device.mig]

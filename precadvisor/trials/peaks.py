@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from precadvisor.core.devices import Device
-from precadvisor.core.forms import read
+from precadvisor.core.restore import restore
 from precadvisor.core.results import DISTURBED, Finding
 from precadvisor.trials.fingerprint import device_identity
 from precadvisor.trials.machine import Machine
@@ -28,8 +28,8 @@ def _known(machine: Machine, device: Device) -> Device | None:
     if device.id not in machine.probed and (
         entry := machine.recall("peaks", device_identity(device), device=device)
     ):
-        machine.note(*read(list[Finding], entry.value["findings"]))
-        stored = read(Device, entry.value["device"])
+        machine.note(*restore(list[Finding], entry.value["findings"]))
+        stored = restore(Device, entry.value["device"])
         measured = {name: getattr(stored, name) for name in _MEASURED if hasattr(stored, name)}
         machine.probed[device.id] = replace(device, **measured)
     return machine.probed.get(device.id)

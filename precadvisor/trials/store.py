@@ -49,12 +49,14 @@ _FIELDS: dict[str, dict[str, Any]] = {
 
 
 class Entry(NamedTuple):
+    """A stored value, and when it was stored, in seconds since the epoch."""
+
     value: Any
     created: float
 
 
 class _UnusableError(Exception):
-    pass
+    """The store cannot be used, for a reason that SQLite does not report."""
 
 
 # SQLite's message may quote damaged text, which Python then fails to decode.
@@ -62,9 +64,10 @@ _FAULTS = (OSError, sqlite3.Error, UnicodeDecodeError, _UnusableError)
 
 
 class Store:
-    """JSON values under (kind, scope, key).
+    """A persistent map from (kind, scope, key) to JSON values.
 
-    The file is opened at the first use. Once a use fails, memory stands in, and `problem` says why.
+    The file is opened at the first use. After a failure an in-memory store takes over, and `problem` says
+    why.
     """
 
     def __init__(self, seconds_left: Callable[[], float] = lambda: math.inf) -> None:
@@ -79,23 +82,28 @@ class Store:
             self._db.close()
 
     def get(self, kind: str, scope: str, key: str = "") -> Entry | None:
+        """Return the entry under a key, or None if it is missing or damaged."""
         found = self._select(kind, "AND scope = ? AND key = ?", scope, key)
         return found[0] if found else None
 
     def entries(self, kind: str, scope: str | None = None) -> list[Entry]:
+        """List the entries of a kind, in one scope or in all, oldest first."""
         if scope is None:
             return self._select(kind, "ORDER BY created")
         return self._select(kind, "AND scope = ? ORDER BY created", scope)
 
     def put(self, kind: str, scope: str, key: str, value: Any) -> None:
+        """Store a JSON value, replacing any under the same key."""
         self._run(
             "REPLACE INTO entries VALUES (?, ?, ?, ?, ?)", kind, scope, key, json.dumps(value), time.time()
         )
 
     def forget(self, kind: str, *, before: float) -> None:
+        """Delete the entries of a kind that were stored before a time."""
         self._run("DELETE FROM entries WHERE kind = ? AND created < ?", kind, before)
 
     def clear(self) -> None:
+        """Delete every entry. Raises `Error` if the file cannot be used."""
         self._run("DELETE FROM entries")
         self._run("VACUUM")
         if self.problem and self.problem.rule == "store-unavailable":
@@ -103,7 +111,7 @@ class Store:
 
     @contextmanager
     def lock(self, name: str, wait_seconds: float) -> Iterator[bool]:
-        """Admits one process or thread at a time. Yields False if another is still inside after the wait.
+        """Hold a named lock across processes and threads. Yield False if it is still taken after the wait.
 
         SQLite's file lock is portable, and the system releases it when its holder dies.
         """
@@ -117,8 +125,8 @@ class Store:
             yield free
 
     @property
-    def _patience(self) -> float:
-        """Half of the time left, so that the rest can go to measuring."""
+    def _wait_seconds(self) -> float:
+        """How long to wait for a locked store: half of the time left, so the rest can go to measuring."""
         return min(max(self._seconds_left() / 2, _LEAST_WAIT), _MOST_WAIT)
 
     def _make_folder(self) -> None:
@@ -127,9 +135,10 @@ class Store:
         self.path.parent.mkdir(parents=True, exist_ok=True)
 
     def _open(self) -> sqlite3.Connection:
+        """Open the file, creating its table if it is new."""
         self._make_folder()
         self._opened = _file_number(self.path)
-        db = sqlite3.connect(self.path, timeout=self._patience, isolation_level=None)
+        db = sqlite3.connect(self.path, timeout=self._wait_seconds, isolation_level=None)
         try:
             version = db.execute("PRAGMA user_version").fetchone()[0]
             if version > FORMAT_VERSION:
@@ -142,6 +151,7 @@ class Store:
         return db
 
     def _select(self, kind: str, condition: str, *values: str) -> list[Entry]:
+        """Return the undamaged entries of a kind that meet an SQL condition."""
         columns = "CAST(value AS BLOB), CAST(created AS REAL)"
         rows = self._run(f"SELECT {columns} FROM entries WHERE kind = ? {condition}", kind, *values)
         entries = []
@@ -153,34 +163,37 @@ class Store:
         return entries
 
     def _run(self, statement: str, *values: object) -> list[Any]:
+        """Run an SQL statement and return its rows, repairing or replacing the store if that fails."""
         try:
             self._db = self._db or self._open()
-            self._db.execute(f"PRAGMA busy_timeout = {self._patience * 1000:.0f}")
+            self._db.execute(f"PRAGMA busy_timeout = {self._wait_seconds * 1000:.0f}")
             return self._db.execute(statement, values).fetchall()
         except _FAULTS as error:
             # A store that is full or read-only still has its measurements to give.
             readable = self._readable_rows()
             self.close()
-            self._db = self._repaired(error) or self._in_memory(error)
+            self._db = self._repair(error) or self._open_in_memory(error)
         with suppress(*_FAULTS):
             self._db.executemany("INSERT OR IGNORE INTO entries VALUES (?, ?, ?, ?, ?)", readable)
             return self._db.execute(statement, values).fetchall()
         return []
 
     def _readable_rows(self) -> list[Any]:
+        """Return the rows that can still be read from a failing store."""
         with suppress(*_FAULTS):
             if self._db:
                 self._db.execute("PRAGMA busy_timeout = 0")
                 return self._db.execute("SELECT * FROM entries").fetchall()
         return []
 
-    def _repaired(self, error: Exception) -> sqlite3.Connection | None:
+    def _repair(self, error: Exception) -> sqlite3.Connection | None:
+        """Move a corrupt file aside and open a new one. Return None if that does not apply or fails."""
         # While another caller replaces the file, the old one can fail in any way.
         if not _means_corrupt(error) and self._opened in (None, _file_number(self.path)):
             return None
-        with suppress(*_FAULTS), self.lock("repairing", self._patience) as free:
+        with suppress(*_FAULTS), self.lock("repairing", self._wait_seconds) as free:
             # Another caller may have replaced it, and theirs must not be set aside too.
-            if free and _is_corrupt(self.path, self._patience):
+            if free and _is_corrupt(self.path, self._wait_seconds):
                 aside = self.path.with_name(f"store.corrupt-{time.time_ns()}.sqlite")
                 self.path.rename(aside)
                 message = f"The store was corrupt ({_reason(error)}). It is kept as {aside.name}"
@@ -188,7 +201,8 @@ class Store:
             return self._open()
         return None
 
-    def _in_memory(self, error: Exception) -> sqlite3.Connection:
+    def _open_in_memory(self, error: Exception) -> sqlite3.Connection:
+        """Open a store in memory, and record in `problem` why the file cannot be used."""
         self.problem = Finding(
             "store-unavailable",
             "warning",
@@ -222,7 +236,10 @@ def _file_number(path: Path) -> int | None:
 
 
 def _acquire(lock: sqlite3.Connection, deadline: float) -> bool:
-    """Waits here, as SQLite's own wait is deaf to Ctrl-C."""
+    """Try to take the lock until the deadline, and return whether it was taken.
+
+    It polls, because SQLite's own wait ignores Ctrl-C.
+    """
     while True:
         try:
             lock.execute("PRAGMA journal_mode = OFF")  # A full disk has no room for a journal.
@@ -237,18 +254,21 @@ def _acquire(lock: sqlite3.Connection, deadline: float) -> bool:
 
 
 def _reason(error: Exception) -> str:
+    """Return a short cause of a failure, for a message."""
     if isinstance(error, UnicodeDecodeError):
         return "malformed database schema"
     return tidy_message((isinstance(error, OSError) and error.strerror) or str(error))
 
 
 def _means_corrupt(error: Exception) -> bool:
+    """Return whether an error shows a corrupt file, rather than one that is locked, full or read-only."""
     if isinstance(error, sqlite3.OperationalError):  # Most of these mean locked, full or read-only.
         return str(error).startswith(("no such table", "no such column", "unsupported file format"))
     return type(error) in (sqlite3.DatabaseError, UnicodeDecodeError)
 
 
 def _is_corrupt(path: Path, wait_seconds: float) -> bool:
+    """Return whether the file fails SQLite's integrity check or lacks our table."""
     with closing(sqlite3.connect(path, timeout=wait_seconds)) as db:
         try:
             if db.execute("PRAGMA user_version").fetchone()[0]:  # A new one has no table yet.

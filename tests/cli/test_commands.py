@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 from dataclasses import replace
@@ -8,7 +9,9 @@ from dataclasses import replace
 import pytest
 
 from precadvisor.api.recording import save_records
+from precadvisor.cli.question import question_from
 from tests.cli.running import run
+from tests.generated_docs import commands
 
 SMALL = ("recommend", "--workload", "fft2d", "--shape", "32×32", "--batch", "4", "--library", "numpy")
 
@@ -133,3 +136,13 @@ def test_a_command_loads_no_other():
     loaded = subprocess.run([sys.executable, "-c", code, *SMALL], capture_output=True, text=True, check=True)
     names = {name.rpartition(".")[2] for name in loaded.stderr.split()}
     assert names == {"recommend", "question", "output", "streams"}
+
+
+def test_the_bare_command_shows_three_examples_that_parse():
+    status, output = run()[:2]
+    examples = [shlex.split(line)[1:] for line in output.splitlines() if line.startswith("  precadvisor ")]
+    assert (status, len(examples)) == (0, 3)
+    for name, *arguments in examples:
+        flags = commands()[name].make_context(name, arguments).params
+        if name == "recommend":
+            question_from({flag: value for flag, value in flags.items() if value})

@@ -1,4 +1,4 @@
-"""The caller's end of a daemon. It uses no proxy and follows no redirect, so the token goes only there."""
+"""The HTTP client for a daemon. It uses no proxy and follows no redirect, so the token goes nowhere else."""
 
 import json
 import os
@@ -35,6 +35,8 @@ LARGEST_REPLY = 32 * 2**20
 
 
 class Daemon:
+    """A client for the daemon at one URL."""
+
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/")
         self.findings: tuple[Finding, ...] = ()  # From its status.
@@ -42,24 +44,24 @@ class Daemon:
         if "@" in url:
             raise BadInput("a daemon's URL holds no password; put its token in PRECADVISOR_TOKEN")
         try:
-            self._place = urlsplit(self.url)
+            self._url_parts = urlsplit(self.url)
             plain = url.isascii() and url.isprintable() and not set(url) & set(" ?#")
-            usable = is_url(url) and plain and self._place.hostname and self._place.port != 0
+            usable = is_url(url) and plain and self._url_parts.hostname and self._url_parts.port != 0
         except ValueError:
             usable = False
         if not usable:
             raise BadInput(f"a daemon's URL is like http://127.0.0.1:8471, not {quote(url)}")
-        self._host = self._place.hostname or ""
+        self._host = self._url_parts.hostname or ""
         self._token = os.environ.get("PRECADVISOR_TOKEN", "").strip()
         config = load_config()
         # Setting PRECADVISOR_URL beside the token configures its host, but does not consent to plain HTTP.
         is_own = self.url == os.environ.get("PRECADVISOR_URL", "").strip().rstrip("/")
-        encrypted = self._place.scheme == "https"
-        self._trusted = (is_own and encrypted) or may_receive_token(self._place, config.token_hosts)
+        encrypted = self._url_parts.scheme == "https"
+        self._trusted = (is_own and encrypted) or may_receive_token(self._url_parts, config.token_hosts)
         self._tls = _tls_context(config.ca_path) if encrypted else None
 
     def advise(self, question: Question, *, own: bool = False) -> Advice:
-        """`own` says that the daemon speaks for this machine, whatever its address."""
+        """Ask the daemon a question. With `own`, it counts as this machine's, whatever its address."""
         if not can_travel(question):
             raise BadInput(
                 "a daemon takes no sample, metric or model file; give --max-abs or a model's name, "
@@ -76,33 +78,38 @@ class Daemon:
         return replace(advice, _handover=handover(question, by_daemon=True)) if here else advice
 
     def profile(self) -> Profile:
+        """Return the daemon's stored profile."""
         self._read_status()
         return self._profile("GET", "/v1/profile")
 
     def probe(self, device: str | None) -> Profile:
+        """Have the daemon measure one device again, or all of them, and return the profile."""
         self._read_status()
         return self._profile("POST", "/v1/probe" + (f"?{urlencode({'device': device})}" if device else ""))
 
     def _profile(self, method: str, path: str) -> Profile:
+        """Request a route that gives a profile, and validate the reply."""
         from precadvisor.catalog.targets import parse_profile
 
         plain = self._request(method, path, LONGEST_TIMEOUT)
-        with self._blamed():
+        with self._as_daemon_fault():
             return parse_profile(plain)
 
     def _read_status(self) -> None:
+        """Fetch the daemon's devices and findings."""
         plain = self._request("GET", "/v1/status", _PROMPT_SECONDS)
         status = self._validate(wire.Status, plain)
         self._devices = {device.id: device for device in status.devices}
         self.findings = status.findings
 
     def _validate(self, reply_type: type, plain: object) -> Any:
-        with self._blamed():
+        """Validate a reply as the given type, or raise `DaemonUnavailable`."""
+        with self._as_daemon_fault():
             return validate(reply_type, plain)
 
     @contextmanager
-    def _blamed(self) -> Iterator[None]:
-        """What would be bad input in a user's file is, in a reply, the daemon's fault."""
+    def _as_daemon_fault(self) -> Iterator[None]:
+        """Turn a `BadInput` from reading a reply into `DaemonUnavailable`, since the daemon is at fault."""
         try:
             yield
         except BadInput as error:
@@ -110,11 +117,12 @@ class Daemon:
             raise DaemonUnavailable(message) from None
 
     def _request(self, method: str, path: str, seconds: float, body: object = None) -> Any:
+        """Send a request and return the reply's JSON. An error status raises."""
         status, reply = self._exchange(method, path, seconds, body)
         if status == 401 and self._token and not self._trusted:
-            raise DaemonUnavailable(self._why_withheld())
-        with self._blamed():
-            plain = _harmless(parse_json(reply))
+            raise DaemonUnavailable(self._why_token_withheld())
+        with self._as_daemon_fault():
+            plain = _sanitised(parse_json(reply))
         if status != 200:
             detail = printable(self._validate(wire.Problem, plain).detail[:1000])
             if status == 400:
@@ -124,18 +132,20 @@ class Daemon:
             raise DaemonUnavailable(f"{self.url} runs a newer precadvisor; upgrade this one")
         return plain
 
-    def _why_withheld(self) -> str:
+    def _why_token_withheld(self) -> str:
+        """Explain why the token was not sent to this host, and how to allow it."""
         message = (
             f"{self.url} wants a token, but PRECADVISOR_TOKEN is sent only to hosts that you have listed"
         )
         if self._tls:
-            return f'{message}; add "{self._place.netloc}" to token_hosts in the config file'
+            return f'{message}; add "{self._url_parts.netloc}" to token_hosts in the config file'
         return (
             f"{message}; use https://, or if the network itself is encrypted, "
-            f'add "http://{self._place.netloc}" to token_hosts in the config file'
+            f'add "http://{self._url_parts.netloc}" to token_hosts in the config file'
         )
 
     def _exchange(self, method: str, path: str, seconds: float, body: object) -> tuple[int, bytes]:
+        """Send one HTTP request within a deadline, and return the status and the body."""
         headers = {"Content-Type": "application/json"}
         if self._token and self._trusted:
             if not (self._token.isascii() and self._token.isprintable()):
@@ -147,8 +157,8 @@ class Daemon:
                 connection.sock.settimeout(seconds)
                 sent = None if body is None else json.dumps(body)
                 with _deadline(connection.sock, seconds):
-                    connection.request(method, self._place.path + path, sent, headers)
-                    with connection.getresponse() as response, self._blamed():
+                    connection.request(method, self._url_parts.path + path, sent, headers)
+                    with connection.getresponse() as response, self._as_daemon_fault():
                         return response.status, read_bytes(response, LARGEST_REPLY, "a reply")
         except ssl.SSLCertVerificationError as error:
             raise DaemonUnavailable(
@@ -162,8 +172,11 @@ class Daemon:
             raise DaemonUnavailable(f"{self.url} cannot be reached ({reason})") from None
 
     def _connection(self) -> HTTPConnection:
-        """Use the host that was judged for the token: http.client would read an odd URL in its own way."""
-        port = port_of(self._place)
+        """Create a connection to the host that was checked for the token.
+
+        Given the URL itself, http.client might parse an unusual one differently.
+        """
+        port = port_of(self._url_parts)
         if self._tls:
             return HTTPSConnection(self._host, port, timeout=_PROMPT_SECONDS, context=self._tls)
         return HTTPConnection(self._host, port, timeout=_PROMPT_SECONDS)
@@ -171,7 +184,7 @@ class Daemon:
 
 @cache
 def _tls_context(ca_path: Path | None) -> ssl.SSLContext:
-    """Trust the system's authorities, and those in the config's `ca_file`."""
+    """Build a TLS context that trusts the system's authorities and those in the config's `ca_file`."""
     context = ssl.create_default_context()
     if ca_path:
         try:
@@ -186,7 +199,10 @@ def _tls_context(ca_path: Path | None) -> ssl.SSLContext:
 
 @contextmanager
 def _deadline(channel: socket.socket, seconds: float) -> Iterator[None]:
-    """A socket's timeout starts afresh with each byte, so it never ends a reply that trickles."""
+    """Shut the socket down and raise `TimeoutError` if the block takes longer than `seconds`.
+
+    A socket's own timeout restarts with each byte, so it never ends a reply that arrives slowly.
+    """
     expired = threading.Event()
 
     def hang_up() -> None:
@@ -205,12 +221,12 @@ def _deadline(channel: socket.socket, seconds: float) -> Iterator[None]:
             raise TimeoutError("timed out")
 
 
-def _harmless(value: Any) -> Any:
-    """A copy that is safe to compute with and to print. Line ends stay, for the snippet."""
+def _sanitised(value: Any) -> Any:
+    """Return a copy of a JSON value that is safe to compute with and to print. Line ends are kept."""
     if isinstance(value, dict):
-        return {_harmless(key): _harmless(item) for key, item in value.items()}
+        return {_sanitised(key): _sanitised(item) for key, item in value.items()}
     if isinstance(value, list):
-        return list(map(_harmless, value))
+        return list(map(_sanitised, value))
     if isinstance(value, str) and not value.isprintable():
         return "".join(c if c.isprintable() or c == "\n" else " " for c in value)
     if isinstance(value, int | float) and not abs(value) <= sys.float_info.max:

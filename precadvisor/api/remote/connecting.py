@@ -1,4 +1,4 @@
-"""The way to a daemon. The client loads only once there is one to ask."""
+"""Connects to a daemon. The HTTP client is imported only when there is one to ask."""
 
 from __future__ import annotations
 
@@ -18,25 +18,32 @@ _T = TypeVar("_T")
 
 
 def connect(url: str) -> Daemon:
+    """Return a client for the daemon at a URL. Nothing is sent yet."""
     from precadvisor.api.remote.client import Daemon
 
     return Daemon(url)
 
 
 class OwnDaemon:
-    """The one in PRECADVISOR_URL. None means that the caller must do the work; `findings` may say why."""
+    """The daemon that PRECADVISOR_URL names, if any.
+
+    Its methods return None when the caller must do the work itself, and `findings` may then say why.
+    """
 
     def __init__(self) -> None:
         self._url = os.environ.get("PRECADVISOR_URL", "").strip()
         self.findings: tuple[Finding, ...] = ()
 
     def advise(self, question: Question) -> Advice | None:
+        """Return the daemon's advice, or None if it cannot be asked."""
         return self._try(lambda daemon: daemon.advise(question, own=True)) if can_travel(question) else None
 
     def probe(self, device: str | None) -> Profile | None:
+        """Return a new profile from the daemon, or None if it cannot be asked."""
         return self._try(lambda daemon: daemon.probe(device))
 
     def _try(self, ask: Callable[[Daemon], _T]) -> _T | None:
+        """Call `ask` with the daemon. If that is unavailable, record a finding and return None."""
         if not self._url or self.findings:  # One that has failed is not waited for again.
             return None
         try:

@@ -17,11 +17,14 @@ _SLOW_RATIO = 1.25
 
 
 class Group(NamedTuple):
+    """Machines with the same device and libraries, and the advice that stands for them."""
+
     urls: tuple[str, ...]
     advice: Advice  # That of its median machine.
 
 
 def ask_fleet(question: Question, urls: Sequence[str]) -> tuple[list[Group], list[Finding]]:
+    """Ask the daemons concurrently. Return the groups of equal machines, and warnings about machines."""
     from concurrent.futures import ThreadPoolExecutor
 
     daemons = list({daemon.url: daemon for daemon in map(connect, urls)}.values())
@@ -48,7 +51,7 @@ def ask_fleet(question: Question, urls: Sequence[str]) -> tuple[list[Group], lis
 
 
 def group_machines(answers: dict[str, Advice]) -> tuple[list[Group], list[Finding]]:
-    """`answers` is by URL. The findings name the machines that are slower than their equals."""
+    """Group the answers, given by URL, by device and libraries. Also warn about slow machines."""
     alike: dict[object, dict[str, Advice]] = {}
     for url, advice in answers.items():
         device = advice.device
@@ -58,20 +61,21 @@ def group_machines(answers: dict[str, Advice]) -> tuple[list[Group], list[Findin
     groups: list[Group] = []
     findings: list[Finding] = []
     for members in alike.values():
-        typical = _median(list(members.values()))
+        typical = _median_answer(list(members.values()))
         groups.append(Group(tuple(members), typical))
-        findings += _slow_ones(members, typical)
+        findings += _slow_machines(members, typical)
     return groups, findings
 
 
-def _median(answers: list[Advice]) -> Advice:
-    """Of two the faster, and never an estimate where there is a measurement."""
+def _median_answer(answers: list[Advice]) -> Advice:
+    """Return the answer with the median time, preferring measured answers, and the faster of two."""
     measured = [advice for advice in answers if advice.best and advice.best.evidence == "measured"]
     ranked = sorted(measured or answers, key=lambda advice: (advice.best and advice.best.seconds) or 0)
     return ranked[(len(ranked) - 1) // 2]
 
 
-def _slow_ones(members: dict[str, Advice], typical: Advice) -> Iterator[Finding]:
+def _slow_machines(members: dict[str, Advice], typical: Advice) -> Iterator[Finding]:
+    """Yield a warning for each machine that is much slower than its group's typical answer."""
     if typical.best is None:
         return
     setting = setting_of(typical.best)
@@ -87,5 +91,6 @@ def _slow_ones(members: dict[str, Advice], typical: Advice) -> Iterator[Finding]
 
 
 def _measured_seconds(advice: Advice, setting: Setting) -> float | None:
+    """Return the setting's time in the advice, or None unless it was measured."""
     found = find_candidate(advice.candidates, setting)
     return found.seconds if found and found.evidence == "measured" else None
