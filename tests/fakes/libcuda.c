@@ -67,6 +67,11 @@ int cuDeviceGetAttribute(int *value, int attribute, int device) {
 int cuDevicePrimaryCtxRetain(int **context, int device) { MAY_FAIL; *context = &cards[device]; return 0; }
 int cuDevicePrimaryCtxRelease(int device) { MAY_FAIL; return 0; }
 int cuCtxSetCurrent(int *context) { MAY_FAIL; current_card = context ? *context : -1; return 0; }
+
+static int pushed_cards[8], pushes;
+int cuCtxPushCurrent_v2(int *context) { MAY_FAIL; pushed_cards[pushes++] = current_card; current_card = *context; return 0; }
+int cuCtxPopCurrent_v2(int **context) { current_card = pushed_cards[--pushes]; return 0; }
+
 int cuCtxSynchronize(void) { MAY_FAIL; return 0; }
 
 int cuMemGetInfo_v2(size_t *free_bytes, size_t *total) {
@@ -85,6 +90,18 @@ int cuMemsetD8_v2(void *to, unsigned char byte, size_t size) { MAY_FAIL; memset(
 int cuMemcpyHtoD_v2(void *to, void *from, size_t size) { MAY_FAIL; memcpy(to, from, size); return 0; }
 int cuMemcpyDtoH_v2(void *to, void *from, size_t size) { MAY_FAIL; memcpy(to, from, size); return 0; }
 int cuMemcpyDtoDAsync_v2(void *to, void *from, size_t size, void *stream) { memcpy(to, from, size); return 0; }
+
+// CUDA_MEMCPY2D, as cuda.h lays it out.
+typedef struct { size_t x, y; int memory_type; void *host; char *device; void *array; size_t pitch; } CopySide;
+typedef struct { CopySide from, to; size_t row_bytes, rows; } Copy2D;
+
+int cuMemcpy2DAsync_v2(Copy2D *copy, void *stream) {
+    MAY_FAIL;
+    if (copy->from.memory_type != 2 || copy->to.memory_type != 2) return INVALID_VALUE;
+    for (size_t row = 0; row < copy->rows; row++)
+        memcpy(copy->to.device + row * copy->to.pitch, copy->from.device + row * copy->from.pitch, copy->row_bytes);
+    return 0;
+}
 
 int cuEventCreate(double **event, unsigned flags) { MAY_FAIL; *event = malloc(sizeof **event); return 0; }
 int cuEventRecord(double *event, void *stream) { MAY_FAIL; *event = now_seconds; return 0; }

@@ -89,7 +89,7 @@ class CudaBackend(Backend):
         return is_idle(device)
 
     def is_unusable(self, error: Exception) -> bool:
-        from precadvisor.backends.cuda.driver import BrokenDriverError, CudaError, NoDriverError
+        from precadvisor.backends.cuda.route import BrokenDriverError, CudaError, NoDriverError
 
         return isinstance(error, BrokenDriverError | CudaError | NoDriverError)
 
@@ -99,9 +99,9 @@ class CudaBackend(Backend):
         return detect_gpus()
 
     def entered(self, device: Gpu) -> AbstractContextManager[Any]:
-        from precadvisor.backends.cuda.driver import Entered, open_driver
+        from precadvisor.backends.cuda.driver import CurrentDevice, open_driver
 
-        return Entered(open_driver(), device.ordinal)
+        return CurrentDevice(open_driver(), device.ordinal)
 
     def open_probe(self, device: Gpu) -> Probe:
         from precadvisor.backends.cuda.probe import GpuProbe

@@ -8,8 +8,9 @@ from functools import partial
 from uuid import UUID
 
 from precadvisor.backends.cuda import faults, nvml
-from precadvisor.backends.cuda.driver import BrokenDriverError, CudaError, Driver, NoDriverError, open_driver
+from precadvisor.backends.cuda.driver import Driver, open_driver
 from precadvisor.backends.cuda.jetson import THIS_JETSON, Jetson
+from precadvisor.backends.cuda.route import BrokenDriverError, CudaError, NoDriverError
 from precadvisor.backends.cuda.state import gpu_state
 from precadvisor.catalog.gpu_models import identify
 from precadvisor.core.devices import Gpu

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from precadvisor.backends.cuda import nvml
-from precadvisor.backends.cuda.driver import BrokenDriverError, CudaError
+from precadvisor.backends.cuda.route import BrokenDriverError, CudaError
 from precadvisor.core.reading import read_system_file
 from precadvisor.core.resources import DATABASE, read_toml
 from precadvisor.core.results import Finding

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from ctypes import c_uint, c_uint64
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from precadvisor.backends.cuda import microkernel_data
-from precadvisor.backends.cuda.driver import Allocation, CudaError, Launch, open_driver
+from precadvisor.backends.cuda.driver import Allocation, Launch, open_driver
 from precadvisor.backends.cuda.kernels import Kernel, kernels_for, module_source
 from precadvisor.backends.cuda.memory import available_bytes
+from precadvisor.backends.cuda.route import CudaError, Handle
 from precadvisor.backends.probing import Burst, WrongResult, failure, sample_bursts
 from precadvisor.backends.sampler import wall_clock_burst
 from precadvisor.core.devices import Gpu
@@ -62,7 +62,7 @@ class GpuProbe:
         self._utilities = self._driver.load_module(
             (PROBES / "gpu" / "utilities.ptx").read_text(encoding="utf-8")
         )
-        self._compiled: list[tuple[Kernel, Any]] = []
+        self._compiled: list[tuple[Kernel, Handle]] = []
         self._refused: list[Finding] = []
         self._compile(kernels or kernels_for(gpu, self._driver.version))
 
@@ -101,7 +101,7 @@ class GpuProbe:
                 for kernel in kernels:
                     self._compile([kernel])
 
-    def _checked_burst(self, kernel: Kernel, function: Any) -> Burst:
+    def _checked_burst(self, kernel: Kernel, function: Handle) -> Burst:
         """Proves that the kernel does the work that it claims, then gives it random operands."""
         operands = Allocation(self._driver, _OPERAND_BYTES)
         results = Allocation(self._driver, _RESULT_BYTES)

@@ -2,8 +2,9 @@ from dataclasses import fields
 
 import pytest
 
-from precadvisor.backends.cuda.driver import CtypesRoute, NoDriverError
+from precadvisor.backends.cuda.ctypes_route import CtypesRoute
 from precadvisor.backends.cuda.faults import NO_DRIVER
+from precadvisor.backends.cuda.route import NoDriverError
 from precadvisor.core.devices import Gpu
 from tests.fakes.gpu import FakeGpu, evaluate
 

@@ -45,3 +45,32 @@ errors
         "CudaError('cuCtxSynchronize failed with CUDA_ERROR_UNKNOWN (999)')",
         "MemoryError('the GPU is out of memory')",
     ]
+
+
+PREPARED_CALLS = """
+from ctypes import c_uint64
+from precadvisor.backends.cuda.driver import Allocation, CurrentDevice, Launch, open_driver
+from precadvisor.backends.cuda.row_copy import RowCopy, Rows
+from precadvisor.core.resources import PROBES
+driver, errors = open_driver(), []
+driver.activate(1)
+with CurrentDevice(driver, 0):
+    kernel = driver.kernel(driver.load_module((PROBES / "gpu" / "utilities.ptx").read_text()), "copy")
+    source, copied, padded = (Allocation(driver, 16) for _ in range(3))
+    source.write(b"abcdefghijklmnop")
+    padded.write(b"." * 16)
+    launch = Launch(driver, kernel, [1], [1], c_uint64(), c_uint64())
+    launch(2**40, source.address, copied.address)
+    RowCopy(Rows(1, 4), Rows(padded.address, 5), 2, 3)(2**40, 0, source.address)
+try:
+    launch()  # The other GPU is current again.
+except Exception as error:
+    errors.append(error.code)
+driver.route.name, copied.read(), padded.read(), errors
+"""
+
+
+@pytest.mark.parametrize(("cuda_version", "route"), [(11040, "ctypes"), (13000, "cuda-bindings")])
+def test_both_routes_launch_copy_rows_and_restore_the_current_device(cuda_version, route):
+    results = FakeGpu(cuda_version=cuda_version, count=2).evaluate(PREPARED_CALLS)
+    assert results == (route, b"abcdefghijklmnop", b"bc...fg...jk....", [1])
