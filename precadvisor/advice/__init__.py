@@ -1,1 +1,1 @@
-"""From what is known to an answer. Pure functions: nothing here measures or touches the store."""
+"""Turns what is known about a question into an answer. Nothing here measures or touches the store."""

@@ -21,16 +21,17 @@ if TYPE_CHECKING:
 
 
 class Handover(Protocol):
-    """Delivers the pick of a question about one of this machine's devices."""
+    """Provides the callable and the saved folder for an answer about one of this machine's devices."""
 
-    def function(self, advice: "Advice", setting: Setting, *, check: bool) -> Any: ...
+    def function(self, advice: "Advice", setting: Setting, *, check: bool) -> Any:
+        """Return a callable that runs the setting in this process."""
 
     def write(self, advice: "Advice", setting: Setting, folder: "Path") -> None:
-        """Fills a saved folder with all but advice.json."""
+        """Write a saved folder's files, except for advice.json."""
 
 
-class _WrittenWhenRead:
-    """A field that takes a `Snippet` as well as text, and gives text."""
+class _LazySnippet:
+    """A field that holds a `Snippet` or text, and renders it as text only when it is read."""
 
     def __get__(self, advice: object, owner: type) -> str | None:
         snippet = advice and vars(advice)["snippet"]
@@ -54,36 +55,38 @@ class Advice(Headlined):
     best_by_library: Mapping[str, Candidate | None]
     candidates: tuple[Candidate, ...]
     findings: tuple[Finding, ...]
-    snippet: str | None = cast(str, _WrittenWhenRead())
+    snippet: str | None = cast(str, _LazySnippet())
     # For `dtype`, by array library: the name of the best type that a plain cast delivers.
     casts: Mapping[str, str] = field(default_factory=dict)
     metric: str = "l2"  # What the errors and the tolerance are in.
     usage: str | None = None  # The few lines of code that matter. `snippet` is a whole program.
-    steps: tuple[Step, ...] = ()  # Of `tune`, in running order.
+    steps: tuple[Step, ...] = ()  # Set by `tune`, in running order.
     # For a single operation, by the type of the caller's arrays: the question's, or else "fp32" and "fp64".
     on_arrays: Mapping[str, OnArrays] = field(default_factory=dict)
     _handover: Handover | None = field(default=None, compare=False)
 
     @property
     def precision(self) -> str:
-        """Holds only together with `library` and `variant`."""
-        return self._answer().precision
+        """The best setting's precision. It is the best only with `library` and `variant`."""
+        return self._require_best().precision
 
     @property
     def library(self) -> str:
-        return self._answer().library
+        """The best setting's library."""
+        return self._require_best().library
 
     @property
     def variant(self) -> str | None:
-        return self._answer().variant
+        """The best setting's options, such as "nhwc", or None."""
+        return self._require_best().variant
 
     def dtype(self, library: str) -> Any:
-        """The best type that a plain cast delivers in "torch", "numpy" or "cupy"."""
+        """Return the best type to cast to in "torch", "numpy" or "cupy", if you change nothing else."""
         name = str(getattr(library, "__name__", library)).strip().lower()
         known = {known: each.array_types for known, each in LIBRARIES.items() if each.array_types}
         if name not in known:
             raise BadInput(f"dtype knows {join_words(known)}, not {quote(library)}")
-        self._answer()
+        self._require_best()
         if name not in self.casts:
             raise NoAnswer(f"No plain cast in {name} meets the request. {self.headline}")
         try:
@@ -98,7 +101,7 @@ class Advice(Headlined):
         """
         if "model" not in self.workload:
             raise BadInput(f"apply is for whole models; for {self.workload['name']} use dtype")
-        self._answer()
+        self._require_best()
         library, applier = next((each, each.applier) for each in LIBRARIES.values() if each.applier)
         own = [c for c in self.candidates if c.library == library.name and c.status == "ok"]
         own = [c for c in own if c.seconds or c == self.best]  # `tune` has no times for a named device.
@@ -116,21 +119,23 @@ class Advice(Headlined):
         return applier.apply(module, setting_of(best), device, self.workload["training"])
 
     def function(self, *, check: bool = True) -> Any:
-        """A callable that runs the best setting for your own arrays, in this process.
+        """Return a callable that runs the best setting for your own arrays, in this process.
 
-        With `check`, it compares its result with an accurate one now and then, and falls back to that.
+        With `check`, it occasionally compares its result with an accurate one, and falls back to that on a
+        miss.
         """
-        return self._here().function(self, setting_of(self._answer()), check=check)
+        return self._local_handover().function(self, setting_of(self._require_best()), check=check)
 
     def save(self, folder: "str | os.PathLike[str]") -> "Path":
-        """Writes the pick to a new folder, which runs without precadvisor. Gives the folder's path."""
+        """Write the best setting to a new folder that runs without precadvisor, and return its path."""
         from precadvisor.runners.saved import write_folder
 
-        fill = partial(self._here().write, self, setting_of(self._answer()))
+        fill = partial(self._local_handover().write, self, setting_of(self._require_best()))
         return write_folder(folder, self.to_dict(), fill)
 
-    def _here(self) -> Handover:
-        self._answer()
+    def _local_handover(self) -> Handover:
+        """Return the `Handover`, or raise `NoAnswer` if the device is not on this machine."""
+        self._require_best()
         if self._handover is None:
             raise NoAnswer(
                 f"The advice is for {self.device.name}, which is not a device of this machine. "
@@ -138,12 +143,13 @@ class Advice(Headlined):
             )
         return self._handover
 
-    def _answer(self) -> Candidate:
+    def _require_best(self) -> Candidate:
+        """Return the best candidate, or raise `NoAnswer` if there is none."""
         if self.best is None:
             raise NoAnswer(self.headline)
         return self.best
 
 
 def findings_of(advice: Advice) -> list[Finding]:
-    """Those of the answer as a whole, then those of its pick."""
+    """Return the findings about the whole answer, followed by those about its best candidate."""
     return [*advice.findings, *(advice.best.findings if advice.best else ())]

@@ -12,7 +12,7 @@ _HEADROOM = 64  # Typical values lie well below the largest.
 
 
 def _fits_unscaled(case: Case, candidate: Candidate) -> bool:
-    """Whether the user's values suit the type as they are. Its trial may have scaled them."""
+    """Return whether the user's values fit the candidate's type without the scaling that trials may use."""
     question = case.question
     if not (question.dtype and loses_range(candidate.precision, question.dtype)):
         return True
@@ -23,7 +23,10 @@ def _fits_unscaled(case: Case, candidate: Candidate) -> bool:
 
 
 def best_casts(case: Case, candidates: Sequence[Candidate]) -> dict[str, str]:
-    """A library that cannot do the work itself only holds the arrays, for whichever library does."""
+    """Return the name of the best type to cast to, for each array library.
+
+    A library that cannot do the work itself gets the type that is best for the others.
+    """
     plain = [c for c in candidates if case.runners[c.library].is_plain_cast(setting_of(c))]
     plain = [candidate for candidate in plain if _fits_unscaled(case, candidate)]
     casts = {}

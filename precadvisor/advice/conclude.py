@@ -28,6 +28,7 @@ _STATUS_ORDER = ("ok", "inaccurate", "failed", "unsupported")
 def conclude(
     case: Case, findings: Sequence[Finding] = (), *, complete: bool = True, handover: Handover | None = None
 ) -> Advice:
+    """Assess every setting, choose the best, and build the answer with its findings and code."""
     default = case.baseline()
     baseline = default and assess(case, default)
     candidates = sorted((against(case, assess(case, s), baseline) for s in case.settings()), key=_table_order)
@@ -63,7 +64,7 @@ def conclude(
 
 
 def faster_of(on_gpu: Advice, on_cpu: Advice) -> Advice:
-    """The better of two answers for data that starts on the host, with a word on the other."""
+    """Return the faster of the GPU's and the CPU's answers for host data, with a note on the other."""
     gpu, cpu = on_gpu.best, on_cpu.best
     complete = on_gpu.complete and on_cpu.complete
     if not (gpu and gpu.seconds and cpu and cpu.seconds):
@@ -80,11 +81,13 @@ def faster_of(on_gpu: Advice, on_cpu: Advice) -> Advice:
 
 
 def _table_order(candidate: Candidate) -> tuple[object, ...]:
+    """Return the sort key for candidates: usable ones first, then installed ones, then the fastest."""
     status = _STATUS_ORDER.index(candidate.status)
     return status, candidate.installed is False, candidate.seconds or 0, accuracy_rank(candidate.precision)
 
 
 def _snippet(case: Case, best: Candidate) -> Snippet:
+    """Return the best candidate's program, at a batch that fits in the device's memory."""
     runner = LIBRARIES[best.library].runner(part_that_fits(case, best.precision), case.device)
     if isinstance(runner, SelfTimedRunner):  # This one knows the installed build, and the room for context.
         runner = case.runners[best.library]

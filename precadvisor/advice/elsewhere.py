@@ -1,4 +1,4 @@
-"""Sets up a question about a device that is not this machine's."""
+"""Sets up a question about a device that is not on this machine."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -68,22 +68,27 @@ def _gpus_together(devices: Sequence[Device], question: Question) -> Device | No
 
 
 def wanted_libraries(question: Question) -> list[str]:
-    """Those that are allowed, and can do the work."""
+    """Return the names of the libraries that the question allows and that can do the work."""
     allowed = set(question.libraries or LIBRARIES) - set(question.banned)
     return [library.name for library in libraries_for(question.workload) if library.name in allowed]
 
 
 def wanted_kinds(question: Question) -> set[str]:
+    """Return the kinds of device that the wanted libraries run on."""
     return {kind for name in wanted_libraries(question) for kind in LIBRARIES[name].kinds}
 
 
-def _setting_in(trial: Mapping[str, Any]) -> Setting:
+def _setting_of_saved_trial(trial: Mapping[str, Any]) -> Setting:
+    """Read the setting of a trial in a saved profile."""
     setting = Setting.parse(trial["library"], trial["precision"], trial.get("variant"))
     return setting._replace(cast_from=trial.get("cast_from"))
 
 
 def case_elsewhere(question: Question, profile: Profile, device: Device, records: Sequence[Record]) -> Case:
-    """A saved profile knows its machine's libraries and trials. Its trials had none of the user's data."""
+    """Build the case for a device in a profile, with the profile's libraries and matching trials.
+
+    Those trials did not use the user's sample, so with a sample their errors are dropped.
+    """
     installations = {
         name: Installation(found["version"], None, tuple(found["kinds"])) if found else None
         for name, found in profile.libraries.items()
@@ -91,7 +96,7 @@ def case_elsewhere(question: Question, profile: Profile, device: Device, records
     data_on = question.data_on if backend_of(device).accelerator else "device"
     conditions = {"device": device.id, "workload": question.workload.to_dict(), "data_on": data_on}
     trials = {
-        _setting_in(plain): restore(Trial, plain)
+        _setting_of_saved_trial(plain): restore(Trial, plain)
         for plain in profile.trials
         if all(plain.get(name) == value for name, value in conditions.items())
     }

@@ -1,4 +1,4 @@
-"""An answer's first words: what to use, what that gains, and what the answer cannot vouch for."""
+"""Writes an answer's first sentences: what to use, what that gains, and any caveats."""
 
 import textwrap
 from collections.abc import Mapping, Sequence
@@ -20,11 +20,13 @@ _LONGEST_CAUSE = 300  # In characters. The findings hold a failure's whole messa
 
 
 def describe_pick(pick: Candidate) -> str:
+    """Name a candidate for a sentence, as in "cuDNN in fp16 (nhwc)"."""
     variant = f" ({pick.variant})" if pick.variant else ""
     return f"{LIBRARIES[pick.library].title} in {pick.precision}{variant}"
 
 
 def describe_subject(work: str, device: str) -> str:
+    """Name the work and the device for a sentence, as in "gemm 512×512×512 on H100"."""
     return f"{work}{',' if ',' in work else ''} on {device}"
 
 
@@ -36,20 +38,21 @@ def headline(
     *,
     complete: bool,
 ) -> str:
+    """Write the headline: the recommendation and its gain, or why there is none, and then the caveats."""
     subject, best = describe_subject(case.workload.describe(), case.device.name), outcome.best
     if best is None:
         sentences = [_no_answer(case, outcome, subject)]
     else:
         sentences = [f"Use {describe_pick(best)} for {subject}.", _merits(case, best, outcome.baseline)]
-        sentences += [_on_fp32_arrays(case, best, on_arrays.get("fp32")), _tokens(case, best)]
-    sentences += [_assumed_memory(case, findings), _doubts(best, findings, complete)]
+        sentences += [_on_fp32_arrays(case, best, on_arrays.get("fp32")), _describe_tokens(case, best)]
+    sentences += [_assumed_memory(case, findings), _caveats(best, findings, complete)]
     return " ".join(filter(None, sentences))
 
 
 def _no_answer(case: Case, outcome: Outcome, subject: str) -> str:
     """Name the real reason why there is no pick: a failure, inaccuracy or a lack of memory."""
     refusals = [f.rule for c in outcome.candidates if c.status == "unsupported" for f in c.findings]
-    memory = _memory(case) if "memory" in refusals else None
+    memory = _describe_memory(case) if "memory" in refusals else None
     failures = [
         trial.failure for c in outcome.candidates if c.status == "failed" and (trial := case.trial(c))
     ]
@@ -66,13 +69,12 @@ def _no_answer(case: Case, outcome: Outcome, subject: str) -> str:
         cause = textwrap.shorten(str(failures[0]), _LONGEST_CAUSE, placeholder=" ...").removesuffix(".")
         return f"{what} failed to run, so there is no answer for {subject}. The error was: {cause}."
     if memory and case.fit and case.fit.structure.doubt:
-        return f"We found no way to run {subject}: its size is unsure, but seems far over {memory}."
-    return f"Nothing that was allowed can run {subject}" + (
-        f": it does not fit in {memory}." if memory else "."
-    )
+        return f"We found no way to run {subject}: its size is uncertain, but seems far over {memory}."
+    return f"No allowed setting can run {subject}" + (f": it does not fit in {memory}." if memory else ".")
 
 
 def _could_compete(case: Case, candidate: Candidate) -> bool:
+    """Return whether the user asked for this quantised precision, or the model needs it."""
     return wants_quantised(case.question, candidate.precision) or case.needs_narrow(candidate.precision)
 
 
@@ -81,7 +83,8 @@ def _inaccuracy(case: Case, candidates: Sequence[Candidate], subject: str, memor
     tolerance = case.question.tolerance
     tried = [c for c in candidates if case.trial(c) and c.error_evidence != "estimated"] or candidates
     closest = min(tried, key=lambda c: (c.error is None, c.error or 0, accuracy_rank(c.precision)))
-    allowed, trial = f"fits in {memory}" if memory else "was allowed", case.trial(closest)
+    nothing = f"No setting that fits in {memory}" if memory else "No allowed setting"
+    trial = case.trial(closest)
     rules = {finding.rule for finding in closest.findings}
     if trial and trial.overflow_layer:
         cause = f"{closest.precision} overflows in layer {trial.overflow_layer}"
@@ -90,14 +93,14 @@ def _inaccuracy(case: Case, candidates: Sequence[Candidate], subject: str, memor
     elif "tolerance" in rules and not rules & {"overflow", "underflow"}:
         error = "an estimated error" if closest.error_evidence == "estimated" else "an error"
         return (
-            f"Nothing that {allowed} is accurate to {tolerance:g} for {subject}. "
+            f"{nothing} is accurate to {tolerance:g} for {subject}. "
             f"The closest is {describe_pick(closest)}, with {error} of {closest.error:.2g}."
         )
     else:
         refusals = [f for f in closest.findings if f.severity == "error"] or closest.findings
         worst = min(refusals, key=lambda finding: finding.rule == "tolerance")
-        return f"Nothing that {allowed} is safe for {subject}. For {closest.precision}: {worst.message}"
-    return f"Nothing that {allowed} works for {subject}: {cause}."
+        return f"{nothing} is safe for {subject}. For {closest.precision}: {worst.message}"
+    return f"{nothing} works for {subject}: {cause}."
 
 
 def _assumed_memory(case: Case, findings: Sequence[Finding]) -> str:
@@ -110,14 +113,15 @@ def _assumed_memory(case: Case, findings: Sequence[Finding]) -> str:
     return f"This assumes {device.memory_bytes / 2**30:g} GiB of memory{smallest}."
 
 
-def _memory(case: Case) -> str:
+def _describe_memory(case: Case) -> str:
+    """Describe the device's usable memory for a sentence."""
     if case.fit and case.fit.free:
         return f"the {format_bytes(case.fit.free)} that is free"
     return format_bytes(usable_memory(case.device) or 0)
 
 
-def _tokens(case: Case, best: Candidate) -> str:
-    """A language model's speed, and the longest context that fits."""
+def _describe_tokens(case: Case, best: Candidate) -> str:
+    """State a language model's speed and the longest context that fits, or return "" for other work."""
     network = case.workload
     if not (isinstance(network, Network) and network.generating and best.seconds):
         return ""
@@ -125,14 +129,17 @@ def _tokens(case: Case, best: Candidate) -> str:
 
     rate, estimated = network.tokens / best.seconds, best.evidence == "estimated"
     rate = float(f"{rate:.{2 if estimated else 3}g}")
-    speed = f"{'about ' * estimated}{rate:,g} tokens a second" + " in all" * (network.batch > 1)
+    about = "about " if estimated else ""
+    total = " in all" if network.batch > 1 else ""
+    speed = f"{about}{rate:,g} tokens a second{total}"
     context = format_context(case, setting_of(best))
     room = f", and has room for {context}" if context else ""
-    unsure = " Its size is unsure." * bool(case.fit and case.fit.structure.doubt)
-    return f"It {'decodes' if network.decoding else 'reads'} {speed}{room}.{unsure}"
+    caveat = " Its size is uncertain." if case.fit and case.fit.structure.doubt else ""
+    return f"It {'decodes' if network.decoding else 'reads'} {speed}{room}.{caveat}"
 
 
-def _speed(best: Candidate, baseline: Candidate) -> str:
+def _describe_speed(best: Candidate, baseline: Candidate) -> str:
+    """Compare a candidate with the baseline, as in "1.8× as fast as cuFFT in fp32"."""
     speedup = best.speedup or 1
     about = "about " if "estimated" in (best.evidence, baseline.evidence) else ""
     speed = f"{about}{speedup:.{0 if speedup >= 9.95 else 1 if speedup > 1 else 2}f}×"
@@ -140,6 +147,7 @@ def _speed(best: Candidate, baseline: Candidate) -> str:
 
 
 def _for_which_data(case: Case, best: Candidate) -> str:
+    """Say which type of data the speed-up assumes, if that needs saying."""
     dtype, stored = case.question.dtype, stored_as(best.precision)
     if dtype:
         return f" on {dtype} arrays" if stored == dtype else f" on {dtype} arrays, casts included"
@@ -156,22 +164,23 @@ def _on_fp32_arrays(case: Case, pick: Candidate, answer: OnArrays | None) -> str
     if setting_of(best) == setting_of(baseline):
         return "On fp32 arrays there is no gain, so keep to the plain call."
     casts = "" if stored_as(best.precision) == "fp32" else ", casts included"
-    speed = _speed(best, baseline).removesuffix(f" as {describe_pick(baseline)}")
+    speed = _describe_speed(best, baseline).removesuffix(f" as {describe_pick(baseline)}")
     return f"On fp32 arrays the best is {describe_pick(best)}, {speed}{casts}."
 
 
 def _merits(case: Case, best: Candidate, baseline: Candidate | None) -> str:
+    """Write the sentence on why the pick is good: its speed, its memory and its safe input range."""
     merits, question = [], case.question
     fit, setting = case.fit, setting_of(best)
     if fit and fit.network.comes_in(setting):
-        merits.append("the model as it comes")
+        merits.append("the format that the model comes in")
     elif baseline and setting == setting_of(baseline):
         merits.append("what you get by default")
     elif baseline and best.speedup:
-        merits.append(f"{_speed(best, baseline)}{_for_which_data(case, best)}")
+        merits.append(f"{_describe_speed(best, baseline)}{_for_which_data(case, best)}")
     narrowed = fit.is_needed(setting) and not fit.structure.scheme if fit else case.nothing_wider_fits
     if narrowed and is_needed(best):
-        merits.append(f"as wide as fits in {_memory(case)}")
+        merits.append(f"the highest precision that fits in {_describe_memory(case)}")
     if (safe := best.safe_max_abs) and not (question.sample or question.max_abs):
         runner = case.runners[best.library]
         note = " (the snippet scales them)" if case.workload.scales_fp16 else ""
@@ -184,13 +193,19 @@ def _merits(case: Case, best: Candidate, baseline: Candidate | None) -> str:
     return f"It is {join_words(merits, ', and').replace(' , and', ', and')}." if merits else ""
 
 
-def _doubts(best: Candidate | None, findings: Sequence[Finding], complete: bool) -> str:
-    causes = []
+def _caveats(best: Candidate | None, findings: Sequence[Finding], complete: bool) -> str:
+    """Say if the answer is an estimate, is incomplete, or was timed on a busy device."""
+    unfinished = None
     if not complete:
         late = any(finding.message.startswith("The time ran out") for finding in findings)
-        causes.append("the time ran out" if late else "not everything could be measured")
-    if any(finding.rule == DISTURBED for finding in findings):
-        causes.append("the device was disturbed")
+        unfinished = "the time ran out" if late else "not everything could be measured"
+    busy = "the device was busy" if any(finding.rule == DISTURBED for finding in findings) else None
     if best and best.evidence == "estimated":
+        causes = [cause for cause in (unfinished, busy) if cause]
         return f"This is an estimate: {join_words(causes)}." if causes else "This is an estimate."
-    return f"This is in doubt: {join_words(causes)}." if causes else ""
+    sentences = []
+    if unfinished:
+        sentences.append(f"This answer is incomplete: {unfinished}.")
+    if busy:
+        sentences.append(f"Timings may be unreliable: {busy}.")
+    return " ".join(sentences)

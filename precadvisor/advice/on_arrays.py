@@ -19,12 +19,13 @@ _LEAST_GAIN = 1.15
 
 
 def _cases_by_type(case: Case) -> Iterator[Case]:
+    """Yield the case for FP32 and for FP64 arrays, if it is an operation with no `dtype`."""
     if not (case.workload.is_model or case.question.dtype):
         yield from map(case.for_arrays, WIDE)
 
 
 def _is_worth_casting_to(case: Case, setting: Setting) -> bool:
-    """Whether the setting is narrower than the case's arrays, and may run on them."""
+    """Return whether the setting is narrower than the caller's arrays, and is allowed for them."""
     precision, dtype = setting.precision, case.question.dtype
     if PRECISIONS[precision].bits >= PRECISIONS[str(dtype)].bits or precision in FOUR_BIT:
         return False
@@ -33,10 +34,11 @@ def _is_worth_casting_to(case: Case, setting: Setting) -> bool:
 
 def plan_casts(case: Case) -> list[PlannedTrial]:
     """Plan trials with casts, for the settings that could still beat the arrays' own type with them."""
-    return [plan for typed in _cases_by_type(case) for plan in _promising(typed)]
+    return [plan for typed in _cases_by_type(case) for plan in _promising_casts(typed)]
 
 
-def _promising(case: Case) -> Iterator[PlannedTrial]:
+def _promising_casts(case: Case) -> Iterator[PlannedTrial]:
+    """Yield a trial with casts for each precision's fastest setting, if it should still win with them."""
     times = {
         setting: trial.seconds
         for setting, trial in case.trials.items()
@@ -75,12 +77,12 @@ def on_arrays(
 ) -> dict[str, OnArrays]:
     """Return the answer for the question's type of arrays, or if it names none, for FP32 and FP64."""
     if dtype := case.question.dtype:
-        return {dtype: _answer(case, candidates, best, baseline)}
-    return {str(typed.question.dtype): _answer_for(typed, candidates) for typed in _cases_by_type(case)}
+        return {dtype: _build_on_arrays(case, candidates, best, baseline)}
+    return {str(typed.question.dtype): _answer_for_dtype(typed, candidates) for typed in _cases_by_type(case)}
 
 
-def _answer_for(case: Case, stored: Sequence[Candidate]) -> OnArrays:
-    """Derive it from the candidates for data that is stored in their own types."""
+def _answer_for_dtype(case: Case, stored: Sequence[Candidate]) -> OnArrays:
+    """Work out the answer for one type of arrays, from the candidates that were timed without casts."""
     stored = [c for c in stored if c.seconds and c.installed is not False]
     own = [c for c in stored if stored_as(c.precision) == case.question.dtype]
     narrower = [c for c in stored if c.status != "failed" and _is_worth_casting_to(case, setting_of(c))]
@@ -93,12 +95,13 @@ def _answer_for(case: Case, stored: Sequence[Candidate]) -> OnArrays:
     baseline = assessed[plain] if plain else None
     candidates = [against(case, candidate, baseline) for candidate in assessed.values()]
     best = choose(case, in_ordinary_layout(candidates))
-    return _answer(case, candidates, best, baseline and against(case, baseline, baseline))
+    return _build_on_arrays(case, candidates, best, baseline and against(case, baseline, baseline))
 
 
-def _answer(
+def _build_on_arrays(
     case: Case, candidates: Sequence[Candidate], best: Candidate | None, baseline: Candidate | None
 ) -> OnArrays:
+    """Build the result for one type of arrays, listing the usable candidates, fastest first."""
     usable = [c for c in contenders(case.question, candidates) if c.installed is not False]
     # The findings of each are in the answer already, or say only that casts are counted.
     bare = [replace(candidate, findings=()) for candidate in sorted(usable, key=lambda c: c.seconds or 0)]

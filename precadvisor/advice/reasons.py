@@ -1,4 +1,4 @@
-"""Which of an answer's findings to tell, in which order, and each only once."""
+"""Selects and orders the findings that an answer shows, without repeats."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from precadvisor.advice.choose import GUESS, NEEDED, is_needed
 from precadvisor.advice.rules.memory_sizes import MEMORY_DECIDES
 from precadvisor.core.results import Candidate, Finding, setting_of
 
-_NO_DRIVER, _GUILTY_LAYER = "no-gpu-driver", "overflow-layer"
+_NO_DRIVER, _OVERFLOW_LAYER = "no-gpu-driver", "overflow-layer"
 # The table says these in its last column.
 _IN_THE_TABLE = ("near-tie", "tolerance", GUESS, "refuted-by-trial")
 # If the question was misread, nothing else matters.
@@ -41,6 +41,8 @@ _BACKGROUND = (
 
 
 class Reason(NamedTuple):
+    """A finding as one bullet point of an answer."""
+
     text: str
     warning: bool
     essential: bool = False  # It is never left out to save room.
@@ -50,6 +52,7 @@ class Reason(NamedTuple):
 
 
 def reason_of(finding: Finding, about: str = "") -> Reason:
+    """Turn a finding into a bullet point. `about` names the candidates that it concerns, if any."""
     text = f"{finding.message} {finding.fix or ''}".strip()
     if about:
         return Reason(f"{about}: {text}", warning=False)
@@ -57,6 +60,7 @@ def reason_of(finding: Finding, about: str = "") -> Reason:
 
 
 def _is_essential(finding: Finding) -> bool:
+    """Return whether a finding decides the answer, and so must stay on the first screen."""
     if finding.rule in _ASSUMPTIONS_AS_WARNINGS:
         return finding.severity != "info"
     return finding.rule in (*_MISREADINGS, *_ASSUMPTIONS)
@@ -69,15 +73,18 @@ def never_ran(advice: Advice) -> bool:
 
 
 def every_reason(advice: Advice) -> list[Reason]:
-    """Mere remarks on a candidate appear only for the pick."""
+    """Return all the reasons, for --explain. A candidate's minor notes appear only if it is the pick."""
     present = [c for c in advice.candidates if c.installed is not False] or list(advice.candidates)
-    return [*map(reason_of, _of_the_answer(advice)), *_of_candidates(advice, present, present, ()).values()]
+    return [
+        *map(reason_of, _general_findings(advice)),
+        *_candidate_reasons(advice, present, present, ()).values(),
+    ]
 
 
 def main_reasons(advice: Advice, shown: Sequence[Candidate]) -> list[Reason]:
     """Order the reasons: assumptions, warnings, why what is faster or expected lost, and then the rest."""
     best, everyone = advice.best, advice.candidates
-    general = [finding for finding in _of_the_answer(advice) if finding.rule not in _IN_THE_TABLE]
+    general = [finding for finding in _general_findings(advice) if finding.rule not in _IN_THE_TABLE]
     own = [finding for finding in best.findings if finding.rule not in _IN_THE_TABLE] if best else []
     warnings = [
         finding for finding in (*general, *own) if finding.severity != "info" or _is_essential(finding)
@@ -95,7 +102,7 @@ def main_reasons(advice: Advice, shown: Sequence[Candidate]) -> list[Reason]:
         no_half = not any(c.precision == "fp16" and c.seconds for c in losers if c.library == best.library)
         faster = [c for c in shown if c.status != "ok" and (c.seconds or 0) < (best.seconds or 0)]
         lost = [c for c in losers if c.status == "failed" or (no_half and c.precision == "fp16")]
-        lost += [c for c in losers if any(finding.rule == _GUILTY_LAYER for finding in c.findings)]
+        lost += [c for c in losers if any(finding.rule == _OVERFLOW_LAYER for finding in c.findings)]
         losers = [c for c in (*faster, *lost) if c.status != "ok"]
         if is_needed(best):  # The headline says why nothing wider will do.
             skipped = (*skipped, "memory", "comes-quantised", "requantised")
@@ -111,24 +118,25 @@ def main_reasons(advice: Advice, shown: Sequence[Candidate]) -> list[Reason]:
     else:
         losers, skipped = list(everyone), ()
     by_rule: dict[str, Reason] = {}
-    for finding, reason in _of_candidates(advice, losers, everyone, skipped).items():
+    for finding, reason in _candidate_reasons(advice, losers, everyone, skipped).items():
         if finding.message not in said and f"model-{finding.rule}" not in (f.rule for f in warnings):
             by_rule.setdefault(finding.rule, reason)
-    causes = [by_rule[rule] for rule in sorted(by_rule, key=lambda rule: rule != _GUILTY_LAYER)]
+    causes = [by_rule[rule] for rule in sorted(by_rule, key=lambda rule: rule != _OVERFLOW_LAYER)]
     remarks.sort(key=lambda finding: finding.rule != "more-to-try")
     later = [*map(reason_of, remarks), *causes[1:]] if best else causes[1:]
     return [*map(reason_of, warnings), *causes[:1], *later]
 
 
-def _of_the_answer(advice: Advice) -> list[Finding]:
-    """A machine with no GPU needs no word about its driver, unless a GPU's library was asked for."""
+def _general_findings(advice: Advice) -> list[Finding]:
+    """Return the findings about the whole answer, without the GPU driver's unless it matters."""
     wants_gpu = any(finding.rule == "wrong-device" for finding in advice.findings)
     return [finding for finding in advice.findings if finding.rule != _NO_DRIVER or wants_gpu]
 
 
-def _of_candidates(
+def _candidate_reasons(
     advice: Advice, candidates: Sequence[Candidate], everyone: Sequence[Candidate], skipped: Sequence[str]
 ) -> dict[Finding, Reason]:
+    """Return one reason for each distinct finding of these candidates, naming all that it concerns."""
     concerned: dict[Finding, list[Candidate]] = {}
     for candidate in candidates:
         for finding in candidate.findings:
@@ -136,10 +144,11 @@ def _of_candidates(
                 finding = Finding(finding.rule, "error", "not offered for this work.")
             if finding.rule not in skipped and (finding.severity != "info" or candidate == advice.best):
                 concerned.setdefault(finding, []).append(candidate)
-    return {finding: reason_of(finding, _names(group, everyone)) for finding, group in concerned.items()}
+    return {finding: reason_of(finding, _name_group(group, everyone)) for finding, group in concerned.items()}
 
 
-def _names(group: Sequence[Candidate], everyone: Sequence[Candidate]) -> str:
+def _name_group(group: Sequence[Candidate], everyone: Sequence[Candidate]) -> str:
+    """Name a group of candidates briefly: by precision alone if it covers every library."""
     names = []
     for candidate in group:
         alike = [c for c in everyone if c.precision == candidate.precision]

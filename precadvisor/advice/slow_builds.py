@@ -4,24 +4,27 @@ from precadvisor.advice.case import Case
 from precadvisor.core.precisions import HALVES, TIE, accuracy_rank
 from precadvisor.core.setting import Setting
 
-_LONGEST_SHARE = 0.5  # Of the timeout, for one build.
+_LONGEST_SHARE = 0.5  # The fraction of the timeout that one build may take.
 # A build of over these seconds is not begun if its result should be this much slower than the baseline.
 _HOPELESS_SECONDS, _HOPELESS_RATIO = 10, 2
 
 
 def is_worth_building(case: Case, setting: Setting) -> bool:
-    """A quick answer makes such a build only where the user's limits leave nothing else to try."""
+    """Return whether to make a slow build. A quick answer does so only if there is nothing else to try."""
     question = case.question
     if case.runners.slow_build_seconds(setting) > _LONGEST_SHARE * question.timeout:
         return False
     if question.effort == "thorough":
-        return could_pay(case, setting)
+        return could_repay_build(case, setting)
     others = (s for s in case.settings() if case.can_try(s) and case.runners.offer(s))
     return all(case.runners.slow_build_seconds(other) for other in others)
 
 
-def could_pay(case: Case, setting: Setting) -> bool:
-    """Estimates are set against estimates, so that a busy machine does not change the verdict."""
+def could_repay_build(case: Case, setting: Setting) -> bool:
+    """Return whether a slow build could be fast enough to justify its build time.
+
+    Estimates are compared with estimates, so that a busy machine does not change the verdict.
+    """
     runner, question = case.runners.model(setting.library), case.question
     if runner.is_refinement(setting):
         return setting.precision in _leading_precisions(case, setting.library)
@@ -34,7 +37,7 @@ def could_pay(case: Case, setting: Setting) -> bool:
 
 
 def _leading_precisions(case: Case, library: str) -> set[str]:
-    """Of the library's accurate, quickly built trials: the fastest, and the one that would be chosen."""
+    """Return the precisions worth compiling: the fastest accurate one, and the one that would be chosen."""
     runner, tolerance = case.runners.model(library), case.question.tolerance
     refinable = {s.precision for s in case.settings() if s.library == library and runner.is_refinement(s)}
     times = {

@@ -14,15 +14,16 @@ _CHECKED_ARRAYS = {"gemm": "a, b, c", "elementwise": "a, b, c", "conv2d": "x, w,
 
 
 def usage(case: Case, setting: Setting) -> str | None:
+    """Return the few lines of code that run a setting, or None if there are none."""
     language = case.question.language
     if language not in case.runners[setting.library].languages:
         language = "python"
     if language == "python":
-        lines = _in_python(case, setting) or _asking_at_start_up(case)
+        lines = _in_python(case, setting) or _recommend_call(case)
     else:
         lines = case.runners[setting.library].usage(setting, language)
     # A long line is a call, which can go on in the next.
-    return "\n".join(part for line in lines for part in _wrapped(line)) or None
+    return "\n".join(part for line in lines for part in _wrap_code(line)) or None
 
 
 def _in_python(case: Case, setting: Setting) -> Sequence[str]:
@@ -40,7 +41,8 @@ def _in_python(case: Case, setting: Setting) -> Sequence[str]:
     return ()
 
 
-def _wrapped(line: str) -> list[str]:
+def _wrap_code(line: str) -> list[str]:
+    """Wrap a long line of code, breaking only after commas."""
     pieces = line.replace(" ", "\0").replace(",\0", ", ")
     return [
         part.replace("\0", " ")
@@ -51,19 +53,20 @@ def _wrapped(line: str) -> list[str]:
 
 
 def _through_frameworks(case: Case, setting: Setting) -> list[Setting]:
-    """The same setting in each library that calls this one. Those that people use most come last there."""
+    """Return the same setting in each framework that calls this library, the most popular first."""
     names = [library.name for library in reversed(libraries_for(case.workload, case.device.kind))]
     same = [setting._replace(library=name) for name in names if case.installed(name) is not False]
     return [own for own in same if case.runners.offer(own) and case.runners.wrapped(own) == setting]
 
 
-def _asking_at_start_up(case: Case) -> list[str]:
+def _recommend_call(case: Case) -> list[str]:
+    """Return a line that calls `recommend(...).function()` for this operation, or nothing for a model."""
     work, question = case.workload, case.question
     if work.is_model:
         return []
     given = {f.name: getattr(work, f.name) for f in fields(work) if getattr(work, f.name) != f.default}
     limits = {
-        "device": None if case.on_accelerator else "cpu",  # Unasked, a machine with a GPU would use that.
+        "device": None if case.on_accelerator else "cpu",  # By default, a machine with a GPU would use that.
         "dtype": None if question.sample else question.dtype,
         "libraries": list(question.libraries),
         "precisions": list(question.precisions),
@@ -72,5 +75,7 @@ def _asking_at_start_up(case: Case) -> list[str]:
         "data_on": "host" if case.on_accelerator and question.data_on == "host" else None,
     }
     keywords = [f"{name}={value!r}" for name, value in (given | limits).items() if value]
-    arguments = ", ".join([repr(work.name), *keywords, *["sample=x"] * bool(question.sample)])
+    if question.sample:
+        keywords.append("sample=x")
+    arguments = ", ".join([repr(work.name), *keywords])
     return [f"{work.family} = precadvisor.recommend({arguments}).function()".replace("'", '"')]

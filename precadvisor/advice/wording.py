@@ -28,6 +28,8 @@ _HEADINGS = ("library", "precision", "variant", "time", "range", "per item", "sp
 
 
 class Row(NamedTuple):
+    """One candidate's row of the table."""
+
     cells: tuple[str, ...]  # The last says why a faster row lost, or that this one is the baseline.
     picked: bool
     usable: bool
@@ -35,8 +37,10 @@ class Row(NamedTuple):
 
 
 class Description(NamedTuple):
+    """An answer laid out for display: its headline, table, reasons and code."""
+
     headline: str
-    summary: str  # The gain, and what the answer cannot vouch for.
+    summary: str  # The gain, and any caveats.
     headings: tuple[str, ...]
     rows: tuple[Row, ...]
     legend: str
@@ -45,7 +49,7 @@ class Description(NamedTuple):
     more: str  # What is left out, and how to get it.
 
     def blocks(self, width: int = SCREEN_COLUMNS) -> list[list[str]]:
-        """The runs of lines that a terminal shows, the headline first."""
+        """Return the lines to print, grouped into paragraphs, the headline first."""
         cells = [self.headings, *(row.cells for row in self.rows)]
         marks = ["  ", *("▸ " if row.picked else "  " for row in self.rows)]
         table = [mark + line for mark, line in zip(marks, _aligned(cells), strict=True)] if self.rows else []
@@ -59,16 +63,16 @@ class Description(NamedTuple):
 
 
 def describe(advice: Advice, explain: bool = False) -> Description:
-    """Unless asked to explain, it leaves out the least useful rows and reasons until it fits one screen."""
-    everyone = _timed(advice)
+    """Lay out an answer. Unless `explain` is set, drop rows and reasons until it fits one screen."""
+    everyone = _timed_candidates(advice)
     if explain:
-        return _description(advice, everyone, every_reason(advice), 0, per_item=True)
+        return _lay_out(advice, everyone, every_reason(advice), 0, per_item=True)
     # Estimates for work that does not run would only hide the failure.
     rows, essential = ([], 0) if never_ran(advice) else _rows_that_matter(advice, everyone)
     reasons = [r for n, r in enumerate(main_reasons(advice, rows)) if n < _MOST_REASONS or r.essential]
     while True:
         shown = [candidate for candidate in everyone if candidate in rows]
-        description = _description(advice, shown, reasons, len(everyone) - len(shown), per_item=False)
+        description = _lay_out(advice, shown, reasons, len(everyone) - len(shown), per_item=False)
         if sum(len(block) + 1 for block in description.blocks() if block) - 1 <= SCREEN_LINES:
             return description
         spare_reason = bool(reasons) and not reasons[-1].essential
@@ -80,14 +84,14 @@ def describe(advice: Advice, explain: bool = False) -> Description:
             return description
 
 
-def _timed(advice: Advice) -> list[Candidate]:
-    """The baseline has a row even where the user's limits keep it from being a candidate."""
+def _timed_candidates(advice: Advice) -> list[Candidate]:
+    """Return the candidates that have a time, fastest first, always including the baseline."""
     known = {setting_of(c): c for c in (advice.baseline, *advice.candidates) if c and c.seconds}
     return sorted(known.values(), key=lambda candidate: candidate.seconds or 0)
 
 
 def _rows_that_matter(advice: Advice, everyone: Sequence[Candidate]) -> tuple[list[Candidate], int]:
-    """The most useful first, and how many of them must stay."""
+    """Return the rows to show, the most useful first, and how many of them must stay."""
     best = advice.best
     kept = [setting_of(candidate) for candidate in (best, advice.baseline) if candidate]
     rows = [candidate for candidate in everyone if setting_of(candidate) in kept]
@@ -110,9 +114,10 @@ def _rows_that_matter(advice: Advice, everyone: Sequence[Candidate]) -> tuple[li
     return list(dict.fromkeys(rows))[:_MOST_ROWS], essential
 
 
-def _description(
+def _lay_out(
     advice: Advice, shown: Sequence[Candidate], reasons: Sequence[Reason], hidden: int, *, per_item: bool
 ) -> Description:
+    """Build the description from these rows and reasons, dropping detail until the table fits."""
     headline, *summary = re.split(r"(?<=\.) (?=[A-Z])", advice.headline, maxsplit=1)
     batch = advice.workload.get("batch", 1) if per_item else 1
     # A wide table first loses its times' ranges, then its speeds', and then its long variants' ends.
@@ -130,9 +135,10 @@ def _description(
     ]
     offers = ["--code prints the whole program"] if advice.best else []
     if not per_item:
-        also = f"{hidden} more row{'s' * (hidden > 1)} and " if hidden else ""
+        noun = "rows" if hidden > 1 else "row"
+        also = f"{hidden} more {noun} and " if hidden else ""
         offers.append(f"--explain gives {also}every reason")
-    more = "; ".join(offers) + "." * bool(offers)
+    more = f"{'; '.join(offers)}." if offers else ""
     legend = _legend(advice, shown, in_full=per_item) if shown else ""
     return Description(
         headline, "".join(summary), headings, tuple(rows), legend, tuple(reasons), advice.usage or "", more
@@ -140,6 +146,7 @@ def _description(
 
 
 def _cells(advice: Advice, candidate: Candidate, batch: int, detail: int) -> tuple[str, ...]:
+    """Format a candidate's row. A lower `detail` leaves out ranges, and at 0 shortens the variant."""
     speed, span, variant = format_speed(candidate.speedup), candidate.speedup_range, candidate.variant or ""
     return (
         printable(candidate.library),
@@ -151,13 +158,14 @@ def _cells(advice: Advice, candidate: Candidate, batch: int, detail: int) -> tup
         f"{speed} ({_two_digits(span[0])} to {_two_digits(span[1])})"
         if speed and span and detail > 1
         else speed,
-        _error(candidate),
+        _format_error(candidate),
         printable(candidate.evidence),
         _remark(advice, candidate),
     )
 
 
 def _remark(advice: Advice, candidate: Candidate) -> str:
+    """Say in a word or two why a faster candidate was not picked, or mark the baseline."""
     best = advice.best
     if candidate.status != "ok":
         return "overflows" if any(f.rule == "overflow" for f in candidate.findings) else candidate.status
@@ -173,22 +181,25 @@ def _remark(advice: Advice, candidate: Candidate) -> str:
         "near tie": (candidate.seconds or 0) * TIE >= (best.seconds or 0),
         "no tolerance given": candidate.precision in QUANTISED
         and advice.tolerance == DEFAULT_TOLERANCE
-        and (best.precision not in QUANTISED or is_needed(best) > is_needed(candidate)),
+        and (best.precision not in QUANTISED or (is_needed(best) and not is_needed(candidate))),
     }
     return next((cause for cause, holds in causes.items() if holds), "not timed")
 
 
 def _two_digits(value: float) -> str:
+    """Format a number to two significant digits, or as a whole number from 10 up."""
     return f"{value:.2g}" if value < 10 else f"{value:.0f}"  # .2g would write 120 as 1.2e+02.
 
 
-def _error(candidate: Candidate) -> str:
+def _format_error(candidate: Candidate) -> str:
+    """Format a candidate's error, with "~" in front if it is estimated."""
     if not candidate.error or candidate.precision == "fp64":
         return ""
     return ("~" if candidate.error_evidence == "estimated" else "") + f"{candidate.error:.1e}"
 
 
 def _legend(advice: Advice, shown: Sequence[Candidate], *, in_full: bool) -> str:
+    """Write the note under the table on how errors are measured, and on the tolerance."""
     best, on_sample = advice.best, any(c.error_data == "sample" for c in advice.candidates)
     if "model" in advice.workload:  # Not every model runs in fp64, or takes random numbers.
         errors = ("those of the model's output" if advice.metric == "l2" else f"by {advice.metric}") + (
@@ -196,7 +207,7 @@ def _legend(advice: Advice, shown: Sequence[Candidate], *, in_full: bool) -> str
         )
     else:
         errors = "against fp64 on " + ("your data" if on_sample else "standard normal data")
-    estimates = " (~ is estimated)" if any(_error(c).startswith("~") for c in shown) else ""
+    estimates = " (~ is estimated)" if any(_format_error(c).startswith("~") for c in shown) else ""
     over = {c.precision: c for c in shown if c.status == "ok" and (c.error or 0) > advice.tolerance}
     limit = f"the tolerance is {advice.tolerance:g}"
     if over:
@@ -206,22 +217,26 @@ def _legend(advice: Advice, shown: Sequence[Candidate], *, in_full: bool) -> str
         parts.insert(0, f"Speed is against {setting_of(advice.baseline)}.")
     if in_full and best and best.noise_floor_db is not None and best.error_evidence == "measured":
         parts.append(f"The pick's noise floor is {best.noise_floor_db:.0f} dB.")
-    costs = [(c, _cost(c)) for c in shown] if in_full and "model" in advice.workload else []
+    costs = [(c, _format_build_cost(c)) for c in shown] if in_full and "model" in advice.workload else []
     if listed := "; ".join(f"{setting_of(c)} {cost}" for c, cost in costs if cost):
         parts.append(f"Build time and peak memory: {listed}.")
     return " ".join(parts)
 
 
-def _cost(candidate: Candidate) -> str:
+def _format_build_cost(candidate: Candidate) -> str:
+    """Format a candidate's build time and peak memory, where they are known."""
     seconds, size = candidate.build_seconds, candidate.memory_bytes
-    return ", ".join([format_seconds(seconds or 0)] * bool(seconds) + [format_bytes(size or 0)] * bool(size))
+    parts = [format_seconds(seconds) if seconds else None, format_bytes(size) if size else None]
+    return ", ".join(filter(None, parts))
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> Iterable[str]:
+    """Pad the cells into columns, and return the lines."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def _wrapped(text: str, width: int, first: str = "", later: str = "") -> list[str]:
+    """Wrap text to `width`, with these indents for the first line and the later ones."""
     indents = {"initial_indent": first, "subsequent_indent": later}
     return textwrap.wrap(printable(text), width, break_long_words=False, break_on_hyphens=False, **indents)  # type: ignore[arg-type]

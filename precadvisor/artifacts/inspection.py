@@ -92,7 +92,7 @@ def shorten(name: str, width: int = 60) -> str:
     return name if len(name) <= width else f"{name[:half]}...{name[-half:]}"
 
 
-def some_names(layers: Sequence[Layer]) -> str:
+def name_layers(layers: Sequence[Layer]) -> str:
     """List the first three layers' names for a message, and say how many more there are."""
     names = [f"'{shorten(layer.name)}'" for layer in layers[:3]]
     return join_words([*names, f"{len(layers) - 3:,} more"] if len(layers) > 3 else names)

@@ -8,7 +8,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from precadvisor.artifacts.files import size_of
-from precadvisor.artifacts.onnx_inference import NEWEST, Step, Value, declared, infer, stored
+from precadvisor.artifacts.onnx_inference import NEWEST, Node, Value, declared, infer, stored
 from precadvisor.core.errors import BadInput
 from precadvisor.core.reading import check_size
 
@@ -38,7 +38,7 @@ class Walk:
     """
 
     def __init__(self, model: onnx.ModelProto, shapes: Mapping[str, tuple[int, ...]] | None = None) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[Node] = []
         self.weights: list[Value] = []
         self._sized = shapes is not None
         self._functions = {(function.domain, function.name): function for function in model.functions}
@@ -118,7 +118,7 @@ class Walk:
                 if node.op_type == "Loop":
                     results = results[1:]  # A loop's body returns its condition first.
             else:
-                step = Step(name, str(node.op_type), node, attributes, inputs, [])
+                step = Node(name, str(node.op_type), node, attributes, inputs, [])
                 version = self._opsets.get(node.domain or "ai.onnx", NEWEST)
                 results = infer(step, version, [declared(stated.get(o)) for o in node.output], self._sized)
                 self.steps.append(step._replace(outputs=results))
@@ -129,6 +129,7 @@ class Walk:
 
 
 def _check_depth(depth: int) -> None:
+    """Raise `BadInput` if functions and subgraphs are nested too deeply."""
     if depth > MAX_DEPTH:
         raise BadInput(f"its functions and subgraphs nest deeper than the limit of {MAX_DEPTH}")
 

@@ -9,7 +9,7 @@ import onnx
 from onnx import TensorProto, numpy_helper
 
 from precadvisor.artifacts.inspection import clean, count, shorten
-from precadvisor.artifacts.onnx_inference import Step, Value
+from precadvisor.artifacts.onnx_inference import Node, Value
 from precadvisor.core.precisions import FP16_MAX
 from precadvisor.core.results import Finding
 from precadvisor.core.units import join_words
@@ -19,7 +19,7 @@ _ROUNDS_TO_ZERO = 2.0**-25
 _ROOTS = ("Sqrt", "Pow")
 
 
-def hazards(model: onnx.ModelProto, steps: Sequence[Step]) -> Iterator[Finding]:
+def hazards(model: onnx.ModelProto, steps: Sequence[Node]) -> Iterator[Finding]:
     """Yield warnings about norms and constants that FP16 cannot hold, and about ConvInteger nodes."""
     yield from _unfused_norms(steps)
     yield from _out_of_range_constants(model, steps)
@@ -39,7 +39,7 @@ def _list_names(names: Sequence[str]) -> str:
     return join_words([*shown, f"{len(names) - 3:,} more"] if len(names) > 3 else shown)
 
 
-def _is_square(step: Step) -> bool:
+def _is_square(step: Node) -> bool:
     """Return whether a node computes `x * x` or may compute `x ** 2`."""
     if step.operator == "Mul":
         return len(step.inputs) == 2 and step.inputs[0] is step.inputs[1]
@@ -47,14 +47,14 @@ def _is_square(step: Step) -> bool:
     return step.operator == "Pow" and (power is None or np.array_equal(np.ravel(power), [2]))
 
 
-def _unfused_norms(steps: Sequence[Step]) -> Iterator[Finding]:
+def _unfused_norms(steps: Sequence[Node]) -> Iterator[Finding]:
     """Warn about norms built from separate square, mean and root nodes, as the square overflows in FP16."""
-    consumers: dict[Value, list[Step]] = defaultdict(list)
+    consumers: dict[Value, list[Node]] = defaultdict(list)
     for step in steps:
         for value in step.inputs[:2]:
             consumers[value].append(step)
 
-    def consumers_of(producers: Sequence[Step], *operators: str) -> list[Step]:
+    def consumers_of(producers: Sequence[Node], *operators: str) -> list[Node]:
         """Return the nodes with one of these operators that read the given nodes' outputs."""
         return [
             t
@@ -87,7 +87,7 @@ def _unfused_norms(steps: Sequence[Step]) -> Iterator[Finding]:
             yield Finding("fp16-norm", "warning", f"{what}: {_list_names(names)}.", _TUNE)
 
 
-def _out_of_range_constants(model: onnx.ModelProto, steps: Sequence[Step]) -> Iterator[Finding]:
+def _out_of_range_constants(model: onnx.ModelProto, steps: Sequence[Node]) -> Iterator[Finding]:
     """Warn about FP32 constants that would overflow or become zero in FP16."""
     tensors = [(tensor.name, tensor) for tensor in model.graph.initializer]
     nodes = [step for step in steps if step.operator in ("Constant", "ConstantOfShape")]

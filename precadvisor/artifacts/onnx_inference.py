@@ -63,7 +63,7 @@ class Value:
         return self.shape is not None and self.elements <= _SMALL and all(0 <= n <= _SMALL for n in sizes)
 
 
-class Step(NamedTuple):
+class Node(NamedTuple):
     """One node of a graph, with its input and output tensors."""
 
     name: str
@@ -107,7 +107,7 @@ def stored(tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Value:
     return value
 
 
-def infer(step: Step, version: int, stated: Sequence[Value], sized: bool) -> list[Value]:
+def infer(step: Node, version: int, stated: Sequence[Value], sized: bool) -> list[Value]:
     """Infer a node's outputs under opset `version`.
 
     `stated` is what the file declares for them. Shapes are inferred only if `sized` is true.
@@ -131,7 +131,7 @@ def infer(step: Step, version: int, stated: Sequence[Value], sized: bool) -> lis
 
 
 def _standalone_node(
-    step: Step, operator: str, inputs: Sequence[Value], schema: onnx.defs.OpSchema
+    step: Node, operator: str, inputs: Sequence[Value], schema: onnx.defs.OpSchema
 ) -> onnx.NodeProto:
     """Copy a node, with generated tensor names and only the short attributes that `schema` knows."""
     names = [f"in{index}" if value.dtype else "" for index, value in enumerate(inputs)]
@@ -144,7 +144,7 @@ def _standalone_node(
     return node
 
 
-def _infer_with_onnx(step: Step, operator: str, inputs: Sequence[Value], version: int) -> list[Value] | None:
+def _infer_with_onnx(step: Node, operator: str, inputs: Sequence[Value], version: int) -> list[Value] | None:
     """Run onnx's own inference on one node, and return its outputs, or None if that fails."""
     if operator in ("Expand", "Reshape", "ConstantOfShape") and step.input(-1).elements > MOST_DIMENSIONS:
         return None  # Inference would list an axis for each element of the shape, however many.
@@ -161,7 +161,7 @@ def _infer_with_onnx(step: Step, operator: str, inputs: Sequence[Value], version
     return [_value_of_type(found.get(name, onnx.TypeProto())) for name in node.output]
 
 
-def _evaluate(step: Step, results: Sequence[Value], version: int) -> list[Value] | None:
+def _evaluate(step: Node, results: Sequence[Value], version: int) -> list[Value] | None:
     """Compute the contents of a shape-arithmetic node's outputs, or return None if that fails."""
     from onnx.reference import ReferenceEvaluator
 
@@ -181,7 +181,7 @@ def _evaluate(step: Step, results: Sequence[Value], version: int) -> list[Value]
     return None
 
 
-def _likely_type(step: Step) -> int:
+def _likely_type(step: Node) -> int:
     """Guess the output type of an operator that onnx cannot infer."""
     if step.operator == "TRT_FP8QuantizeLinear":
         return int(TensorProto.FLOAT8E4M3FN)
@@ -190,7 +190,7 @@ def _likely_type(step: Step) -> int:
 
 
 def _complete_shape(
-    step: Step, inferred: tuple[int, ...] | None, stated: tuple[int, ...] | None
+    step: Node, inferred: tuple[int, ...] | None, stated: tuple[int, ...] | None
 ) -> tuple[int, ...]:
     """Return an output shape with no unknown size, guessing any that is neither inferred nor stated."""
     for shape in (inferred, stated):
@@ -203,7 +203,7 @@ def _complete_shape(
     )
 
 
-def _likely_shape(step: Step) -> tuple[int, ...]:
+def _likely_shape(step: Node) -> tuple[int, ...]:
     """Guess the output shape of an operator that onnx cannot infer."""
     first, second, third = (step.input(index).shape or () for index in range(3))
     if step.operator == "EmbedLayerNormalization":

@@ -13,9 +13,9 @@ from precadvisor.artifacts.inspection import (
     count,
     dominant,
     mostly_inferred,
+    name_layers,
     percent,
     shares,
-    some_names,
 )
 from precadvisor.artifacts.onnx_graph import Walk, load_model
 from precadvisor.artifacts.onnx_hazards import hazards
@@ -79,7 +79,7 @@ def _quantisation_findings(working: Sequence[Layer], matrix: Sequence[Layer]) ->
                 " Nodes between Q/DQ pairs run quantised only if the runtime fuses the pairs into them."
             )
         if left := [layer for layer in matrix if layer.precision not in _QUANTISED]:
-            message += f" Convolutions and matrix products left in floating point: {some_names(left)}."
+            message += f" Convolutions and matrix products left in floating point: {name_layers(left)}."
         yield Finding("quantised-regions", "info", message)
     if weight_only := [layer for layer in working if layer.note == WEIGHT_ONLY]:
         message = (
@@ -127,6 +127,6 @@ def _other_precision_findings(working: Sequence[Layer], precision: str | None) -
         yield Finding(
             "precision-unknown",
             "warning",
-            f"Left out of the shares, since their types cannot be followed: {some_names(unknown)}.",
+            f"Left out of the shares, since their types cannot be followed: {name_layers(unknown)}.",
             "Record the types with onnx.shape_inference.infer_shapes_path.",
         )

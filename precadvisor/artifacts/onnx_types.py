@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from onnx import TensorProto
 
 from precadvisor.artifacts.inspection import Layer, clean
-from precadvisor.artifacts.onnx_inference import Step, Value
+from precadvisor.artifacts.onnx_inference import Node, Value
 
 WEIGHT_ONLY = "quantised weights, float arithmetic"
 BETWEEN_QDQ = "between quantise and dequantise nodes"
@@ -24,31 +24,32 @@ _NARROW = {
 }
 
 
-def _names(text: str) -> frozenset[str]:
+def _operator_set(text: str) -> frozenset[str]:
+    """Split a space-separated list of operator names into a set."""
     return frozenset(text.split())
 
 
 # The standard operators, with those that ONNX Runtime's optimiser and quantiser add.
-_INTEGER_MATRIX = _names(
+_INTEGER_MATRIX = _operator_set(
     "ConvInteger MatMulInteger QLinearConv QLinearConvTranspose QLinearMatMul QGemm QAttention "
     "DynamicQuantizeMatMul DynamicQuantizeLSTM MatMulIntegerToFloat"
 )
-_PACKED_WEIGHTS = _names("MatMulNBits MatMulBnb4 MatMulFpQ4 QMoE")
-_MATRIX = _names(
+_PACKED_WEIGHTS = _operator_set("MatMulNBits MatMulBnb4 MatMulFpQ4 QMoE")
+_MATRIX = _operator_set(
     "Conv ConvTranspose DeformConv FusedConv NhwcConv Gemm FusedGemm MatMul FusedMatMul Einsum LSTM GRU RNN "
     "Attention MultiHeadAttention GroupQueryAttention MoE"
 )
-_QUANTISE = _names("QuantizeLinear DynamicQuantizeLinear TRT_FP8QuantizeLinear")
-_DEQUANTISE = _names("DequantizeLinear TRT_FP8DequantizeLinear")
-_CASTS = _names("Cast CastLike")
-_MOVES = _names(
+_QUANTISE = _operator_set("QuantizeLinear DynamicQuantizeLinear TRT_FP8QuantizeLinear")
+_DEQUANTISE = _operator_set("DequantizeLinear TRT_FP8DequantizeLinear")
+_CASTS = _operator_set("Cast CastLike")
+_MOVES = _operator_set(
     "Identity Reshape Transpose Flatten Squeeze Unsqueeze Slice Split Concat Gather GatherND GatherElements "
     "Expand Tile Pad Dropout DepthToSpace SpaceToDepth"
 )
-_SOURCES = _names("Constant ConstantOfShape Shape Size Range")
+_SOURCES = _operator_set("Constant ConstantOfShape Shape Size Range")
 
 
-def layers_of(steps: Sequence[Step]) -> list[Layer]:
+def layers_of(steps: Sequence[Node]) -> list[Layer]:
     """Return a `Layer` for each node, with the precision that it computes in."""
     dequantised: dict[Value, str | None] = {}  # The precision that each was dequantised from.
     for step in steps:
@@ -60,11 +61,12 @@ def layers_of(steps: Sequence[Step]) -> list[Layer]:
     return [_classify_node(step, dequantised, not requantised.isdisjoint(step.outputs)) for step in steps]
 
 
-def _classify_node(step: Step, dequantised: Mapping[Value, str | None], requantised: bool) -> Layer:
+def _classify_node(step: Node, dequantised: Mapping[Value, str | None], requantised: bool) -> Layer:
     """Work out one node's role and precision. `requantised` says that its output is quantised again."""
     name, operator, inputs = clean(step.name), step.operator, step.inputs
 
     def layer(role: str, precision: str | None = None, note: str | None = None) -> Layer:
+        """Build this node's `Layer`, with the given role, precision and note."""
         inferred = note == BETWEEN_QDQ  # The runtime decides whether to fuse them.
         return Layer(
             name=name, type=clean(operator), role=role, precision=precision, inferred=inferred, note=note

@@ -92,6 +92,7 @@ def _on_arrays(site: RunContext, routine: Routine, binding: Binding) -> Call:
     chosen = native if type(own) is type(adapter) and place == device else via_other_library
 
     def call(*arrays: Any) -> Any:
+        """Run the routine, and give its result the shape that the caller expects."""
         y = chosen(*arrays)
         return y if y.shape == result_shape else y.reshape(result_shape)
 
@@ -123,6 +124,7 @@ def _on_addresses(site: RunContext, routine: Routine, binding: Binding) -> Call:
         return adapter.copy(x) if address(x) % alignment else x
 
     def call(*arrays: Any) -> Any:
+        """Allocate the result, and launch the routine on the arrays' addresses."""
         with LAUNCHING, entered:
             addresses = [
                 at for x in arrays if is_dense(x, channels_last) and not (at := address(x)) % alignment
@@ -160,6 +162,7 @@ def _launcher_on_gpu(
         return adapter.address(workspace)
 
     def launch(target: int, sources: Sequence[int]) -> None:
+        """Run the routine on the current stream, with that stream's workspace."""
         stream = adapter.stream(gpu)
         workspace = routine.workspace_bytes and (workspaces.get(stream) or new_workspace(stream))
         call(stream, workspace, target, *sources)
@@ -178,6 +181,7 @@ def _launcher_from_host(
         workspace = memory.zeros((routine.workspace_bytes,), "int8")
 
     def launch(target: int, sources: Sequence[int]) -> None:
+        """Copy the inputs to the GPU, run the routine, and copy the result to `target`."""
         for array, source in zip(inputs, sources, strict=True):
             memory.write(array, source)
         routine.call(0, *(array.address for array in (workspace, output, *inputs)))

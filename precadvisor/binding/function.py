@@ -149,6 +149,7 @@ class Function:
         multiply = routine.with_weights(adapter.cast(b, stored))
 
         def product(a: Any) -> Any:
+            """Multiply `a` by the packed weights, and return the result in the type of `a`."""
             rows = adapter.cast(a, stored).reshape(-1, a.shape[-1])
             return multiply(rows).to(a.dtype).reshape(*a.shape[:-1], -1)
 

@@ -20,7 +20,7 @@ _INTEGER_TYPES = {
 }
 
 
-class Values(NamedTuple):
+class OperandShape(NamedTuple):
     """An operand or a result, as the workload defines it."""
 
     shape: Shape  # With a last axis of two if it is complex.
@@ -39,8 +39,8 @@ class Operands(NamedTuple):
     form: ArrayType  # The type of every operand, after promotion.
     shapes: Sequence[Shape]
     workload: Workload  # With the call's batch.
-    values: Sequence[Values]
-    result: Values
+    values: Sequence[OperandShape]
+    result: OperandShape
     result_form: ArrayType
     result_shape: Shape
     channels_last: bool
@@ -60,12 +60,15 @@ def read_operands(work: Workload, arrays: Sequence[Any], own_type: str, *, inver
     form = _promoted_type(forms)
     real_signal = work.complex_input and not (inverse or form.complex or _are_pairs(shapes[0], values[0]))
     if real_signal:
-        form, values = ArrayType(widest(["fp32", form.precision])), [Values(values[0].shape[:-1], False)]
+        form, values = (
+            ArrayType(widest(["fp32", form.precision])),
+            [OperandShape(values[0].shape[:-1], False)],
+        )
     wanted = values[0].shape_in(form)
     resized = _resized(work, shapes[0], wanted)
     values, result = _inputs_and_result(resized, inverse)
     if real_signal:
-        values = [Values(values[0].shape[:-1], False)]
+        values = [OperandShape(values[0].shape[:-1], False)]
     operator = _check_shapes(resized, shapes, [each.shape_in(form) for each in values], form)
     in_pairs = values[0].complex and not form.complex
     result_form = ArrayType(
@@ -91,10 +94,10 @@ def read_operands(work: Workload, arrays: Sequence[Any], own_type: str, *, inver
     )
 
 
-def _inputs_and_result(work: Workload, inverse: bool) -> tuple[list[Values], Values]:
+def _inputs_and_result(work: Workload, inverse: bool) -> tuple[list[OperandShape], OperandShape]:
     """Return the workload's operands and its result, swapped for an inverse transform."""
-    operands = [Values(shape, work.complex_input) for shape in work.operand_shapes]
-    result = Values(work.output_shape, work.complex_output)
+    operands = [OperandShape(shape, work.complex_input) for shape in work.operand_shapes]
+    result = OperandShape(work.output_shape, work.complex_output)
     return ([result], operands[0]) if inverse else (operands, result)
 
 
@@ -121,7 +124,9 @@ def _common_place(adapter: ArrayAdapter, arrays: Sequence[Any]) -> str:
     return places[0]
 
 
-def _array_type(work: Workload, adapter: ArrayAdapter, x: Any, values: Values, own_type: str) -> ArrayType:
+def _array_type(
+    work: Workload, adapter: ArrayAdapter, x: Any, values: OperandShape, own_type: str
+) -> ArrayType:
     """Return the type that an array is computed as, or raise `BadInput` if the work cannot take it."""
     usable = [each for each in adapter.precisions if each == own_type or each not in QUANTISED]
     forms = [
@@ -146,7 +151,7 @@ def _promoted_type(forms: Sequence[ArrayType]) -> ArrayType:
     return ArrayType(max(("fp32", *precisions), key=lambda precision: PRECISIONS[precision].bits))
 
 
-def _are_pairs(shape: Shape, values: Values) -> bool:
+def _are_pairs(shape: Shape, values: OperandShape) -> bool:
     """Return whether an array of real numbers holds (real, imaginary) pairs in its last axis."""
     item = values.shape[1:]
     return shape[-len(item) :] == item

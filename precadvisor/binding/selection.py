@@ -49,6 +49,7 @@ class Selection:
         dtype, batch = given.form.precision, given.workload.batch
 
         def suits(setting: Setting) -> bool:
+            """Return whether the setting's casts are worthwhile for this call, and its range is safe."""
             runner, casts = self._runners.operation(setting.library), stored_as(setting.precision) != dtype
             if casts and (given.needs_gradient or batch < _LEAST_BATCH_SHARE * self._workload.batch):
                 return False
@@ -60,6 +61,7 @@ class Selection:
         """Return the best setting that keeps all the digits and the range of the call's arrays."""
 
         def suits(setting: Setting) -> bool:
+            """Return whether the setting is as accurate as the arrays' type."""
             return not loses_accuracy(setting.precision, given.form.precision)
 
         if not self._runners[fast.library].on_accelerator:
@@ -74,6 +76,7 @@ class Selection:
         norm_is_forward = isinstance(self._workload, Fft) and self._workload.norm == "forward"
 
         def suits(setting: Setting) -> bool:
+            """Return whether the setting is accurate enough, and cannot overflow before it divides."""
             divides = norm_is_forward or self._runners.operation(setting.library).applies_norm(setting)
             return not loses_accuracy(setting.precision, dtype) and (setting.precision != "fp16" or divides)
 

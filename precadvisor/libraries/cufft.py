@@ -138,9 +138,11 @@ class _Runner(FftRunner):
     candidate_rules = HALF_RULES
 
     def preload(self, setting: Setting, memory: Memory) -> None:
+        """Create a plan, so that cuFFT loads its kernels before anything is timed."""
         _Plan(self.workload, setting.precision)
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
+        """Plan the forward transform, and return it with its inverse."""
         plan, inverse = _Plan(self.workload, setting.precision), partial(self._inverse, setting.precision)
         return Routine(plan.execute, inverse=inverse, workspace_bytes=plan.workspace_bytes)
 
@@ -162,6 +164,7 @@ class _Runner(FftRunner):
         return Routine(from_a_copy, fft.points, workspace_bytes=aligned(size) + plan.workspace_bytes)
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
+        """Return the calls that plan and run the transform in C++, under the default norm only."""
         if language != "cpp" or self.workload.norm_power:
             return ()
         names = self.snippet(setting, language).values

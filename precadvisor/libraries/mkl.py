@@ -29,6 +29,7 @@ class _Fft(ArrayFft):
         return "mkl_fft"
 
     def keywords(self, setting: Setting) -> dict[str, object]:
+        """Return the keyword arguments for the mkl_fft call."""
         # Without the sizes, mkl_fft 2.3 counts the batch too when it normalises.
         return super().keywords(setting) | ({"s": self.workload.shape} if self.workload.norm_power else {})
 

@@ -80,6 +80,7 @@ class FilterRunner(ImageFilterRunner):
         open_driver().synchronize()  # The kernel must not outlive its arrays.
 
     def routine(self, setting: Setting, memory: Any, build: Path) -> Routine:
+        """Build the routine that reverses the taps, pads each image with zeros and filters it."""
         from ctypes import c_int, c_uint, c_uint64, c_void_p
 
         from precadvisor.backends.cuda.memory import type_code
@@ -102,6 +103,7 @@ class FilterRunner(ImageFilterRunner):
         context = _stream_context(self.device)
 
         def call(stream: int, workspace: int, output: int, images: int, weights: int) -> None:
+            """Filter each image of the batch on a stream, given the arrays' addresses."""
             context.field0 = stream
             source = c_void_p(workspace + inside.address), framed_pitch, *frame
             rest = pitch, size, c_void_p(workspace), kernel, anchor, *edge, context

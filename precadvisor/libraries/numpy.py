@@ -54,6 +54,7 @@ class _Fft(ArrayFft):
         return self.older_than(library_limit("numpy_fp32_fft")["from_version"])
 
     def default(self) -> Setting:
+        """Return the setting that a plain numpy.fft call gives on FP32 data."""
         return self.setting("fp64" if self.only_fp64 else "fp32")
 
 

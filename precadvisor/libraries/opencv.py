@@ -25,10 +25,12 @@ class FilterRunner(ArrayFilter):
     template = "opencv_filter"
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
+        """Build the routine that filters each image of the batch with a zero border."""
         import cv2
         import numpy as np
 
         def call(images: Any, weights: Any) -> Any:
+            """Filter each image with cv2.filter2D, and return the results as one array."""
             output = np.empty(images.shape, images.dtype)
             for image, target in zip(images, output, strict=True):
                 cv2.filter2D(image, -1, weights[0], dst=target, borderType=cv2.BORDER_CONSTANT)
@@ -37,6 +39,7 @@ class FilterRunner(ArrayFilter):
         return Routine(call)
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
+        """Return the line of Python that runs the filter."""
         dtype = PRECISIONS[setting.precision].type_name
         return [f'y = cv2.filter2D(x.astype("{dtype}"), -1, w, borderType=cv2.BORDER_CONSTANT)']
 

@@ -33,12 +33,14 @@ class _Fft(ArrayFft):
         return self.device.threads or -1
 
     def settings(self) -> Sequence[Setting]:
+        """Return each precision on one thread, and also on all threads where that can help."""
         # SciPy spreads whole transforms over threads, so a single one cannot gain.
         divisible = self.workload.batch > 1 or len(self.workload.shape) > 1
         options = [None, Threads.ALL] if divisible and self._all_threads != 1 else [None]
         return [self.setting(precision, option) for precision in self.precisions for option in options]
 
     def keywords(self, setting: Setting) -> dict[str, object]:
+        """Return the keyword arguments for the scipy.fft call, including `workers`."""
         return super().keywords(setting) | {"workers": self._all_threads if setting.options else 1}
 
     def snippet(self, setting: Setting, language: str) -> Snippet:
@@ -52,9 +54,11 @@ class _Filter(NdimageFilter):
     module = "scipy.ndimage"
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
+        """Build the filter routine, rescaling tiny weights that SciPy would treat as zero."""
         correlate = super().routine(setting, memory, build).call
 
         def call(images: Any, weights: Any) -> Any:
+            """Correlate the images with the weights."""
             # SciPy takes weights under 2.2e-16 for zeros, however small the others are.
             if 0 < (unit := abs(weights).max()) < _SMALL_WEIGHTS:
                 return correlate(images, weights / unit) * unit

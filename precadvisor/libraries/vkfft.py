@@ -51,9 +51,11 @@ class _Runner(cupy.OnCupy, ArrayFft):
         return False
 
     def references(self) -> Sequence[Setting]:
-        return ()  # cuFFT's needs no import and no compiler.
+        """Return no settings: cuFFT is the better reference, as it needs no import and no compiler."""
+        return ()
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
+        """Build the forward transform and its inverse, on CuPy arrays."""
         import cupy
 
         load_nvidia("nvrtc")  # pyvkfft links to it, and the loader does not look in NVIDIA's wheels.
@@ -67,12 +69,14 @@ class _Runner(cupy.OnCupy, ArrayFft):
             return VkFFTApp((fft.batch, *fft.shape), dtype, len(fft.shape), inplace=False, stream=stream)
 
         def call(direction: str, x: Any) -> Any:
+            """Run "fft" or "ifft" on `x` in the current stream, into a new array."""
             x = cupy.ascontiguousarray(x)
             return getattr(plan(cupy.cuda.get_current_stream().ptr), direction)(x, cupy.empty_like(x))
 
         return Routine(partial(call, "fft"), inverse=lambda: Routine(partial(call, "ifft")))
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
+        """Return the lines of Python that run the transform, under the default norm only."""
         if language == "cpp" or self.workload.norm_power:
             return ()
         rank = len(self.workload.shape)

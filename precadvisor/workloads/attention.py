@@ -53,6 +53,7 @@ class Attention(Workload):
         """Return None, since scaling the queries would change the softmax."""
 
     def part(self, fraction: float) -> "Attention":
+        """Return about this fraction of the work: a smaller batch, or else fewer heads."""
         if self.batch * fraction >= 1:
             return super().part(fraction)
         return replace(self, batch=1, heads=max(1, int(self.heads * self.batch * fraction)))

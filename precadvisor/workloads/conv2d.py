@@ -68,6 +68,7 @@ class Conv2d(SumOfProducts):
 
     @property
     def terms(self) -> int:
+        """The number of products in each output value."""
         return self.channels_per_group * self.kernel**2
 
     @property

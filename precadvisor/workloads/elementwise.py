@@ -43,9 +43,11 @@ class Elementwise(Workload):
         return 0.6 * unit_roundoff(precision)
 
     def operator_for(self, shapes: Sequence[Shape]) -> Callable[..., Any] | None:
+        """Return `operator.add` if the shapes broadcast."""
         return operator.add if can_broadcast(*shapes) else None
 
     def part(self, fraction: float) -> "Elementwise":
+        """Return about this fraction of the work: a smaller batch, or else shorter arrays."""
         if self.batch * fraction >= 1:
             return super().part(fraction)
         return replace(self, batch=1, shape=(max(1, int(self.operations * fraction)),))

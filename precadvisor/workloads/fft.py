@@ -60,6 +60,7 @@ class Fft(Workload):
 
     @property
     def scale(self) -> float:
+        """The factor that the norm applies to the forward transform."""
         return float(self.points**-self.norm_power) if self.norm_power else 1
 
     @property
@@ -113,6 +114,7 @@ class Fft(Workload):
         return self.points * self.scale * max_abs
 
     def traffic(self, precision: str) -> float:
+        """Return the bytes moved in one call: a pass over memory for each axis, or two for a long axis."""
         passes = sum(1 if size <= _ONE_PASS_POINTS else 2 for size in self.shape)
         return self.memory(precision) * passes
 
@@ -122,6 +124,7 @@ class Fft(Workload):
         return unit_roundoff(precision) * math.sqrt(roundings)
 
     def fp16_scale(self, input_max: float, output_max: float) -> float:
+        """Return the power of two that brings the largest input to at most half of FP16's safe range."""
         # Judged by the worst case, as the unnormalised inverse grows every value by the point count.
         return power_of_two_below(self.safe_max_abs / 2 / input_max)
 

@@ -17,7 +17,7 @@ _LANGUAGES = ("python", "cpp")
 _DTYPES = (*WIDE, *HALVES)
 
 
-class Kind(NamedTuple):
+class FieldType(NamedTuple):
     """How a field's value is typed and parsed."""
 
     json: Any  # Its type over HTTP. A bool is a flag with no value, and a list is a flag to repeat.
@@ -30,7 +30,7 @@ class Field(NamedTuple):
     """One field of a question: a keyword in Python, a flag, and an HTTP parameter."""
 
     name: str  # Its keyword in Python.
-    kind: Kind
+    kind: FieldType
     help: str
     default: Any = None  # A workload's parameters have theirs in its class.
     spelling: str = ""  # The flag, if it differs from the name.
@@ -62,9 +62,9 @@ def parse_one_of(what: str, value: object, choices: Iterable[str]) -> str:
     return name
 
 
-def _choice_kind(metavar: str, *choices: str) -> Kind:
-    """Build the `Kind` of a field with a fixed set of choices."""
-    return Kind(str, metavar, partial(parse_one_of, choices=choices), choices)
+def _choice_kind(metavar: str, *choices: str) -> FieldType:
+    """Build the `FieldType` of a field with a fixed set of choices."""
+    return FieldType(str, metavar, partial(parse_one_of, choices=choices), choices)
 
 
 def _parse_language(what: str, value: object) -> str:
@@ -88,24 +88,26 @@ def parse_several(values: object, parse: Callable[[object], str]) -> tuple[str, 
     return tuple(dict.fromkeys(map(parse, parts)))
 
 
-_SIZE = Kind(int, "N", parse_size)
-_SWITCH = Kind(bool, parse=_parse_bool)
-_NUMBER = Kind(float, "X", parse_positive)
-_SHARE = Kind(float, "X", parse_share)
-_NAMES = Kind(list[str], parse=lambda _, names: parse_several(names, str))
-_PRECISIONS = Kind(list[str], "NAME", lambda _, names: parse_several(names, parse_precision), PRECISIONS)
-_DEVICE = Kind(str, "DEVICE", _parse_device)
-_FILES = Kind(list[str], "FILE.npy")
-_LANGUAGE = Kind(str, "NAME", _parse_language, _LANGUAGES)
+_SIZE = FieldType(int, "N", parse_size)
+_SWITCH = FieldType(bool, parse=_parse_bool)
+_NUMBER = FieldType(float, "X", parse_positive)
+_SHARE = FieldType(float, "X", parse_share)
+_NAMES = FieldType(list[str], parse=lambda _, names: parse_several(names, str))
+_PRECISIONS = FieldType(list[str], "NAME", lambda _, names: parse_several(names, parse_precision), PRECISIONS)
+_DEVICE = FieldType(str, "DEVICE", _parse_device)
+_FILES = FieldType(list[str], "FILE.npy")
+_LANGUAGE = FieldType(str, "NAME", _parse_language, _LANGUAGES)
 _PLACE = _choice_kind("PLACE", "device", "host")
 _LEVEL = _choice_kind("LEVEL", "estimate", "quick", "thorough")
-_SECONDS = Kind(float, "SECONDS", parse_positive)
+_SECONDS = FieldType(float, "SECONDS", parse_positive)
 _SHAPES = "; ".join(f"{name}: {workload.shape_meaning}" for name, workload in WORKLOADS.items())
 
 # Each is a field of some workloads' classes.
 PARAMETERS = (
     Field(
-        "shape", Kind(str | int | list[int], "SIZES"), f"Such as 2048x2048, or 2k for that square. {_SHAPES}."
+        "shape",
+        FieldType(str | int | list[int], "SIZES"),
+        f"Such as 2048x2048, or 2k for that square. {_SHAPES}.",
     ),
     Field("batch", _SIZE, "Items in one call. Default 1."),
     Field("real", _SWITCH, "FFTs: the input is real."),
@@ -114,14 +116,16 @@ PARAMETERS = (
     ),
     Field("in_channels", _SIZE, "conv2d. Default 1."),
     Field("out_channels", _SIZE, "conv2d. Default 1."),
-    Field("kernel", Kind(int, "K", parse_size), "conv2d: the filter is K×K. Default 3."),
+    Field("kernel", FieldType(int, "K", parse_size), "conv2d: the filter is K×K. Default 3."),
     Field("stride", _SIZE, "conv2d. Default 1."),
     Field("groups", _SIZE, "conv2d: as many as the channels for depthwise. Default 1."),
     Field("heads", _SIZE, "attention. Default 8."),
     Field("causal", _SWITCH, "attention: mask later positions."),
-    Field("model", Kind(str, "MODEL"), "A name such as resnet50, an ONNX or GGUF file, or a config.json."),
+    Field(
+        "model", FieldType(str, "MODEL"), "A name such as resnet50, an ONNX or GGUF file, or a config.json."
+    ),
     Field("training", _SWITCH, "cnn, transformer: a training step, not inference."),
-    Field("trained_in", Kind(str), "The precision that the model was trained in."),
+    Field("trained_in", FieldType(str), "The precision that the model was trained in."),
 )
 # Each is a field of `Question`.
 OPTIONS = (
@@ -134,7 +138,7 @@ OPTIONS = (
     ),
     Field(
         "dtype",
-        Kind(str, "TYPE", _parse_dtype, _DTYPES),
+        FieldType(str, "TYPE", _parse_dtype, _DTYPES),
         "The type of your arrays and results: {choices}. Times then include the casts.",
     ),
     Field("libraries", _NAMES, "Only these; repeatable: {choices}.", (), "library"),
@@ -148,7 +152,7 @@ OPTIONS = (
     ),
     Field(
         "metric",
-        Kind(str, "NAME", lambda _, metric: parse_metric(metric), NAMES),
+        FieldType(str, "NAME", lambda _, metric: parse_metric(metric), NAMES),
         "What the tolerance bounds, for a model with its input: {choices}. Default l2; kl for text.",
         travels=False,
     ),
@@ -162,7 +166,9 @@ OPTIONS = (
     Field(
         "timeout", _SECONDS, "Stop after this long, with the best answer so far. Default {default:g}.", 30.0
     ),
-    Field("refresh", Kind(bool, parse=lambda _, on: bool(on)), "Measure again, whatever is stored.", False),
+    Field(
+        "refresh", FieldType(bool, parse=lambda _, on: bool(on)), "Measure again, whatever is stored.", False
+    ),
 )
-_WORKLOAD = Field("workload", Kind(str, choices=WORKLOADS), "Required: {choices}.")
+_WORKLOAD = Field("workload", FieldType(str, choices=WORKLOADS), "Required: {choices}.")
 FIELDS = {field.name: field for field in (_WORKLOAD, *PARAMETERS, *OPTIONS)}

@@ -24,6 +24,7 @@ class Gemm(SumOfProducts):
 
     @property
     def terms(self) -> int:
+        """The number of products in each sum, which is K."""
         return self.shape[2]
 
     @property
@@ -36,6 +37,7 @@ class Gemm(SumOfProducts):
         return self.batch, self.shape[0], self.shape[1]
 
     def operator_for(self, shapes: Sequence[Shape]) -> Callable[..., Any] | None:
+        """Return `operator.matmul` if it accepts these shapes."""
         a, b = shapes
         fits = a and b and a[-1] == b[-2:][0] and can_broadcast(a[:-2], b[:-2])
         return operator.matmul if fits else None
@@ -52,6 +54,7 @@ class Gemm(SumOfProducts):
         step = 16 // PRECISIONS[precision].bytes_for(1)
 
         def pad(size: int) -> int:
+            """Round a size up to the aligned multiple."""
             multiple = 64 if size > 1024 and size % step else step
             return math.ceil(size / multiple) * multiple
 
@@ -59,6 +62,7 @@ class Gemm(SumOfProducts):
         return replace(self, shape=(m, pad(n), pad(k)))
 
     def part(self, fraction: float) -> "Gemm":
+        """Return about this fraction of the work: a smaller batch, or else fewer rows of A."""
         if self.batch * fraction >= 1:
             return super().part(fraction)
         m, n, k = self.shape

@@ -45,12 +45,13 @@ class Network(Workload):
 
     @classmethod
     def create(cls, given: Mapping[str, Any], sample: Sample) -> Network:
+        """Read the model, and build the workload at the given batch, or else the model's or the sample's."""
         from precadvisor.workloads.models import ModelName, read_model
-        from precadvisor.workloads.models.base import Use
+        from precadvisor.workloads.models.base import ModelUse
 
         sample = tuple(operand for operand in sample if operand.name != TEXT)  # It implies no shape.
         prefill = cls.generating and not cls.decoding
-        use = Use(given.get("shape"), sample, cls.convolutional, cls.decoding, prefill)
+        use = ModelUse(given.get("shape"), sample, cls.convolutional, cls.decoding, prefill)
         model = read_model(given.get("model", ModelName(cls.typical_model)), use)
         if "model" not in given:  # How a stand-in was trained says nothing of the user's model.
             model = model._replace(origin="typical", trained_in=None)
@@ -208,9 +209,11 @@ class Network(Workload):
         return max((layer.inputs + layer.outputs for layer in layers), default=0)
 
     def memory(self, precision: str) -> int:
+        """Return the bytes for the weights, the KV cache and the activations."""
         return self.weight_bytes(precision) + self.cache_bytes(precision) + self.activation_bytes(precision)
 
     def part(self, fraction: float) -> Network:
+        """Return about this fraction of the batch, unless the model's batch size is fixed."""
         return self if self.model.fixed_batch else super().part(fraction)
 
     def describe(self) -> str:

@@ -47,7 +47,7 @@ def test_a_guess_never_beats_a_trial():
 def test_with_no_best_the_accessors_raise():
     advice = advise("fft2d", shape="700x700", precisions="fp16")
     assert (advice.best, advice.snippet, advice.baseline.precision) == (None, None, "fp32")
-    with pytest.raises(NoAnswer, match="Nothing that was allowed can run"):
+    with pytest.raises(NoAnswer, match="No allowed setting can run"):
         _ = advice.precision
 
 
@@ -196,9 +196,9 @@ def test_where_nothing_wider_fits_eight_bits_are_ok_with_a_warning():
     advice = advise("llm-decode", **question)
     assert advice.precision in ("int8", "fp8")
     assert rules_of(advice.best)["narrow-by-need"].severity == "warning"
-    assert "as wide as fits in the 12.2 GB that is free" in advice.headline
+    assert "the highest precision that fits in the 12.2 GB that is free" in advice.headline
     strict = advise("llm-decode", **question, tolerance=1e-3)
-    assert strict.headline.startswith("Nothing that fits in the 12.2 GB that is free is accurate to 0.001")
+    assert strict.headline.startswith("No setting that fits in the 12.2 GB that is free is accurate to 0.001")
 
 
 def test_a_model_that_cannot_fit_gets_no_pick_or_says_what_it_needs():

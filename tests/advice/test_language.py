@@ -43,7 +43,7 @@ def decode(model, device, **question):
 def test_the_pick_is_as_wide_as_fits(device, precision):
     advice = decode("llama-3.1-8b", device)
     assert (advice.library, advice.precision, advice.metric) == ("llama.cpp", precision, "kl")
-    assert ("as wide as fits" in advice.headline) == precision.startswith("int")
+    assert ("the highest precision that fits" in advice.headline) == precision.startswith("int")
 
 
 def test_the_longest_context_is_the_last_that_fits():
@@ -74,7 +74,7 @@ def test_a_quantised_checkpoint_runs_as_it_comes(device, setting, unpacked, tmp_
     path = save_config(tmp_path, EIGHT_BILLION | {"quantization_config": {"quant_method": "fp8"}})
     advice = decode(path, device)
     assert advice.best == candidate(advice, setting)
-    assert ("only unpacked" in rules_of(advice.best)["only-unpacked"].message) == unpacked
+    assert ("unpacked as they are read" in rules_of(advice.best)["only-unpacked"].message) == unpacked
     assert "comes-quantised" in rules_of(candidate(advice, "torch bf16"))
     assert candidate(advice, "llama.cpp int8 Q8_0").error > advice.best.error  # It would be made from fp8.
     assert decode(path, "GTX 1080 Ti").variant == "Q8_0"
@@ -127,10 +127,10 @@ def test_an_unsure_size_is_never_a_confident_refusal(tmp_path):
     large = EIGHT_BILLION | {"num_hidden_layers": 80}
     assert "does not fit" in decode(save_config(tmp_path, large), "RTX 4060").headline
     advice = decode(save_config(tmp_path, large | {"lru_width": 64}), "RTX 4060")
-    assert (advice.precision, "size is unsure" in advice.headline) == ("int4", True)
+    assert (advice.precision, "size is uncertain" in advice.headline) == ("int4", True)
     assert "may not fit" in rules_of(advice)["model-memory"].message
     huge = decode(save_config(tmp_path, large | {"lru_width": 64, "num_hidden_layers": 800}), "RTX 4060")
-    assert (huge.best, "size is unsure" in huge.headline) == (None, True)
+    assert (huge.best, "size is uncertain" in huge.headline) == (None, True)
 
 
 def test_a_pick_that_is_poor_for_the_other_phase_is_warned_of():

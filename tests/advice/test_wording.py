@@ -133,7 +133,7 @@ def test_a_missing_driver_is_told_only_where_a_gpu_is_wanted_or_present(tmp_path
 def test_a_disturbed_trial_is_in_the_headline():
     assert cpu_disturbance(foreign_load=0.6, processors=2, threads=2)
     advice = advise("fft2d", {"cufft fp32": Trial(seconds=1, disturbance="it was busy")})
-    assert advice.headline.endswith("This is in doubt: the device was disturbed.")
+    assert advice.headline.endswith("Timings may be unreliable: the device was busy.")
 
 
 def test_a_misread_sample_is_the_first_reason():
@@ -151,7 +151,7 @@ def test_a_profiles_disturbance_is_not_lost(tmp_path):
         Finding(DISTURBED, "warning", f"While {d.id} was probed, it was busy.") for d in profile.devices
     )
     path.write_text(json.dumps(replace(profile, findings=doubts).to_dict()))
-    assert "the device was disturbed" in precadvisor.recommend("gemm", device=path).headline
+    assert "the device was busy" in precadvisor.recommend("gemm", device=path).headline
     with pytest.raises(precadvisor.BadInput, match=r"nothing was added\. While"):
         save_records(resolve_target(str(path)).profile, tmp_path, "a test")
 

@@ -21,7 +21,7 @@ from precadvisor.backends.cpu.limits import thread_quota
 from precadvisor.backends.cuda.jetson import Jetson
 from precadvisor.catalog.facts.records import read_records
 from precadvisor.catalog.targets import resolve_target
-from precadvisor.workloads.models.base import Use
+from precadvisor.workloads.models.base import ModelUse
 from precadvisor.workloads.models.onnx_layers import read_onnx
 from tests.catalog import smi_samples
 from tests.catalog.cpu_samples import arm_cpuinfo, x86_cpuinfo
@@ -56,7 +56,7 @@ def model(contents, workload="cnn"):
 def onnx_read(contents):
     """Not through a question, which would keep the first reading."""
     path = Path(saved(contents))
-    return lambda: read_onnx(path, Use(None, (), True, False))
+    return lambda: read_onnx(path, ModelUse(None, (), True, False))
 
 
 def recorded(values):

@@ -73,4 +73,4 @@ def test_a_sample_is_refused_before_it_is_read(sweeps_run):
 def test_no_answer_at_any_size_exits_with_1(sweeps_run):
     outcome = run("--precision", "fp8")
     assert outcome.exit_code == 1
-    assert outcome.stdout.startswith("Nothing that was allowed")
+    assert outcome.stdout.startswith("No allowed setting")

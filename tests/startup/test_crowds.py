@@ -75,7 +75,7 @@ def test_threads_measure_even_a_busy_machine_once_and_keep_that_only_while_it_is
     """
     assert app.run(threads) == "1"
     assert crowded() == EACH_JOB_ONCE
-    assert "the device was disturbed" in app.run("print(ask())")
+    assert "the device was busy" in app.run("print(ask())")
     assert crowded() == Counter(EACH_JOB_ONCE) + Counter(is_busy=1)
     app.environment["IDLE"] = "1"
     app.run("ask()")

@@ -50,7 +50,10 @@ def test_a_gguf_file_is_quantised_timed_and_judged_in_both_phases(tmp_path):
     assert precadvisor.inspect(made).dominant_precision == "int4"
     again = precadvisor.recommend("llm-decode", model=made, batch=2, **QUESTION)
     assert (again.variant, again.best.evidence) == (prompt.variant, "measured")
-    assert (again.best.error_evidence, "as it comes" in again.headline) == ("estimated", True)
+    assert (again.best.error_evidence, "format that the model comes in" in again.headline) == (
+        "estimated",
+        True,
+    )
 
     (text := tmp_path / "mine.txt").write_text("Zażółć gęślą jaźń. " * 300, encoding="utf-16")
     mine = precadvisor.recommend("llm-decode", model=path, precisions="int8", sample=text, **QUESTION)

@@ -6,7 +6,7 @@ import pytest
 
 from precadvisor.core.errors import BadInput
 from precadvisor.core.resources import store_directory
-from precadvisor.workloads.models.base import Use, total_operations
+from precadvisor.workloads.models.base import ModelUse, total_operations
 from precadvisor.workloads.models.onnx_file import onnx_model
 
 
@@ -19,7 +19,7 @@ def read(tmp_path):
         for name, dims in weights.items():
             model.graph.initializer.add(name=name, dims=dims, data_type=onnx.TensorProto.FLOAT)
         onnx.save(model, tmp_path / "model.onnx")
-        return onnx_model(tmp_path / "model.onnx", Use(shape, (), len(shape or ()) == 2, decoding))
+        return onnx_model(tmp_path / "model.onnx", ModelUse(shape, (), len(shape or ()) == 2, decoding))
 
     return read
 
@@ -116,8 +116,9 @@ def test_a_shape_of_billions_of_axes_is_not_followed(read):
 def test_a_second_reading_loads_neither_onnx_nor_numpy(read, tmp_path):
     first = read(RESIZE, (8, 8), w=(4, 3, 3, 3))
     code = (
-        "import sys, pathlib; from precadvisor.workloads.models import Use, read_model;"
-        "print(read_model(sys.argv[1], Use((8, 8), (), True, False)), {'onnx', 'numpy'} & sys.modules.keys())"
+        "import sys, pathlib; from precadvisor.workloads.models import ModelUse, read_model;"
+        "print(read_model(sys.argv[1], ModelUse((8, 8), (), True, False)), "
+        "{'onnx', 'numpy'} & sys.modules.keys())"
     )
     done = subprocess.run(
         [sys.executable, "-c", code, tmp_path / "model.onnx"], capture_output=True, text=True
@@ -130,5 +131,5 @@ def test_what_was_kept_is_not_used_once_it_is_damaged_or_outdated(read, tmp_path
     (memo,) = (store_directory() / "onnx-layers").iterdir()
     for damaged in (memo.read_text().replace("convolution", "depthwise"), "[1]", "null", "\0"):
         memo.write_text(damaged)
-        assert onnx_model(tmp_path / "model.onnx", Use((8, 8), (), True, False)) == first
+        assert onnx_model(tmp_path / "model.onnx", ModelUse((8, 8), (), True, False)) == first
     assert read(RESIZE, (8, 8), w=(400, 3, 3, 3)).parameters == 400 * 27 + 4

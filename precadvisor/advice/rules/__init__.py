@@ -27,6 +27,7 @@ _SEVERITIES = ("error", "warning", "info")
 
 
 def all_rules() -> list[Rule]:
+    """Return every rule, including the libraries' own, sorted by id."""
     import_module(f"{__name__}.memory_sizes")
     import_module(f"{__name__}.networks")
     runners = [runner for library in LIBRARIES.values() for runner in library.runners]
@@ -35,6 +36,7 @@ def all_rules() -> list[Rule]:
 
 
 def _verdicts(case: Case, rules: Iterable[Rule], *arguments: object) -> list[tuple[Rule, Verdict]]:
+    """Run the rules that apply to this workload, and return each that has a verdict, with it."""
     if case.workload.is_model:  # Only now, as every stored answer pays for an import.
         import_module(f"{__name__}.networks")
     applying = [rule for rule in rules if not rule.families or case.workload.family in rule.families]
@@ -42,7 +44,10 @@ def _verdicts(case: Case, rules: Iterable[Rule], *arguments: object) -> list[tup
 
 
 def review(case: Case, candidate: Candidate, trial: Trial | None) -> Candidate:
-    """Applies the candidate rules. A rule cannot call unsupported what was seen to run."""
+    """Apply the candidate rules, and return the candidate with their status and findings.
+
+    A rule cannot mark as unsupported a setting that a trial has run.
+    """
     runner = case.runners[candidate.library]
     own = _verdicts(case, runner.candidate_rules, runner, setting_of(candidate))
     common = _verdicts(case, CANDIDATE_RULES, case, candidate, trial)
@@ -74,6 +79,7 @@ def review(case: Case, candidate: Candidate, trial: Trial | None) -> Candidate:
 
 
 def explain(case: Case, outcome: Outcome) -> tuple[Finding, ...]:
+    """Apply the rules about the whole answer, and return their findings, the most severe first."""
     verdicts = _verdicts(case, ANSWER_RULES, case, outcome)
     for library in case.libraries:
         if library.name in case.question.libraries or (outcome.best and outcome.best.library == library.name):
@@ -83,4 +89,5 @@ def explain(case: Case, outcome: Outcome) -> tuple[Finding, ...]:
 
 
 def _worst_first(findings: list[Finding]) -> tuple[Finding, ...]:
+    """Sort findings by severity, errors first."""
     return tuple(sorted(findings, key=lambda finding: _SEVERITIES.index(finding.severity)))

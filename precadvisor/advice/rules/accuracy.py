@@ -20,7 +20,7 @@ _TYPICAL_SHARE = 2.0**-10  # Values this far below the largest must keep their d
 
 
 def least_fp16_input(runner: Runner[Any], tolerance: float) -> float:
-    """The least that the largest input magnitude may be, before FP16 loses too many digits."""
+    """Return how small the largest input may be before FP16 underflow exceeds the tolerance."""
     # Below the normal range the step is fixed, and typical values are a few times under the largest.
     step = FP16_SMALLEST_NORMAL / 1024
     shrinkage: float = runner.workload.fp16_shrinkage
@@ -28,18 +28,22 @@ def least_fp16_input(runner: Runner[Any], tolerance: float) -> float:
 
 
 def _scale_advice(scale: float) -> str:
+    """Write the advice to scale the input by this power of two."""
     factor = f"2^{math.log2(scale):.0f} ({scale:.3g})"
     return f"Multiply the input by {factor} before the cast, and divide the result by it."
 
 
-def _cure(case: Case, trial: Trial | None) -> float | None:
-    """The scale factor, if a trial has shown that it brings the error within the tolerance."""
+def _working_scale(case: Case, trial: Trial | None) -> float | None:
+    """Return the scale factor, if a trial has shown that it brings the error within the tolerance."""
     cured = trial and trial.scaled_error is not None and trial.scaled_error <= case.question.tolerance
     return trial.scale if trial and cured and (trial.scale or 0) > 0 else None
 
 
 def _largest_input(case: Case, candidate: Candidate, precisions: Sequence[str] = ("fp16",)) -> float | None:
-    """What is known of the user's values, where no trial on those values has spoken."""
+    """Return the user's largest input magnitude, if it is known and no trial has checked their data.
+
+    Return None too unless the type that limits the range is one of `precisions`.
+    """
     question = case.question
     # Wider arrays are scaled into range, so only the range of their own type matters.
     limiting = question.dtype if question.dtype and case.workload.scale_free else candidate.precision
@@ -58,7 +62,7 @@ def overflow(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict |
         data = "your data" if case.question.sample else "standard normal data"
         narrow = "fp16" if case.question.dtype == "fp16" else candidate.precision
         message = f"{narrow} overflows on {data}: the output holds infinity or NaN."
-        if scale := _cure(case, trial):
+        if scale := _working_scale(case, trial):
             return inaccurate(
                 message, f"{_scale_advice(scale)} The error is then {trial.scaled_error:.1e}.", scale
             )
@@ -82,7 +86,7 @@ def underflow(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict 
     """FP16 loses digits below 6.1e-5 and is zero below 3e-8. Scaling the input up by a power of two
     restores them."""
     tolerance = case.question.tolerance
-    if trial and (trial.error or 0) > tolerance and (scale := _cure(case, trial)) and scale > 1:
+    if trial and (trial.error or 0) > tolerance and (scale := _working_scale(case, trial)) and scale > 1:
         message = "Your values are so small that fp16 loses their digits or rounds them to zero."
         return inaccurate(
             message, f"{_scale_advice(scale)} The error is then {trial.scaled_error:.1e}.", scale
@@ -120,7 +124,8 @@ def four_bit_weights_only(case: Case, candidate: Candidate, trial: Trial | None)
     return unsupported("4-bit types are for language models, and int4 for one product in PyTorch.")
 
 
-def _excused(case: Case, candidate: Candidate) -> bool:
+def _tolerance_is_waived(case: Case, candidate: Candidate) -> bool:
+    """Return whether the default tolerance is waived, as the model needs this quantised type."""
     question, precision = case.question, candidate.precision
     if question.given_tolerance is not None or precision not in QUANTISED:
         return False
@@ -131,10 +136,10 @@ def _excused(case: Case, candidate: Candidate) -> bool:
 
 @candidate_rule(NEEDED, source=OUR_METHOD, fix="Check the task's own accuracy, or give --tolerance.")
 def narrow_by_need(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict | None:
-    """Where nothing wider fits, or the model comes in an 8-bit or 4-bit type, that type competes unasked.
-    Unless you give a tolerance, its error is a warning and not a refusal. So it is for a type that you name
-    for a language model."""
-    if not _excused(case, candidate):
+    """An 8-bit or 4-bit type is considered by default if the model comes in it, or if no higher precision
+    fits. Unless you give a tolerance, its error is then a warning and does not rule it out. The same holds
+    for a type that you name for a language model."""
+    if not _tolerance_is_waived(case, candidate):
         return None
     if not candidate.error:
         return Verdict(f"The model comes in {candidate.precision}.")
@@ -152,7 +157,7 @@ def refuted_by_trial(case: Case, candidate: Candidate, trial: Trial | None) -> V
     """Once every trial in a precision has overflowed or missed the tolerance, an estimate for another
     library does not bring that precision back."""
     ran = [each for each in case.trials_in(candidate.precision) if not each.failure]
-    limit = math.inf if _excused(case, candidate) else case.question.tolerance
+    limit = math.inf if _tolerance_is_waived(case, candidate) else case.question.tolerance
     if (
         not ran
         or (trial and trial.seconds)
@@ -167,7 +172,11 @@ def tolerance(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict 
     """A candidate is inaccurate if its relative L2 error against FP64 exceeds the tolerance. For an FFT
     the error is the worse of those with and without the zero-frequency bin, which can hide a ruined
     spectrum."""
-    if candidate.error is None or candidate.error <= case.question.tolerance or _excused(case, candidate):
+    if (
+        candidate.error is None
+        or candidate.error <= case.question.tolerance
+        or _tolerance_is_waived(case, candidate)
+    ):
         return None
     error = "estimated error" if candidate.error_evidence == "estimated" else "error"
     data = " on your data" if candidate.error_data == "sample" else ""
@@ -179,5 +188,7 @@ def tolerance(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict 
         and not (case.question.metric or case.fit)
         and candidate.error > 10 * case.workload.expected_error(candidate.precision)
     ):
-        return inaccurate(message, "If the data has a large mean, subtract it first. Else use a wider type.")
+        return inaccurate(
+            message, "If the data has a large mean, subtract it first. Otherwise use a wider type."
+        )
     return inaccurate(message)

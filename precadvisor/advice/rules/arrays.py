@@ -35,7 +35,7 @@ def sample_cast(case: Case, candidate: Candidate, trial: Trial | None) -> Verdic
     scaled = case.runners.operation(candidate.library).needs_scaling(timed, timed.cast_from)
     steps = "scaling and casting" if scaled else "casting"
     message = f"The time includes {steps} your {timed.cast_from} data to {stored} and back."
-    return Verdict(message, fix=f"Keep your data in {stored}, and the casts go.")
+    return Verdict(message, fix=f"Keep your data in {stored} to avoid the casts.")
 
 
 @candidate_rule(CHANNELS_LAST, "conv2d", source=OUR_METHOD)
@@ -64,7 +64,7 @@ def looser_tolerance(case: Case, outcome: Outcome) -> Verdict | None:
     if not (rival and rival.seconds and rival.seconds * _WORTH_TELLING <= best.seconds):
         return None
     return Verdict(
-        f"If an error of {rival.error:.0e} will do, {setting_of(rival)} is "
+        f"If an error of {rival.error:.0e} is acceptable, {setting_of(rival)} is "
         f"{best.seconds / rival.seconds:.1f}× as fast as the pick.",
         fix=f"Ask with --tolerance {DEFAULT_TOLERANCE:g}.",
     )

@@ -1,4 +1,4 @@
-"""How sure an estimated answer is."""
+"""Rules on how certain an estimated answer is."""
 
 import math
 import shlex
@@ -14,7 +14,7 @@ from precadvisor.workloads.network import Network
 
 
 def speedup_range(case: Case, candidate: Candidate, other: Candidate) -> Span | None:
-    """Of the candidate's speed over the other's, where either time is an estimate."""
+    """Return the likely range of the candidate's speed-up over `other`, if either time is an estimate."""
     spans = [each.seconds_range for each in (candidate, other) if each.seconds_range]
     settings = setting_of(candidate), setting_of(other)
     if not (spans and candidate.seconds and other.seconds) or settings[0] == settings[1]:
@@ -26,6 +26,7 @@ def speedup_range(case: Case, candidate: Candidate, other: Candidate) -> Span | 
 
 
 def _trial_command(case: Case, *candidates: Candidate) -> str:
+    """Write the command that would time these candidates on the real device."""
     work, question = case.workload, case.question
     given = {
         name: value
@@ -42,12 +43,16 @@ def _trial_command(case: Case, *candidates: Candidate) -> str:
     given |= {"data_on": question.data_on} if question.data_on != "device" else {}
     words = ["precadvisor", "recommend", "--workload", work.name]
     for name, value in given.items():
-        words += [f"--{name.replace('_', '-')}", *[str(value)] * (value is not True)]
+        words.append(f"--{name.replace('_', '-')}")
+        if value is not True:
+            words.append(str(value))
     for library in dict.fromkeys(candidate.library for candidate in candidates):
         words += ["--library", library]
     for precision in question.precisions:
         words += ["--precision", precision]
-    return shlex.join(words + ["--device", "cpu"] * (not case.on_accelerator))
+    if not case.on_accelerator:
+        words += ["--device", "cpu"]
+    return shlex.join(words)
 
 
 @answer_rule("too-close-to-call", source=OUR_METHOD)
@@ -72,11 +77,11 @@ def too_close_to_call(case: Case, outcome: Outcome) -> Verdict | None:
             if untried and case.workload.is_model:
                 return Verdict(message, fix="Build both on the device, and time them.")
             return Verdict(
-                message, fix=f"On the device, this settles it: {_trial_command(case, best, rival)}"
+                message, fix=f"To find out, run this on the device: {_trial_command(case, best, rival)}"
             )
     return None
 
 
 def _differ_in_speed(one: Candidate, other: Candidate) -> bool:
-    """FP16 and BF16 run on the same units, so the choice between them is not one of speed."""
+    """Return whether two precisions could differ in speed. FP16 and BF16 run on the same units."""
     return one.precision != other.precision and not {one.precision, other.precision} <= set(HALVES)

@@ -18,6 +18,7 @@ _HEAVY_HANDICAP = 3  # How much faster a framework must be than a light library,
 
 
 def _a_device(case: Case) -> str:
+    """Name the kind of device with its article, as in "a CPU" or "an AMD GPU"."""
     kind = kind_in_words(case.device)
     return f"an {kind}" if kind[0] in "AI" else f"a {kind}"
 
@@ -35,7 +36,7 @@ def not_offered(case: Case, candidate: Candidate, trial: Trial | None) -> Verdic
     return unsupported(f"{title(candidate)} has no {candidate.precision} {case.workload.name} on {where}.")
 
 
-@candidate_rule("trial-failed", source=OUR_METHOD, fix="Mend the cause, and ask again with --refresh.")
+@candidate_rule("trial-failed", source=OUR_METHOD, fix="Fix the cause, and ask again with --refresh.")
 def trial_failed(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict | None:
     """The library refused the work, raised an error or crashed. The others are tried all the same."""
     if trial is None or candidate.status != "failed":
@@ -52,7 +53,7 @@ def partial_trial(case: Case, candidate: Candidate, trial: Trial | None) -> Verd
     checked = " Only that much of your data was checked." if case.question.sample else ""
     if trial.part_reason == "memory":
         return Verdict(f"Tried as {trial.part}, to fit the free memory.{checked}")
-    fix = "--effort thorough with a longer --timeout tries the whole."
+    fix = "--effort thorough with a longer --timeout tries the full size."
     return Verdict(f"Tried as {trial.part}, to save time.{checked}", fix=fix)
 
 
@@ -64,7 +65,7 @@ def unrecorded_library(case: Case, candidate: Candidate, trial: Trial | None) ->
         return None
     if candidate.library in case.question.libraries or case.estimator.has_records(candidate.library):
         return None
-    return Verdict(f"No recorded timing of {title(candidate)} is behind this estimate.")
+    return Verdict(f"This estimate is a guess: there is no recorded timing of {title(candidate)}.")
 
 
 @answer_rule(DISTURBED, source=OUR_METHOD, fix="Ask again when the device is idle.")
@@ -95,17 +96,18 @@ def not_installed(case: Case, outcome: Outcome) -> Verdict | None:
     if not (rival and rival.seconds):
         return None
     return Verdict(
-        f"{title(rival)} is not installed. We estimate it {best.seconds / rival.seconds:.1f}× as fast.",
+        f"{title(rival)} is not installed. It should be {best.seconds / rival.seconds:.1f}× as fast.",
         fix=_install_command(case, rival),
     )
 
 
 def _install_command(case: Case, missing: Candidate) -> str:
+    """Say how to install a missing candidate's library."""
     return install_hint(LIBRARIES[missing.library], case.device, case.installations.get(missing.library))
 
 
 def _with_handicap(missing: Candidate) -> float:
-    """A heavy library must win even at the slow end of its estimate."""
+    """Return a missing library's time for ranking, with a penalty if it is a large install."""
     if not LIBRARIES[missing.library].heavy:
         return missing.seconds or 0
     return _HEAVY_HANDICAP * max(missing.seconds_range or [missing.seconds or 0])

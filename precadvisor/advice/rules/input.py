@@ -1,4 +1,4 @@
-"""Rules for input that may have been read otherwise than it was meant."""
+"""Rules for input that may have been misread."""
 
 from precadvisor.advice.case import Case
 from precadvisor.advice.rules.registry import answer_rule

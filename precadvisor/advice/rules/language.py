@@ -20,15 +20,16 @@ _LAST_RESORTS = ("Q3_K_M", "Q2_K")
 
 
 def format_weights(count: float) -> str:
+    """Format a number of weights, as in "8.03 billion"."""
     return f"{count / 1e9:.3g} billion" if count >= 1e9 else f"{count / 1e6:.3g} million"
 
 
 def format_context(case: Case, setting: Setting) -> str | None:
-    """Such as "a context of up to 21,000 tokens"."""
+    """Describe the longest context that fits, as in "a context of up to 21,000 tokens"."""
     fit = case.fit
     if not (fit and (tokens := fit.stated_context(setting))):
         return None
-    each = " for each sequence" * (case.workload.batch > 1)
+    each = " for each sequence" if case.workload.batch > 1 else ""
     if tokens == fit.structure.longest:
         return f"its whole context of {tokens:,} tokens{each}"
     return f"a context of up to {tokens:,} tokens{each}"
@@ -36,7 +37,7 @@ def format_context(case: Case, setting: Setting) -> str | None:
 
 @candidate_rule("comes-quantised", "network", source=OUR_METHOD, fix="Ask about the original checkpoint.")
 def comes_quantised(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict | None:
-    """A checkpoint is run as it comes, or made narrower. Widening its weights brings no accuracy back."""
+    """A checkpoint runs in its own precision or a lower one. Widening its weights restores no accuracy."""
     scheme = case.fit and case.fit.structure.scheme
     if not scheme or candidate.status != "unsupported":
         return None
@@ -60,7 +61,7 @@ def only_unpacked(case: Case, candidate: Candidate, trial: Trial | None) -> Verd
     if lowest and (capability >= lowest if capability else scheme.precision in case.device.tensor_precisions):
         return Verdict(f"This GPU has tensor cores for {scheme.precision}, so prompts can gain too.")
     return Verdict(
-        f"Its {scheme.precision} weights are only unpacked here: decoding gains, and a prompt may be slower."
+        f"Its {scheme.precision} weights are unpacked as they are read: decoding gains, but prompts may not."
     )
 
 
@@ -95,11 +96,11 @@ def torchao_release(case: Case, candidate: Candidate, trial: Trial | None) -> Ve
     "size-unsure", "network", source=OUR_METHOD, fix="Give the folder with its weights, or a GGUF file."
 )
 def size_unsure(case: Case, outcome: Outcome) -> Verdict | None:
-    """A config.json that holds a structure or a method of quantisation that we do not know is counted without
-    it. Its smallest setting is then refused only if it takes three times the memory that is free."""
+    """If a config.json has a structure or a quantisation method that we do not know, its size leaves that
+    out. Its smallest setting is then ruled out only if it needs over three times the free memory."""
     if not (case.fit and (doubt := case.fit.structure.doubt)):
         return None
-    return Verdict(f"The model's size is unsure, as {doubt}.", "warning")
+    return Verdict(f"The model's size is uncertain, as {doubt}.", "warning")
 
 
 @answer_rule(
@@ -117,15 +118,16 @@ def mlx_checkpoint(case: Case, outcome: Outcome) -> Verdict | None:
     return Verdict(f"It is an MLX checkpoint with {size} of weights. We do not estimate MLX.", "warning")
 
 
-def memory_account(case: Case, outcome: Outcome) -> Verdict:
-    """For the pick, or else for the setting that comes nearest to fitting."""
+def describe_memory_use(case: Case, outcome: Outcome) -> Verdict:
+    """Say how much memory the weights and KV cache take in the pick, or else in the smallest setting."""
     fit = case.fit
     assert fit
     offered = [setting for setting in case.settings() if case.runners.offer(setting)]
     setting = setting_of(outcome.best) if outcome.best else min(offered, key=fit.needed, default=None)
     setting, structure = setting or Setting("", "fp16"), fit.structure
     weights, scheme = fit.weight_bytes(setting), fit.network.scheme_of(setting)
-    each = f", at {8 * weights / structure.parameters:.2g} bits each," * (setting.precision in QUANTISED)
+    bits = 8 * weights / structure.parameters
+    each = f", at {bits:.2g} bits each," if setting.precision in QUANTISED else ""
     name = scheme.name if scheme and scheme.form == "gguf" else setting.precision
     message = (
         f"In {name} the weights{each} take {format_bytes(weights)} "
@@ -142,6 +144,7 @@ def memory_account(case: Case, outcome: Outcome) -> Verdict:
 
 
 def _way_to_fit(case: Case, setting: Setting) -> str:
+    """Suggest how to make a model fit: a shorter context, a smaller scheme or offloading."""
     fit = case.fit
     assert fit
     if context := format_context(case, setting):
@@ -153,7 +156,7 @@ def _way_to_fit(case: Case, setting: Setting) -> str:
     if fit.structure.active_share < 1 and case.on_accelerator:
         return "llama.cpp's --cpu-moe keeps the experts in the host's memory, and runs them there."
     offloading = " With a lower -ngl, llama.cpp runs some layers on the host, far more slowly."
-    return "Use a smaller model or a larger device." + offloading * case.on_accelerator
+    return "Use a smaller model or a larger device." + (offloading if case.on_accelerator else "")
 
 
 @answer_rule("active-weights", "network", source=OUR_METHOD)
@@ -178,7 +181,7 @@ def draft_layers(case: Case, outcome: Outcome) -> Verdict | None:
 @answer_rule("narrower-weights", "network", source=OUR_METHOD)
 def narrower_weights(case: Case, outcome: Outcome) -> Verdict | None:
     """Decoding reads the weights for each token, so at small batches their bytes decide its time. 8 and 4
-    bits compete unasked only where the model comes in them, or where nothing wider fits."""
+    bits are considered by default only where the model comes in them, or where nothing wider fits."""
     best, question = outcome.best, case.question
     if not (case.fit and best and best.seconds) or question.precisions or question.given_tolerance:
         return None

@@ -1,7 +1,7 @@
 """Rules for matrix products, and for the types that only matrix units have."""
 
 from precadvisor.advice.case import Case
-from precadvisor.advice.rules.other_gpus import lacking
+from precadvisor.advice.rules.other_gpus import why_unsupported
 from precadvisor.advice.rules.registry import answer_rule, candidate_rule, title
 from precadvisor.catalog.facts.architectures import first_capability
 from precadvisor.core.devices import has_cuda, has_fast, kind_in_words, lacks
@@ -29,7 +29,7 @@ def needs_tensor_cores(case: Case, candidate: Candidate, trial: Trial | None) ->
     if precision not in ("tf32", "fp8") or precision in case.device.tensor_precisions:
         return None
     needs = f"It needs a GPU of compute capability {first_capability(precision)} or later."
-    return unsupported(lacking(case, precision) or needs)
+    return unsupported(why_unsupported(case, precision) or needs)
 
 
 @candidate_rule("8-bit-requirements", "gemm", source=f"{_CUBLAS_GUIDE}; behaviour of PyTorch 2.11")
@@ -43,15 +43,15 @@ def eight_bit_requirements(case: Case, candidate: Candidate, trial: Trial | None
     if case.on_accelerator:
         if precision == "int8" and lacks(case.device, "int8"):
             needs = f"int8 products need compute capability {first_capability('int8')} or later."
-            return unsupported(lacking(case, precision) or needs)
+            return unsupported(why_unsupported(case, precision) or needs)
         quirks = LIBRARIES[candidate.library].quirks
         multiple = quirks.int8_multiple if precision == "int8" else _FP8_MULTIPLE
         if n % multiple or k % multiple:
             return unsupported(f"{precision} needs N and K in multiples of {multiple}.", "Pad the matrices.")
         if precision == "int8" and m <= (rows := quirks.int8_rows_above):
             return unsupported(f"{title(candidate)}'s int8 product needs more than {rows} rows.")
-    transposing = " Transposing B is in the time." if case.on_accelerator else ""
-    return Verdict(f"Each operand needs a scale; quantising them is not in the time.{transposing}")
+    transposing = " It includes transposing B." if case.on_accelerator else ""
+    return Verdict(f"Each operand needs a scale. The time excludes quantising them.{transposing}")
 
 
 @candidate_rule("tf32", *_OPERATIONS, source=_TORCH_NOTES)
@@ -73,7 +73,7 @@ def alignment(case: Case, outcome: Outcome) -> Verdict | None:
     gemm = case.workload_as(Gemm)
     if gemm.aligned("fp16") or not (case.device.tensor_precisions and has_cuda(case.device)):
         return None
-    message = "N or K is not a multiple of 8, which keeps the fastest tensor-core kernels out."
+    message = "N or K is not a multiple of 8, which rules out the fastest tensor-core kernels."
     best = outcome.best
     if best and best.seconds and Layout.PADDED in setting_of(best).options:
         plain = find_candidate(outcome.candidates, setting_of(best)._replace(options=()))

@@ -24,10 +24,11 @@ MEMORY_DECIDES = "other-memory-sizes"
 def _pick_on(case: Case, device: Device) -> str | None:
     """Describe the answer that the same question would get with another amount of memory."""
     other = replace(case, device=device)
-    return _in_words(other, choose(other, [assess(other, setting) for setting in other.settings()]))
+    return _name_pick(other, choose(other, [assess(other, setting) for setting in other.settings()]))
 
 
-def _in_words(case: Case, pick: Candidate | None) -> str | None:
+def _name_pick(case: Case, pick: Candidate | None) -> str | None:
+    """Name a pick by its precision or GGUF scheme, noting if the batch must run in parts."""
     if pick is None:
         return None
     scheme = case.fit and case.fit.network.scheme_of(setting_of(pick))
@@ -36,6 +37,7 @@ def _in_words(case: Case, pick: Candidate | None) -> str | None:
 
 
 def _memory_may_decide(case: Case) -> bool:
+    """Return whether the work is large enough for the memory size to change the answer."""
     least = min(case.device.memory_sizes_bytes, default=case.device.memory_bytes)
     return bool(least and (case.fit or case.workload.memory("fp64") > least / 2))
 
@@ -49,13 +51,13 @@ def other_memory_sizes(case: Case, outcome: Outcome) -> Verdict | None:
         return None
     others = [size for size in device.memory_sizes_bytes if size != device.memory_bytes]
     picks = {size: _pick_on(case, replace(device, memory_bytes=size)) for size in others}
-    same = set(picks.values()) <= {_in_words(case, outcome.best)}
+    same = set(picks.values()) <= {_name_pick(case, outcome.best)}
     if same and not case.fit:
         return None
     example = max(device.memory_sizes_bytes) / 2**30
     fix = f'Add your size to the name, such as "{example:g}GB".'
     if not others:
-        return Verdict("The memory size is that of the product that stands in.", fix=fix)
+        return Verdict("The memory size is taken from a similar product.", fix=fix)
     allowed = [
         f"{join_words((f'{size / 2**30:g}' for size in sizes), 'or')} GiB "
         + ("is too little" if pick is None else f"allows {pick}")
@@ -73,7 +75,7 @@ def shared_limit(case: Case, outcome: Outcome) -> Verdict | None:
         return None
     # One byte less than all of it, so that the system still keeps what it needs.
     raised = _pick_on(case, replace(cast(Gpu, device), usable_memory_bytes=device.memory_bytes - 1))
-    if raised in (None, _in_words(case, outcome.best)):
+    if raised in (None, _name_pick(case, outcome.best)):
         return None
     usable = format_bytes(usable_memory(device) or 0)
     return Verdict(

@@ -4,8 +4,8 @@ from typing import cast
 
 from precadvisor.advice.case import Case
 from precadvisor.advice.rules import runtimes  # noqa: F401
-from precadvisor.advice.rules.language import memory_account
-from precadvisor.advice.rules.other_gpus import lacking
+from precadvisor.advice.rules.language import describe_memory_use
+from precadvisor.advice.rules.other_gpus import why_unsupported
 from precadvisor.advice.rules.registry import answer_rule, candidate_rule
 from precadvisor.catalog.facts.architectures import first_capability, later_capabilities_without
 from precadvisor.catalog.facts.other_gpus import usable_memory
@@ -24,10 +24,12 @@ _OWN_MODEL = "Give the torch.nn.Module or the ONNX file, with a real input."
 
 
 def _runner(case: Case, library: str) -> NetworkRunner:
+    """Return a library's runner for this model."""
     return cast(NetworkRunner, case.runners[library])
 
 
 def _passed_on_sample(case: Case, candidate: Candidate) -> bool:
+    """Return whether a trial on the user's own sample met the tolerance."""
     measured = candidate.error_evidence == "measured" and candidate.error_data == "sample"
     return measured and candidate.error is not None and candidate.error <= case.question.tolerance
 
@@ -49,7 +51,7 @@ def needs_hardware(case: Case, candidate: Candidate, trial: Trial | None) -> Ver
     weight_only = Quantisation.WEIGHT_ONLY in setting_of(candidate).options
     if precision == "int8" and (weight_only or LIBRARIES[candidate.library].quirks.int8_falls_back):
         return None
-    if why := lacking(case, precision):
+    if why := why_unsupported(case, precision):
         return None if precision == "bf16" else unsupported(why)  # Nothing refuses BF16 there.
     lowest = first_capability(precision) + "".join(
         f" (not {c})" for c in later_capabilities_without(precision)
@@ -85,7 +87,7 @@ def slow_half(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict 
     fix="Stay with fp32, or check fp16 on the card with your own model and input.",
 )
 def gtx16_nan(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict | None:
-    """GTX 16 cards and their kin report compute capability 7.5 but have no tensor cores. FP16 through cuDNN
+    """GTX 16 cards and similar ones have compute capability 7.5 but no tensor cores. FP16 through cuDNN
     has given NaNs and black images on them, and is often several times slower than FP32."""
     affected = case.device.capability == (7, 5) and case.device.features.get("tensor_cores") is False
     half_in_cudnn = candidate.precision == "fp16" and LIBRARIES[candidate.library].quirks.calls_cudnn
@@ -147,21 +149,23 @@ def int8_calibration(case: Case, candidate: Candidate, trial: Trial | None) -> V
     """8-bit activations need a range for each tensor: calibrated on a few hundred real inputs, or found anew
     on each call. Neither INT8 nor FP8 competes unless you ask for it or give a tolerance."""
     way = _runner(case, candidate.library).quantisation(setting_of(candidate))
-    ready = way is Quantisation.WEIGHT_ONLY or case.workload_as(Network).model.stored_in == "int8"
-    ready |= bool(case.workload_as(Network).scheme_of(setting_of(candidate)))
+    network = case.workload_as(Network)
+    already_quantised = network.model.stored_in == "int8" or network.scheme_of(setting_of(candidate))
+    ready = way is Quantisation.WEIGHT_ONLY or already_quantised
     if candidate.precision not in QUANTISED or ready:
         return None
     if way is Quantisation.DYNAMIC:
         return Verdict("Activations are scaled on each call, so no calibration is needed.")
-    unjudged = " Your one input calibrated it, so its error was not measured."
-    unjudged *= bool(trial and trial.seconds and trial.error is None and case.question.sample)
-    return Verdict(f"{candidate.precision} needs calibration on a few hundred real inputs.{unjudged}")
+    message = f"{candidate.precision} needs calibration on a few hundred real inputs."
+    if trial and trial.seconds and trial.error is None and case.question.sample:
+        message += " Your one input calibrated it, so its error was not measured."
+    return Verdict(message)
 
 
 @answer_rule("weight-only-int8", "network", source="pytorch-labs/gpt-fast, README")
 def weight_only(case: Case, outcome: Outcome) -> Verdict | None:
     """Decoding reads every weight for each token, so at small batches bytes decide its time. INT8 weights
-    with 16-bit arithmetic nearly halve them, and need neither calibration nor INT8 hardware. They pay only
+    with 16-bit arithmetic nearly halve them, and need neither calibration nor INT8 hardware. They help only
     in a compiled or fused runtime: eager PyTorch is slower with them."""
     network = case.workload_as(Network)
     if case.fit and not (outcome.best and Quantisation.WEIGHT_ONLY in setting_of(outcome.best).options):
@@ -171,7 +175,7 @@ def weight_only(case: Case, outcome: Outcome) -> Verdict | None:
     size = format_bytes(network.weight_bytes("int8"))
     return Verdict(
         f"Each token reads the weights once. Weight-only int8 brings them to {size}, without calibration, "
-        "and pays once the step is compiled.",
+        "and is faster once the step is compiled.",
         fix=None if outcome.best and outcome.best.precision == "int8" else "Ask with --precision int8.",
     )
 
@@ -182,7 +186,7 @@ def model_memory(case: Case, outcome: Outcome) -> Verdict | None:
     16 bytes for each weight in any precision: the weight, its gradient and Adam's two moments. For a
     language model, the driver or the system keeps some of the memory, and the runtime needs its own."""
     if case.fit:
-        return memory_account(case, outcome)
+        return describe_memory_use(case, outcome)
     network, capacity = case.workload_as(Network), usable_memory(case.device)
     precision = outcome.best.precision if outcome.best else "fp16"
     if not capacity or not (network.decoding or network.memory("fp32") > capacity):
@@ -203,7 +207,7 @@ def model_memory(case: Case, outcome: Outcome) -> Verdict | None:
     "model-launch-bound",
     "network",
     source=OUR_MEASUREMENTS,
-    fix="Use a larger batch, a CUDA graph or TensorRT; then a narrower type can pay.",
+    fix="Use a larger batch, a CUDA graph or TensorRT; then a narrower type can help.",
 )
 def launch_bound(case: Case, outcome: Outcome) -> Verdict | None:
     """Eager PyTorch spends about 25 µs launching each layer, and more on 16-bit convolutions. Where the GPU
@@ -217,7 +221,7 @@ def launch_bound(case: Case, outcome: Outcome) -> Verdict | None:
     return Verdict(
         f"{setting_of(baseline)} is launch-bound: we estimate that the GPU works for only "
         f"{format_seconds(busy)} of each call, so a narrower type alone gains nothing.",
-        fix=None if has_cuda(case.device) else "Use a larger batch; then a narrower type can pay.",
+        fix=None if has_cuda(case.device) else "Use a larger batch; then a narrower type can help.",
     )
 
 
@@ -259,14 +263,16 @@ def setting_not_tried(case: Case, candidate: Candidate, trial: Trial | None) -> 
     if not (trial and trial.untried and trial.part_reason == "time"):
         return None
     # A trial that had no room on the disk records no timeout, and is made once there is room.
-    return Verdict(f"Not tried: {trial.untried}.", fix=None if trial.timeout else "Ask again with more room.")
+    return Verdict(
+        f"Not tried: {trial.untried}.", fix=None if trial.timeout else "Free some disk space and retry."
+    )
 
 
 @candidate_rule(
     "metric-unchecked", "network", source=OUR_METHOD, fix="Ask on the device, with time for a trial."
 )
 def metric_unchecked(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict | None:
-    """Only a trial can give a metric other than l2. Without one, an 8-bit type is not taken on trust."""
+    """Only a trial can give a metric other than l2. Without one, an 8-bit type is ruled out."""
     metric = case.question.metric
     if not (metric and candidate.seconds) or candidate.error is not None or (trial and not trial.finite):
         return None
@@ -285,12 +291,12 @@ def model_errors(case: Case, outcome: Outcome) -> Verdict | None:
         text = "your text" if case.question.sample else "a short built-in text"
         fix = None if case.question.sample else "Give your own with --input."
         judged = any(trial.error for trial in case.trials.values())
-        return Verdict(f"Errors are against the file as it comes, on {text}.", fix=fix) if judged else None
+        return Verdict(f"Errors are against the unchanged file, on {text}.", fix=fix) if judged else None
     if not model.has_weights:
         return Verdict(
             "It was timed with random weights, so errors and overflow were not checked.", fix=_OWN_MODEL
         )
-    notes = [f"Errors are against the file's own {model.stored_in} output."] * (model.origin == "onnx")
+    notes = [f"Errors are against the file's own {model.stored_in} output."] if model.origin == "onnx" else []
     if not any(operand.max_abs for operand in case.question.sample):
-        notes.append("The input was made up or all zeros, and a real one can give other errors or overflow.")
+        notes.append("The input was synthetic or all zeros. A real one can give other errors, or overflow.")
     return Verdict(" ".join(notes)) if notes else None

@@ -16,19 +16,20 @@ _MOST_NAMED = 3
 _OWNERS = "owners' timings in https://github.com/zzc0721/torch-performance-test-data"
 
 
-def _subject(case: Case) -> str:
+def _this_gpu(case: Case) -> str:
+    """Return "This GPU", with its architecture's name if that is known."""
     design = architecture_of(case.device)
     return f"This GPU ({design.name})" if design else "This GPU"
 
 
-def lacking(case: Case, precision: str) -> str | None:
-    """Why such a GPU cannot compute in the precision. None for NVIDIA's, which go by compute capability."""
+def why_unsupported(case: Case, precision: str) -> str | None:
+    """Explain that an AMD, Intel or Apple GPU lacks a precision. Return None for any other device."""
     if case.device.kind not in OTHER_GPU_KINDS:
         return None
     own = (each for each in architectures().values() if each.kind == case.device.kind)
     able = [each.name for each in own if each.has(precision)]
     needs = f", which needs {join_words(able, 'or')}" if 0 < len(able) <= _MOST_NAMED else ""
-    return f"{_subject(case)} has no {precision} arithmetic that a library here can use{needs}."
+    return f"{_this_gpu(case)} has no {precision} arithmetic that a library here can use{needs}."
 
 
 @candidate_rule(
@@ -40,7 +41,7 @@ def no_fp64(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict | 
     """Apple's GPUs have no FP64, and nor have Intel's Arc A series and Iris Xe. PyTorch refuses the type."""
     if candidate.precision != "fp64" or not lacks(case.device, "fp64"):
         return None
-    return unsupported(f"{_subject(case)} has no fp64.")
+    return unsupported(f"{_this_gpu(case)} has no fp64.")
 
 
 @candidate_rule("fp8-variant", *_PRODUCTS, source="ROCm's precision support; pytorch/pytorch#143465")
@@ -65,7 +66,7 @@ def halves_gain_little(case: Case, outcome: Outcome) -> Verdict | None:
         return None
     if design.vector["fp16"] > design.vector["fp32"] and single.seconds > TIE * half.seconds:
         return None
-    return Verdict(f"{_subject(case)} has no matrix units, and 16 bits mostly save memory and its traffic.")
+    return Verdict(f"{_this_gpu(case)} has no matrix units, and 16 bits mostly save memory and its traffic.")
 
 
 @answer_rule("torch-coverage", source="recalled from the makers' lists of supported GPUs, and unconfirmed")

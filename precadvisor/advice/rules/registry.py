@@ -14,6 +14,8 @@ ANSWER_RULES: list[Rule] = []  # Each takes the case and the outcome.
 def _register(
     rules: list[Rule], id: str, *families: str, source: str, fix: str | None = None
 ) -> Callable[[Check], Check]:
+    """Return a decorator that adds a check to `rules`, under this id and for these families."""
+
     def add(check: Check) -> Check:
         rules.append(Rule(id, families, fix, source, check))
         return check
@@ -26,4 +28,5 @@ answer_rule = partial(_register, ANSWER_RULES)
 
 
 def title(candidate: Candidate) -> str:
+    """Return the display name of a candidate's library, such as "cuFFT"."""
     return LIBRARIES[candidate.library].title

@@ -12,7 +12,7 @@ from precadvisor.workloads.base import Workload
 
 
 def part_that_fits(case: Case, precision: str) -> Workload:
-    """The workload, or if it is too large for the device, a part that leaves the library room."""
+    """Return the workload, or if it is too large for the device, a part that leaves the library room."""
     needed, capacity = case.workload.memory(precision), None if case.fit else usable_memory(case.device)
     return case.workload.part(capacity / (4 * needed)) if capacity and needed > capacity else case.workload
 
@@ -49,7 +49,7 @@ def memory(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict | N
 def launch_bound(case: Case, outcome: Outcome) -> Verdict | None:
     """Starting a GPU kernel takes microseconds whatever its precision. When the work is shorter than
     that, a narrower type gains nothing."""
-    best, moving = outcome.best, _moving_seconds(case, "fp32")
+    best, moving = outcome.best, _memory_seconds(case, "fp32")
     if not case.on_accelerator or not (best and best.seconds and moving):
         return None
     peak = case.device.peak("fp32")
@@ -67,7 +67,7 @@ def memory_bound(case: Case, outcome: Outcome) -> Verdict | None:
     """Work that does little with each value waits for memory. Halving the bytes can halve its time, and
     faster arithmetic, tensor cores included, changes nothing."""
     best = outcome.best
-    moving = best and _moving_seconds(case, best.precision)
+    moving = best and _memory_seconds(case, best.precision)
     if not (best and best.seconds and moving) or moving < 0.6 * best.seconds:
         return None
     return Verdict(
@@ -93,6 +93,7 @@ def host_copies(case: Case, outcome: Outcome) -> Verdict | None:
     )
 
 
-def _moving_seconds(case: Case, precision: str) -> float | None:
+def _memory_seconds(case: Case, precision: str) -> float | None:
+    """Return the time that the workload's memory traffic takes at full bandwidth, if that is known."""
     bandwidth = case.device.bandwidth_bytes_per_second
     return case.workload.traffic(precision) / bandwidth if bandwidth else None

@@ -1,9 +1,9 @@
-"""Rules about the race of a model's runtimes: what ran, and what was left out."""
+"""Rules about the comparison of a model's runtimes: what ran, and what was left out."""
 
 from precadvisor.advice.case import Case
 from precadvisor.advice.choose import wants_quantised
 from precadvisor.advice.rules.registry import answer_rule, candidate_rule, title
-from precadvisor.advice.slow_builds import could_pay
+from precadvisor.advice.slow_builds import could_repay_build
 from precadvisor.core.precisions import QUANTISED
 from precadvisor.core.results import Candidate, setting_of
 from precadvisor.core.trial import EXPORT_FAILED, Trial
@@ -22,8 +22,8 @@ def what_ran(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict |
 
 @candidate_rule("gradients", "network", source=OUR_METHOD, fix="Train in bf16 or fp32.")
 def gradients(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict | None:
-    """A training step's gradients are compared with the reference's. Training bears far more error in them
-    than in an output, so a setting is ruled out only if they are not finite or are half wrong."""
+    """A training step's gradients are compared with the reference's. Training tolerates far more error in
+    them than in an output, so a setting is ruled out only if they are not finite or over 50% off."""
     if not (trial and trial.gradient_error):
         return None
     if trial.gradient_error > _LARGEST_GRADIENT_ERROR:
@@ -47,7 +47,7 @@ def too_few_rows(case: Case, candidate: Candidate, trial: Trial | None) -> Verdi
 
 @answer_rule("export-to-onnx", "network", source=OUR_METHOD, fix="Export it yourself, and give the file.")
 def export_to_onnx(case: Case, outcome: Outcome) -> Verdict | None:
-    """A torch module reaches the other runtimes as an ONNX file. If that cannot be made, they all lose."""
+    """A torch module reaches the other runtimes as an ONNX file. If the export fails, none is tried."""
     failures = (trial.failure or "" for trial in case.trials.values())
     cause = next((failure for failure in failures if failure.startswith(EXPORT_FAILED)), None)
     return Verdict(f"{cause[0].upper()}{cause[1:].removesuffix('.')}.", "warning") if cause else None
@@ -67,12 +67,14 @@ def more_to_try(case: Case, outcome: Outcome) -> Verdict | None:
         if not candidate.seconds or (narrow and not wants_quantised(case.question, candidate.precision)):
             continue
         if runner.slow_build_seconds(setting):
-            left_out = (not trial or trial.untried) and case.can_try(setting) and could_pay(case, setting)
+            left_out = (
+                (not trial or trial.untried) and case.can_try(setting) and could_repay_build(case, setting)
+            )
         else:
             own = [each.seconds for other, each in case.trials.items() if other.library == candidate.library]
             left_out = trial and trial.part_reason == "time" and not any(own)
         if left_out:
-            kind = "compiled " * runner.is_refinement(setting)
+            kind = "compiled " if runner.is_refinement(setting) else ""
             # A library that was timed in another precision is named with the one that is left.
             timed = any(t.seconds for other, t in case.trials.items() if other.library == candidate.library)
             precision = f" in {candidate.precision}" if narrow or (timed and not kind) else ""
@@ -81,6 +83,6 @@ def more_to_try(case: Case, outcome: Outcome) -> Verdict | None:
         return None
     enough = case.question.effort == "thorough" and case.question.timeout >= 300
     return Verdict(
-        f"Not tried, for want of time: {join_words(dict.fromkeys(names))}.",
+        f"Not tried, to save time: {join_words(dict.fromkeys(names))}.",
         fix="A --timeout over twice as long tries them." if enough else f"{_THOROUGH} tries them.",
     )

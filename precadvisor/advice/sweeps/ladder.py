@@ -20,13 +20,16 @@ _ASSUMED_MEMORY = 8 * 2**30
 
 
 def growing_axes(workload: Workload) -> list[int]:
-    """Empty if the batch grows. A size of 1 stays, so that a matrix-vector product remains one."""
+    """Return the axes of the shape that a sweep varies, or [] if it varies the batch.
+
+    An axis of size 1 stays fixed, so that a matrix-vector product remains one.
+    """
     axes = list(range(len(workload.shape))[_GROWING.get(workload.family, slice(None))])
     return [axis for axis in axes if workload.shape[axis] > 1] or axes
 
 
 def ladder(given: Workload, device: Device) -> list[Workload]:
-    """The given workload and its neighbours, smallest first."""
+    """Return the sizes to sweep: the given workload and its neighbours that fit, smallest first."""
     below = list(islice(_neighbours(given, direction=-1), RUNGS - 1))
     # A model's weights are there at any size, so only the growth counts against the memory.
     room = (device.memory_bytes or _ASSUMED_MEMORY) * _MEMORY_SHARE
@@ -37,7 +40,7 @@ def ladder(given: Workload, device: Device) -> list[Workload]:
 
 
 def _neighbours(given: Workload, direction: int) -> Iterator[Workload]:
-    """Ever larger or ever smaller, nearest first."""
+    """Yield ever larger (`direction` 1) or smaller (-1) versions of a workload, nearest first."""
     axes = growing_axes(given)
     # Doubling the only axis of an array would cover too little ground.
     step = 4.0 if axes and len(given.shape) == 1 else 2.0
@@ -56,6 +59,9 @@ def _neighbours(given: Workload, direction: int) -> Iterator[Workload]:
 
 
 def _scaled(size: int, factor: float) -> int:
-    """A fraction becomes odd: rounding half of 4095 to 2048 would turn a slow size into a fast one."""
+    """Multiply a size by `factor`, rounding a fraction to an odd number.
+
+    Rounding half of 4095 to 2048 would turn a slow size into a fast one.
+    """
     exact = size * factor
     return int(exact) if exact.is_integer() else int(exact) | 1

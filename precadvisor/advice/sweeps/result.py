@@ -13,7 +13,7 @@ GRADES = ("measured", "recorded", "estimated")
 
 
 def weakest(*grades: str) -> str:
-    """The grade of a figure that is worked out from others."""
+    """Return the least reliable of these grades of evidence."""
     return max(grades, key=GRADES.index)
 
 
@@ -38,6 +38,8 @@ class Point:
 
 @dataclass(frozen=True, kw_only=True)
 class Rung(Plain):
+    """One size of a sweep, with its answer and the best result in each precision."""
+
     label: str  # "512×512", or "batch 8"
     size: int  # The longest side that grows, or the batch.
     given: bool  # The size that was asked about, or else the workload's default.
@@ -65,7 +67,7 @@ class Stretch:
 
 @dataclass(frozen=True, kw_only=True)
 class Ceiling:
-    """The flat part of a roofline."""
+    """One precision's peak arithmetic rate: the flat part of a roofline."""
 
     precision: str
     unit: str
@@ -76,6 +78,8 @@ class Ceiling:
 
 @dataclass(frozen=True, kw_only=True)
 class Roofline(Plain):
+    """The device's limits: its memory bandwidth and its peak rates."""
+
     bandwidth_bytes_per_second: float
     bandwidth_evidence: str
     ceilings: tuple[Ceiling, ...]

@@ -12,15 +12,17 @@ from precadvisor.workloads.question import Question
 
 
 def label_of(workload: Workload, given: Workload) -> str:
+    """Label one size of a sweep of `given`, as in "512×512" or "batch 8"."""
     return format_shape(workload.shape) if growing_axes(given) else f"batch {workload.batch}"
 
 
 def make_rung(question: Question, advice: Advice, given: Workload, *, out_of_time: bool = False) -> Rung:
+    """Summarise the advice for one size of a sweep."""
     workload = question.workload
     picked = advice.best and advice.best.precision
     wanted = [p for p in PRECISIONS if p not in QUANTISED or wants_quantised(question, p) or p == picked]
     leaders = filter(None, (_leader(advice, precision) for precision in wanted))
-    # Stored trials cost no time, and a device that is not at hand has none to run.
+    # Stored trials cost no time, and a device that is not on this machine has none to run.
     could_be_tried = any(c.installed and c.status == "ok" for c in advice.candidates)
     untried = not any(c.evidence != "estimated" for c in advice.candidates)
     return Rung(
@@ -34,7 +36,7 @@ def make_rung(question: Question, advice: Advice, given: Workload, *, out_of_tim
 
 
 def _leader(advice: Advice, precision: str) -> Candidate | None:
-    """The candidate that stands for a precision. As in the choice, a guess does not beat a trial."""
+    """Return the best candidate in a precision. As in the choice, an estimate does not beat a trial."""
     if advice.best and advice.best.precision == precision:
         return advice.best
     any_installed = any(candidate.installed for candidate in advice.candidates)
@@ -48,6 +50,7 @@ def _leader(advice: Advice, precision: str) -> Candidate | None:
 
 
 def _point(workload: Workload, advice: Advice, candidate: Candidate) -> Point:
+    """Convert a timed candidate to a point of the sweep."""
     assert candidate.seconds
     baseline = advice.baseline if candidate.speedup else None
     return Point(

@@ -18,7 +18,10 @@ from precadvisor.workloads.question import Question
 
 
 def summarise(question: Question, rungs: Sequence[Rung], opening: Advice) -> Sweep:
-    """`opening` is the estimate that found the device: only it knows if that was cut short."""
+    """Combine the answers at each size into a `Sweep`.
+
+    `opening` is the first estimate, which detected the device. Only it shows whether detection was cut short.
+    """
     device = next(rung.advice.device for rung in rungs if rung.given)
     subject = describe_subject(_without_size(question.workload), join_words(_device_names(rungs)))
     stretches = _stretches(rungs)
@@ -38,6 +41,7 @@ def summarise(question: Question, rungs: Sequence[Rung], opening: Advice) -> Swe
 
 
 def _without_size(workload: Workload) -> str:
+    """Describe the workload, leaving out the size that the sweep varies."""
     if growing_axes(workload):
         return workload.describe().replace(f" {format_shape(workload.shape)}", "", 1)
     return replace(workload, batch=1).describe()
@@ -60,21 +64,22 @@ def _stretches(rungs: Sequence[Rung]) -> tuple[Stretch, ...]:
             Stretch(
                 first=indices[0],
                 last=indices[-1],
-                sizes=_span(rungs[indices[0]], rungs[indices[-1]]),
-                answer=_answer(along[0], rungs),
+                sizes=_describe_sizes(rungs[indices[0]], rungs[indices[-1]]),
+                answer=_describe_answer(along[0], rungs),
                 library=best.library if best else None,
                 precision=best.precision if best else None,
                 variant=best.variant if best else None,
                 evidence={grade: grades[grade] for grade in GRADES if grade in grades},
                 safe_max_abs=min((each.safe_max_abs for each in picks if each.safe_max_abs), default=None),
                 flip=flip,
-                near_tie=None if pick == _pick_of(held) else _answer(held, rungs),
+                near_tie=None if pick == _pick_of(held) else _describe_answer(held, rungs),
             )
         )
     return tuple(stretches)
 
 
 def _pick_of(advice: Advice) -> tuple[str | None, ...] | None:
+    """Return an answer's device and best setting as a tuple to compare, or None if it has no pick."""
     best = advice.best
     return (advice.device.id, best.library, best.precision, best.variant) if best else None
 
@@ -95,28 +100,31 @@ def _still_holds(earlier: Advice, later: Advice) -> bool:
     return 1 / TIE <= kept.seconds / later.best.seconds <= TIE
 
 
-def _answer(advice: Advice, rungs: Sequence[Rung]) -> str:
+def _describe_answer(advice: Advice, rungs: Sequence[Rung]) -> str:
+    """Name an answer's pick, with its device if the sweep has several."""
     if advice.best is None:
-        return "nothing that was allowed"
+        return "no allowed setting"
     if len(_device_names(rungs)) > 1:
         return f"{describe_pick(advice.best)} on the {kind_in_words(advice.device)}"
     return describe_pick(advice.best)
 
 
-def _span(first: Rung, last: Rung) -> str:
+def _describe_sizes(first: Rung, last: Rung) -> str:
+    """Name a range of sizes, as in "64×64 to 512×512"."""
     return first.label if first is last else f"{first.label} to {last.label.removeprefix('batch ')}"
 
 
 def _device_names(rungs: Sequence[Rung]) -> list[str]:
-    """With the data on the host, small sizes may go to the CPU and large ones to the GPU."""
+    """Return the devices that the sweep used. With host data, small sizes may go to the CPU."""
     return list(dict.fromkeys(rung.advice.device.name for rung in rungs))
 
 
 def _headline(subject: str, rungs: Sequence[Rung], stretches: Sequence[Stretch]) -> str:
-    span = _span(rungs[0], rungs[-1])
+    """Write the sweep's headline: one answer for every size, or the sizes where it changes."""
+    span = _describe_sizes(rungs[0], rungs[-1])
     grades = {grade for stretch in stretches for grade in stretch.evidence}
     if not grades:
-        return f"Nothing that was allowed meets the request for {subject}, at {span}."
+        return f"No allowed setting meets the request for {subject}, at {span}."
     flips = [stretch.first for stretch in stretches if stretch.flip]
     # Where trials meet estimates, a flip may be only the model's error.
     guesses = [rungs[flip].label for flip in flips if len(grades) > 1 and _is_guess(rungs, flip)]
@@ -142,11 +150,13 @@ def _headline(subject: str, rungs: Sequence[Rung], stretches: Sequence[Stretch])
 
 
 def _is_guess(rungs: Sequence[Rung], flip: int) -> bool:
+    """Return whether the pick on either side of a flip is only estimated."""
     picks = [rung.advice.best for rung in rungs[flip - 1 : flip + 1]]
     return any(pick and pick.evidence == "estimated" for pick in picks)
 
 
 def _roofline(workload: Workload, device: Device, rungs: Sequence[Rung]) -> Roofline | None:
+    """Build the device's roofline for the precisions shown, or return None if its peaks are unknown."""
     shown = {point.precision for rung in rungs for point in rung.points}
     units = ("vector", "matrix") if workload.uses_matrix_units else ("vector",)
     ceilings = []
@@ -174,6 +184,7 @@ def _roofline(workload: Workload, device: Device, rungs: Sequence[Rung]) -> Roof
 
 
 def _time_findings(question: Question, rungs: Sequence[Rung]) -> list[Finding]:
+    """Warn about the sizes that there was no time to try."""
     late = [rung.label for rung in rungs if rung.out_of_time]
     if not late:
         return []
@@ -183,7 +194,7 @@ def _time_findings(question: Question, rungs: Sequence[Rung]) -> list[Finding]:
 
 
 def _warnings(rungs: Sequence[Rung], opening: Advice) -> list[Finding]:
-    """Each rule once, in its words at the given size if it spoke there. The rungs keep all the findings."""
+    """Merge the sizes' findings into one for each rule, worded as at the given size where possible."""
     found: dict[str, dict[str, Finding]] = {}
     for rung in sorted(rungs, key=lambda rung: not rung.given):
         for finding in findings_of(rung.advice):

@@ -1,4 +1,4 @@
-"""What a sweep's text and its page show alike."""
+"""Wording that a sweep's text and its HTML page share."""
 
 from precadvisor.advice.sweeps.result import Point, Rung, Stretch, Sweep
 from precadvisor.core.results import DISTURBED, setting_of
@@ -6,21 +6,24 @@ from precadvisor.core.units import format_magnitude, format_speed, join_words
 
 
 def library_of(point: Point) -> str:
+    """Name a point's library, with its variant."""
     return point.library + (f" ({point.variant})" if point.variant else "")
 
 
 def speed_of(point: Point) -> str:
-    """A time that is known better than the baseline's still has a speed that is only as good as that."""
+    """Format a point's speed-up, with "~" if the baseline's time is less reliable than its own."""
     weakened = point.speedup and point.speedup_evidence != point.evidence
     return ("~" if weakened else "") + format_speed(point.speedup)
 
 
 def evidence_of(stretch: Stretch) -> str:
+    """Say how a stretch's times are known, as in "measured" or "3 measured, 1 estimated"."""
     mixed = len(stretch.evidence) > 1
     return ", ".join(f"{count} {grade}" if mixed else grade for grade, count in stretch.evidence.items())
 
 
 def caveats_of(stretch: Stretch) -> list[str]:
+    """List a stretch's caveats: a near tie, and FP16's safe input range."""
     caveats = [f"a near tie with {stretch.near_tie}"] if stretch.near_tie else []
     if stretch.safe_max_abs:
         caveats.append(f"for magnitudes under {format_magnitude(stretch.safe_max_abs)}")
@@ -28,6 +31,7 @@ def caveats_of(stretch: Stretch) -> list[str]:
 
 
 def speed_legend(sweep: Sweep) -> str:
+    """Write the note on what the speeds are compared with, and on the tolerance."""
     baselines = [rung.advice.baseline for rung in sweep.rungs]
     names = dict.fromkeys(
         str(setting_of(baseline)) for baseline in baselines if baseline and baseline.seconds
@@ -44,14 +48,18 @@ def speed_legend(sweep: Sweep) -> str:
 
 
 def remarks_on(rung: Rung) -> list[str]:
+    """List the short notes to show beside one size."""
     remarks = {
         "asked about": rung.given,
         "no time for trials": rung.out_of_time,
-        "device disturbed": any(finding.rule == DISTURBED for finding in rung.advice.findings),
+        "device busy": any(finding.rule == DISTURBED for finding in rung.advice.findings),
     }
     return [remark for remark, applies in remarks.items() if applies]
 
 
 def bar_share(point: Point, rung: Rung) -> float:
-    """Each size has its own scale: one huge speed-up would otherwise flatten every other bar."""
+    """Return a point's bar length from 0 to 1, relative to the fastest at the same size.
+
+    With one scale for all sizes, one huge speed-up would flatten every other bar.
+    """
     return min(other.seconds for other in rung.points) / point.seconds

@@ -40,6 +40,7 @@ def marks(code: bytes, address: int) -> Iterator[Mark]:
 
 @cache
 def _decoder() -> capstone.Cs:
+    """Return the shared Capstone disassembler for aarch64."""
     return capstone.Cs(capstone.CS_ARCH_ARM64, capstone.CS_MODE_ARM)
 
 

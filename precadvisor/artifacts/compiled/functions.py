@@ -19,7 +19,7 @@ _STUB_LEAD = 4  # A PLT stub may have an endbr64 before its jump.
 
 
 @dataclass
-class Function:
+class CompiledFunction:
     """A compiled function, and how many instructions of each kind it has."""
 
     name: str
@@ -31,7 +31,7 @@ class Function:
         return {precision: self.counts[precision] for precision in PRECISION_MARKS if self.counts[precision]}
 
 
-def read_functions(stream: BinaryIO, binary: Binary) -> list[Function]:
+def read_functions(stream: BinaryIO, binary: Binary) -> list[CompiledFunction]:
     """Return the functions that compute or convert, in address order, without the FP16 helpers."""
     # Arrays, because a large library has millions of calls.
     places: defaultdict[str, array[int]] = defaultdict(lambda: array("Q"))
@@ -50,22 +50,23 @@ def read_functions(stream: BinaryIO, binary: Binary) -> list[Function]:
 
     names = _function_starts(binary, targets[CALL])
     starts = sorted(names)
-    functions: dict[int, Function] = {}
+    functions: dict[int, CompiledFunction] = {}
 
-    def count(address: int, kind: str) -> None:
+    def count_mark(address: int, kind: str) -> None:
+        """Count one marked instruction for the function that contains its address."""
         start = starts[bisect_right(starts, address) - 1]
         if start not in functions:
-            functions[start] = Function(names[start] or f"code at {start:#x}")
+            functions[start] = CompiledFunction(names[start] or f"code at {start:#x}")
         functions[start].counts[kind] += 1
 
     for kind in places.keys() - targets.keys():
         for address in places[kind]:
-            count(address, kind)
+            count_mark(address, kind)
     lookalikes = {start for start, f in functions.items() if f.counts[BY_HAND] and not f.arithmetic}
     for kind, reached in targets.items():
         for address, target in zip(places[kind], reached, strict=True):
             if target in helpers or target in lookalikes:
-                count(address, HELPER_CALL if target in helpers else LOOKALIKE_CALL)
+                count_mark(address, HELPER_CALL if target in helpers else LOOKALIKE_CALL)
     return [functions[start] for start in sorted(functions.keys() - helpers - lookalikes)]
 
 

@@ -4,9 +4,22 @@ from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
 from precadvisor.artifacts.compiled.elf import Binary, read_elf
-from precadvisor.artifacts.compiled.functions import HELPER_CALL, LOOKALIKE_CALL, Function, read_functions
+from precadvisor.artifacts.compiled.functions import (
+    HELPER_CALL,
+    LOOKALIKE_CALL,
+    CompiledFunction,
+    read_functions,
+)
 from precadvisor.artifacts.compiled.marks import BY_HAND, NARROW, WIDEN
-from precadvisor.artifacts.inspection import Inspection, Layer, clean, dominant, percent, shares, some_names
+from precadvisor.artifacts.inspection import (
+    Inspection,
+    Layer,
+    clean,
+    dominant,
+    name_layers,
+    percent,
+    shares,
+)
 from precadvisor.core.results import Finding
 from precadvisor.core.units import join_words
 
@@ -57,7 +70,7 @@ def inspect_elf(stream: BinaryIO) -> Inspection:
     )
 
 
-def _classify_function(function: Function) -> Layer:
+def _classify_function(function: CompiledFunction) -> Layer:
     """Work out a function's main precision, and how it handles FP16."""
     counts, arithmetic = function.counts, function.arithmetic
     looks_like_software = counts[LOOKALIKE_CALL] or counts[BY_HAND]
@@ -91,23 +104,23 @@ def _findings(binary: Binary, layers: Sequence[Layer], verdict: str | None) -> I
 
     fix = _NATIVE_BUILD[binary.machine]
     if native := with_note(NATIVE):
-        yield Finding("fp16-native", "info", f"FP16 arithmetic is native in {some_names(native)}.")
+        yield Finding("fp16-native", "info", f"FP16 arithmetic is native in {name_layers(native)}.")
     if converted := with_note(CONVERTED):
         message = (
-            f"FP16 is emulated in {some_names(converted)}: values are converted to FP32, and the arithmetic "
+            f"FP16 is emulated in {name_layers(converted)}: values are converted to FP32, and the arithmetic "
             "is FP32. That saves memory, but takes more instructions than plain FP32."
         )
         yield Finding("fp16-emulated-by-conversion", "warning", message, fix)
     if software := with_note(SOFTWARE):
         message = (
-            f"FP16 is emulated in software in {some_names(software)}: helper code converts each value to "
+            f"FP16 is emulated in software in {name_layers(software)}: helper code converts each value to "
             "FP32 with integer instructions."
         )
         if any(layer.inferred for layer in software):
             message += " Where the helpers have no known name, this is inferred from their shifts and masks."
         yield Finding("fp16-emulated-in-software", "warning", message, fix)
     if verdict is None and (storage := with_note(STORAGE)):
-        message = f"FP16 is only a storage format here, converted in {some_names(storage)}."
+        message = f"FP16 is only a storage format here, converted in {name_layers(storage)}."
         yield Finding("fp16-storage-only", "info", message)
     if verdict == "mixed":
         message = "A library may hold code for several CPUs and choose as it runs; the file can't say which."

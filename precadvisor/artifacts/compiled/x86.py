@@ -78,6 +78,7 @@ def marks(code: bytes, address: int) -> Iterator[Mark]:
 
 @cache
 def _decoder() -> capstone.Cs:
+    """Return the shared Capstone disassembler for x86-64."""
     return capstone.Cs(capstone.CS_ARCH_X86, capstone.CS_MODE_64)
 
 

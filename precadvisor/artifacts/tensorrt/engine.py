@@ -12,9 +12,9 @@ from precadvisor.artifacts.inspection import (
     count,
     dominant,
     mostly_inferred,
+    name_layers,
     percent,
     shares,
-    some_names,
 )
 from precadvisor.artifacts.tensorrt.commands import FOR_LAYER_INFO, FOR_PROFILE
 from precadvisor.artifacts.tensorrt.layers import OPAQUE, STORAGE_ONLY, RawLayer, classify_layer
@@ -142,7 +142,7 @@ def _hidden_precisions(working: Sequence[Layer]) -> Iterator[Finding]:
             "For true FP32, build with `--noTF32`, or clear the builder's TF32 flag.",
         )
     if widened := [layer for layer in working if layer.note == STORAGE_ONLY]:
-        message = f"FP16 is only the storage in {some_names(widened)}; the kernels compute in FP32."
+        message = f"FP16 is only the storage in {name_layers(widened)}; the kernels compute in FP32."
         yield Finding("fp16-storage-only", "info", message)
 
 
@@ -154,7 +154,7 @@ def _other_precisions(working: Sequence[Layer], precision: str | None) -> Iterat
         others.sort(key=lambda layer: -(layer.seconds or 0))
         message = (
             f"Convolutions and matrix products that are not in {precision}: {len(others):,} of "
-            f"{len(matrix):,} ({some_names(others)})."
+            f"{len(matrix):,} ({name_layers(others)})."
         )
         yield Finding("mixed-precision", "warning" if len(others) > len(matrix) / 2 else "info", message)
 
@@ -190,10 +190,10 @@ def _uncertainty_findings(kind: str, working: Sequence[Layer], inferred: bool) -
         yield Finding("precision-inferred", "info", message, fix)
     if fused := [layer for layer in working if layer.note == OPAQUE]:
         message = (
-            f"Only the inputs and outputs of fused subgraphs are visible ({some_names(fused)}). Inside, they "
-            "may use any precision that the build allowed."
+            f"Only the inputs and outputs of fused subgraphs are visible ({name_layers(fused)}). Inside, "
+            "they may use any precision that the build allowed."
         )
         yield Finding("fused-subgraph", "warning", message)
     if unknown := [layer for layer in working if layer.precision is None]:
-        message = f"Left out of the shares, since no type is given: {some_names(unknown)}."
+        message = f"Left out of the shares, since no type is given: {name_layers(unknown)}."
         yield Finding("precision-unknown", "warning", message)

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from precadvisor.artifacts.files import open_file, size_of
 from precadvisor.artifacts.weights import GGUF_MAGIC
-from precadvisor.artifacts.weights.tensor import LARGEST_HEADER, MOST_TENSORS, Tensor, check_whole
+from precadvisor.artifacts.weights.tensor import LARGEST_HEADER, MOST_TENSORS, Tensor, check_not_truncated
 from precadvisor.catalog.facts.checkpoints import gguf_facts
 from precadvisor.core.errors import BadInput
 from precadvisor.core.reading import MOST_VALUES, check_size
@@ -118,7 +118,7 @@ class _Header:
         for (offset, tensor), (following, _) in pairwise(placed):
             if tensor.type == "Q2_0" and offset < following < offset + tensor.bytes:
                 raise BadInput("its Q2_0 tensors have a fork's block size, which llama.cpp does not read")
-        check_whole(
+        check_not_truncated(
             size, self._position + max((offset + tensor.bytes for offset, tensor in placed), default=0)
         )
         return Gguf(metadata, [tensor for _, tensor in placed])

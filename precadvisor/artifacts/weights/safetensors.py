@@ -5,7 +5,7 @@ from typing import BinaryIO
 
 from precadvisor.artifacts.files import read_at, size_of
 from precadvisor.artifacts.weights import SAFETENSORS_START
-from precadvisor.artifacts.weights.tensor import LARGEST_HEADER, Tensor, check_whole
+from precadvisor.artifacts.weights.tensor import LARGEST_HEADER, Tensor, check_not_truncated
 from precadvisor.core.errors import BadInput
 from precadvisor.core.reading import check_size, parse_json
 from precadvisor.core.units import quote
@@ -22,10 +22,10 @@ def read_safetensors(stream: BinaryIO) -> list[Tensor]:
         )
     length = int.from_bytes(start[:8], "little")
     check_size(length, LARGEST_HEADER, "a header")
-    check_whole(size_of(stream), 8 + length)
+    check_not_truncated(size_of(stream), 8 + length)
     header = parse_json(read_at(stream, 8, length))
     tensors = [_parse_entry(name, entry) for name, entry in header.items() if name != "__metadata__"]
-    check_whole(size_of(stream), 8 + length + sum(tensor.bytes for tensor in tensors))
+    check_not_truncated(size_of(stream), 8 + length + sum(tensor.bytes for tensor in tensors))
     return tensors
 
 

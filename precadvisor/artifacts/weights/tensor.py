@@ -22,7 +22,7 @@ class Tensor(NamedTuple):
         return math.prod(self.shape)
 
 
-def check_whole(size: int, needed: int) -> None:
+def check_not_truncated(size: int, needed: int) -> None:
     """Raise `BadInput` if a file of `size` bytes is shorter than its header says."""
     if size < needed:
         sizes = f"it has {format_bytes(size)} of the {format_bytes(needed)} that its header describes"

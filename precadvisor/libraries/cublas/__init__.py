@@ -92,6 +92,7 @@ def _gemm_routine(gemm: Gemm, setting: Setting, ordinal: int) -> Routine:
     multiply = cublas.cublasGemmStridedBatchedEx if gemm.batch > 1 else cublas.cublasGemmEx
 
     def call(stream: int, workspace: int, c: int, a: int, b: int) -> None:
+        """Launch `c = a @ b` on a stream, given the arrays' addresses."""
         queue.value, output.value, left.value, right.value = stream, c, a, b
         if status := cublas.cublasSetStream_v2(handle, queue) or multiply(*arguments):
             check(status, multiply.__name__, CUBLAS_STATUSES)
@@ -133,6 +134,7 @@ def _padded_gemm_routine(gemm: Gemm, precision: str, ordinal: int) -> Routine:
     )
 
     def call(stream: int, workspace: int, c: int, a: int, b: int) -> None:
+        """Pad the operands, multiply them, and copy the result out to `c`."""
         big_a, big_b, big_c = workspace, workspace + bytes_a, workspace + bytes_a + bytes_b
         for copy in pad_a:
             copy(stream, big_a, a)
@@ -153,6 +155,7 @@ class GemmRunner(OperationRunner[Gemm]):
     template = "cublas_gemm"
 
     def settings(self) -> Sequence[Setting]:
+        """Return the usual GPU settings, with FP16 accumulation and searched kernels where they can help."""
         # Without tensor cores, FP16 is fast only if the sums are in FP16 too. torch's are in FP32.
         device = self.device
         pays = has_cuda(device) and device.capability < (7, 0) and device.features.get("fast_fp16")
@@ -166,6 +169,7 @@ class GemmRunner(OperationRunner[Gemm]):
         return Kernel.SEARCHED in setting.options
 
     def searches(self, setting: Setting) -> bool:
+        """Return whether the setting goes through cuBLASLt, where several kernels are timed."""
         return Kernel.SEARCHED in setting.options or setting.precision in QUANTISED
 
     def expected_error(self, setting: Setting) -> float:
@@ -183,6 +187,7 @@ class GemmRunner(OperationRunner[Gemm]):
             (folder / "kernel").write_bytes(fastest(self, setting, routines))
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
+        """Build the setting's product, with the kernel that `build` saved if it was searched."""
         if self.searches(setting):
             return self._lt_product(setting).routine((build / "kernel").read_bytes())
         if Layout.PADDED in setting.options:
@@ -198,6 +203,7 @@ class GemmRunner(OperationRunner[Gemm]):
         return Product(self.workload, precision, output, compute, ordinal(self.device))
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
+        """Return the cublasGemmEx call in C++, for a plain product with no batch."""
         if (
             language != "cpp"
             or self.searches(setting)
@@ -211,6 +217,7 @@ class GemmRunner(OperationRunner[Gemm]):
         return [f"cublasGemmEx(handle, {product}, {names['compute_name']}, CUBLAS_GEMM_DEFAULT);"]
 
     def snippet(self, setting: Setting, language: str) -> Snippet:
+        """Return the example program, with cuBLAS's type names and any padded sizes."""
         gemm, precision, compute = self.workload, setting.precision, _compute_type(setting)
         operand = CUDA_TYPES[stored_as(precision)]
         output = CUDA_TYPES[_OUTPUT_TYPES.get(precision, precision)]

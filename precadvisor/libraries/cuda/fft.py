@@ -102,10 +102,12 @@ class OwnFft(FftRunner):
         return self.source(setting.precision), self.device.capability
 
     def build(self, setting: Setting, operands: Sequence[Any], folder: Path) -> None:
+        """Compile the kernels with NVRTC, and save them in `folder`."""
         code = compile_source(self.source(setting.precision), self.device.capability)
         (folder / "fft").write_bytes(code)
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
+        """Load the compiled kernels, and return the forward transform with its inverse."""
         from precadvisor.backends.cuda.driver import open_driver
 
         module = open_driver().call("cuModuleLoadData", (build / "fft").read_bytes())
@@ -127,6 +129,7 @@ class OwnFft(FftRunner):
             launches.append(Launch(driver, kernel, *sizes, *arguments, shared_bytes=one.shared_bytes))
 
         def call(stream: int, workspace: int, target: int, source: int) -> None:
+            """Launch each pass in turn. The first reads `source`, and the rest work in place on `target`."""
             for launch in launches:
                 launch(stream, source, target)
                 source = target

@@ -50,10 +50,12 @@ class FilterRunner(ImageFilterRunner):
         return kernel_source(self.workload.kernel, setting.precision), self.device.capability
 
     def build(self, setting: Setting, operands: Sequence[Any], folder: Path) -> None:
+        """Compile the kernel with NVRTC, and save it in `folder`."""
         source = kernel_source(self.workload.kernel, setting.precision)
         (folder / "filter").write_bytes(compile_source(source, self.device.capability))
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
+        """Load the compiled kernel, and return the routine that launches it."""
         from ctypes import c_int, c_uint64
 
         from precadvisor.backends.cuda.driver import Launch, open_driver

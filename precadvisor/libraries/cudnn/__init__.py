@@ -111,9 +111,11 @@ class ConvRunner(ConvolutionRunner):
     candidate_rules = (needs_bf16,)
 
     def searches(self, setting: Setting) -> bool:
+        """Return True, since every setting times several of cuDNN's kernels."""
         return True
 
     def preload(self, setting: Setting, memory: Memory) -> None:
+        """Plan the best-ranked kernels, so that they are loaded before anything is timed."""
         _top_routines(self.workload, setting, ordinal(self.device))
 
     def build_key(self, setting: Setting, data: object) -> object:
@@ -125,6 +127,7 @@ class ConvRunner(ConvolutionRunner):
         (folder / "rank").write_text(str(rank), encoding="utf-8")
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
+        """Return the routine for the kernel that `build` chose."""
         rank = int((build / "rank").read_text(encoding="utf-8"))
         return _kernels(self.workload, setting, ordinal(self.device)).routine(rank)
 
@@ -135,6 +138,7 @@ class ConvRunner(ConvolutionRunner):
         run = super().prepare(setting, given._replace(operands=operands))
 
         def output(result: object) -> Array:
+            """Return the trial's result in NCHW layout, cropped to the workload's shape."""
             return _cropped(_change_layout(run.output(result), layout, _NCHW, memory), self.workload, memory)
 
         return run._replace(output=output)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from precadvisor.core.errors import BadInput
 from precadvisor.core.units import quote
-from precadvisor.workloads.models.base import Model, Use
+from precadvisor.workloads.models.base import Model, ModelUse
 
 _ACCEPTED = "a well-known name, an ONNX or GGUF file, a Hugging Face config.json or, from Python, a module"
 _WEIGHT_FILES = (".pt", ".pth", ".bin", ".ckpt", ".h5", ".pb", ".tflite", ".engine")
@@ -21,7 +21,7 @@ class ModelName(str):
     """A well-known name that is never tried as a path."""
 
 
-def read_model(given: object, use: Use) -> Model:
+def read_model(given: object, use: ModelUse) -> Model:
     """Read whatever the user gave as `model`: a name, a path or a `torch.nn.Module`."""
     if isinstance(given, ModelName):
         return _from_name(given, use)
@@ -43,14 +43,14 @@ def read_model(given: object, use: Use) -> Model:
     return _from_name(text, use)
 
 
-def _from_name(name: str, use: Use) -> Model:
+def _from_name(name: str, use: ModelUse) -> Model:
     """Look up a well-known model by name."""
     from precadvisor.workloads.models.named import named_model
 
     return named_model(name, use)
 
 
-def _from_file(path: Path, use: Use) -> Model:
+def _from_file(path: Path, use: ModelUse) -> Model:
     """Read a model from a file, choosing the reader by its suffix and first bytes."""
     from precadvisor.artifacts.files import open_file
     from precadvisor.artifacts.recognise import ONNX_START

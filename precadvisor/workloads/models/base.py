@@ -99,7 +99,7 @@ class Model(NamedTuple):
         return str(self.recipe.argument) if self.recipe and self.origin == "onnx" else None
 
 
-class Use(NamedTuple):
+class ModelUse(NamedTuple):
     """How the question wants the model to be run."""
 
     shape: Shape | None

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from precadvisor.catalog.facts.models import config_terms
 from precadvisor.core.errors import BadInput
 from precadvisor.workloads.models.config_values import Config, key_for, size, value_of, whole_number
-from precadvisor.workloads.models.structure import Attention, Block, Matrix
+from precadvisor.workloads.models.structure import AttentionSizes, Block, Matrix
 
 
 def is_gated(config: Config) -> bool:
@@ -21,7 +21,7 @@ def is_gated(config: Config) -> bool:
     return bool(re.search("silu|swish|gated|glu", activation)) or "rms_norm_eps" in config or recent
 
 
-class Layer:
+class LayerConfig:
     """The view of a config.json for the layer at `index`. Each `term` below stands for several keys."""
 
     def __init__(self, config: Config, index: int) -> None:
@@ -91,7 +91,7 @@ class Layer:
                 block, heads = Block(()), self._size("heads")
                 if group := attention.get("n_heads_in_group"):
                     key_heads = max(1, heads // whole_number(group, "n_heads_in_group"))
-                    layer = Layer({**self._config, "num_key_value_heads": key_heads}, self._index)
+                    layer = LayerConfig({**self._config, "num_key_value_heads": key_heads}, self._index)
                     block = layer._attention_block(sliding=False)
                 factor = ffn.get("ffn_mult")
                 if not (isinstance(factor, int | float) and 0 < factor < 1000):
@@ -121,7 +121,7 @@ class Layer:
         shares_by_run = config.get("use_cla") and self._index % self._size("run_sharing_keys", 1)
         cached = 0 if shares_by_depth or shares_by_run else keys + values  # It may reuse an earlier cache.
         window = self._size("window", 0) if sliding else 0
-        return Block(matrices, Attention(heads * head_size, cached, window or None))
+        return Block(matrices, AttentionSizes(heads * head_size, cached, window or None))
 
     def _latent_attention(self, heads: int) -> Block:
         """Build DeepSeek's attention, which caches one short vector for both keys and values."""
@@ -132,7 +132,7 @@ class Layer:
         shapes += [(width, latent + rotary), (latent, heads * (plain + value_size))]
         matrices = [Matrix("attention", *shape) for shape in shapes]
         matrices.append(Matrix("attention", heads * value_size, width, last=True))
-        return Block(tuple(matrices), Attention(queries, latent + rotary))
+        return Block(tuple(matrices), AttentionSizes(queries, latent + rotary))
 
     def _recurrent_block(self) -> Block:
         """Build the part that replaces attention: a gated delta net, Mamba or a short convolution."""

@@ -8,7 +8,14 @@ from precadvisor.artifacts.files import open_file
 from precadvisor.catalog.facts.models import Stage, config_terms
 from precadvisor.core.errors import BadInput
 from precadvisor.core.units import printable, quote
-from precadvisor.workloads.models.base import DEFAULT_IMAGE, Input, Model, Use, total_weights, with_recipe
+from precadvisor.workloads.models.base import (
+    DEFAULT_IMAGE,
+    Input,
+    Model,
+    ModelUse,
+    total_weights,
+    with_recipe,
+)
 from precadvisor.workloads.models.config_structure import MOST_BLOCKS, structure_of
 from precadvisor.workloads.models.config_values import Config, whole_number
 from precadvisor.workloads.models.convolutional import convolutional_layers
@@ -17,7 +24,7 @@ from precadvisor.workloads.models.transformer import trained_in, transformer_mod
 from precadvisor.workloads.models.weight_files import read_json, with_exact_size, with_quantisation
 
 
-def config_model(path: Path, use: Use) -> Model:
+def config_model(path: Path, use: ModelUse) -> Model:
     """Read the model that a config.json describes."""
     config = read_json(path)
     with open_file(path):  # This puts the file's name in front of any error.
@@ -34,7 +41,7 @@ def config_model(path: Path, use: Use) -> Model:
     return model._replace(origin="config", digest=digest, trained_in=trained_in(config) or model.trained_in)
 
 
-def _model_from_config(name: str, config: Config, path: Path, use: Use) -> Model:
+def _model_from_config(name: str, config: Config, path: Path, use: ModelUse) -> Model:
     """Build a CNN or a transformer from a parsed config, and check that it suits the workload."""
     block = config_terms().convolutional_blocks.get(str(config.get("layer_type") or config.get("model_type")))
     if block and not use.convolutional:
@@ -59,7 +66,7 @@ def _stage_sizes(config: Config, key: str) -> list[int]:
     return [whole_number(value, f"each of {key}") for value in config[key]]
 
 
-def _staged_cnn(name: str, block: str, config: Config, use: Use) -> Model:
+def _staged_cnn(name: str, block: str, config: Config, use: ModelUse) -> Model:
     """Build a ResNet or ConvNeXt: a stem that shrinks the image 4×, then stages that each halve it."""
     widths, depths = _stage_sizes(config, "hidden_sizes"), _stage_sizes(config, "depths")
     if not widths or len(widths) != len(depths) or sum(depths) > MOST_BLOCKS:

@@ -80,6 +80,6 @@ def by_method(given: Config) -> Format | None:
     return {"fp8": _FP8, "fbgemm_fp8": _FP8, "mxfp8": _MXFP8, "mxfp4": MXFP4, "nvfp4": _NVFP4}.get(method)
 
 
-def guessed(given: Config) -> Format:
+def guess_format(given: Config) -> Format:
     """Guess the format of an unknown method from its bits and group size."""
     return _integer_format(given.get("bits"), given.get("group_size", 128), "W4A16")

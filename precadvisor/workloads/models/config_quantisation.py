@@ -18,7 +18,7 @@ from precadvisor.workloads.models.config_formats import (
     by_algorithm,
     by_group,
     by_method,
-    guessed,
+    guess_format,
 )
 from precadvisor.workloads.models.config_values import Config, key_for, value_of
 from precadvisor.workloads.models.structure import Block, Matrix, Structure
@@ -80,7 +80,7 @@ def _named_formats(given: Config, usual: Format | None) -> Iterator[tuple[str, F
         yield from ((str(name), None) for key in _LEFT_OUT for name in _as_list(given.get(key)))
 
 
-class Quantised:
+class CheckpointQuantisation:
     """The quantisation of a checkpoint, which gives each matrix its stored width."""
 
     def __init__(self, config: Config) -> None:
@@ -106,7 +106,7 @@ class Quantised:
         if given and not (self._usual or any(self._own.values())):
             named = quote(self._method) if self._method else f"in {quote(key_for(config, 'quantisation'))}"
             self.uncertainty = self.uncertainty or f"we do not know the method of quantisation {named}"
-            self._usual = guessed(given)
+            self._usual = guess_format(given)
 
     def matrix(self, matrix: Matrix, layer: int | None) -> Matrix:
         """Return the matrix with its stored bits per weight. `layer` is None outside the blocks."""

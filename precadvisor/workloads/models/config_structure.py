@@ -7,10 +7,10 @@ from contextlib import suppress
 from precadvisor.catalog.facts.models import config_terms
 from precadvisor.core.errors import BadInput
 from precadvisor.core.units import join_words, quote
-from precadvisor.workloads.models.config_blocks import Layer, is_gated
-from precadvisor.workloads.models.config_quantisation import Quantised
+from precadvisor.workloads.models.config_blocks import LayerConfig, is_gated
+from precadvisor.workloads.models.config_quantisation import CheckpointQuantisation
 from precadvisor.workloads.models.config_values import Config, size, text_part, value_of
-from precadvisor.workloads.models.structure import Matrix, Structure, grouped
+from precadvisor.workloads.models.structure import Matrix, Structure, count_blocks
 
 MOST_BLOCKS = 2000
 
@@ -20,8 +20,8 @@ def structure_of(whole: Config) -> Structure:
     config = text_part(whole)
     width, depth = size(config, "width"), _depth(config)
     config = {**config, "num_hidden_layers": depth}
-    layers = [Layer(_config_for_layer(config, index), index) for index in range(depth)]
-    stored = Quantised(config)
+    layers = [LayerConfig(_config_for_layer(config, index), index) for index in range(depth)]
+    stored = CheckpointQuantisation(config)
     blocks = [
         block._replace(matrices=tuple(stored.matrix(matrix, index) for matrix in block.matrices))
         for index, block in enumerate(layer.block() for layer in layers)
@@ -29,7 +29,7 @@ def structure_of(whole: Config) -> Structure:
     experts = size(config, "experts", 1)
     structure = Structure(
         width=width,
-        blocks=grouped(blocks),
+        blocks=count_blocks(blocks),
         outer=tuple(
             stored.matrix(matrix, None) for matrix in (*_embedding_tables(config, depth), *_towers(whole))
         ),

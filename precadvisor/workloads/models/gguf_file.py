@@ -11,13 +11,13 @@ from precadvisor.catalog.facts.checkpoints import gguf_facts, gguf_scheme, place
 from precadvisor.core.digest import digest
 from precadvisor.core.errors import BadInput
 from precadvisor.core.units import printable, quote
-from precadvisor.workloads.models.base import Model, Use
+from precadvisor.workloads.models.base import Model, ModelUse
 from precadvisor.workloads.models.config_structure import MOST_BLOCKS
-from precadvisor.workloads.models.structure import Attention, Block, Matrix, Structure, grouped
+from precadvisor.workloads.models.structure import AttentionSizes, Block, Matrix, Structure, count_blocks
 from precadvisor.workloads.models.transformer import generating_model
 
 
-def gguf_model(path: Path, use: Use) -> Model:
+def gguf_model(path: Path, use: ModelUse) -> Model:
     """Read the model in a GGUF file, or in all the parts of a split one."""
     gguf, files = read_all_parts(path)
     try:
@@ -69,7 +69,7 @@ class _Reader:
         depth = len(layers) - self._number("nextn_predict_layers")
         structure = Structure(
             width=width,
-            blocks=grouped(
+            blocks=count_blocks(
                 self._block(at or 0, tensors) for at, tensors in layers.items() if (at or 0) < depth
             ),
             outer=tuple(_as_matrix(t, "head" if t.name == head else "embedding") for t in outer),
@@ -96,7 +96,7 @@ class _Reader:
             state if "recurrent" in parts.values() else 0,
         )
 
-    def _attention(self, layer: int) -> Attention:
+    def _attention(self, layer: int) -> AttentionSizes:
         """Return a layer's query size, KV cache size and window."""
         heads, window = self._number("attention.head_count", layer) or 1, self._window(layer)
         ending = "_swa" if window and self._number("attention.key_length_swa") else ""
@@ -106,7 +106,7 @@ class _Reader:
         if self._number("attention.key_length_mla"):
             cached = key_size
         reuses_cache = layer >= self._number("block_count") - self._number("attention.shared_kv_layers") > 0
-        return Attention(heads * key_size, 0 if reuses_cache else cached, window)
+        return AttentionSizes(heads * key_size, 0 if reuses_cache else cached, window)
 
     def _window(self, layer: int) -> int | None:
         """Return the length of a layer's sliding window, or None if it attends to the whole context."""

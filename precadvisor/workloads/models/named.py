@@ -16,8 +16,8 @@ from precadvisor.core.units import join_words, quote, squash
 from precadvisor.workloads.models.base import (
     Input,
     Model,
+    ModelUse,
     Recipe,
-    Use,
     total_operations,
     total_weights,
     with_recipe,
@@ -46,7 +46,7 @@ def find_known(text: str) -> Known | None:
     return _by_spelling().get(squash(name))
 
 
-def named_model(text: str, use: Use) -> Model:
+def named_model(text: str, use: ModelUse) -> Model:
     """Build a well-known model, or raise `BadInput` with the nearest names."""
     known = find_known(text)
     if known is None:
@@ -66,7 +66,7 @@ def named_model(text: str, use: Use) -> Model:
     return model._replace(runs_in_fp16=known.runs_in_fp16)
 
 
-def _nearest_names(text: str, use: Use) -> list[str]:
+def _nearest_names(text: str, use: ModelUse) -> list[str]:
     """Return the four names of suitable models that are most like `text`."""
     asked = squash(text.rpartition("/")[2])[:100]
     suitable = [row for row in known_models() if isinstance(row, KnownCnn) == use.convolutional]
@@ -78,7 +78,7 @@ def _nearest_names(text: str, use: Use) -> list[str]:
     return [row.name for row in sorted(suitable, key=similarity, reverse=True)[:4]]
 
 
-def _build_cnn(known: KnownCnn, use: Use) -> Model:
+def _build_cnn(known: KnownCnn, use: ModelUse) -> Model:
     """Build a well-known CNN. An approximate outline is scaled to the published work and size."""
     outline, usual = outline_named(known.outline), (known.size, known.size)
     shape = use.shape_or(usual)

@@ -12,13 +12,13 @@ from typing import Any
 from precadvisor.core.digest import digest
 from precadvisor.core.resources import replace_file, store_directory
 from precadvisor.core.version import __version__
-from precadvisor.workloads.models.base import Input, LayerWork, Model, Recipe, Use
+from precadvisor.workloads.models.base import Input, LayerWork, Model, ModelUse, Recipe
 
 MEMO_FOLDER = "onnx-layers"
 _COARSEST_CLOCK_SECONDS = 2  # FAT's. Two writes this close together can leave the same time stamps.
 
 
-def onnx_model(path: Path, use: Use) -> Model:
+def onnx_model(path: Path, use: ModelUse) -> Model:
     """Read an ONNX file's model, from the cache if the file has not changed."""
     memo = _CacheEntry(
         "layers", path, use._replace(sample=()), [(each.name, each.shape) for each in use.sample]

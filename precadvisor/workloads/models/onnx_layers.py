@@ -9,7 +9,7 @@ from onnx import TensorProto, helper
 
 from precadvisor.artifacts.files import open_file
 from precadvisor.artifacts.onnx_graph import Walk, load_model
-from precadvisor.artifacts.onnx_inference import Step, Value, declared, stored
+from precadvisor.artifacts.onnx_inference import Node, Value, declared, stored
 from precadvisor.artifacts.onnx_weights import weight_locations
 from precadvisor.core.errors import BadInput
 from precadvisor.core.units import format_shape, join_words, printable, quote
@@ -21,8 +21,8 @@ from precadvisor.workloads.models.base import (
     Input,
     LayerWork,
     Model,
+    ModelUse,
     Recipe,
-    Use,
     shape_of,
 )
 
@@ -35,7 +35,7 @@ _FREE = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Dropout")
 _COPIES = ("Concat", "Transpose", "Softmax", "Resize", "Upsample", "Gather", "LayerNormalization")
 
 
-def read_onnx(path: Path, use: Use) -> Model:
+def read_onnx(path: Path, use: ModelUse) -> Model:
     """Parse an ONNX file, and work out its inputs, its size and the work of each node."""
     with open_file(path) as stream:
         model = load_model(stream)
@@ -91,7 +91,7 @@ def _concrete_shape(value: Value, batch: int, length: int) -> Shape:
     return tuple(size if size >= 0 else length if axis else batch for axis, size in enumerate(sizes))
 
 
-def _resolve_inputs(fed: Mapping[str, Value], use: Use, name: str) -> tuple[Input, ...]:
+def _resolve_inputs(fed: Mapping[str, Value], use: ModelUse, name: str) -> tuple[Input, ...]:
     """Give each input a shape and type, from the sample or the defaults, and check that the sample fits."""
     names = list(fed)
     given = {operand.name or known: operand.shape for operand, known in zip(use.sample, names, strict=False)}
@@ -139,7 +139,7 @@ def _layers(walk: Walk, batch: int) -> Iterator[LayerWork]:
                 yield LayerWork(kind, inputs / batch, outputs / batch, operations / batch, weights)
 
 
-def _node_work(step: Step, operands: list[Value]) -> tuple[str, int, int]:
+def _node_work(step: Node, operands: list[Value]) -> tuple[str, int, int]:
     """Return a node's kind of layer, its number of operations and its number of weights."""
     operator, output = step.operator, step.outputs[0]
     left, right = step.input(0), step.input(3 if operator.startswith(("QLinear", "QGemm")) else 1)

@@ -35,7 +35,7 @@ class Matrix(NamedTuple):
         return table or scheme.bits
 
 
-class Attention(NamedTuple):
+class AttentionSizes(NamedTuple):
     """The sizes of one layer's attention."""
 
     queries: int  # Values for each token, over all the heads.
@@ -51,7 +51,7 @@ class Block(NamedTuple):
     """One layer of a transformer."""
 
     matrices: tuple[Matrix, ...]
-    attention: Attention | None = None
+    attention: AttentionSizes | None = None
     state: int = 0  # Values that a recurrent layer keeps, in FP32, however long the context.
 
 
@@ -88,7 +88,7 @@ class Structure(NamedTuple):
             yield from (matrix._replace(copies=matrix.copies * count) for matrix in block.matrices)
         yield from self.outer
 
-    def attentions(self) -> list[tuple[Attention, int]]:
+    def attentions(self) -> list[tuple[AttentionSizes, int]]:
         """Return each distinct attention, with the number of layers that have it."""
         return [(block.attention, count) for block, count in self.blocks if block.attention]
 
@@ -132,6 +132,6 @@ class Structure(NamedTuple):
         )
 
 
-def grouped(blocks: Iterable[Block]) -> tuple[tuple[Block, int], ...]:
+def count_blocks(blocks: Iterable[Block]) -> tuple[tuple[Block, int], ...]:
     """Return each distinct block with the number of times that it occurs."""
     return tuple(Counter(blocks).items())

@@ -14,9 +14,9 @@ from precadvisor.workloads.models.base import (
     DEFAULT_IMAGE,
     Input,
     Model,
+    ModelUse,
     Original,
     Recipe,
-    Use,
 )
 from precadvisor.workloads.models.torch_content import Content
 from precadvisor.workloads.models.torch_copies import copy_module
@@ -27,7 +27,7 @@ from precadvisor.workloads.pickling import pickled
 _LAZY_WEIGHTS = (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)
 
 
-def module_model(module: torch.nn.Module, use: Use) -> Model:
+def module_model(module: torch.nn.Module, use: ModelUse) -> Model:
     """Describe a torch module, and pickle a copy of it for the workers."""
     name = printable(type(module).__name__)[:60]
     if any(t.is_meta or isinstance(t, _LAZY_WEIGHTS) for t in (*module.parameters(), *module.buffers())):
@@ -60,7 +60,7 @@ def _pickled_on_host(module: torch.nn.Module, homes: set[str]) -> bytes:
         return pickled(on_host, {kind.__module__ for part in module.modules() for kind in type(part).__mro__})
 
 
-def _from_its_config(module: torch.nn.Module, name: str, use: Use) -> Model | None:
+def _from_its_config(module: torch.nn.Module, name: str, use: ModelUse) -> Model | None:
     """Describe a transformers module from its config, or return None if that is not possible."""
     config = getattr(module, "config", None)
     problem = "it has no Hugging Face config"
@@ -74,7 +74,7 @@ def _from_its_config(module: torch.nn.Module, name: str, use: Use) -> Model | No
     return None
 
 
-def _from_tracing(module: torch.nn.Module, name: str, use: Use) -> Model:
+def _from_tracing(module: torch.nn.Module, name: str, use: ModelUse) -> Model:
     """Describe a module by tracing it on the sample's shapes, or on an image if it is a CNN."""
     first = next((parameter for parameter in module.parameters() if parameter.ndim == 4), None)
     if use.sample:

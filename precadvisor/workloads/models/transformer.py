@@ -9,8 +9,8 @@ from precadvisor.workloads.models.base import (
     DEFAULT_TOKENS,
     Input,
     Model,
+    ModelUse,
     Recipe,
-    Use,
     with_recipe,
 )
 from precadvisor.workloads.models.config_structure import structure_of
@@ -35,7 +35,7 @@ def _image_size_and_tokens(config: Config) -> tuple[int, int] | None:
     return side, (side // patch) ** 2 + 1
 
 
-def _token_count(longest: int | None, use: Use) -> int:
+def _token_count(longest: int | None, use: ModelUse) -> int:
     """Return the sequence length to use, and check it against the model's `longest` context."""
     room = (longest or LARGEST_SIZE) - (1 if use.decoding else 0)  # Decoding adds a token to the context.
     shape = use.shape_or((max(1, min(room, DEFAULT_CONTEXT if use.generating else DEFAULT_TOKENS)),))
@@ -46,7 +46,7 @@ def _token_count(longest: int | None, use: Use) -> int:
     return shape[0]
 
 
-def generating_model(name: str, origin: str, structure: Structure, use: Use) -> Model:
+def generating_model(name: str, origin: str, structure: Structure, use: ModelUse) -> Model:
     """Build a decoder-only model that decodes one token or reads a prompt."""
     tokens = _token_count(structure.longest, use)
     return Model(
@@ -63,7 +63,13 @@ def generating_model(name: str, origin: str, structure: Structure, use: Use) -> 
 
 
 def transformer_model(
-    name: str, origin: str, whole: Config, use: Use, *, buildable: bool = True, known: Structure | None = None
+    name: str,
+    origin: str,
+    whole: Config,
+    use: ModelUse,
+    *,
+    buildable: bool = True,
+    known: Structure | None = None,
 ) -> Model:
     """Build a transformer from its config. `known` is its structure, if that has already been read."""
     config, structure = text_part(whole), known or structure_of(whole)
@@ -80,7 +86,7 @@ def transformer_model(
     return with_recipe(model, transformers_recipe(config) if buildable else [])
 
 
-def _general_model(name: str, origin: str, config: Config, structure: Structure, use: Use) -> Model:
+def _general_model(name: str, origin: str, config: Config, structure: Structure, use: ModelUse) -> Model:
     """Build a forward pass of any transformer, or one decoding step of an encoder-decoder model."""
     if use.generating and not use.decoding:
         raise BadInput("its encoder reads the prompt; ask with --workload transformer")
@@ -114,7 +120,7 @@ def _general_model(name: str, origin: str, config: Config, structure: Structure,
     )
 
 
-def _part_timed(origin: str, use: Use, has_fixed_encoder: bool) -> str | None:
+def _part_timed(origin: str, use: ModelUse, has_fixed_encoder: bool) -> str | None:
     """Name the half of an encoder-decoder model that the time covers. A module's trial runs all of it."""
     if use.decoding:
         return "one step of the decoder only"
