@@ -24,7 +24,8 @@ def is_unsupported(case: Case, setting: Setting) -> bool:
 
 def _bare(case: Case, setting: Setting) -> Candidate:
     """The candidate with no figures, and the rules' refusals if there are any."""
-    status = "ok" if case.runners.offer(setting) else "unsupported"
+    from_tune = setting in (case.question.original, *case.question.proposed)
+    status = "ok" if from_tune or case.runners.offer(setting) else "unsupported"
     candidate = Candidate(
         library=setting.library,
         precision=setting.precision,

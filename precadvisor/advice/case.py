@@ -176,7 +176,7 @@ class Case:
         settings = []
         for library in self.libraries:
             runner, own = self.runners[library.name], self._settings_of(library)
-            own += [setting for setting in self.question.mixed if setting.library == library.name]
+            own += [setting for setting in self.question.proposed if setting.library == library.name]
             offered = {setting.precision for setting in own}
             own += [runner.setting(p) for p in self.question.precisions or HALVES if p not in offered]
             settings += [setting for setting in own if setting.precision in wanted]
@@ -193,6 +193,8 @@ class Case:
 
     def baseline(self) -> Setting | None:
         """What the user gets by doing nothing."""
+        if self.question.original:
+            return self.question.original
         suitable = [library.name for library in self.libraries]
         usual = USUAL_LIBRARIES.get(self.workload.family, ())
         dtype = self.question.dtype

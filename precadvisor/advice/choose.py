@@ -4,24 +4,29 @@ from collections.abc import Callable, Sequence
 
 from precadvisor.advice.case import Case
 from precadvisor.core.devices import has_fast
-from precadvisor.core.precisions import QUANTISED, TIE, accuracy_rank
+from precadvisor.core.precisions import PRECISIONS, QUANTISED, TIE, accuracy_rank
 from precadvisor.core.results import Candidate, setting_of
 from precadvisor.workloads.network import Network
 from precadvisor.workloads.question import Question
 
 # Findings that bear on the choice, so that it can be made again from an answer's JSON.
 GUESS, NEEDED = "unrecorded-library", "narrow-by-need"
+FUNCTION_TIE = 1.05  # Half the usual, so that with the clock's noise no more than a tenth is given away.
+_MIXED_PENALTY = 1.03  # Within this, a setting with no wider steps wins, as it is simpler to read.
 
 
 def is_guess(candidate: Candidate) -> bool:
+    """Return whether a candidate's time is for a library that has no recorded measurement."""
     return any(finding.rule == GUESS for finding in candidate.findings)
 
 
 def is_needed(candidate: Candidate) -> bool:
+    """Return whether a quantised candidate is the only way to fit the model, or is how it comes."""
     return any(finding.rule == NEEDED for finding in candidate.findings)
 
 
 def wants_quantised(question: Question, precision: str) -> bool:
+    """Return whether the user named the quantised precision, or gave a tolerance or a metric."""
     return (
         precision in question.precisions
         or question.given_tolerance is not None
@@ -30,13 +35,14 @@ def wants_quantised(question: Question, precision: str) -> bool:
 
 
 def contenders(question: Question, candidates: Sequence[Candidate]) -> list[Candidate]:
-    """The `ok` candidates whose precision the user can be taken to want."""
+    """Return the `ok` candidates whose precision the user can be taken to want."""
     fp32 = [candidate for candidate in candidates if candidate.precision == "fp32" and candidate.seconds]
     # An estimate for a library that was not tried does not outvote a measured miss.
     fp32 = [candidate for candidate in fp32 if candidate.error_evidence != "estimated"] or fp32
     fp32_misses = bool(fp32) and all(candidate.status == "inaccurate" for candidate in fp32)
     # FP64 is also needed where no installed library can do the work in FP32.
-    fp32_misses |= {c.status for c in candidates if c.precision == "fp32" and c.installed} == {"unsupported"}
+    if {c.status for c in candidates if c.precision == "fp32" and c.installed} == {"unsupported"}:
+        fp32_misses = True
 
     def wanted(candidate: Candidate) -> bool:
         if candidate.precision == "fp64":
@@ -48,7 +54,7 @@ def contenders(question: Question, candidates: Sequence[Candidate]) -> list[Cand
 
 
 def choose(case: Case, candidates: Sequence[Candidate]) -> Candidate | None:
-    """Among the contenders close to the fastest, the most accurate precision, and its fastest candidate."""
+    """Return the fastest candidate of the most accurate precision among those close to the fastest."""
     usable = [
         c for c in candidates if c.status == "ok" and c.seconds is not None and not _only_failed(case, c)
     ]
@@ -71,17 +77,42 @@ def choose(case: Case, candidates: Sequence[Candidate]) -> Candidate | None:
 
 
 def _pick(case: Case, pool: list[Candidate], field: Sequence[Candidate]) -> Candidate:
-    fastest = min(candidate.seconds or 0 for candidate in pool)
-    close = [candidate for candidate in pool if (candidate.seconds or 0) <= fastest * TIE]
-    pick = min(close, key=lambda c: (_accuracy(case, c), c.seconds, c.error or 0))
+    """Choose from `pool`. Another in `field` joins it if it is both clearly faster and more accurate."""
+    pick = min(_close_to_fastest(pool, TIE), key=lambda c: (_accuracy(case, c), c.seconds, c.error or 0))
     # A type that nobody asked for wins all the same where it is both clearly faster and more accurate.
     faster = [c for c in field if (c.seconds or 0) * TIE < (pick.seconds or 0) and c.error is not None]
     better = [candidate for candidate in faster if (candidate.error or 0) < (pick.error or 0)]
     return _pick(case, pool + better, field) if better else pick
 
 
+def _close_to_fastest(pool: Sequence[Candidate], tie: float) -> list[Candidate]:
+    """Return the candidates whose time is at most `tie` times the fastest one's."""
+    fastest = min(candidate.seconds or 0 for candidate in pool)
+    return [candidate for candidate in pool if (candidate.seconds or 0) <= fastest * tie]
+
+
+def choose_tuned(timed: Sequence[Candidate], original: Candidate, tie: float = TIE) -> Candidate:
+    """Choose among timed candidates as `choose` does, but keep the original if it is close to the fastest."""
+
+    def rank(candidate: Candidate) -> tuple[object, ...]:
+        seconds = (candidate.seconds or 0) * (_MIXED_PENALTY if candidate.overrides else 1)
+        return candidate is not original, accuracy_rank(candidate.precision), seconds
+
+    return min(_close_to_fastest(timed, tie), key=rank)
+
+
+def choose_lowest(untimed: Sequence[Candidate]) -> Candidate | None:
+    """Choose without times: the fewest bits, then the fewest wider steps, then the least error."""
+    return min(
+        untimed, key=lambda c: (PRECISIONS[c.precision].bits, len(c.overrides), c.error or 0), default=None
+    )
+
+
 def _accuracy(case: Case, candidate: Candidate) -> tuple[object, ...]:
-    """A language model's schemes differ as precisions do, and a model trained in BF16 is safer in BF16."""
+    """Return a sort key that puts the more accurate candidate first.
+
+    A language model's schemes differ as precisions do, and a model trained in BF16 is safer in BF16.
+    """
     precision, work = candidate.precision, case.workload
     if not case.fit:
         recast = precision == "fp16" and isinstance(work, Network) and work.trained_in == "bf16"
@@ -93,5 +124,6 @@ def _accuracy(case: Case, candidate: Candidate) -> tuple[object, ...]:
 
 
 def _only_failed(case: Case, candidate: Candidate) -> bool:
+    """Return whether the candidate's precision was tried, and failed in every trial."""
     trials = case.trials_in(candidate.precision)
     return bool(trials) and all(trial.failure for trial in trials)

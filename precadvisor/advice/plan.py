@@ -22,7 +22,8 @@ _LONGEST_SHARE, _HOPELESS_RATIO, _HOPELESS_SECONDS = 0.5, 5, 0.5
 def _untried(case: Case) -> list[Setting]:
     """What the effort asks to have tried. It needs no estimates, so that a stored answer is quick."""
     settings = case.settings_with_baseline()
-    libraries = [library.name for library in case.libraries]
+    # The baseline of `tune` may be in a library that the user has ruled out.
+    libraries = [*(library.name for library in case.libraries), *LIBRARIES]
     wanted = [s for s in settings if case.can_try(s) and not _settled(case, s) and _worth_trying(case, s)]
     # Within a library FP64 goes last: by then it is known to have lost, and gets less time.
     return sorted(wanted, key=lambda s: (libraries.index(s.library), s.precision == "fp64"))

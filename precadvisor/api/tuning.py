@@ -1,4 +1,4 @@
-"""`tune`: the flow in the caller. All that runs the user's code is in a worker."""
+"""The part of `tune` that runs in the caller's process. The user's code runs only in a worker."""
 
 from __future__ import annotations
 
@@ -9,30 +9,34 @@ from dataclasses import replace
 from typing import Any
 
 from precadvisor.advice.answer import Advice, Handover
-from precadvisor.advice.tuned.conclude import Tuned, choose, conclude
+from precadvisor.advice.tuned.conclude import TunedAnswer, conclude
+from precadvisor.advice.tuned.ranking import Ranking
 from precadvisor.api.advising import find_target
 from precadvisor.api.config import load_config
 from precadvisor.api.question import checked_samples
 from precadvisor.api.remote import is_url
 from precadvisor.api.tuning_race import race
+from precadvisor.arrays.values import adapter_for, leaves
 from precadvisor.backends import HOST, backend_of, is_local_device
 from precadvisor.core.devices import Device
 from precadvisor.core.errors import BadInput, DeadlineError, NoAnswer, WorkerError
-from precadvisor.core.results import Finding
+from precadvisor.core.results import Candidate, Finding, setting_of
 from precadvisor.core.units import join_words
 from precadvisor.libraries import LIBRARIES, onnxruntime, parse_library, torch
 from precadvisor.trials.detection import select_device
+from precadvisor.trials.installations import find_libraries
 from precadvisor.trials.machine import Machine
 from precadvisor.trials.worker.pool import Progress
-from precadvisor.tuning.arrays import leaves
 from precadvisor.tuning.functions.handover import TunedFunction
-from precadvisor.tuning.job import FunctionGlobals, Job, ModelNeeds, Report, Tried
-from precadvisor.tuning.kinds import Packed, copied, module_of, pack
 from precadvisor.tuning.module_handover import TunedModule, module_snippet
-from precadvisor.tuning.samples import Call, call_of
+from precadvisor.tuning.packing import PackedTarget, module_of, pack_target, pickle_for_worker
+from precadvisor.tuning.report import FunctionGlobals, ModelSource, TuningReport
+from precadvisor.tuning.request import TuningRequest
+from precadvisor.tuning.samples import SampleCall, parse_call
 from precadvisor.workloads.fields import FIELDS, parse_several
 from precadvisor.workloads.metric import Metric
 from precadvisor.workloads.models.base import Original
+from precadvisor.workloads.network import Network
 from precadvisor.workloads.question import DEFAULT_TOLERANCE, Question
 
 TUNING_TIMEOUT = 300.0
@@ -51,7 +55,7 @@ def tune(
     timeout: float = 300.0,
     refresh: bool = False,
 ) -> Advice:
-    """Finds the steps of your own function or model that need precision, and lowers the rest.
+    """Find the steps of your own function or model that need precision, and lower the rest.
 
     `samples` has one item for each call: an array, a tuple of arguments or a dict of keywords. The target is
     run many times, on copies, in another process. Raises `BadInput` if it cannot be tuned, as when it raises
@@ -60,81 +64,96 @@ def tune(
     return run_tuning(**locals()).advice
 
 
-def run_tuning(target: Any, samples: object, progress: Progress | None = None, **given: Any) -> Tuned:
+def run_tuning(target: Any, samples: object, progress: Progress | None = None, **given: Any) -> TunedAnswer:
+    """Do what `tune` does, and also return what the terminal and the page show. `given` are its keywords."""
     options = {name: FIELDS[name].parse(value) for name, value in given.items() if value is not None}
-    config, calls, packed = load_config(), list(map(call_of, checked_samples(samples))), pack(target)
-    libraries, precisions = (
-        parse_several(options.get("libraries", ()), parse_library),
-        options.get("precisions", ()),
+    config, calls, packed = (
+        load_config(),
+        list(map(parse_call, checked_samples(samples))),
+        pack_target(target),
     )
+    libraries = parse_several(options.get("libraries", ()), parse_library)
+    precisions = options.get("precisions", ())
     config.check_allowed([*libraries, *precisions])
     timeout, named = options.get("timeout", TUNING_TIMEOUT), options.get("device", "auto")
     wants_int8 = "int8" in precisions or config.tolerance or options.keys() & {"tolerance", "metric"}
     with closing(Machine(timeout, refresh=options.get("refresh", False), progress=progress)) as machine:
-        device, findings = _device(machine, named, packed, calls)
-        job = Job(
-            packed.kind,
-            packed.target,
-            copied(calls, [getattr(v, "__module__", "") for call in calls for v in call.values], "a sample"),
-            packed.folders,
-            options.get("tolerance") or config.tolerance or DEFAULT_TOLERANCE,
-            options.get("metric", Metric()),
-            device,
-            is_local_device(named),
-            precisions,
-            libraries,
-            config.banned + (() if wants_int8 else ("int8",)),
+        device, findings = _select_device(machine, named, packed, calls)
+        homes = [getattr(value, "__module__", "") for call in calls for value in call.values]
+        request = TuningRequest(
+            kind=packed.kind,
+            target=packed.target,
+            samples=pickle_for_worker(calls, homes, "a sample"),
+            folders=packed.folders,
+            tolerance=options.get("tolerance") or config.tolerance or DEFAULT_TOLERANCE,
+            metric=options.get("metric", Metric()),
+            device=device,
+            is_local=is_local_device(named),
+            precisions=precisions,
+            libraries=libraries,
+            banned=config.banned + (() if wants_int8 else ("int8",)),
         )
         with machine.workers.limited_to(1 if packed.kind == "function" else _SEARCHING_SHARE):
-            report = _report(machine, job)
-        own, question = report.tried[0].setting.library, getattr(report.needs, "question", None)
+            report = _run_worker(machine, request)
         original = Original(module_of(target))  # The worker had only a copy, which later edits do not reach.
-        if question and job.at_hand:
-            model = question.workload.model._replace(original=original)
-            question = question._replace(workload=replace(question.workload, model=model))
-            machine.workers.dismiss(device.kind)  # It holds the model, and has run the user's code.
-            report, raced = race(machine, job, question, report)
-            handover, snippet = raced._handover, _model_snippet(job, report, question)
-        elif own not in (libraries or [own]):
-            raise BadInput(
-                f"{report.name} runs in {own}, and cannot be moved to {join_words(libraries, 'or')}"
-            )
-        else:
-            handover, snippet = _result(job, report, choose(job, report), original)
-        return conclude(job, report, (*findings, *machine.findings), handover, snippet)
+        ranking = Ranking(request, report, _race_if_possible(machine, request, report, original))
+        handover, snippet = _handover_and_snippet(ranking, original)
+        return conclude(ranking, (*findings, *machine.findings), handover, snippet)
 
 
-def _result(
-    job: Job, report: Report, pick: Tried | None, original: Original
-) -> tuple[Handover | None, str | None]:
-    """Build the callable and snippet for a target that skipped the runtime comparison."""
-    if pick and pick.source and isinstance(report.needs, FunctionGlobals):
-        function = TunedFunction(pick.source, report.needs)
-        return function, function.snippet
-    if not (pick and isinstance(report.needs, ModelNeeds)):
+def _race_if_possible(
+    machine: Machine, request: TuningRequest, report: TuningReport, original: Original
+) -> Advice | None:
+    """Time a model's settings in the race of runtimes. Return None for a target that it cannot take."""
+    question = report.context.question if isinstance(report.context, ModelSource) else None
+    if not (question and request.is_local):
+        own = report.proposals[0].setting.library
+        if own not in (request.libraries or [own]):
+            wanted = join_words(request.libraries, "or")
+            raise BadInput(f"{report.name} runs in {own}, and cannot be moved to {wanted}")
+        return None
+    network = question.workload
+    assert isinstance(network, Network)
+    question = question._replace(workload=replace(network, model=network.model._replace(original=original)))
+    machine.workers.dismiss(request.device.kind)  # It holds the model, and has run the user's code.
+    return race(machine, request, question, report)
+
+
+def _handover_and_snippet(ranking: Ranking, original: Original) -> tuple[Handover | None, str | None]:
+    """Return what delivers the choice as a callable or a folder, and the choice's code."""
+    best, context, request = ranking.best, ranking.report.context, ranking.request
+    if best is None or context is None:
         return None, None
-    if report.needs.question:
-        return None, _model_snippet(job, report, report.needs.question)
-    place = backend_of(job.device).place(job.device)
-    return TunedModule(report.needs, place, original) if job.at_hand else None, module_snippet(pick.setting)
+    if isinstance(context, FunctionGlobals):
+        proposal = ranking.proposal_of(best)
+        function = TunedFunction(proposal.source, context) if proposal and proposal.source else None
+        return function, function.snippet if function else None
+    if context.question:
+        handover = ranking.race._handover if ranking.race else None
+        return handover, _model_snippet(ranking, best, context.question)
+    place = backend_of(request.device).place(request.device)
+    module = TunedModule(context, place, original) if request.is_local else None
+    return module, module_snippet(setting_of(best))
 
 
-def _model_snippet(job: Job, report: Report, question: Question) -> str | None:
-    """An ONNX graph that we have mixed or widened has none, as it is a file."""
-    if (pick := choose(job, report)) is None:
+def _model_snippet(ranking: Ranking, best: Candidate, question: Question) -> str | None:
+    """Return the code that runs a model's choice. A mixed or widened ONNX graph is a file, and has none."""
+    is_new_graph = best is not ranking.original and (best.overrides or ranking.original.status != "ok")
+    if ranking.report.kind == "onnx" and is_new_graph:
         return None
-    if job.kind == "onnx" and not pick.original and (pick.setting.overrides or not report.tried[0].accurate):
-        return None
-    if pick.setting.overrides:
-        return module_snippet(pick.setting)
-    runner = LIBRARIES[pick.setting.library].runner(question.workload, job.device)
-    return str(runner.snippet(pick.setting, "python"))
+    if best.overrides:
+        return module_snippet(setting_of(best))
+    runner = LIBRARIES[best.library].runner(question.workload, ranking.request.device)
+    return str(runner.snippet(setting_of(best), "python"))
 
 
-def _device(
-    machine: Machine, name: str, packed: Packed, calls: list[Call]
+def _select_device(
+    machine: Machine, name: str, packed: PackedTarget, calls: list[SampleCall]
 ) -> tuple[Device, tuple[Finding, ...]]:
-    """Left to itself, a function runs where its arrays are, and a model on the first accelerator."""
+    """Return the device to tune for, with any findings about its name.
+
+    By default a function runs where its arrays are, and a model on the first accelerator.
+    """
     if is_url(name):
         raise BadInput("a daemon never runs your code; tune on that machine, or name its device")
     if not is_local_device(name):
@@ -142,9 +161,8 @@ def _device(
         devices = target.profile.devices
         return next((d for d in devices if backend_of(d).accelerator), devices[0]), target.findings
     if name.lower() == "auto":
-        places = [getattr(value, "device", HOST.kind) for value in leaves(calls[0].values)]
-        names = [f"cuda:{place.id}" if hasattr(place, "id") else str(place) for place in places]
-        placed = next((each for each in (packed.place, *names) if each not in (None, HOST.kind)), None)
+        places = [adapter_for(value).place(value) for value in leaves(calls[0].values)]
+        placed = next((each for each in (packed.place, *places) if each not in (None, HOST.kind)), None)
         name = placed or (name if packed.kind in ("onnx", "module") else HOST.kind)
     library = (onnxruntime if packed.kind == "onnx" else torch).LIBRARY
     device = select_device(machine, name, [library.name])
@@ -152,24 +170,28 @@ def _device(
         raise BadInput(
             f"tune needs {library.title}, which does not reach the {device.name}; see `precadvisor doctor`"
         )
+    if packed.kind == "onnx" and backend_of(device).accelerator:
+        installed = find_libraries(machine, [library.name], device.kind).get(library.name)
+        if installed and device.kind not in installed.kinds:
+            raise BadInput(f"this {library.title} cannot use {device.id}; ask for cpu, or name the device")
     return device, ()
 
 
-def _report(machine: Machine, job: Job) -> Report:
-    """The last that the worker got to."""
+def _run_worker(machine: Machine, request: TuningRequest) -> TuningReport:
+    """Run the tuning worker and return its latest report."""
     workers = machine.workers
-    report: Report | None = None
+    report: TuningReport | None = None
     if not workers.take_turn():
-        raise NoAnswer("Another process was measuring all the while.")
+        raise NoAnswer("Another process was measuring on this machine for the whole timeout.")
     try:
-        job = job._replace(seconds=workers.seconds_left)
-        for result in workers.start(job.device.kind if job.at_hand else HOST.kind, "tune", job):
+        request = request._replace(seconds=workers.seconds_left)
+        for result in workers.start(request.device.kind if request.is_local else HOST.kind, "tune", request):
             if isinstance(result, BadInput):
                 raise result
             if isinstance(result, str):
                 workers.report(result)
             else:
-                report = result._replace(needs=(report or result).needs)
+                report = result._replace(context=(report or result).context)
     except WorkerError as error:
         if report is not None:
             machine.note_failure("finish tuning", error, "Use smaller samples.")

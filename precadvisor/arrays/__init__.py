@@ -1,1 +1,8 @@
-"""One adapter for each library whose arrays callers may hand over."""
+"""One adapter for each library whose arrays callers may hand over.
+
+Defining a subclass of `ArrayAdapter` registers it. An adapter imports its library only when it is made.
+"""
+
+from precadvisor.arrays import cupy, sparse, torch
+
+__all__ = ["cupy", "sparse", "torch"]

@@ -1,9 +1,9 @@
-"""The libraries that hold arrays: how to look at one, cast it, make one, and view another library's."""
+"""The base of the array adapters, which is NumPy's, and the functions that find an array's adapter."""
 
 import math
 import sys
-from collections.abc import Callable
-from functools import lru_cache, partial
+from collections.abc import Callable, Collection
+from functools import cache, lru_cache, partial
 from importlib import import_module
 from typing import Any, ClassVar, NamedTuple
 
@@ -23,52 +23,78 @@ class ArrayType(NamedTuple):
 
     @property
     def type_name(self) -> str:
+        """The name of its dtype, such as "complex64"."""
         return COMPLEX_TYPES.get(self.precision, "complex32") if self.complex else ARRAY_TYPES[self.precision]
 
 
 class ArrayAdapter:
-    """By itself, NumPy. Making one imports its library."""
+    """How to inspect, cast and make one library's arrays. This base class is NumPy's.
+
+    A subclass overrides what its library does differently. Making an adapter imports its library.
+    """
 
     module: ClassVar[str] = "numpy"
+    alias: ClassVar[str] = "np"  # What source code usually imports the module as.
     array_class: ClassVar[str] = "ndarray"
     precisions: ClassVar[tuple[str, ...]] = ("int8", "fp16", "fp32", "fp64")
     complex_precisions: ClassVar[tuple[str, ...]] = tuple(COMPLEX_TYPES)
     follows_current_device: ClassVar[bool] = False  # It works on the thread's device, and not the array's.
+    runs_on_accelerators: ClassVar[bool] = False
+    computes_in_half: ClassVar[bool] = False  # NumPy's FP16 is for storage, and is slow to compute in.
+    tuned_precisions: ClassVar[tuple[str, ...]] = ("fp32", "fp16")  # What `tune` may lower an operation to.
+    # Whether arithmetic cheaply widens its narrower operand, and takes wide integers to FP64.
+    promotes_like_numpy: ClassVar[bool] = True
 
     def __init__(self) -> None:
         self.xp: Any = import_module(self.module)
 
+    @classmethod
+    def is_array_class(cls, kind: type) -> bool:
+        """Return whether a class is this library's dense array. The library is not imported."""
+        return issubclass(kind, getattr(sys.modules.get(cls.module), cls.array_class, ()))
+
+    @classmethod
+    def can_trace(cls, value: object) -> bool:
+        """Return whether `tune` follows a value as one of this library's arrays or scalars."""
+        scalar_class = getattr(sys.modules.get(cls.module), "generic", ())
+        return cls.is_array_class(type(value)) or isinstance(value, scalar_class)
+
     def place(self, x: Any) -> str:
-        """The id of the device that the array is on."""
+        """Return the id of the device that the array is on."""
         return HOST
 
     def signature(self, x: Any) -> tuple[Any, ...]:
-        """All that the checks of an array depend on. It is asked at every call, so it must be quick."""
+        """Return all that the checks of an array depend on. It runs at every call, so it must be quick."""
         return type(x), x.dtype, x.shape, x.ndim == 4 and self.is_dense(x, channels_last=True)
 
     def type_name(self, x: Any) -> str:
+        """Return the name of the array's dtype, such as "float32"."""
         return str(x.dtype)
 
     def needs_gradient(self, x: Any) -> bool:
+        """Return whether autograd is recording operations on the array."""
         return False
 
     def cast(self, x: Any, precision: str) -> Any:
+        """Return a real array in the precision. It copies only if the dtype changes."""
         return x.astype(ARRAY_TYPES[precision], copy=False)
 
     def as_pairs(self, x: Any, precision: str) -> Any:
+        """Return a complex array as real and imaginary parts in a last axis of two."""
         dense = self.xp.ascontiguousarray(x, COMPLEX_TYPES[precision])  # NumPy 1's FFT widens its result.
         return dense.view(ARRAY_TYPES[precision]).reshape(*x.shape, 2)
 
     def as_complex(self, x: Any, precision: str) -> Any:
+        """Return an array with a last axis of two as a complex one."""
         return self.aligned_pairs(x, precision).view(COMPLEX_TYPES[precision]).reshape(x.shape[:-1])
 
     def aligned_pairs(self, x: Any, precision: str) -> Any:
-        """A GPU reads a complex value at once, and faults if a slice of real ones starts in its middle."""
+        """Return a contiguous array with aligned pairs, as a GPU faults on a misaligned complex value."""
         x = self.dense(x)
         return self.copy(x) if self.address(x) % (PRECISIONS[precision].bits // 4) else x
 
     def convert(self, x: Any, old: ArrayType, new: ArrayType, factor: Any = None) -> Any:
-        """Return the values in the new form, times any factor. It copies only if they change."""
+        """Return the values in the new type, times any factor. It copies only if they change."""
         if old == new and factor is None:
             return x
         if old.complex:
@@ -82,30 +108,34 @@ class ArrayAdapter:
         return self.as_complex(x, new.precision) if new.complex else x
 
     def channels_last(self, x: Any) -> Any:
-        """An N×C×H×W array whose channels lie next to each other in memory."""
+        """Return an N×C×H×W array whose channels lie next to each other in memory."""
         return self.dense(x.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
 
     def lend(self, x: Any) -> Any:
-        """What another library's `adopt` takes. On the host that is a NumPy array."""
+        """Return what another library's `adopt` takes. On the host that is a NumPy array."""
         return x
 
     def adopt(self, lent: Any, place: str, same_stream: bool) -> Any:
-        """A view, or a copy if it crosses between the host and a GPU. DLPack orders streams that differ."""
+        """Return a view of another library's array, or a copy if it crosses between the host and a GPU.
+
+        Unless both libraries use the same stream, DLPack orders their work.
+        """
         return lent
 
     def to_host(self, x: Any) -> Any:
-        """As a NumPy array."""
+        """Return the array as a NumPy array of the same dtype."""
         return x
 
     def is_floating(self, x: Any) -> bool:
+        """Return whether the array holds real or complex floating-point values."""
         return x.dtype.kind not in "biuOSUmM" and x.dtype.names is None
 
     def is_capturing(self, x: Any) -> bool:
-        """Whether work on the array goes into a CUDA graph, so that no value can be read."""
+        """Return whether work on the array goes into a CUDA graph, so that no value can be read."""
         return False
 
     def is_idle(self, x: Any) -> bool:
-        """Whether the array's values can be read without waiting for earlier work."""
+        """Return whether the array's values can be read without waiting for earlier work."""
         return True
 
     def real_values(self, x: Any) -> Any:
@@ -160,26 +190,29 @@ class ArrayAdapter:
             error, size = ((each * each).sum() for each in (x - reference, reference))
         return math.sqrt(error), math.sqrt(size)
 
-    # The rest serves libraries that take addresses.
+    # The next methods serve libraries that take addresses.
 
     def dense(self, x: Any) -> Any:
+        """Return the array as a C-contiguous one. It copies only if it must."""
         return self.xp.ascontiguousarray(x)
 
     def copy(self, x: Any) -> Any:
         return x.copy(order="K")
 
     def is_dense(self, x: Any, channels_last: bool) -> bool:
+        """Return whether the array is contiguous, in C order or with its channels last."""
         if channels_last:
             return bool(x.ndim == 4 and x.transpose(0, 2, 3, 1).flags.c_contiguous)
         return bool(x.flags.c_contiguous)
 
     def address(self, x: Any) -> int:
+        """Return the address of the array's first value."""
         return int(x.ctypes.data)
 
     def maker(
         self, place: str, shape: Shape, type_name: str, *, channels_last: bool = False
     ) -> Callable[[], Any]:
-        """Makes empty arrays, from the library's own pool."""
+        """Return a function that makes empty arrays from the library's own memory pool."""
         dtype = self.xp.dtype(type_name)
         if not channels_last:
             return partial(self.xp.empty, shape, dtype)
@@ -187,8 +220,62 @@ class ArrayAdapter:
         return lambda: self.xp.empty(stored, dtype).transpose(0, 3, 1, 2)
 
     def stream(self, ordinal: int) -> int:
-        """The library's current CUDA stream on that GPU."""
+        """Return the handle of the library's current CUDA stream on that GPU."""
         return 0
+
+    # The rest serves `tune`, which traces the user's own code and writes casts into its source.
+
+    def dtype(self, type_name: str) -> Any:
+        """Return the library's object for a dtype such as "float32"."""
+        return getattr(self.xp, type_name)
+
+    def is_dtype(self, value: object) -> bool:
+        """Return whether a value can be passed as a `dtype` argument for floating-point arrays."""
+        if isinstance(value, type):
+            return issubclass(value, (getattr(self.xp, "inexact", float), float, complex))
+        return isinstance(value, getattr(self.xp, "dtype", ()))
+
+    def astype(self, x: Any, type_name: str) -> Any:
+        """Cast an array exactly as the code from `cast_source` does."""
+        return x.astype(self.dtype(type_name))
+
+    def cast_source(self, alias: str, type_name: str, *, may_match: bool) -> str:
+        """Return the method call that casts an array. With `may_match`, it may have the dtype already."""
+        return f".astype({alias}.{type_name}, copy=False)" if may_match else f".astype({alias}.{type_name})"
+
+    def load_source(self, x: Any, expression: str) -> str | None:
+        """Return code that rebuilds `x` from an expression for its NumPy array, or None if none can."""
+        if type(x) is not getattr(self.xp, self.array_class):  # A subclass may hold more than its values.
+            return None if self.is_array_class(type(x)) else f"{expression}[()]"
+        return expression if self.module == ArrayAdapter.module else f"{self.module}.asarray({expression})"
+
+    def size(self, x: Any) -> int:
+        """Return the number of values that the array stores."""
+        return int(x.size)
+
+    def base(self, x: Any) -> object:
+        """Return what a view is a view of, or None."""
+        return getattr(x, "base", None)
+
+    def stored_values(self, x: Any) -> Any:
+        """Return the dense array that holds the values. It differs from `x` only for a container."""
+        return x
+
+    def to_numpy(self, x: Any) -> Any:
+        """Return the values as a NumPy array, widened if NumPy lacks their dtype."""
+        return self.to_host(x)
+
+    def from_numpy(self, x: Any) -> Any:
+        """Return a NumPy array as one of this library's."""
+        return self.xp.asarray(x)
+
+    def use_device(self, place: str) -> Callable[[], None]:
+        """Make an accelerator the current device, and return the function that waits for its work."""
+        return lambda: None
+
+    def to_device(self, x: Any, place: str) -> Any:
+        """Return the array on the device, if the library needs arrays to be moved there."""
+        return x
 
 
 def adapter_of(x: object) -> ArrayAdapter | None:
@@ -199,8 +286,33 @@ def adapter_of(x: object) -> ArrayAdapter | None:
 
 @lru_cache(maxsize=256)
 def _adapter_for(kind: type) -> ArrayAdapter | None:
-    adapters: list[type[ArrayAdapter]] = [ArrayAdapter, *ArrayAdapter.__subclasses__()]
-    for adapter in adapters:
-        if issubclass(kind, getattr(sys.modules.get(adapter.module), adapter.array_class, ())):
-            return adapter()
-    return None
+    return next((adapter() for adapter in _adapter_classes() if adapter.is_array_class(kind)), None)
+
+
+def _adapter_classes() -> list[type[ArrayAdapter]]:
+    return [ArrayAdapter, *ArrayAdapter.__subclasses__()]
+
+
+def imported_adapters() -> list[ArrayAdapter]:
+    """Return the adapters of the libraries that this process has imported, NumPy's first."""
+    makers: list[Callable[[], ArrayAdapter]] = [a for a in _adapter_classes() if sys.modules.get(a.module)]
+    return [_instance(maker) for maker in makers]
+
+
+@cache
+def _instance(maker: Callable[[], ArrayAdapter]) -> ArrayAdapter:
+    """Return the shared instance of an adapter class."""
+    return maker()
+
+
+@cache
+def adapter_named(module: str) -> ArrayAdapter:
+    """Return the adapter of the library with that module name."""
+    return next(adapter for adapter in _adapter_classes() if adapter.module == module)()
+
+
+def main_adapter(modules: Collection[str]) -> ArrayAdapter:
+    """Return the adapter for code that uses all these libraries. NumPy counts only if it is alone."""
+    used = [adapter.module for adapter in _adapter_classes() if adapter.module in modules]
+    others = [module for module in used if module != ArrayAdapter.module]
+    return adapter_named(others[-1] if others else ArrayAdapter.module)

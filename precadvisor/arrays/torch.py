@@ -1,4 +1,4 @@
-"""torch as an adapter of arrays."""
+"""The array adapter for torch."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,12 +7,25 @@ from typing import Any
 from precadvisor.arrays.adapter import ArrayAdapter
 from precadvisor.backends.arrays import ARRAY_TYPES, Shape
 
+_CAST_METHODS = {
+    "float64": "double",
+    "float32": "float",
+    "float16": "half",
+    "complex128": "cdouble",
+    "complex64": "cfloat",
+}
+
 
 class TorchAdapter(ArrayAdapter):
     module = "torch"
+    alias = "torch"
     array_class = "Tensor"
     precisions = ("int8", "fp8", "fp16", "bf16", "fp32", "fp64")
     complex_precisions = ("fp64", "fp32", "fp16")
+    runs_on_accelerators = True
+    computes_in_half = True
+    tuned_precisions = ("fp32", "fp16", "bf16")
+    promotes_like_numpy = False
 
     def place(self, x: Any) -> str:
         return str(x.device)
@@ -104,3 +117,33 @@ class TorchAdapter(ArrayAdapter):
     def stream(self, ordinal: int) -> int:
         # As Triton asks: the public call makes a Stream object, which takes longer than a launch.
         return int(self.xp._C._cuda_getCurrentRawStream(ordinal))
+
+    def astype(self, x: Any, type_name: str) -> Any:
+        return x.to(self.dtype(type_name))
+
+    def cast_source(self, alias: str, type_name: str, *, may_match: bool) -> str:
+        return f".{_CAST_METHODS.get(type_name, type_name)}()"
+
+    def load_source(self, x: Any, expression: str) -> str | None:
+        return f'torch.from_numpy({expression}).to("{x.device}", {x.dtype})'
+
+    def size(self, x: Any) -> int:
+        return int(x.numel())
+
+    def base(self, x: Any) -> object:
+        return x._base
+
+    def to_numpy(self, x: Any) -> Any:
+        x = x.detach().cpu()
+        return self.to_host(x.float() if x.dtype == self.xp.bfloat16 else x)
+
+    def use_device(self, place: str) -> Callable[[], None]:
+        device = self.xp.device(place)
+        backend = self.xp.get_device_module(device)
+        if device.index is not None and hasattr(backend, "set_device"):
+            backend.set_device(device)
+        synchronize: Callable[[], None] = backend.synchronize
+        return synchronize
+
+    def to_device(self, x: Any, place: str) -> Any:
+        return x.to(place)

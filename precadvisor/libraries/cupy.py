@@ -4,11 +4,10 @@ import math
 import sys
 from collections.abc import Sequence
 from functools import cache, partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from precadvisor.arrays.adapter import ArrayAdapter
+from precadvisor.arrays.cupy import CupyAdapter
 from precadvisor.backends.arrays import STORAGE_TYPES, Array, describe
 from precadvisor.backends.memory import Memory
 from precadvisor.catalog.facts.installing import install_command
@@ -74,56 +73,11 @@ def stacked_halves(runner: Runner[Gemm], setting: Setting) -> Verdict | None:
     return unsupported("CuPy has no product of stacks of bf16 matrices.")
 
 
-class _Holder(ArrayAdapter):
-    module = "cupy"
-    precisions = ("int8", "fp16", "bf16", "fp32", "fp64")
-    follows_current_device = True
-
-    def cast(self, x: Any, precision: str) -> Any:
-        if precision == "bf16":
-            import_module("ml_dtypes")  # Gives the type its name.
-        return super().cast(x, precision)
-
-    def place(self, x: Any) -> str:
-        return f"cuda:{x.device.id}"
-
-    def signature(self, x: Any) -> tuple[Any, ...]:
-        return x.dtype, x.shape, x.data.device_id, x.ndim == 4 and self.is_dense(x, channels_last=True)
-
-    def adopt(self, lent: Any, place: str, same_stream: bool) -> Any:
-        if not hasattr(lent, "is_cuda"):
-            return self.xp.asarray(lent)
-        name, cuda = str(lent.dtype).removeprefix("torch."), self.xp.cuda
-        if not (same_stream and lent.is_contiguous()) or name == "bfloat16":
-            return self.xp.from_dlpack(lent)
-        # The same view, in a fraction of the time.
-        memory = cuda.UnownedMemory(lent.data_ptr(), lent.nbytes, lent, lent.get_device())
-        return self.xp.ndarray(lent.shape, name, cuda.MemoryPointer(memory, 0))
-
-    def to_host(self, x: Any) -> Any:
-        return x.get()
-
-    def is_capturing(self, x: Any) -> bool:
-        return bool(self.xp.cuda.get_current_stream(x.data.device_id).is_capturing())
-
-    def is_idle(self, x: Any) -> bool:
-        return bool(self.xp.cuda.get_current_stream(x.data.device_id).done)
-
-    def sampled_magnitudes(self, x: Any, step: int) -> Any:
-        return abs(x.ravel()[::step].get())
-
-    def address(self, x: Any) -> int:
-        return int(x.data.ptr)
-
-    def stream(self, ordinal: int) -> int:
-        return int(self.xp.cuda.get_current_stream(ordinal).ptr)
-
-
 class OnCupy(ArrayRunner[Any]):
     """The base of runners that work on CuPy arrays."""
 
     alias = "cp"
-    adapter = _Holder
+    adapter = CupyAdapter
 
     def view(self, array: Array) -> Any:
         import cupy
@@ -232,5 +186,5 @@ LIBRARY = Library(
     runners=(_Fft, _Gemm, _Filter, _Elementwise),
     quirks=Quirks(promotes_float16=True),
     array_types=NUMPY_TYPES,
-    adapter=_Holder,
+    adapter=CupyAdapter,
 )

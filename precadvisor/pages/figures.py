@@ -1,4 +1,4 @@
-"""Where things lie in the page's two logarithmic charts, which charts.html draws."""
+"""Lays out the two logarithmic charts of a sweep's page, which charts.html draws."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,6 +11,8 @@ _PREFIXES = ((1e15, "P"), (1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k"))
 
 
 class LogScale(NamedTuple):
+    """A logarithmic scale. Calling it gives a value's position in percent."""
+
     start: float  # The value at 0%.
     end: float
 
@@ -18,7 +20,7 @@ class LogScale(NamedTuple):
         return 100 * math.log(value / self.start) / math.log(self.end / self.start)
 
     def powers(self, base: int, most: int) -> list[float]:
-        """The powers of `base` on the scale, thinned to about `most`. 1 is kept if it is among them."""
+        """Return the powers of `base` on the scale, thinned to about `most`. 1 is kept if it is there."""
         low, high = sorted(math.log(value, base) for value in self)
         exponents = range(math.ceil(low), math.floor(high) + 1)
         stride = max(1, math.ceil(len(exponents) / most))
@@ -26,6 +28,8 @@ class LogScale(NamedTuple):
 
 
 class Mark(NamedTuple):
+    """One point of a chart, at its position."""
+
     rung: int
     point: Point
     x: float  # Percent from the left.
@@ -35,6 +39,8 @@ class Mark(NamedTuple):
 
 
 class Chart(NamedTuple):
+    """A chart's scales, marks and ticks. A tick is a position in percent with its label."""
+
     y: LogScale
     marks: Sequence[Mark]
     x_ticks: Sequence[tuple[float, str]]
@@ -45,6 +51,7 @@ class Chart(NamedTuple):
 
 
 def speedup_chart(sweep: Sweep) -> Chart | None:
+    """Lay out each setting's speed-up against the size. Return None if there are no speed-ups."""
     points = [point for rung in sweep.rungs for point in rung.points]
     speeds = [speed for point in points for speed in (point.speedup, *(point.speedup_range or ())) if speed]
     if not speeds:
@@ -66,12 +73,13 @@ def speedup_chart(sweep: Sweep) -> Chart | None:
         for point in rung.points
         if point.speedup
     ]
-    x_ticks = [((index + 0.5) * width, _short(rung.size)) for index, rung in enumerate(sweep.rungs)]
+    x_ticks = [((index + 0.5) * width, _short_number(rung.size)) for index, rung in enumerate(sweep.rungs)]
     y_ticks = [(y(speed), f"{speed:g}×" if speed >= 1 else f"1/{1 / speed:g}") for speed in y.powers(2, 8)]
     return Chart(y, marks, x_ticks, y_ticks)
 
 
 def roofline_chart(sweep: Sweep, roofline: Roofline) -> Chart:
+    """Lay out each setting's rate against its arithmetic intensity, under the device's peaks."""
     points = [
         (index, point)
         for index, rung in enumerate(sweep.rungs)
@@ -90,16 +98,17 @@ def roofline_chart(sweep: Sweep, roofline: Roofline) -> Chart:
         for index, p in points
     ]
     x_ticks = [(x(value), f"{value:g}") for value in x.powers(10, 6)]
-    y_ticks = [(y(rate), _short(rate, whole_below=1e3)) for rate in y.powers(10, 8)]
+    y_ticks = [(y(rate), _short_number(rate, whole_below=1e3)) for rate in y.powers(10, 8)]
     return Chart(y, marks, x_ticks, y_ticks, x, _ceiling_names(roofline, y))
 
 
 def _rate_range(point: Point) -> list[float]:
+    """Return the operations per second at the two ends of an estimate's range, or an empty list."""
     return [point.ops_per_second * point.seconds / seconds for seconds in point.seconds_range or ()]
 
 
 def _ceiling_names(roofline: Roofline, y: LogScale) -> dict[float, list[str]]:
-    """Ceilings that are too close to name apart share the highest one's label."""
+    """Return the ceilings' precisions by the height of their label. Close ones share a label."""
     groups: dict[float, list[str]] = {}
     for ceiling in sorted(roofline.ceilings, key=lambda ceiling: -ceiling.ops_per_second):
         height = y(ceiling.ops_per_second)
@@ -108,8 +117,8 @@ def _ceiling_names(roofline: Roofline, y: LogScale) -> dict[float, list[str]]:
     return groups
 
 
-def _short(number: float, whole_below: float = 1e4) -> str:
-    """At most four characters or so: eight of them must fit across a phone."""
+def _short_number(number: float, whole_below: float = 1e4) -> str:
+    """Format a number in about four characters, as eight of them must fit across a phone."""
     if number < whole_below:
         return f"{number:g}"
     size, prefix = next(step for step in _PREFIXES if number >= step[0])

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from precadvisor.advice.tuned import wording
-from precadvisor.advice.tuned.conclude import Tuned
+from precadvisor.advice.tuned.conclude import TunedAnswer
 from precadvisor.core.precisions import PRECISIONS
 from precadvisor.core.templates import render_template
 from precadvisor.core.units import printable
@@ -16,24 +16,27 @@ _LEAST_SPAN = (-8, 8)  # Powers of ten. FP16's whole range is always in view.
 
 
 class Axis(NamedTuple):
-    """Logarithmic, between two powers of ten."""
+    """A logarithmic axis between two powers of ten."""
 
     low: int
     high: int
 
     def at(self, value: float) -> float:
-        """In percent of the width."""
+        """Return a value's position, in percent of the width."""
         share = (math.log10(value) - self.low) / (self.high - self.low) if value else 0
         return round(100 * min(max(share, 0), 1), 2)
 
     @property
     def ticks(self) -> list[int]:
+        """The powers of ten that get a label."""
         step = math.ceil((self.high - self.low) / 7)
         return [power for power in range(self.low + 1, self.high) if power % step == 0]
 
 
-def render_page(tuned: Tuned) -> str:
-    powers = [math.log10(x) for row in tuned.rows for x in (row.spread.smallest, row.spread.largest) if x]
+def render_page(tuned: TunedAnswer) -> str:
+    """Return the HTML page for an answer, with each step's range drawn against what each type holds."""
+    ranges = [detail.value_range for detail in tuned.steps]
+    powers = [math.log10(x) for each in ranges for x in (each.smallest, each.largest) if x]
     axis = Axis(
         math.floor(min(_LEAST_SPAN[0], *powers, 0)) - 1, math.ceil(max(_LEAST_SPAN[1], *powers, 0)) + 1
     )

@@ -1,77 +1,127 @@
-"""How far a model's outputs are from the reference's. In every metric, 0 means the same."""
+"""The judge of error for models and tuned functions. In every metric, 0 means the same as the reference."""
 
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from precadvisor.core.errors import Error
+from precadvisor.core.trial import Trial
 from precadvisor.workloads.metric import Metric
 from precadvisor.workloads.pickling import unpickled
 
 _ENOUGH_ROWS = 500  # With more, the count of changed rows speaks for itself.
 _RUNNERS_UP = 7
 
+Array = NDArray[Any]
+
 
 class Compared(NamedTuple):
-    """One sample's floating-point outputs."""
+    """One sample's outputs beside the reference's."""
 
-    references: Sequence[Any]
-    outputs: Sequence[Any]
-    masks: Sequence[Any] = ()  # Its arguments that mark padding with zeros.
+    references: Sequence[Array]
+    outputs: Sequence[Array]
+    masks: Sequence[Array] = ()  # From `token_masks`: true at the tokens that are not padding.
 
-    def pairs(self) -> list[tuple[Any, Any]]:
-        """Each output beside its reference, in FP64 and without the padding."""
+    def pairs(self) -> list[tuple[Array, Array]]:
+        """Return each reference with its output. Floating-point ones are real, in FP64 and unpadded."""
         pairs = []
         for reference, output in zip(self.references, self.outputs, strict=False):
-            pair = reference.astype(np.float64), output.astype(np.float64)
-            mask = next((m for m in self.masks if m.ndim > 1 and m.shape == reference.shape[: m.ndim]), None)
-            whole = mask is None or output.shape != reference.shape
-            pairs.append(pair if whole else (pair[0][mask != 0], pair[1][mask != 0]))
+            if not _is_discrete(reference):
+                mask = next((m for m in self.masks if m.shape == reference.shape[: m.ndim]), None)
+                if mask is not None and output.shape == reference.shape:
+                    reference, output = reference[mask], output[mask]
+                reference, output = _real_fp64(reference), _real_fp64(output)
+            pairs.append((reference, output))
         return pairs
 
     @property
     def finite(self) -> bool:
-        """Infinity counts only where the reference has none: logits are often masked with it."""
-        return not any(
-            (
-                ~np.isfinite(output) & (np.isfinite(reference) if output.shape == reference.shape else True)
-            ).any()
-            for reference, output in self.pairs()
-        )
+        """Whether the outputs are finite wherever the reference is. Logits are often masked with infinity."""
+        return all(_is_finite(*pair) for pair in self.pairs())
 
 
-def _rows(values: Any) -> Any:
+class _OutputScore(NamedTuple):
+    """The error of one output on one sample."""
+
+    error: float
+    weight: int  # The number of rows or values behind it.
+    # For `top1` on few rows: each row's lead over its runners-up, and how much of it the output lost.
+    margins: tuple[Array, Array] | None = None
+
+
+class Score(NamedTuple):
+    """What `judge_scores` needs from one sample, so that its outputs need not be kept."""
+
+    finite: bool = True
+    outputs: Sequence[_OutputScore] | None = None  # None if they cannot be compared with the reference.
+
+
+def _is_discrete(values: Array) -> bool:
+    return values.dtype.kind in "biu"
+
+
+def _real_fp64(values: Array) -> Array:
+    """Return the values in FP64, with real and imaginary parts in turn if they are complex."""
+    if values.dtype.kind == "c":
+        return np.ascontiguousarray(values, np.complex128).view(np.float64)
+    return values.astype(np.float64, copy=False)
+
+
+def _is_finite(reference: Array, output: Array) -> bool:
+    """Return whether the output is finite wherever the reference is."""
+    finite = np.isfinite(output)
+    return bool((finite | ~np.isfinite(reference) if output.shape == reference.shape else finite).all())
+
+
+def _rows(values: Array) -> Array:
+    """Return the values as a matrix whose rows run along the last axis."""
     return values.reshape(-1, values.shape[-1] if values.ndim else 1)
 
 
-def _finite_part(reference: Any, output: Any) -> tuple[Any, Any]:
+def _finite_part(reference: Array, output: Array) -> tuple[Array, Array]:
+    """Return both arrays with zeros wherever the reference is not finite."""
     known = np.isfinite(reference)
     return np.where(known, reference, 0), np.where(known, output, 0)
 
 
-def _l2(reference: Any, output: Any) -> Any:
+def _scaled_finite_part(reference: Array, output: Array) -> tuple[Array, Array]:
+    """Return `_finite_part`, rescaled if its sum of squares would leave FP64's range."""
     reference, output = _finite_part(reference, output)
+    largest = float(np.abs(reference).max())
+    if not largest or 1e-100 < largest < 1e100:
+        return reference, output
+    return reference / largest, output / largest
+
+
+def _l2(reference: Array, output: Array) -> Any:
+    """Return a list with the relative L2 error, or an empty one if the reference is all zeros."""
+    reference, output = _scaled_finite_part(reference, output)
     return [np.linalg.norm(output - reference) / size] if (size := np.linalg.norm(reference)) else []
 
 
-def _max_abs(reference: Any, output: Any) -> Any:
+def _max_abs(reference: Array, output: Array) -> Any:
+    """Return the absolute error of each value."""
     return np.abs(np.subtract(*_finite_part(reference, output))).reshape(-1)
 
 
-def _cosine(reference: Any, output: Any) -> Any:
-    a, b = map(_rows, _finite_part(reference, output))
+def _cosine(reference: Array, output: Array) -> Any:
+    """Return the cosine distance of each row whose reference is not all zeros."""
+    a, b = map(_rows, _scaled_finite_part(reference, output))
     sizes = np.linalg.norm(a, axis=1), np.linalg.norm(b, axis=1)
     cosines = (a * b).sum(axis=1) / np.maximum(sizes[0] * sizes[1], np.finfo(float).tiny)
     return np.maximum(1 - cosines, 0)[sizes[0] > 0]
 
 
-def _top1(reference: Any, output: Any) -> Any:
+def _top1(reference: Array, output: Array) -> Any:
+    """Return whether the largest value of each row has moved."""
     return _rows(reference).argmax(axis=1) != _rows(output).argmax(axis=1)
 
 
-def _kl(reference: Any, output: Any) -> Any:
+def _kl(reference: Array, output: Array) -> Any:
+    """Return the KL divergence of each row of logits from the reference's."""
     p, q = (
         np.maximum(x - np.logaddexp.reduce(x, axis=1, keepdims=True), -1e4)
         for x in map(_rows, (reference, output))
@@ -79,56 +129,94 @@ def _kl(reference: Any, output: Any) -> Any:
     return np.maximum((np.exp(p) * (p - q)).sum(axis=1), 0)
 
 
-# What is worked out for each row or value, and how those of all the samples become one figure.
-_METRICS: dict[str, tuple[Callable[[Any, Any], Any], Callable[[Any], Any]]] = {
-    "l2": (_l2, np.max),
-    "max-abs": (_max_abs, np.max),
-    "cosine": (_cosine, np.max),
-    "top1": (_top1, np.mean),
-    "kl": (_kl, np.mean),
+# Each gives the errors of an output's rows or values.
+_METRICS: dict[str, Callable[[Array, Array], Any]] = {
+    "l2": _l2,
+    "max-abs": _max_abs,
+    "cosine": _cosine,
+    "top1": _top1,
+    "kl": _kl,
 }
 
 
+def judge(metric: Metric, samples: Sequence[Compared]) -> Trial:
+    """Return an untimed trial with the accuracy of the samples' outputs."""
+    return judge_scores(metric, [score(metric, sample) for sample in samples])
+
+
 def error_of(metric: Metric, samples: Sequence[Compared]) -> float | None:
-    """That of the worst output. None if they cannot be compared, as when a detector finds more objects."""
+    """Return the error of the worst output, or None if the outputs are not finite or not comparable."""
+    return judge(metric, samples).error
+
+
+def score(metric: Metric, sample: Compared) -> Score:
+    """Compare one sample's outputs with the reference's."""
+    pairs = sample.pairs()
+    if not all(_is_finite(*pair) for pair in pairs):
+        return Score(finite=False)
     if metric.pickled:
-        return max(_by_function(unpickled(metric.pickled), sample) for sample in samples)
-    each, together = _METRICS[metric.name]
-    errors = []
-    for pairs in zip(*(sample.pairs() for sample in samples), strict=False):
-        if any(reference.shape != output.shape for reference, output in pairs):
-            return None
-        if len(values := np.concatenate([[], *(each(*pair) for pair in pairs if pair[0].size)])):
-            errors.append(float(together(values)))
-    return max(errors, default=None)
+        return Score(outputs=[_OutputScore(_by_function(unpickled(metric.pickled), sample), 1)])
+    if any(reference.shape != output.shape for reference, output in pairs):
+        return Score()  # As when a detector finds more objects.
+    return Score(outputs=[_score_output(metric, *pair) for pair in pairs])
 
 
-def likely_error(metric: Metric, samples: Sequence[Compared]) -> float | None:
-    """The `top1` to expect on fresh inputs, where a count of so few rows is much a matter of luck."""
-    if metric != Metric("top1"):
-        return None
-    shares = []
-    for pairs in zip(*(sample.pairs() for sample in samples), strict=False):
-        rows = [(_rows(reference), _rows(output)) for reference, output in pairs if reference.size]
-        if 0 < sum(len(reference) for reference, _ in rows) <= _ENOUGH_ROWS:
-            shares.append(_crossed_share(rows))
-    return max(shares, default=None)
+def _score_output(metric: Metric, reference: Array, output: Array) -> _OutputScore:
+    """Score one output. Integers, such as labels and tokens, are judged by the share that differ."""
+    if not reference.size:
+        return _OutputScore(0, 0)
+    if _is_discrete(reference):
+        return _OutputScore(float(np.mean(reference != output)), reference.size)
+    errors = _METRICS[metric.name](reference, output)
+    if not len(errors):  # A reference of zeros has no relative error, so any other output is wrong.
+        return _OutputScore(float(output[np.isfinite(reference)].any()), 1)
+    error = float(np.mean(errors) if metric.pools_rows else np.max(errors))
+    few_rows = metric.name == "top1" and len(errors) <= _ENOUGH_ROWS
+    return _OutputScore(error, len(errors), _margins(_rows(reference), _rows(output)) if few_rows else None)
 
 
-def _crossed_share(rows: Sequence[tuple[Any, Any]]) -> float:
-    """Tries each row's error on each row's lead over its runners-up."""
-    width, leads, losses = min(_RUNNERS_UP + 1, *(pair[0].shape[1] for pair in rows)), [], []
+def judge_scores(metric: Metric, scores: Sequence[Score]) -> Trial:
+    """Combine the samples' scores into an untimed trial. Its error is that of the worst output."""
+    if not all(each.finite for each in scores):
+        return Trial(finite=False)
+    if any(each.outputs is None for each in scores):
+        return Trial()
+    errors, likely_errors = [], []
+    for by_sample in zip(*(each.outputs or () for each in scores), strict=False):
+        if not (scored := [each for each in by_sample if each.weight]):
+            continue
+        weight = sum(each.weight for each in scored)
+        if metric.pools_rows:
+            errors.append(sum(each.error * each.weight for each in scored) / weight)
+        else:
+            errors.append(max(each.error for each in scored))
+        if weight <= _ENOUGH_ROWS and (margins := [each.margins for each in scored if each.margins]):
+            likely_errors.append(_likely_top1(margins))
+    return Trial(error=max(errors, default=None), likely_error=max(likely_errors, default=None))
+
+
+def _margins(reference: Array, output: Array) -> tuple[Array, Array]:
+    """Return each row's lead over its runners-up in the reference, and how much of it the output loses."""
+    width = min(_RUNNERS_UP + 1, reference.shape[1])
+    ranks = np.argpartition(-reference, range(width), axis=1)[:, :width]
+    before, after = (np.take_along_axis(x, ranks, axis=1) for x in (reference, output))
     with np.errstate(invalid="ignore"):  # Logits that are masked with infinity never take the lead.
-        for pair in rows:
-            ranks = np.argpartition(-pair[0], range(width), axis=1)[:, :width]
-            before, after = (np.take_along_axis(x, ranks, axis=1) for x in pair)
-            leads.append(before[:, :1] - before[:, 1:])
-            losses.append(leads[-1] - (after[:, :1] - after[:, 1:]))
-        return float((np.concatenate(losses) > np.concatenate(leads)[:, None]).any(axis=-1).mean())
+        leads = before[:, :1] - before[:, 1:]
+        return leads, leads - (after[:, :1] - after[:, 1:])
+
+
+def _likely_top1(margins: Sequence[tuple[Array, Array]]) -> float:
+    """Estimate `top1` on fresh inputs, by trying each row's error on every row's lead.
+
+    A plain count of changed rows is much a matter of luck when there are few of them.
+    """
+    width = min(leads.shape[1] for leads, _ in margins)
+    leads, losses = (np.concatenate([x[:, :width] for x in side]) for side in zip(*margins, strict=True))
+    return float((losses > leads[:, None]).any(axis=-1).mean())
 
 
 def _by_function(function: Callable[[Any, Any], Any], sample: Compared) -> float:
-    """It sees the outputs whole, so that it can pool or mask them in its own way."""
+    """Return the error by the user's own metric, which sees whole outputs and may pool or mask them."""
     several = len(sample.references) != 1
     error = float(
         function(*(list(side) if several else side[0] for side in (sample.references, sample.outputs)))

@@ -1,4 +1,4 @@
-"""A model's trials: one reference for all the libraries, and a verdict on each one's outputs."""
+"""The data of a model's trials: one reference for all the libraries, and the error of each one's outputs."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,7 +14,8 @@ from precadvisor.core.setting import Setting
 from precadvisor.core.trial import PlannedTrial, Trial
 from precadvisor.runners.network import Arguments, NetworkRunner
 from precadvisor.trials.data import TrialData
-from precadvisor.trials.metrics import Compared, error_of, likely_error
+from precadvisor.trials.masks import token_masks
+from precadvisor.trials.metrics import Compared, error_of, judge
 from precadvisor.trials.request import TrialRequest
 from precadvisor.trials.starter import Started, Starter
 from precadvisor.workloads.arguments import (
@@ -32,11 +33,15 @@ _REFERENCE_FILE = "reference.npz"
 
 
 class _Truth(NamedTuple):
+    """The reference's outputs and gradients."""
+
     outputs: list[list[Any]]  # For each call.
     gradients: Any
 
 
 class ModelData(TrialData):
+    """Makes a model's arguments, and judges each setting on all the user's samples."""
+
     sampling_seconds = MappingProxyType({"quick": 0.2, "thorough": 1.0})
     burst_seconds = 0.02  # Several calls, so that launching overlaps the GPU's work as it does for a caller.
     slow_call_samples = 5
@@ -70,7 +75,10 @@ class ModelData(TrialData):
 
     @cached_property
     def reference(self) -> tuple[Setting, _Truth] | None:
-        """It is kept, so that the libraries share it without sharing a process. Random weights have none."""
+        """The reference setting and its outputs, or None if the weights are random or no reference ran.
+
+        It is kept on disk, so that the libraries share it without sharing a process.
+        """
         plans = [plan for plan in self.request.references if self.reference_part(plan)]
         if not (plans and self._part.model.has_weights):
             return None
@@ -89,6 +97,7 @@ class ModelData(TrialData):
         return None if slow and plan != self.request.references[-1] else self._part
 
     def _compute(self, plans: Sequence[PlannedTrial], folder: Path) -> None:
+        """Run the first of the references that works, and save its outputs in the folder."""
         for number, plan in enumerate(plans):
             with suppress(Exception):
                 started = self.starter.start(plan.setting, self._part, self._calls[0])
@@ -101,7 +110,7 @@ class ModelData(TrialData):
         raise Error("no reference ran")
 
     def _outputs(self, started: Started, call: int) -> list[Any] | None:
-        """None where the build takes no input of that size."""
+        """Return a setting's outputs for one of the calls, or None if its build cannot take that size."""
         if call == 0:
             return list(started.output)
         result = started.run.evaluate(self._calls[call]) if started.run.evaluate else None
@@ -117,29 +126,27 @@ class ModelData(TrialData):
         runner = self.starter.load(setting.library, part)
         calibrated = isinstance(runner, NetworkRunner) and runner.calibrates(setting)
         samples = [
-            Compared(truth.outputs[call], outputs, masks_in(self._calls[call]))
+            Compared(truth.outputs[call], outputs, token_masks(self._calls[call]))
             for call in (self._uncalibrated if calibrated else self._judging)
             if (outputs := self._outputs(started, call)) is not None
         ]
-        finite = all(sample.finite for sample in samples)
-        error = error_of(self.request.question.judged_by, samples) if finite and samples else None
-        if error is not None:
-            trial = trial._replace(likely_error=likely_error(self.request.question.judged_by, samples))
+        verdict = judge(self.request.question.judged_by, samples)
+        trial = trial._replace(finite=verdict.finite, error=verdict.error, likely_error=verdict.likely_error)
         # An activation such as tanh can turn infinity into a finite, wrong number.
-        wrong = not finite or (error or 0) > self.request.question.tolerance
+        wrong = not trial.finite or (trial.error or 0) > self.request.question.tolerance
         layer = None
         with suppress(Exception):  # The verdict stands without the name.
             layer = started.run.first_overflow() if wrong and setting.precision == "fp16" else None
-        gradient_error = _gradient_error(truth.gradients, started) if finite else None
-        return trial._replace(finite=finite, error=error, overflow_layer=layer, gradient_error=gradient_error)
+        gradient_error = _gradient_error(truth.gradients, started) if trial.finite else None
+        return trial._replace(overflow_layer=layer, gradient_error=gradient_error)
 
 
 def masks_in(arguments: Arguments) -> list[Any]:
-    return [values for name, values in arguments if "mask" in (name or "").lower()]
+    return token_masks(arguments)
 
 
 def _gradient_error(truth: Any, started: Started) -> float | None:
-    """A gradient that is not finite is lost, as a loss scaler would skip the step."""
+    """Return the gradients' relative L2 error. It is 1 if they are not finite, as the step is lost."""
     if truth is None:
         return None
     gradients = started.run.gradients()

@@ -1,74 +1,82 @@
-"""A worker's tuning of the user's own code, judged by the same metrics as any model."""
+"""Runs the search of `tune` in a worker, with the common judge of error and the common timing policy."""
 
-import math
 import time
 import warnings
-from collections.abc import Iterator, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from math import inf
 
-import numpy as np
-
+from precadvisor.backends import backend_of
+from precadvisor.backends.sampler import wall_clock_burst
 from precadvisor.core.errors import BadInput
-from precadvisor.trials.metrics import Compared, error_of
-from precadvisor.tuning.arrays import form_of, on_host
+from precadvisor.core.trial import Trial, failed_trial
+from precadvisor.trials.masks import token_masks
+from precadvisor.trials.metrics import Compared, Score, judge_scores, score
+from precadvisor.trials.timing import PROGRAM_SAMPLING, Rival, Timer
 from precadvisor.tuning.flow import Tuning
-from precadvisor.tuning.job import Job, Report
-from precadvisor.tuning.original import raised_by
-from precadvisor.tuning.samples import Call
-from precadvisor.tuning.targets import subject_of
-from precadvisor.workloads.metric import Metric
+from precadvisor.tuning.original import user_error
+from precadvisor.tuning.report import Proposal, TuningReport
+from precadvisor.tuning.request import TuningRequest
+from precadvisor.tuning.samples import SampleCall
+from precadvisor.tuning.targets import load_tunable
+from precadvisor.tuning.tunable import Outputs, Tunable
 
 
-def tune(job: Job) -> Iterator[Report | BadInput | str]:
+def tune(request: TuningRequest) -> Iterator[TuningReport | BadInput | str]:
+    """Tune the target. Yield progress lines and reports, or the reason that it cannot be tuned."""
     start = time.monotonic()
     warnings.simplefilter("ignore")  # Overflow is expected.
     try:
         yield "running the original"
-        yield from Tuning(subject_of(job), partial(judge, job.metric), start).run()
+        tunable = load_tunable(request)
+        yield from Tuning(tunable, _Examiner(tunable), start).run()
     except BadInput as error:
         yield error
 
 
-def judge(metric: Metric, references: Sequence[Any], outputs: Sequence[Any], call: Call) -> float:
-    """Whole numbers, such as labels and tokens, are judged by the share that differ."""
-    if len(references) != len(outputs):
-        return math.inf
-    if metric.pickled:
-        return _by_the_users(metric, references, outputs)
-    if any(a.shape != b.shape for a, b in zip(references, outputs, strict=True)):
-        return math.inf
-    pairs = [(a, b) for a, b in zip(references, outputs, strict=True) if a.size]
-    errors = [float(np.mean(a != b)) for a, b in pairs if a.dtype.kind not in "fc"]
-    masks = [on_host(x) for name, x in call.kwargs.items() if "mask" in name.lower() and form_of(x)]
-    for reference, output in (map(_real, pair) for pair in pairs if pair[0].dtype.kind in "fc"):
-        scale = _scale(reference) if metric.name in ("l2", "cosine") else 1
-        reference, output = (x if scale == 1 else x / scale for x in (reference, output))
-        compared = Compared([reference], [output], masks)
-        if not (np.isfinite(output).all() or compared.finite):
-            return math.inf
-        error = error_of(metric, [compared])
-        errors.append(float(np.any(output[np.isfinite(reference)])) if error is None else error)
-    return max(errors, default=0)
+class _Examiner:
+    """Judges and times what the search proposes for one target."""
 
+    def __init__(self, tunable: Tunable) -> None:
+        self._tunable, self._request = tunable, tunable.request
 
-def _real(values: Any) -> Any:
-    return np.ascontiguousarray(values).view(values.real.dtype) if values.dtype.kind == "c" else values
+    def score(self, references: Outputs, outputs: Outputs, call: SampleCall) -> Score:
+        """Compare one sample's outputs with the reference's. Only a model's padding is left out."""
+        if len(references) != len(outputs):
+            return Score()
+        masks = [] if self._tunable.kind == "function" else token_masks(call.kwargs.items())
+        try:
+            return score(self._request.metric, Compared(references, outputs, masks))
+        except Exception as error:
+            if not self._request.metric.pickled:
+                raise
+            if [each.shape for each in references] != [each.shape for each in outputs]:
+                return Score()
+            raise user_error("the metric", error) from None
 
+    def judge(self, scores: Sequence[Score]) -> Trial:
+        """Combine scores into a trial. Outputs that cannot be compared count as not finite."""
+        trial = judge_scores(self._request.metric, scores)
+        return Trial(finite=False) if any(each.outputs is None for each in scores) else trial
 
-def _scale(values: Any) -> float:
-    """Sums of squares must stay within FP64."""
-    largest = float(np.abs(values).max(where=np.isfinite(values), initial=0))
-    return 1 if not largest or 1e-100 < largest < 1e100 else largest
-
-
-def _by_the_users(metric: Metric, references: Sequence[Any], outputs: Sequence[Any]) -> float:
-    try:
-        return error_of(metric, [Compared(references, outputs)]) or 0
-    except Exception as error:
-        sound = all(
-            a.shape == b.shape and np.isfinite(b).all() for a, b in zip(references, outputs, strict=True)
-        )
-        if sound:
-            raise raised_by("the metric", error) from None
-        return math.inf
+    def time(
+        self, entries: Sequence[tuple[Proposal, Callable[[], object]]], effort: str, deadline: float
+    ) -> Iterator[tuple[int, Trial]]:
+        """Time the proposals' calls against each other, and yield each one's index with its trial."""
+        device, synchronize = self._request.device, self._tunable.synchronize
+        watch = backend_of(device).open_watch(device)
+        rivals: dict[int, Rival] = {}
+        fastest = inf
+        for index, (proposal, call) in enumerate(entries):
+            burst = wall_clock_burst(call, synchronize)
+            try:
+                seconds = proposal.trial.seconds or burst(1)
+            except Exception as error:
+                yield index, failed_trial(error)
+                continue
+            rivals[index] = Rival(proposal.setting, proposal.trial._replace(seconds=seconds), burst)
+            if proposal.accurate:
+                fastest = min(fastest, seconds)
+        timer = Timer(PROGRAM_SAMPLING, effort, fastest, deadline, synchronize, watch.disturbance)
+        indices = list(rivals)
+        for position, trial in timer.time_rivals(list(rivals.values())):
+            yield indices[position], trial

@@ -1,303 +1,379 @@
-"""How a target is tuned, in a worker: each lower precision in turn is examined, searched and confirmed."""
+"""The search in a worker: it lowers a target to each precision in turn, and proposes settings."""
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
-from precadvisor.backends import backend_of
-from precadvisor.backends.sampler import TimedCall, sample, wall_clock_burst
+from precadvisor.arrays.values import leaves, size_of, spec_of
 from precadvisor.core.errors import BadInput
 from precadvisor.core.precisions import HALVES, PRECISIONS, widest
 from precadvisor.core.results import DISTURBED, Finding, Step
-from precadvisor.core.units import describe_exception
-from precadvisor.tuning.arrays import count_of, form_of, leaves, on_host
-from precadvisor.tuning.diagnosis import Symptoms, fault_of, harmless_overflow
-from precadvisor.tuning.job import Fault, Report, Tried
-from precadvisor.tuning.samples import Call
-from precadvisor.tuning.search import Enough, fewest_wide
-from precadvisor.tuning.subject import Built, Plan, Subject
-
-# The error of some outputs against the reference's, given the call. It is infinite if they are not finite.
-Judge = Callable[[Sequence[Any], Sequence[Any], Call], float]
+from precadvisor.core.trial import Trial, failed_trial
+from precadvisor.tuning.diagnosis import Symptoms, diagnose, harmless_overflow
+from precadvisor.tuning.original import copy_outputs
+from precadvisor.tuning.report import Diagnosis, Proposal, TuningReport
+from precadvisor.tuning.samples import SampleCall
+from precadvisor.tuning.search import SearchStopped, fewest_wide
+from precadvisor.tuning.tunable import Outputs, PrecisionMix, Runnable, Tunable
 
 _SEARCHING_SHARE, _WORKING_SHARE = 0.55, 0.85  # Of the time.
-_SECONDS_PER_RIVAL, _LEAST_TIMINGS = 0.5, 7
-_DOUBTFUL_SHARE, _FINALISTS = 0.1, 2
+_CLOSE_SHARE, _FINALISTS = 0.1, 2
+
+Score = TypeVar("Score")
+
+
+class Examiner(Protocol[Score]):
+    """The judge and the timer that the search borrows from the common trials."""
+
+    def score(self, references: Outputs, outputs: Outputs, call: SampleCall) -> Score:
+        """Compare one sample's outputs with the reference's."""
+
+    def judge(self, scores: Sequence[Score]) -> Trial:
+        """Combine the scores of several samples into an untimed trial."""
+
+    def time(
+        self, entries: Sequence[tuple[Proposal, Callable[[], object]]], effort: str, deadline: float
+    ) -> Iterator[tuple[int, Trial]]:
+        """Time the proposals' calls against each other, and yield each one's index with its trial."""
 
 
 def _is_lower(precision: str, other: str) -> bool:
     return PRECISIONS[precision].bits < PRECISIONS[other].bits
 
 
-class Tuning:
-    def __init__(self, subject: Subject, judge: Judge, start: float) -> None:
-        self._subject, self._job, self._judge, self._start = subject, subject.job, judge, start
-        self._errors: dict[tuple[Plan, int], float] = {}
-        self._failures: dict[Plan, str] = {}
-        self._searched_with = [0]  # The other samples only confirm, unless one refutes a result.
-        self._tried: dict[Plan, Tried] = {}
-        self._built: dict[Plan, Built] = {}
-        self._faults: list[Fault] = []
-        self._problems: dict[str, dict[int, str]] = {}
-        self._findings: list[Finding] = []
-        self._refuted: set[Plan] = set()  # By their ranges, whatever their error.
-        self._disturbance: list[Finding] = []
-        self._complete = True
-        # The error of a few values varies much from one input to the next, so those get more room.
-        floats = [values.size for values in subject.reference(0) if values.dtype.kind in "fc"]
-        if floats and not any(np.isfinite(values).any() for values in subject.reference(0)):
-            raise BadInput(f"{subject.name} gives no finite value even in {widest(subject.widest)}")
-        self._only_labels = not floats
-        draws = min(floats, default=math.inf) * len(subject.calls)
-        self._limit = self._job.tolerance * min(1 / (1 + 3 / math.sqrt(draws or 1)), 0.95)
+class Tuning(Generic[Score]):
+    """One search over a target's precisions. `start` is when the request's time began to run."""
 
-    def run(self) -> Iterator[Report | str]:
-        """Yields what it is about to do, and a report whenever it knows more."""
-        subject, wide = self._subject, self._subject.widest
-        self._enter(subject.own, original=True)
-        yield self._report(final=False)._replace(needs=subject.needs())
-        if not self._tried[subject.own].accurate:
-            self._enter(wide)
-        for precision in self._ladder():
-            yield f"lowering {subject.name} to {precision}"
-            plan = self._lower(wide, precision)
-            wide = plan if precision == "fp32" else wide
-            yield f"timing {subject.name}"
-            self._time_newcomers()
+    def __init__(self, tunable: Tunable, examiner: Examiner[Score], start: float) -> None:
+        self._tunable, self._request = tunable, tunable.request
+        self._examiner, self._start = examiner, start
+        self._scores: dict[tuple[PrecisionMix, int], Score] = {}  # By mix and sample.
+        self._failures: dict[PrecisionMix, Trial] = {}
+        self._search_samples = [0]  # The others only confirm a result, and join if they refute it.
+        self._proposals: dict[PrecisionMix, Proposal] = {}
+        self._runnables: dict[PrecisionMix, Runnable] = {}  # Those that are timed here.
+        self._diagnoses: list[Diagnosis] = []
+        self._problems: dict[str, dict[int, str]] = {}  # By precision and part.
+        self._findings: list[Finding] = []
+        self._overflowing: set[PrecisionMix] = set()  # Ruled out by their ranges, whatever their error.
+        self._complete = True
+        floats = [values.size for values in tunable.reference(0) if values.dtype.kind in "fc"]
+        if floats and not any(np.isfinite(values).any() for values in tunable.reference(0)):
+            raise BadInput(f"{tunable.name} gives no finite value even in {widest(tunable.widest)}")
+        self._only_labels = not floats
+        # The error of a few values varies much from one input to the next, so those get more room.
+        draws = min(floats, default=math.inf) * len(tunable.calls)
+        self._limit = self._request.tolerance * min(1 / (1 + 3 / math.sqrt(draws or 1)), 0.95)
+
+    def run(self) -> Iterator[TuningReport | str]:
+        """Yield a line of progress before each stage, and a report whenever more is known."""
+        tunable, wide = self._tunable, self._tunable.widest
+        self._propose(tunable.original)
+        yield self._report(final=False)._replace(context=tunable.context())
+        if not self._proposals[tunable.original].accurate:
+            self._propose(wide)
+        for precision in self._precisions_to_try():
+            yield f"lowering {tunable.name} to {precision}"
+            mix = self._lower(wide, precision)
+            wide = mix if precision == "fp32" else wide
+            if self._runnables:
+                yield f"timing {tunable.name}"
+                self._time_newcomers()
             yield self._report(final=False)
         self._time_newcomers()
         self._time_finalists()
         yield self._report(final=True)
 
-    def _ladder(self) -> list[str]:
-        subject, job = self._subject, self._job
-        lower = [p for p in ("fp32", *HALVES, "int8") if _is_lower(p, widest(subject.widest))]
-        if job.precisions:  # FP32 is then still the type of the steps that cannot go as low as asked.
-            lower = [p for p in lower if any(p == q or _is_lower(q, p) for q in job.precisions)]
-            return [p for p in lower if p in (*job.precisions, "fp32") and subject.lowerable(p)]
-        usual = [p for p in lower if p in ("fp32", "fp16", *subject.own) or subject.gains_from(p)]
-        return [p for p in usual if p not in job.banned and subject.lowerable(p)]
+    def _precisions_to_try(self) -> list[str]:
+        """Return the precisions to lower the target to, the widest first."""
+        tunable, request = self._tunable, self._request
+        lower = [p for p in ("fp32", *HALVES, "int8") if _is_lower(p, widest(tunable.widest))]
+        if request.precisions:  # FP32 is then still the type of the steps that cannot go as low as asked.
+            lower = [p for p in lower if any(p == q or _is_lower(q, p) for q in request.precisions)]
+            return [p for p in lower if p in (*request.precisions, "fp32") and tunable.lowerable(p)]
+        usual = [p for p in lower if p in ("fp32", "fp16", *tunable.original) or tunable.gains_from(p)]
+        return [p for p in usual if p not in request.banned and tunable.lowerable(p)]
 
-    def _lower(self, wide: Plan, precision: str) -> Plan:
-        """The plan with as much in the precision as can be."""
-        subject = self._subject
+    def _lower(self, wide: PrecisionMix, precision: str) -> PrecisionMix:
+        """Find and propose the mix that has the most parts of `wide` in the precision, and return it."""
+        tunable, asked = self._tunable, self._request.precisions
 
-        def lowered(kept: frozenset[int]) -> Plan:
-            ready = (p for p in subject.lowerable(precision) if "fp32" in (wide[p], precision))
-            parts = set(ready) - kept
+        def lowered(kept: frozenset[int]) -> PrecisionMix:
+            parts = {p for p in tunable.lowerable(precision) if "fp32" in (wide[p], precision)} - kept
             return tuple(precision if part in parts else own for part, own in enumerate(wide))
 
-        useless = not (subject.gains_from(precision) or precision in (*self._job.precisions, *subject.own))
-        if self._is_late(_SEARCHING_SHARE) or (useless and "fp64" in subject.own):
-            self._complete &= useless
-            ranges = subject.symptoms(None)
-            self._blame([p for p, s in ranges.items() if s.out_of_range(precision)], ranges, precision)
-            self._problems.pop(precision, None)
+        may_gain = tunable.gains_from(precision) or precision in (*asked, *tunable.original)
+        if self._is_late(_SEARCHING_SHARE) or (not may_gain and "fp64" in tunable.original):
+            if may_gain:
+                self._complete = False
+            self._diagnose_by_range(precision)
             return wide
-        if lowered(frozenset()) == wide:
+        if (uniform := lowered(frozenset())) == wide:
             return wide
-        symptoms = subject.symptoms(lowered(frozenset()))
-        suspicion, uniform = subject.suspicion(symptoms, precision), lowered(frozenset())
+        symptoms = tunable.symptoms(uniform)
+        suspicion = tunable.suspicion(symptoms, precision)
         suspects = [part for part, own in enumerate(wide) if uniform[part] != own]
-        suspects.sort(key=lambda part: -suspicion.get(part, 0))
         overflowing = [
-            p
-            for p in symptoms
-            if uniform[p : p + 1] != wide[p : p + 1] and symptoms[p].out_of_range(precision) == "overflow"
+            part
+            for part, each in symptoms.items()
+            if each.out_of_range(precision) == "overflow" and part in suspects
         ]
+        suspects.sort(key=lambda part: -suspicion.get(part, 0))
         # A few labels or tokens can come out right in spite of an overflow, and the next ones wrong.
-        forced = frozenset(overflowing if self._only_labels else ())
-        self._refuted |= {uniform} if forced else set()
+        if forced := frozenset(overflowing if self._only_labels else ()):
+            self._overflowing.add(uniform)
         rest = [part for part in suspects if part not in forced]
         needed = forced | self._search(rest, lambda kept: lowered(kept | forced))
-        if needed and self._searched_with[-1]:  # The sample that refuted an earlier result shows the cause.
-            symptoms = subject.symptoms(uniform, self._searched_with[-1])
-        blamed = subject.blamed(needed, symptoms)
-        self._blame([part for part in symptoms if part in blamed], symptoms, precision)
+        if needed and self._search_samples[-1]:  # The sample that refuted an earlier result shows the cause.
+            symptoms = tunable.symptoms(uniform, self._search_samples[-1])
+        blamed = tunable.blamed(needed, symptoms)
+        self._diagnose([part for part in symptoms if part in blamed], symptoms, precision)
         if overflowing and not needed:
-            self._findings.append(
-                harmless_overflow(self._step_of(overflowing[0]), symptoms[overflowing[0]], precision)
-            )
-        plans = [uniform, lowered(needed)]
-        must_go_low = self._job.precisions and widest(subject.own) not in self._job.precisions
-        if subject.is_timed(precision) and not must_go_low:
-            plans += subject.cheaper(lowered(needed), wide)
+            first = overflowing[0]
+            self._findings.append(harmless_overflow(self._step_of(first), symptoms[first], precision))
+        best = lowered(needed)
+        mixes = [uniform, best]
+        must_go_low = asked and widest(tunable.original) not in asked
+        if tunable.is_timed(precision) and not must_go_low:
+            mixes += tunable.with_fewer_casts(best, wide)
         if needed and overflowing and precision == "fp16" and not self._only_labels:
-            plans += subject.with_more_range(lowered(needed), needed)
-        for plan in plans:
-            self._enter(plan, useless=useless)
-        return lowered(needed)
+            mixes += tunable.with_more_range(best, needed)
+        for mix in mixes:
+            self._propose(mix, may_gain=may_gain)
+        return best
 
-    def _search(self, suspects: list[int], lowered: Callable[[frozenset[int]], Plan]) -> frozenset[int]:
+    def _search(
+        self, suspects: list[int], lowered: Callable[[frozenset[int]], PrecisionMix]
+    ) -> frozenset[int]:
+        """Return the fewest suspects that must stay wide. `lowered` gives the mix that keeps a set wide."""
         while True:
-            trials = len(self._errors)
+            earlier_runs = len(self._scores) + len(self._failures)
 
-            def passes(kept: frozenset[int], trials: int = trials) -> bool:
-                late = self._is_late(_SEARCHING_SHARE)
-                if late or len(self._errors) - trials >= self._subject.most_trials:
-                    self._complete &= not late
-                    raise Enough
-                return all(self._error(lowered(kept), call) <= self._limit for call in self._searched_with)
+            def passes(kept: frozenset[int], earlier_runs: int = earlier_runs) -> bool:
+                if self._is_late(_SEARCHING_SHARE):
+                    self._complete = False
+                    raise SearchStopped
+                if len(self._scores) + len(self._failures) - earlier_runs >= self._tunable.most_trials:
+                    raise SearchStopped
+                return _meets(self._judge(lowered(kept), self._search_samples), self._limit)
 
             needed = fewest_wide(suspects, passes)
-            refuting = (c for c in self._unseen() if self._error(lowered(needed), c) > self._limit)
-            if len(needed) == len(suspects) or (call := next(refuting, None)) is None:
+            if len(needed) == len(suspects) or (sample := self._refuting_sample(lowered(needed))) is None:
                 return needed
-            self._searched_with.append(call)
+            self._search_samples.append(sample)
 
-    def _unseen(self) -> Iterator[int]:
-        """As many as there is time for."""
-        for call in range(len(self._subject.calls)):
-            if call > 1 and self._is_late(_WORKING_SHARE):
+    def _refuting_sample(self, mix: PrecisionMix) -> int | None:
+        """Confirm a mix on the samples that the search has not used. Return the worst of them if it fails."""
+        unseen: list[int] = []
+
+        def samples() -> Iterator[int]:
+            for sample in self._all_samples():
+                if sample not in self._search_samples:
+                    unseen.append(sample)
+                yield sample
+
+        trial = self._judge(mix, samples())
+        if _meets(trial, self._limit) or not unseen:
+            return None
+        if trial.error is None or not self._request.metric.pools_rows:  # It stopped at the first that failed.
+            return unseen[-1]
+        return max(unseen, key=lambda sample: self._judge(mix, [sample]).error or 0)
+
+    def _all_samples(self) -> Iterator[int]:
+        """Yield the search's samples, and then as many of the others as there is time for."""
+        yield from self._search_samples
+        for sample in range(len(self._tunable.calls)):
+            if sample > 1 and self._is_late(_WORKING_SHARE):
                 self._complete = False
-            elif call not in self._searched_with:
-                yield call
+            elif sample not in self._search_samples:
+                yield sample
 
-    def _error(self, plan: Plan, call: int) -> float:
-        if (plan, call) not in self._errors:
-            self._errors[plan, call] = self._judged(plan, call, partial(self._subject.outputs, plan, call))
-        return self._errors[plan, call]
+    def _judge(
+        self,
+        mix: PrecisionMix,
+        samples: Iterable[int],
+        *,
+        limit: float | None = None,
+        runnable: Runnable | None = None,
+    ) -> Trial:
+        """Return a mix's accuracy on the samples: as traced or emulated, or else as `runnable` gives it.
 
-    def _judged(self, plan: Plan, call: int, run: Callable[[], Sequence[Any]]) -> float:
-        reference = self._subject.reference(call)
+        It stops at a sample that puts the error over the limit, unless the metric pools the samples.
+        """
+        scores = []
+        for sample in samples:
+            if mix in self._failures or (score := self._score(mix, sample, runnable)) is None:
+                return self._failures[mix]
+            scores.append(score)
+            alone = self._examiner.judge([score])
+            is_over = not (self._request.metric.pools_rows or alone.meets(limit or self._limit))
+            if is_over or not alone.finite:
+                break
+        return self._examiner.judge(scores)
+
+    def _score(self, mix: PrecisionMix, sample: int, runnable: Runnable | None) -> Score | None:
+        """Run a mix on one sample and score it. If it raises, record the failure and return None."""
+        if not runnable and (mix, sample) in self._scores:
+            return self._scores[mix, sample]
+        reference, call = self._tunable.reference(sample), self._tunable.calls[sample]
         try:
-            outputs = run()
+            outputs = copy_outputs(runnable.run(call)) if runnable else self._tunable.outputs(mix, sample)
         except BadInput:
             raise
         except Exception as error:  # Such as a matrix that rounding has made singular.
-            self._failures[plan] = describe_exception(error)
-            return math.inf
-        return self._judge(reference, outputs, self._subject.calls[call])
+            self._failures[mix] = failed_trial(error)
+            return None
+        score = self._examiner.score(reference, outputs, call)
+        if not runnable:
+            self._scores[mix, sample] = score
+        return score
 
-    def _blame(self, parts: list[int], symptoms: Mapping[int, Symptoms], precision: str) -> None:
+    def _diagnose(self, parts: list[int], symptoms: Mapping[int, Symptoms], precision: str) -> None:
+        """Record the problem of each of these parts, and explain the one that is most to blame."""
         parts = sorted(parts, key=lambda part: symptoms[part].urgency(precision))
         self._problems[precision] = {part: symptoms[part].problem(precision) for part in parts}
-        self._faults += [fault_of(self._step_of(part), symptoms[part], precision) for part in parts[:1]]
+        self._diagnoses += [diagnose(self._step_of(part), symptoms[part], precision) for part in parts[:1]]
+
+    def _diagnose_by_range(self, precision: str) -> None:
+        """Explain which step a precision could not hold, without running anything in it."""
+        ranges = self._tunable.symptoms(None)
+        self._diagnose([p for p, each in ranges.items() if each.out_of_range(precision)], ranges, precision)
+        del self._problems[precision]
 
     def _step_of(self, part: int) -> Step:
-        rows = self._subject.rows(self._subject.own, {part: "marked"})
-        return next(row.step for row in rows if row.step.problem)
+        """Return the step that a part belongs to."""
+        details = self._tunable.steps(self._tunable.original, {part: "marked"})
+        return next(detail.step for detail in details if detail.step.problem)
 
-    def _enter(self, plan: Plan, *, original: bool = False, useless: bool = False) -> None:
-        """Makes it a candidate. Its error is that of what would be handed over, on every sample."""
-        subject = self._subject
-        if plan in self._tried:
+    def _propose(self, mix: PrecisionMix, *, may_gain: bool = True) -> None:
+        """Add a mix to the proposals, with the error on every sample of what the user would get."""
+        tunable, tolerance = self._tunable, self._request.tolerance
+        if mix in self._proposals:
             return
-        calls, error, built = [*self._searched_with, *self._unseen()], 0.0, None
-        timed = original or all(map(subject.is_timed, set(plan) - set(subject.own)))
-        build_suffices = timed and subject.runs_as_planned and not original
-        for call in () if plan == subject.widest else self._searched_with if build_suffices else calls:
-            if (error := max(error, self._error(plan, call))) > self._job.tolerance:
-                break
-        try:
-            if original or ((timed or error <= self._limit) and not useless and plan not in self._failures):
-                built = subject.build(plan)
-        except Exception as problem:
-            if original:
-                raise
-            self._failures[plan] = describe_exception(problem)
-        if built and built.source and any(built.source == t.source for t in self._tried.values()):
+        is_original = mix == tunable.original
+        timed = is_original or all(map(tunable.is_timed, set(mix) - set(tunable.original)))
+        samples = list(self._all_samples())
+        judge = partial(self._judge, mix, limit=tolerance)
+        is_reference = mix == tunable.widest
+        trial = Trial(error=0.0) if is_reference else judge(samples)
+        runnable = None
+        if is_original:
+            runnable = tunable.build(mix)
+        elif may_gain and not trial.failure and (timed or trial.meets(self._limit)):
+            try:
+                runnable = tunable.build(mix)
+            except Exception as error:
+                trial = failed_trial(error)
+        source = runnable.source if runnable else None
+        if source and any(source == other.source for other in self._proposals.values()):
             return
-        if built and timed and not original and error <= self._job.tolerance:
-            for call in calls:
-                error = max(error, self._judged(plan, call, partial(self._outputs_of, built, call)))
-        accurate = error <= (self._job.tolerance if original else self._limit)
-        accurate &= plan not in self._failures and plan not in self._refuted
-        tried = Tried(
-            subject.setting(plan),
-            error if error < math.inf else None,
-            accurate,
-            original=original,
-            pays=not useless,
-        )
-        self._tried[plan] = tried._replace(failure=self._failures.get(plan), source=built and built.source)
-        if built and timed and self._job.at_hand and plan not in self._failures:
-            self._built[plan] = built
+        if runnable and timed and not is_original and trial.meets(tolerance):
+            trial = judge(samples, runnable=runnable)
+        accurate = _meets(trial, tolerance if is_original else self._limit) and mix not in self._overflowing
+        self._proposals[mix] = Proposal(tunable.setting(mix), trial, accurate, may_gain, source)
+        if runnable and timed and self._request.is_local and not trial.failure:
+            self._runnables[mix] = runnable
 
-    def _outputs_of(self, built: Built, call: int) -> list[Any]:
-        return [on_host(leaf) for leaf in leaves(built.call(self._subject.calls[call]))]
+    def _seconds(self, mix: PrecisionMix) -> float:
+        """Return a proposal's time, or 0 if it has not been timed."""
+        return self._proposals[mix].trial.seconds or 0
 
     def _time_newcomers(self) -> None:
-        """With the others, so that drift hits all alike. Clear losers of earlier rounds are left out."""
-        best = min((t.seconds for t in self._tried.values() if t.seconds and t.accurate), default=math.inf)
-        if not all(self._tried[plan].seconds for plan in self._built):
-            self._time([plan for plan in self._built if (self._tried[plan].seconds or 0) < 2 * best])
+        """Time the new proposals together with the earlier ones, less those that have clearly lost."""
+        if all(map(self._seconds, self._runnables)):
+            return
+        accurate = [self._seconds(mix) for mix in self._runnables if self._proposals[mix].accurate]
+        fastest = min(filter(None, accurate), default=math.inf)
+        self._time([mix for mix in self._runnables if self._seconds(mix) < 2 * fastest], "quick")
 
     def _time_finalists(self) -> None:
-        """In a close race or on a noisy device, the fastest of several is often only the luckiest."""
-        own = self._tried[self._subject.own]
-        rivals = [plan for plan in self._built if self._tried[plan].accurate and plan != self._subject.own]
-        rivals = sorted(rivals, key=lambda plan: self._tried[plan].seconds or 0)
-        finalists = [self._tried[plan] for plan in rivals[:_FINALISTS]]
-        close = any(abs((t.seconds or 0) / (own.seconds or 1) - 1) < _DOUBTFUL_SHARE for t in finalists[:1])
-        noisy = any(max(t.spread or 0, own.spread or 0) > _DOUBTFUL_SHARE for t in finalists)
-        if (close or noisy) and not (self._job.precisions or self._is_late(_SEARCHING_SHARE)):
-            self._time(rivals[:_FINALISTS], effort=2)
-            for plan in rivals[_FINALISTS:]:  # They have lost, and their times are from another round.
-                del self._tried[plan], self._built[plan]
+        """Time the leaders for longer if they are close or noisy, as the fastest may have been lucky."""
+        original = self._tunable.original
+        rivals = [mix for mix in self._runnables if self._proposals[mix].accurate and mix != original]
+        rivals.sort(key=self._seconds)
+        if not rivals or self._request.precisions or self._is_late(_SEARCHING_SHARE):
+            return
+        finalists = rivals[:_FINALISTS]
+        close = abs(self._seconds(rivals[0]) / (self._seconds(original) or 1) - 1) < _CLOSE_SHARE
+        noisy = any((self._proposals[mix].trial.spread or 0) > _CLOSE_SHARE for mix in (original, *finalists))
+        if close or noisy:
+            self._time(finalists, "thorough")
+            if any(mix in self._runnables for mix in finalists):
+                for mix in rivals[_FINALISTS:]:  # They have lost, and their times are from another round.
+                    del self._proposals[mix], self._runnables[mix]
 
-    def _time(self, plans: list[Plan], effort: int = 1) -> None:
-        plans = list(dict.fromkeys([self._subject.own, *plans]))
-        left = max(self._start + self._job.seconds * _WORKING_SHARE - time.monotonic(), 0) / len(plans)
-        watch = backend_of(self._job.device).open_watch(self._job.device)
-        rivals = []
-        for plan in plans:
-            call = partial(self._built[plan].call, self._subject.calls[0])
-            burst = wall_clock_burst(call, self._subject.synchronize)
-            matters = self._tried[plan].accurate or self._tried[plan].original
-            least = max(min(effort * _LEAST_TIMINGS if matters else 2, int(left / 2 / burst(1))), 1)
-            budget = min(effort * _SECONDS_PER_RIVAL, left / 4) * matters
-            rivals.append(TimedCall(burst, budget, least, 2 * budget))
-        for plan, timing in zip(plans, sample(rivals), strict=True):
-            self._tried[plan] = self._tried[plan]._replace(seconds=timing.seconds, spread=timing.spread)
-        if disturbance := watch.disturbance():
-            message = f"While it was timed, {disturbance}."
-            self._disturbance = [
-                Finding(DISTURBED, "warning", message, "Tune again when the device is idle.")
-            ]
+    def _time(self, mixes: list[PrecisionMix], effort: str) -> None:
+        """Time these mixes and the original on the first sample. One that raises drops out as failed."""
+        mixes = [mix for mix in dict.fromkeys([self._tunable.original, *mixes]) if mix in self._runnables]
+        call = self._tunable.calls[0]
+        entries = [(self._proposals[mix], partial(self._runnables[mix].run, call)) for mix in mixes]
+        deadline = self._start + self._request.seconds * _WORKING_SHARE
+        for index, trial in self._examiner.time(entries, effort, deadline):
+            mix, proposal = mixes[index], entries[index][0]
+            accurate = proposal.accurate and not trial.failure
+            self._proposals[mix] = proposal._replace(trial=trial, accurate=accurate)
+            if trial.failure:
+                del self._runnables[mix]
 
     def _is_late(self, share: float) -> bool:
-        return time.monotonic() > self._start + share * self._job.seconds
+        """Return whether that share of the request's time has passed."""
+        return time.monotonic() > self._start + share * self._request.seconds
 
-    def _report(self, *, final: bool) -> Report:
-        subject = self._subject
-        tried = [t._replace(rows=subject.rows(p, self._problems_of(p))) for p, t in self._tried.items()]
-        arrays = [value for value in leaves(subject.calls[0].values) if form_of(value)]
-        return Report(
-            subject.name,
-            subject.kind,
-            tuple(max(arrays, key=count_of).shape) if arrays else (),
-            tuple(tried),
-            tuple(self._faults),
-            (*subject.findings, *self._findings, *self._too_few(), *self._disturbance),
-            widest(subject.widest),
-            final and self._complete,
-            None,
+    def _report(self, *, final: bool) -> TuningReport:
+        """Return what is known so far. It is complete only if it is final and nothing was skipped."""
+        tunable = self._tunable
+        proposals = [
+            proposal._replace(steps=tunable.steps(mix, self._problems_of(mix)))
+            for mix, proposal in self._proposals.items()
+        ]
+        arrays = [value for value in leaves(tunable.calls[0].values) if spec_of(value)]
+        return TuningReport(
+            name=tunable.name,
+            kind=tunable.kind,
+            shape=tuple(max(arrays, key=size_of).shape) if arrays else (),
+            proposals=tuple(proposals),
+            diagnoses=tuple(self._diagnoses),
+            findings=(*tunable.findings, *self._findings, *self._too_few_samples(), *self._disturbance()),
+            reference=widest(tunable.widest),
+            complete=final and self._complete,
+            context=None,
         )
 
-    def _problems_of(self, plan: Plan) -> dict[int, str]:
-        """Why parts are wider than the rest of the plan, or why the plan as a whole goes no lower."""
-        lowest = self._subject.setting(plan).precision
-        if own := {
-            part: p for level in ("fp32", lowest) for part, p in self._problems.get(level, {}).items()
-        }:
+    def _problems_of(self, mix: PrecisionMix) -> dict[int, str]:
+        """Return, by part, why it is wider than the rest of the mix, or why the whole mix goes no lower."""
+        lowest = self._tunable.setting(mix).precision
+        if own := self._problems.get("fp32", {}) | self._problems.get(lowest, {}):
             return own
         narrower = (
             found
-            for level, found in self._problems.items()
-            if level not in plan and not _is_lower(lowest, level)
+            for precision, found in self._problems.items()
+            if precision not in mix and not _is_lower(lowest, precision)
         )
         problems = next(narrower, {})
-        unchanged = plan in (self._subject.own, self._subject.widest)
+        unchanged = mix in (self._tunable.original, self._tunable.widest)
         return {part: p for part, p in problems.items() if unchanged or p in ("overflow", "underflow")}
 
-    def _too_few(self) -> list[Finding]:
-        if len(self._searched_with) < len(self._subject.calls):
+    def _too_few_samples(self) -> list[Finding]:
+        """Return a warning if no sample was left to confirm the result."""
+        if len(self._search_samples) < len(self._tunable.calls):
             return []
-        what = "one sample" if len(self._subject.calls) == 1 else "every sample"
+        what = "one sample" if len(self._tunable.calls) == 1 else "every sample"
         message = f"The search used {what}, so there were too few to confirm the result on unseen data."
         return [Finding("too-few-samples", "warning", message, "Give three or more, as varied as your data.")]
+
+    def _disturbance(self) -> list[Finding]:
+        """Return a warning if the time of a setting that could win may be unreliable."""
+        causes = [each.trial.disturbance for each in self._proposals.values() if each.accurate]
+        if not (cause := next(filter(None, causes), None)):
+            return []
+        message = f"While it was timed, {cause}."
+        return [Finding(DISTURBED, "warning", message, "Tune again when the device is idle.")]
+
+
+def _meets(trial: Trial, limit: float) -> bool:
+    """Return whether a trial ran, and its error is within the limit."""
+    return not trial.failure and trial.meets(limit)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from precadvisor.core.errors import BadInput
 from precadvisor.core.precisions import PRECISIONS
@@ -10,30 +9,49 @@ from precadvisor.core.results import Step
 from precadvisor.core.setting import Setting
 from precadvisor.core.units import printable
 from precadvisor.tuning.diagnosis import Symptoms
-from precadvisor.tuning.job import Job, Row, ValueRange
-from precadvisor.tuning.samples import Call
-from precadvisor.tuning.subject import Plan, Subject
+from precadvisor.tuning.ranges import ValueRange
+from precadvisor.tuning.report import StepDetail
+from precadvisor.tuning.request import TuningRequest
+from precadvisor.tuning.samples import SampleCall
+from precadvisor.tuning.tunable import PrecisionMix, Tunable
 from precadvisor.workloads.question import Question, parse_workload
 from precadvisor.workloads.sample import read_sample
 
 
-def question_of(job: Job, model: Any, calls: Sequence[Call], *, convolutional: bool) -> Question:
-    """For the race of runtimes. Raises `BadInput` unless every argument is an array."""
+def race_question(
+    request: TuningRequest, model: object, calls: Sequence[SampleCall], *, convolutional: bool
+) -> Question:
+    """Return the question that enters a model in the race of runtimes.
+
+    Raise `BadInput` unless every argument is an array, and all are given by name or all by position.
+    """
     if any(call.args and call.kwargs for call in calls):
         raise BadInput("the race takes arguments by name or by position, but not both")
     first, *others = (read_sample(call.kwargs or call.args, free_form=True) for call in calls)
     work = parse_workload("cnn" if convolutional else "transformer", {"model": model}, first)
-    question = Question(work, job.device.id, job.libraries, job.precisions, job.tolerance, sample=first)
-    return question._replace(banned=job.banned, metric=job.metric, more_samples=tuple(others))
+    return Question(
+        work,
+        device=request.device.id,
+        libraries=request.libraries,
+        precisions=request.precisions,
+        given_tolerance=request.tolerance,
+        sample=first,
+        banned=request.banned,
+        metric=request.metric,
+        more_samples=tuple(others),
+    )
 
 
-class ModelSubject(Subject):
+class TunableModel(Tunable):
+    """A model whose parts are its named steps."""
+
     names: Sequence[str]  # In running order.
-    texts: Sequence[str]
-    spreads: Sequence[ValueRange]
+    texts: Sequence[str]  # The kind of each.
+    ranges: Sequence[ValueRange]
 
     @property
     def most_trials(self) -> int:  # type: ignore[override]
+        """The limit on one search's trials, which grows with the logarithm of the steps."""
         return 4 * len(self.names).bit_length() + 4
 
     def suspicion(self, symptoms: Mapping[int, Symptoms], precision: str) -> Mapping[int, float]:
@@ -41,19 +59,21 @@ class ModelSubject(Subject):
             return {part: -s.urgency(precision)[1] for part, s in symptoms.items()}
         return {part: math.inf if s.out_of_range(precision) else s.growth for part, s in symptoms.items()}
 
-    def setting(self, plan: Plan) -> Setting:
-        lowest = min(set(plan), key=lambda precision: (PRECISIONS[precision].bits, -plan.count(precision)))
-        parts = self.lowerable(lowest) if len(set(plan)) > 1 else ()
+    def setting(self, mix: PrecisionMix) -> Setting:
+        lowest = min(set(mix), key=lambda precision: (PRECISIONS[precision].bits, -mix.count(precision)))
+        parts = self.lowerable(lowest) if len(set(mix)) > 1 else ()
         return Setting(
-            self.library, lowest, (), tuple((self.names[p], plan[p]) for p in parts if plan[p] != lowest)
+            self.library, lowest, (), tuple((self.names[p], mix[p]) for p in parts if mix[p] != lowest)
         )
 
-    def rows(self, plan: Plan, problems: Mapping[int, str]) -> tuple[Row, ...]:
+    def steps(self, mix: PrecisionMix, problems: Mapping[int, str]) -> tuple[StepDetail, ...]:
         return tuple(
-            Row(
-                Step(name=name, precision=plan[p], max_abs=spread.largest, problem=problems.get(p)),
+            StepDetail(
+                Step(name=name, precision=mix[p], max_abs=value_range.largest, problem=problems.get(p)),
                 printable(text),
-                spread,
+                value_range,
             )
-            for p, (name, text, spread) in enumerate(zip(self.names, self.texts, self.spreads, strict=True))
+            for p, (name, text, value_range) in enumerate(
+                zip(self.names, self.texts, self.ranges, strict=True)
+            )
         )

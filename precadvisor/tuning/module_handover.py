@@ -9,7 +9,7 @@ from precadvisor.core.precisions import PRECISIONS
 from precadvisor.core.setting import Setting
 from precadvisor.libraries.torch.apply import convert
 from precadvisor.runners.saved import RUN_FILE
-from precadvisor.tuning.job import ModelNeeds
+from precadvisor.tuning.report import ModelSource
 from precadvisor.workloads.models.base import Original
 
 _GROSS_ERROR = 0.5  # The limit on the L2 error where the tolerance is in another metric.
@@ -35,37 +35,44 @@ def load():
 """
 
 
-def _type(precision: str) -> str:
+def _dtype_source(precision: str) -> str:
+    """Return the code for a precision's dtype, such as "torch.float16"."""
     return f"torch.{PRECISIONS[precision].type_name}"
 
 
-def _root_type(setting: Setting) -> str:
-    return _type(dict(setting.overrides).get("(model)", setting.precision))
+def _root_dtype_source(setting: Setting) -> str:
+    """Return the code for the dtype that the outermost module runs in, and so takes."""
+    return _dtype_source(dict(setting.overrides).get("(model)", setting.precision))
 
 
 def module_snippet(setting: Setting) -> str:
-    """The functions that were timed, and one that calls them."""
+    """Return the code that prepares a module in a mixed setting, with the helpers that its trial ran."""
     text = files("precadvisor.libraries.torch").joinpath("mixed.py").read_text(encoding="utf-8")
-    wide = "".join(f"\n        {name!r}: {_type(precision)}," for name, precision in setting.overrides)
+    wide = "".join(
+        f"\n        {name!r}: {_dtype_source(precision)}," for name, precision in setting.overrides
+    )
     values = {
-        "low": _type(setting.precision),
-        "wide": wide + "\n    " * bool(wide),
-        "root": _root_type(setting),
+        "low": _dtype_source(setting.precision),
+        "wide": f"{wide}\n    " if wide else "",
+        "root": _root_dtype_source(setting),
     }
     return "import copy\n" + text[text.index("from functools") :] + _PREPARE.format(**values)
 
 
 class TunedModule(NamedTuple):
-    needs: ModelNeeds
+    """Hands over a tuned module or method that was timed in torch alone."""
+
+    source: ModelSource
     device: str
     original: Original
 
     def function(self, advice: Any, setting: Setting, *, check: bool) -> Any:
+        """Return the method in the setting. With `check`, it is compared with the original now and then."""
         from precadvisor.libraries.torch.module_function import ModuleFunction
         from precadvisor.libraries.torch.original import UsersModule
 
-        method = self.needs.method
-        original = UsersModule(self.needs.pickled, self.original, method)
+        method = self.source.method
+        original = UsersModule(self.source.pickled, self.original, method)
         advised = convert(original.get(), setting, self.device, False)
         if method == "generate":  # Texts part ways at the first near tie, so they cannot be compared.
             return advised.generate
@@ -75,14 +82,15 @@ class TunedModule(NamedTuple):
         return function
 
     def write(self, advice: object, setting: Setting, folder: Path) -> None:
+        """Save a transformers model in the folder, with a run.py that loads it in the setting."""
         from precadvisor.libraries.torch.original import UsersModule
 
-        needs = self.needs
-        if needs.stock_class is None:
+        source = self.source
+        if source.stock_class is None:
             raise NoAnswer(
-                f"{needs.method} cannot be exported with these arguments. Use the snippet, or apply."
+                f"{source.method} cannot be exported with these arguments. Use the snippet, or apply."
             )
-        UsersModule(needs.pickled, self.original).get().save_pretrained(folder / "model")
-        values = {"kind": needs.stock_class, "method": needs.method, "root": _root_type(setting)}
+        UsersModule(source.pickled, self.original).get().save_pretrained(folder / "model")
+        values = {"kind": source.stock_class, "method": source.method, "root": _root_dtype_source(setting)}
         text = module_snippet(setting) + _LOAD.format(device=self.device, **values)
         (folder / RUN_FILE).write_text(text, encoding="utf-8")

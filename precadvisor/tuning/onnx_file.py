@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from precadvisor.arrays.values import to_numpy
 from precadvisor.artifacts.onnx_weights import load_with_weights
 from precadvisor.backends import backend_of
 from precadvisor.core.errors import BadInput
@@ -20,30 +21,32 @@ from precadvisor.core.units import describe_exception, join_words, printable
 from precadvisor.libraries.onnxruntime import LIBRARY
 from precadvisor.libraries.onnxruntime.imitation import widened
 from precadvisor.libraries.onnxruntime.mixed import MixedGraph
-from precadvisor.libraries.onnxruntime.sessions import host_session, import_quietly
+from precadvisor.libraries.onnxruntime.sessions import host_session
 from precadvisor.runners.network import Quantisation
-from precadvisor.runners.nvidia import ordinal
-from precadvisor.tuning import arrays
 from precadvisor.tuning.diagnosis import Symptoms
-from precadvisor.tuning.job import Job, ModelNeeds, ValueRange
-from precadvisor.tuning.models import ModelSubject, question_of
-from precadvisor.tuning.original import check_repeatable, outputs_of
-from precadvisor.tuning.samples import Call
-from precadvisor.tuning.subject import WATCHED_CALLS, Built, Plan
+from precadvisor.tuning.models import TunableModel, race_question
+from precadvisor.tuning.original import check_repeatable, copy_outputs
+from precadvisor.tuning.ranges import Sketch, ValueRange, merge_ranges, range_of, sketch, sketch_error
+from precadvisor.tuning.report import ModelSource
+from precadvisor.tuning.request import TuningRequest
+from precadvisor.tuning.samples import SampleCall
+from precadvisor.tuning.tunable import WATCHED_SAMPLES, Outputs, PrecisionMix
 
 _WATCHED_BYTES = 2**29  # Of tensors at once.
 _LARGEST_BYTES = 2**31 - 2**24  # In FP32. A graph is handed to the runtime in one piece.
 
 
-class OnnxSubject(ModelSubject):
-    kind, library = "onnx", LIBRARY.name
-    runs_as_planned = False
+class TunableOnnx(TunableModel):
+    """An ONNX file. The search emulates its mixes on the CPU, and the race of runtimes times them."""
 
-    def __init__(self, job: Job, calls: Sequence[Call]) -> None:
-        super().__init__(job)
-        self.name = printable(os.path.basename(job.target))
+    kind, library = "onnx", LIBRARY.name
+
+    def __init__(self, request: TuningRequest, calls: Sequence[SampleCall]) -> None:
+        super().__init__(request)
+        self._path = os.fsdecode(request.target)
+        self.name = printable(os.path.basename(self._path))
         try:
-            self._graph = graph = MixedGraph(_loaded(job.target))
+            self._graph = graph = MixedGraph(_load_model(self._path))
         except BadInput:
             raise
         except Exception as error:  # Nodes that feed each other, or tensors whose bytes don't suit them.
@@ -54,28 +57,28 @@ class OnnxSubject(ModelSubject):
         self.texts = [node.op_type for node in self._nodes]
         self._lowerable = {p: set(graph.lowerable(p)) for p in ("fp16", "int8")}
         halved = set(graph.halved)
-        self.own = tuple("fp16" if name in halved else "fp32" for name in self.names)
+        self.original = tuple("fp16" if name in halved else "fp32" for name in self.names)
         self.widest = ("fp32",) * len(self.names)
-        self.calls = [self._fed(call, number) for number, call in enumerate(calls)]
-        counts = [job.device.threads, job.device.cores] if job.at_hand else []
+        self.calls = [self._as_feeds(call, number) for number, call in enumerate(calls)]
+        counts = [request.device.threads, request.device.cores] if request.is_local else []
         self._threads = min(filter(None, counts), default=0)  # It would overshoot a container's quota.
-        self._imitation = lru_cache(2)(self._imitated)
-        self._references: dict[int, Sequence[Any]] = {}
+        self._cached_session = lru_cache(2)(self._emulating_session)
+        self._references: dict[int, Outputs] = {}
         check_repeatable(
-            self.name, list(self.reference(0)), list(self.outputs(self.widest, 0)), job.tolerance
+            self.name, list(self.reference(0)), list(self.outputs(self.widest, 0)), request.tolerance
         )
         self._tensors = list(
             dict.fromkeys(n for node in self._nodes for n in (*node.input, *node.output) if n in graph.floats)
         )
         self._ranges: dict[str, ValueRange] = defaultdict(ValueRange)
-        self._sketches: dict[str, Any] = {}
-        for name, values in self._watched(self.widest, len(self.calls[:WATCHED_CALLS])):
-            self._ranges[name] = arrays.joined(self._ranges[name], arrays.spread_of(values, masks=True))
-            self._sketches.setdefault(name, arrays.sketch(values))
-        self.spreads = [max(self._ranges[name] for name in node.output) for node in self._nodes]
+        self._sketches: dict[str, Sketch] = {}
+        for name, values in self._tensor_values(self.widest, len(self.calls[:WATCHED_SAMPLES])):
+            self._ranges[name] = merge_ranges(self._ranges[name], range_of(values, masks=True))
+            self._sketches.setdefault(name, sketch(values))
+        self.ranges = [max(self._ranges[name] for name in node.output) for node in self._nodes]
 
-    def _fed(self, call: Call, number: int) -> Call:
-        """By name, and in the file's own types. Arrays without names fill its inputs in order."""
+    def _as_feeds(self, call: SampleCall, number: int) -> SampleCall:
+        """Return a call's arrays by input name, in the file's dtypes. Unnamed ones go in order."""
         wanted = {info.name: info.type.tensor_type.elem_type for info in self._graph.inputs}
         given = (
             dict(zip((name for name in wanted if name not in call.kwargs), call.args, strict=False))
@@ -89,23 +92,23 @@ class OnnxSubject(ModelSubject):
             name: np.float16 if name in self._graph.halves else onnx.helper.tensor_dtype_to_np_dtype(dtype)
             for name, dtype in wanted.items()
         }
-        return Call((), {name: np.asarray(arrays.on_host(given[name]), types[name]) for name in wanted})
+        return SampleCall((), {name: np.asarray(to_numpy(given[name]), types[name]) for name in wanted})
 
-    def _model(self, plan: Plan, **how: Any) -> Any:
-        return self._graph.model({n: p for n, p in zip(self.names, plan, strict=True) if p != "fp32"}, **how)
+    def _emulating_session(self, mix: PrecisionMix, also: Sequence[str] = ()) -> Any:
+        """Return a CPU session that rounds as the mix would, and also outputs the tensors in `also`."""
+        lowered = {name: p for name, p in zip(self.names, mix, strict=True) if p != "fp32"}
+        return host_session(self._graph.model(lowered, imitated=True, also=also), self._threads)
 
-    def _imitated(self, plan: Plan, also: Sequence[str] = ()) -> Any:
-        return host_session(self._model(plan, imitated=True, also=also), self._threads)
+    def _fp32_feeds(self, sample: int) -> dict[str, Any]:
+        """Return a sample's arrays with FP16 widened to FP32, as an emulating session takes them."""
+        return widened(self.calls[sample].kwargs)
 
-    def _widened(self, call: int) -> dict[str, Any]:
-        return widened(self.calls[call].kwargs)
-
-    def _watched(self, plan: Plan, calls: int = 1) -> Iterator[tuple[str, Any]]:
-        """Every tensor's values. The first few show how many more fit in memory at once."""
+    def _tensor_values(self, mix: PrecisionMix, samples: int = 1) -> Iterator[tuple[str, Any]]:
+        """Yield each tensor's name and values on the first samples, in batches that fit in memory."""
         left = []
         for name in self._tensors:
             if name in self.calls[0].kwargs:
-                yield from ((name, self._widened(call)[name]) for call in range(calls))
+                yield from ((name, self._fp32_feeds(sample)[name]) for sample in range(samples))
             elif (constant := self._graph.constant(name)) is not None:
                 yield name, constant
             else:
@@ -113,50 +116,49 @@ class OnnxSubject(ModelSubject):
         count = 64
         while left:
             some, left, largest = left[:count], left[count:], 1
-            session = self._imitated(plan, some)
-            for call in range(calls):
-                results = session.run(some, self._widened(call))
+            session = self._emulating_session(mix, some)
+            for sample in range(samples):
+                results = session.run(some, self._fp32_feeds(sample))
                 largest = max(largest, sum(values.nbytes for values in results) // len(some))
                 yield from zip(some, results, strict=True)
             count = max(_WATCHED_BYTES // largest, 16)
 
     def gains_from(self, precision: str) -> bool:
-        """Its CPU provider computes FP16 in FP32, and its INT8 products are for CPUs."""
-        on_host = not backend_of(self.job.device).accelerator
-        return precision == "fp32" or (
-            on_host if precision == "int8" else not on_host and super().gains_from(precision)
-        )
+        """Return whether the precision may save time. On a CPU that is INT8, and on a GPU it is FP16."""
+        on_cpu = not backend_of(self.request.device).accelerator
+        if precision == "int8":
+            return on_cpu
+        return precision == "fp32" or (not on_cpu and super().gains_from(precision))
 
-    def reference(self, call: int) -> Sequence[Any]:
-        if call not in self._references:
+    def reference(self, sample: int) -> Outputs:
+        if sample not in self._references:
             try:
-                self._references[call] = self.outputs(self.widest, call)
+                self._references[sample] = self.outputs(self.widest, sample)
             except ImportError:
-                raise BadInput(
-                    f"tuning an ONNX file needs {LIBRARY.title}: {LIBRARY.install_command(self.job.device)}"
-                ) from None
+                command = LIBRARY.install_command(self.request.device)
+                raise BadInput(f"tuning an ONNX file needs {LIBRARY.title}: {command}") from None
             except Exception as error:
                 raise BadInput(
-                    f"{self.name} does not run on sample {call + 1}: {describe_exception(error)}"
+                    f"{self.name} does not run on sample {sample + 1}: {describe_exception(error)}"
                 ) from None
-        return self._references[call]
+        return self._references[sample]
 
-    def outputs(self, plan: Plan, call: int) -> Sequence[Any]:
-        return outputs_of(self._imitation(plan).run(None, self._widened(call)))
+    def outputs(self, mix: PrecisionMix, sample: int) -> Outputs:
+        return copy_outputs(self._cached_session(mix).run(None, self._fp32_feeds(sample)))
 
     def lowerable(self, precision: str) -> list[int]:
         return [part for part, name in enumerate(self.names) if name in self._lowerable.get(precision, ())]
 
-    def symptoms(self, plan: Plan | None, call: int = 0) -> Mapping[int, Symptoms]:
+    def symptoms(self, mix: PrecisionMix | None, sample: int = 0) -> Mapping[int, Symptoms]:
         errors: dict[str, float] = defaultdict(float)
-        quantised = "int8" in (plan or ())  # Its ranges say enough.
-        for name, values in self._watched(plan) if plan and not quantised else ():
-            errors[name] = arrays.distance(self._sketches[name], arrays.sketch(values))
-        found, floor = {}, max(map(unit_roundoff, plan or self.own))
+        quantised = "int8" in (mix or ())  # Its ranges say enough.
+        for name, values in self._tensor_values(mix) if mix and not quantised else ():
+            errors[name] = sketch_error(self._sketches[name], sketch(values))
+        found, floor = {}, max(map(unit_roundoff, mix or self.original))
         for part, node in enumerate(self._nodes):
             given, error = (max(errors[name] for name in names) for names in (node.input, node.output))
             found[part] = Symptoms(
-                self.spreads[part],
+                self.ranges[part],
                 max(self._ranges[name] for name in node.input[: 1 if quantised else None]),
                 error,
                 error / max(given, floor) if given < math.inf else 1,
@@ -166,31 +168,18 @@ class OnnxSubject(ModelSubject):
             )
         return found
 
-    def build(self, plan: Plan) -> Built:
-        onnxruntime = import_quietly()
-        options, device = onnxruntime.SessionOptions(), self.job.device
-        options.log_severity_level, options.intra_op_num_threads = 4, self._threads
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        providers: list[Any] = ["CPUExecutionProvider"]
-        if self.job.at_hand and device.id.startswith("cuda:"):
-            providers = [("CUDAExecutionProvider", {"device_id": ordinal(device)})]
-        model = _loaded(self.job.target) if plan == self.own else self._model(plan)
-        session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=providers)
-        if self.job.at_hand and backend_of(device).accelerator and len(session.get_providers()) < 2:
-            raise BadInput(f"this {LIBRARY.title} cannot use {device.id}; ask for cpu, or name the device")
-        return Built(lambda call: session.run(None, call.kwargs))
-
-    def setting(self, plan: Plan) -> Setting:
-        setting = super().setting(plan)
+    def setting(self, mix: PrecisionMix) -> Setting:
+        setting = super().setting(mix)
         return setting._replace(options=(Quantisation.DYNAMIC,)) if setting.precision == "int8" else setting
 
-    def needs(self) -> ModelNeeds:
-        return ModelNeeds(
-            question_of(self.job, Path(self.job.target), self.calls, convolutional="Conv" in self.texts)
+    def context(self) -> ModelSource:
+        return ModelSource(
+            race_question(self.request, Path(self._path), self.calls, convolutional="Conv" in self.texts)
         )
 
 
-def _loaded(path: str) -> Any:
+def _load_model(path: str) -> onnx.ModelProto:
+    """Load an ONNX file with its weights. Raise `BadInput` if it is too large to tune."""
     model = load_with_weights(path)
     if sum(len(tensor.raw_data) for tensor in model.graph.initializer) > _LARGEST_BYTES:
         raise BadInput(

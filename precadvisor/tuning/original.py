@@ -8,18 +8,21 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from precadvisor.arrays.values import leaves, to_numpy
 from precadvisor.core.errors import BadInput
 from precadvisor.core.units import describe_exception, printable
-from precadvisor.tuning.arrays import leaves, on_host
 from precadvisor.tuning.functions.program import Definition
-from precadvisor.tuning.samples import Call
+from precadvisor.tuning.samples import SampleCall
 
 _NOT_THE_USERS = (os.path.dirname(os.path.dirname(__file__)), sysconfig.get_path("stdlib"), "<frozen")
 
+Array = NDArray[Any]
 
-def raised_by(what: str, error: BaseException, sources: Sequence[Definition] = ()) -> BadInput:
-    """With the last line of the user's own that it passed through."""
+
+def user_error(what: str, error: BaseException, sources: Sequence[Definition] = ()) -> BadInput:
+    """Return a `BadInput` that reports an exception with the last line of the user's code that it passed."""
     frames = traceback.extract_tb(error.__traceback__)
     own = [f for f in frames if not (f.filename.startswith(_NOT_THE_USERS) or "-packages" in f.filename)]
     message = f"{what} raised {describe_exception(error).rstrip('.')}"
@@ -35,16 +38,18 @@ def raised_by(what: str, error: BaseException, sources: Sequence[Definition] = (
     return BadInput(f"{message} at {os.path.basename(file)}:{number}, in `{printable(line)[:100]}`")
 
 
-def outputs_of(result: Any) -> list[Any]:
-    """Copies, as a function may return one buffer every time."""
-    return [np.array(on_host(leaf)) for leaf in leaves(result)]
+def copy_outputs(result: object) -> list[Array]:
+    """Return NumPy copies of a result's arrays and numbers. A function may reuse its output buffer."""
+    return [np.array(to_numpy(leaf)) for leaf in leaves(result)]
 
 
-def are_equal(first: list[Any], second: list[Any], within: float = 0) -> bool:
-    def close(a: Any, b: Any) -> bool:
+def are_equal(first: Sequence[Array], second: Sequence[Array], within: float = 0) -> bool:
+    """Return whether two lists of outputs are the same, to a relative L2 error of `within`."""
+
+    def close(a: Array, b: Array) -> bool:
         if np.array_equal(a, b, equal_nan=a.dtype.kind in "fc"):
             return True
-        return (
+        return bool(
             a.shape == b.shape
             and a.dtype.kind in "fc"
             and np.linalg.norm(a - b) <= within * np.linalg.norm(a)
@@ -53,28 +58,32 @@ def are_equal(first: list[Any], second: list[Any], within: float = 0) -> bool:
     return len(first) == len(second) and all(map(close, first, second))
 
 
-def checked_result(
-    name: str, function: Callable[..., Any], call: Call, number: int, sources: Sequence[Definition] = ()
+def run_original(
+    name: str, function: Callable[..., Any], call: SampleCall, number: int, sources: Sequence[Definition] = ()
 ) -> Any:
-    """Of a run on copies. Raises `BadInput` if the function fails, or changes what it is given."""
+    """Run the user's function on a copy of sample `number`, and return its result.
+
+    Raise `BadInput` if it raises, changes its arguments or returns no numbers.
+    """
     own = copy.deepcopy(call)
     try:
-        result = own.to(function)
+        result = own.pass_to(function)
     except (Exception, SystemExit) as error:
-        raise raised_by(f"on sample {number + 1}, {name}", error, sources) from None
+        raise user_error(f"on sample {number + 1}, {name}", error, sources) from None
     labels = [*(f"argument {place + 1}" for place in range(len(call.args))), *call.kwargs]
     for label, before, after in zip(labels, call.values, own.values, strict=True):
-        if not are_equal(outputs_of(before), outputs_of(after)):
+        if not are_equal(copy_outputs(before), copy_outputs(after)):
             raise BadInput(
                 f"{name} changes {printable(label)} in place; copy it first, and return the result"
             )
-    outputs = [on_host(leaf) for leaf in leaves(result)]
+    outputs = [to_numpy(leaf) for leaf in leaves(result)]
     if not any(output.size for output in outputs):
         raise BadInput(f"{name} returns no arrays or numbers (it gave {type(result).__name__})")
     return result
 
 
-def check_repeatable(name: str, first: list[Any], second: list[Any], tolerance: float) -> None:
+def check_repeatable(name: str, first: Sequence[Array], second: Sequence[Array], tolerance: float) -> None:
+    """Raise `BadInput` if two runs on the same input gave different outputs."""
     if not are_equal(first, second, tolerance / 10):  # Threads may add in another order each time.
         raise BadInput(
             f"{name} gives different results for the same input, so no error can be measured; "

@@ -2,70 +2,58 @@
 
 import os
 from collections.abc import Callable, Mapping
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from precadvisor.core.errors import BadInput
-from precadvisor.core.units import printable
+import numpy as np
+from numpy.typing import NDArray
 
-
-class Call(NamedTuple):
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    from_file: bool = False  # So its arrays are NumPy's, whatever the target takes.
-
-    def to(self, function: Callable[..., Any]) -> Any:
-        return function(*self.args, **self.kwargs)
-
-    @property
-    def values(self) -> list[Any]:
-        return [*self.args, *self.kwargs.values()]
-
-
-def call_of(sample: object) -> Call:
-    """An array, a tuple of arguments, a dict of keywords, or the path of a .npy or .npz file."""
-    if isinstance(sample, os.PathLike) or (isinstance(sample, str) and sample.lower().endswith(_ENDINGS)):
-        return read_call(os.fspath(sample))
-    if isinstance(sample, Mapping):
-        return Call((), {str(name): value for name, value in sample.items()})
-    return Call(tuple(sample) if type(sample) is tuple else (sample,), {})
-
+from precadvisor.arrays.values import map_arrays
+from precadvisor.core.reading import check_size
+from precadvisor.workloads.sample import LARGEST_ARCHIVED, read_arrays
 
 _ENDINGS = (".npy", ".npz")
 
 
-def read_call(path: str) -> Call:
-    """In an archive, arrays that were saved without a name are positional, and one of no axes is a number."""
-    from precadvisor.artifacts.files import open_file, read_at
+class SampleCall(NamedTuple):
+    """The arguments of one call of the target."""
 
-    with open_file(os.path.expanduser(path)) as stream:
-        try:
-            arrays = _archived(stream) if read_at(stream, 0, 2) == b"PK" else {"arr_0": _array(stream)}
-        except BadInput:
-            raise
-        except Exception as error:  # A damaged header fails in many ways, from EOFError to TokenError.
-            raise BadInput(f"it is truncated or damaged: {printable(str(error))[:120]}") from None
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    from_file: bool = False  # If so, its arrays are NumPy's, whatever the target takes.
+
+    def pass_to(self, function: Callable[..., Any]) -> Any:
+        """Call the function with these arguments, and return its result."""
+        return function(*self.args, **self.kwargs)
+
+    @property
+    def values(self) -> list[Any]:
+        """All the arguments, the positional ones first."""
+        return [*self.args, *self.kwargs.values()]
+
+    def with_arrays(self, change: Callable[[Any], Any]) -> "SampleCall":
+        """Return the call with `change` applied to each of its arrays."""
+        return SampleCall(map_arrays(self.args, change), map_arrays(self.kwargs, change))
+
+
+def parse_call(sample: object) -> SampleCall:
+    """Return the call for an array, a tuple of arguments, a dict of keywords, or a .npy or .npz file."""
+    if isinstance(sample, os.PathLike) or (isinstance(sample, str) and sample.lower().endswith(_ENDINGS)):
+        return _read_call(os.path.expanduser(os.fspath(sample)))
+    if isinstance(sample, Mapping):
+        return SampleCall((), {str(name): value for name, value in sample.items()})
+    return SampleCall(tuple(sample) if type(sample) is tuple else (sample,), {})
+
+
+def _read_call(path: str) -> SampleCall:
+    """Read a call from a file. Arrays that were saved without a name are positional."""
+    keywords = {name: _as_argument(values) for name, values in read_arrays(path).items()}
     args: list[Any] = []
-    while f"arr_{len(args)}" in arrays:
-        args.append(arrays.pop(f"arr_{len(args)}"))
-    return Call(tuple(args), arrays, from_file=True)
+    while f"arr_{len(args)}" in keywords:
+        args.append(keywords.pop(f"arr_{len(args)}"))
+    return SampleCall(tuple(args), keywords, from_file=True)
 
 
-def _archived(stream: IO[bytes]) -> dict[str, Any]:
-    from zipfile import ZipFile
-
-    with ZipFile(stream) as archive:
-        if not (names := [name for name in archive.namelist() if name.endswith(".npy")]):
-            raise BadInput("it is a zip archive with no array, such as a torch file; use numpy.savez")
-        return {name.removesuffix(".npy"): _array(archive.open(name)) for name in names}
-
-
-def _array(stream: IO[bytes]) -> Any:
-    from numpy.lib import format as npy
-
-    from precadvisor.core.reading import check_size
-    from precadvisor.workloads.sample import LARGEST_ARCHIVED, _check_header
-
-    check_size(_check_header(stream), LARGEST_ARCHIVED, "an array to tune on")
-    stream.seek(0)
-    values = npy.read_array(stream, allow_pickle=False)
-    return values.astype(values.dtype.newbyteorder("="), copy=False) if values.ndim else values.item()
+def _as_argument(values: NDArray[Any]) -> object:
+    """Return a file's array in memory and in native byte order, or as a Python number if it has no axes."""
+    check_size(values.nbytes, LARGEST_ARCHIVED, "an array to tune on")
+    return np.array(values, values.dtype.newbyteorder("=")) if values.ndim else values.item()

@@ -3,18 +3,20 @@
 from collections.abc import Callable, Sequence
 
 
-class Enough(Exception):
-    """Raised by a trial that there is no time for."""
+class SearchStopped(Exception):
+    """Raised in place of a trial once the search has used up its time or its trials."""
 
 
 def fewest_wide(suspects: Sequence[int], passes: Callable[[frozenset[int]], bool]) -> frozenset[int]:
-    """A set that passes, and in which each step is needed. The likeliest come first, and all together pass.
+    """Return a minimal set of suspects to keep wide so that `passes` is true.
 
-    If `passes` raises `Enough`, it gives the smallest set that has passed so far.
+    The likeliest suspects must come first, and keeping all of them must pass. If `passes` raises
+    `SearchStopped`, return the smallest set that has passed so far.
     """
     best, verdicts = frozenset(suspects), {frozenset(suspects): True}
 
     def holds(steps: Sequence[int]) -> bool:
+        """Return whether keeping these steps wide passes, and remember the smallest set that does."""
         nonlocal best
         if (wide := frozenset(steps)) not in verdicts:
             verdicts[wide] = passes(wide)
@@ -23,7 +25,7 @@ def fewest_wide(suspects: Sequence[int], passes: Callable[[frozenset[int]], bool
         return verdicts[wide]
 
     def needed(kept: list[int], among: list[int]) -> list[int]:
-        """Junker's QuickXplain."""
+        """Return the fewest of `among` that pass together with `kept`, by Junker's QuickXplain."""
         if holds(kept):
             return []
         if len(among) == 1:
@@ -37,6 +39,6 @@ def fewest_wide(suspects: Sequence[int], passes: Callable[[frozenset[int]], bool
         while not holds(suspects[:count]):
             count = 2 * count or 1
         holds(needed([], list(suspects[:count])))
-    except Enough:
+    except SearchStopped:
         pass
     return best

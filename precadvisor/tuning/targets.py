@@ -1,4 +1,4 @@
-"""In a worker: loads the user's target and samples, and makes the subject of the search from them."""
+"""In a worker: loads the user's target and samples, and wraps them as a `Tunable`."""
 
 import importlib
 import importlib.util
@@ -6,54 +6,61 @@ import inspect
 import os
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import reduce
+from types import ModuleType
 from typing import Any
 
+from precadvisor.arrays.adapter import ArrayAdapter, adapter_named, imported_adapters, main_adapter
+from precadvisor.arrays.torch import TorchAdapter
+from precadvisor.arrays.values import adapter_for, leaves, spec_of
 from precadvisor.backends import backend_of
 from precadvisor.core.errors import BadInput
 from precadvisor.core.units import join_words, quote
-from precadvisor.libraries.torch.tensors import use_device
-from precadvisor.tuning.arrays import form_of, leaves, mapped
 from precadvisor.tuning.functions.program import Program, program_of
-from precadvisor.tuning.functions.subject import FunctionSubject
-from precadvisor.tuning.job import Job
-from precadvisor.tuning.kinds import method_of, module_of
-from precadvisor.tuning.original import raised_by
-from precadvisor.tuning.samples import Call
-from precadvisor.tuning.subject import Subject
+from precadvisor.tuning.functions.tunable import TunableFunction
+from precadvisor.tuning.original import user_error
+from precadvisor.tuning.packing import method_of, module_of
+from precadvisor.tuning.request import TuningRequest
+from precadvisor.tuning.samples import SampleCall
+from precadvisor.tuning.tunable import Tunable
 
 
-def subject_of(job: Job) -> Subject:
+def load_tunable(request: TuningRequest) -> Tunable:
+    """Unpickle or import the request's target, and return it with its samples, ready for the search."""
     sys.dont_write_bytecode = True  # Importing the user's modules leaves nothing in their folders.
-    sys.path += [folder for folder in job.folders if folder not in sys.path]  # Last, to shadow no library.
+    sys.path += [
+        folder for folder in request.folders if folder not in sys.path
+    ]  # Last, to shadow no library.
     try:
-        calls = pickle.loads(job.samples)  # Both were made by the caller's own process.
-        target = job.target if job.kind in ("onnx", "name") else pickle.loads(job.target)
+        calls = pickle.loads(request.samples)  # Both were made by the caller's own process.
+        target: Any = pickle.loads(request.target) if isinstance(request.target, bytes) else request.target
     except Exception as error:
-        raise raised_by("copying the target and its samples to a worker", error) from None
-    if job.kind == "onnx":
-        from precadvisor.tuning.onnx_file import OnnxSubject
+        raise user_error("copying the target and its samples to a worker", error) from None
+    if request.kind == "onnx":
+        from precadvisor.tuning.onnx_file import TunableOnnx
 
-        return OnnxSubject(job, calls)
-    target = _imported(target) if job.kind == "name" else target
-    if job.kind == "module" or module_of(target) is not None:
-        from precadvisor.tuning.torch_module import ModuleSubject
+        return TunableOnnx(request, calls)
+    target = _import_target(target) if request.kind == "name" else target
+    if request.kind == "module" or module_of(target) is not None:
+        from precadvisor.tuning.torch_module import TunableModule
 
-        module, method = target if job.kind == "module" else (module_of(target), method_of(target))
-        calls = [_changed(call, sys.modules["torch"].as_tensor) for call in calls]
-        return ModuleSubject(job, module, method, *_on_the_device(job, calls))
+        module, method = target if request.kind == "module" else (module_of(target), method_of(target))
+        calls = [call.with_arrays(TorchAdapter().xp.as_tensor) for call in calls]
+        return TunableModule(request, module, method, *_on_the_device(request, calls))
     program = target if isinstance(target, Program) else program_of(target)
     calls = [_in_its_arrays(program, call) for call in calls]
-    return FunctionSubject(job, program, *_on_the_device(job, calls))
+    return TunableFunction(request, program, *_on_the_device(request, calls))
 
 
-def _imported(text: str) -> Any:
+def _import_target(text: str) -> Any:
+    """Import and return the function or module that `file.py:name` or `module:name` refers to."""
     home, _, name = text.rpartition(":")
     try:
         module = _file_as_module(home) if home.endswith(".py") else importlib.import_module(home)
     except (Exception, SystemExit) as error:
-        raise raised_by(f"importing {quote(home)}", error) from None
+        raise user_error(f"importing {quote(home)}", error) from None
     try:
         target = reduce(getattr, name.split("."), module)
     except AttributeError:
@@ -67,7 +74,7 @@ def _imported(text: str) -> Any:
     return target
 
 
-def _file_as_module(path: str) -> Any:
+def _file_as_module(path: str) -> ModuleType:
     """Import a file. Its `if __name__ == "__main__"` block does not run."""
     name = os.path.basename(path).removesuffix(".py")
     spec = importlib.util.spec_from_file_location(f"{name}_" if name in sys.modules else name, path)
@@ -79,43 +86,42 @@ def _file_as_module(path: str) -> Any:
     return module
 
 
-def _in_its_arrays(program: Program, call: Call) -> Call:
-    """A file holds NumPy's arrays. A function that is written for another library gets that one's."""
-    values = [*program.values.values(), *getattr(program.whole, "__globals__", {}).values()]
-    used = [
-        {str(getattr(v, "__name__", "")).partition(".")[0] for v in some if inspect.ismodule(v)}
-        for some in (program.values.values(), values)
-    ]
-    libraries = next(
-        (found for names in used if (found := names & {"torch", "cupy", "numpy", "scipy"})), set()
-    )
-    library = next((name for name in ("cupy", "torch") if name in libraries), None)
-    if not (call.from_file and library):
+def _in_its_arrays(program: Program, call: SampleCall) -> SampleCall:
+    """Convert the NumPy arrays of a file to the library that the function is written for."""
+    if not call.from_file:
         return call
-    try:
-        converted = _changed(call, sys.modules[library].asarray)
-        _changed(converted, lambda array: array + 0).to(program.whole)
-    except (Exception, SystemExit):
-        return call if "numpy" in libraries else converted
-    return converted
+    all_globals = getattr(program.whole, "__globals__", {})
+    libraries = _array_libraries(program.values.values()) or _array_libraries(all_globals.values())
+    if libraries <= {ArrayAdapter.module}:
+        return call
+    others = sorted(libraries - {ArrayAdapter.module})
+    conversions = [call.with_arrays(adapter_named(name).from_numpy) for name in others]
+    for converted in conversions:
+        with suppress(Exception, SystemExit):
+            converted.with_arrays(lambda array: array + 0).pass_to(program.whole)  # It runs on copies.
+            return converted
+    return call if ArrayAdapter.module in libraries else conversions[0]
 
 
-def _changed(call: Call, change: Callable[[Any], Any]) -> Call:
-    return Call(mapped(call.args, change), mapped(call.kwargs, change))
+def _array_libraries(values: Iterable[object]) -> set[str]:
+    """Return the array libraries among the modules in `values`. SciPy counts as NumPy."""
+    packages = {value.__name__.partition(".")[0] for value in values if inspect.ismodule(value)}
+    found = packages & {adapter.module for adapter in imported_adapters()}
+    return found | {ArrayAdapter.module} if "scipy" in packages else found
 
 
-def _on_the_device(job: Job, calls: list[Call]) -> tuple[list[Call], Callable[[], None]]:
-    """With the function that waits for that device."""
-    if not (job.at_hand and backend_of(job.device).accelerator):
+def _on_the_device(
+    request: TuningRequest, calls: list[SampleCall]
+) -> tuple[list[SampleCall], Callable[[], None]]:
+    """Make the request's device current. Return the calls on it, and the function that waits for it."""
+    device = request.device
+    if not (request.is_local and backend_of(device).accelerator):
         return calls, lambda: None
-    libraries = {form.library for value in leaves(calls[0].values) if (form := form_of(value))}
-    if "torch" in libraries:
-        torch, place = sys.modules["torch"], backend_of(job.device).place(job.device)
-        use_device(job.device)
-        moved = [_changed(call, lambda x: x.to(place) if torch.is_tensor(x) else x) for call in calls]
-        return moved, torch.get_device_module(torch.device(place)).synchronize
-    if "cupy" in sys.modules:
-        gpu = sys.modules["cupy"].cuda.Device(int(job.device.id.partition(":")[2]))
-        gpu.use()
-        return calls, gpu.synchronize
-    raise BadInput(f"a function of NumPy arrays cannot run on {job.device.id}; give torch or CuPy arrays")
+    adapter = main_adapter({spec.library for value in leaves(calls[0].values) if (spec := spec_of(value))})
+    if not adapter.runs_on_accelerators:  # The function may move its arguments to the current device itself.
+        adapter = next((each for each in imported_adapters() if each.follows_current_device), adapter)
+    if not adapter.runs_on_accelerators:
+        raise BadInput(f"a function of NumPy arrays cannot run on {device.id}; give torch or CuPy arrays")
+    place = backend_of(device).place(device)
+    synchronize = adapter.use_device(place)
+    return [call.with_arrays(lambda x: adapter_for(x).to_device(x, place)) for call in calls], synchronize

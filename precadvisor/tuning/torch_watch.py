@@ -7,23 +7,27 @@ from typing import Any
 
 import torch
 
+from precadvisor.arrays.values import leaves
 from precadvisor.libraries.torch.mixed import ROOT, cast
-from precadvisor.tuning.arrays import leaves
 
 _HALVES = (torch.float16, torch.bfloat16)
 _PRODUCTS = {"linear", "matmul", "bmm", "mm", "addmm", "baddbmm", "einsum", "scaled_dot_product_attention"}
 _UNFILLED = ("empty", "empty_like", "new_empty", "empty_strided")
 
-# Hears the module's name, where the tensor is ("in", "out" or an operation's name), and the tensor.
+# It is given the module's name, where the tensor is ("in", "out" or an operation's name), and the tensor.
 Listener = Callable[[str, str, Any], None]
 
 
 def floats_in(value: Any) -> list[Any]:
+    """Return the non-empty floating-point tensors in a value."""
     return [x for x in leaves(value) if torch.is_tensor(x) and x.is_floating_point() and x.numel()]
 
 
 class QuickHalves(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Multiplies halves in FP32 and rounds the result, as matrix units do. Most CPUs take far longer."""
+    """A mode that runs 16-bit products in FP32 and rounds the result, as a GPU's matrix units do.
+
+    Most CPUs take far longer over real 16-bit products.
+    """
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "").strip("_")
@@ -35,11 +39,14 @@ class QuickHalves(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
 
 class _Operations(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """A mode that shows a listener each operation's result. `inside` is the stack of running modules."""
+
     def __init__(self, listener: Listener) -> None:
         super().__init__()
         self.inside, self._listener, self._listening = [ROOT], listener, False
 
     def tell(self, name: str, place: str, value: Any) -> None:
+        """Show the listener all of a module's inputs, or the first tensor of a result."""
         if not self._listening:  # The listener's own operations are none of the model's.
             self._listening = True
             for tensor in floats_in(value)[: None if place == "in" else 1]:
@@ -49,15 +56,15 @@ class _Operations(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = function(*args, **(kwargs or {})), getattr(function, "__name__", "").strip("_")
         is_new = torch.is_tensor(result) and not (result._is_view() or name in (*_UNFILLED, "get"))
-        if (
-            is_new and len(self.inside) > 1
-        ):  # Outside the model, as in a search for tokens, nothing is lowered.
+        # Outside the model, as in a search for tokens, nothing is lowered.
+        if is_new and len(self.inside) > 1:
             self.tell(self.inside[-1], name, result)
         return result
 
 
 @contextmanager
 def watching(model: Any, listener: Listener) -> Iterator[None]:
+    """Within the context, show the listener each module's inputs and output, and each operation's result."""
     mode = _Operations(listener)
 
     def enter(name: str, module: Any, args: Any, kwargs: Any) -> None:

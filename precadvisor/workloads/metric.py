@@ -9,14 +9,22 @@ NAMES = ("l2", "max-abs", "cosine", "top1", "kl")
 
 
 class Metric(NamedTuple):
+    """A built-in measure of error by its name, or the user's own function."""
+
     name: str = "l2"
     pickled: bytes = b""  # The user's own function, on its way to a worker.
+
+    @property
+    def pools_rows(self) -> bool:
+        """Whether it is a mean over the rows of all the samples. The others take the worst sample."""
+        return self.name in ("top1", "kl") and not self.pickled
 
 
 TEXT_METRICS = (Metric("kl"), Metric("top1"))  # A language model's, of which the first is the default.
 
 
 def parse_metric(value: object) -> Metric:
+    """Return the metric for a name, or for a function of the reference and the output."""
     if callable(value):
         from precadvisor.workloads.pickling import pickled
 

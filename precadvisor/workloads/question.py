@@ -50,7 +50,8 @@ class Question(NamedTuple):
     banned: tuple[str, ...] = ()  # Precisions and libraries, by the config file.
     metric: Metric | None = None  # If the user gave one.
     more_samples: tuple[Sample, ...] = ()  # A model is timed on `sample`, and judged on these too.
-    mixed: tuple[Setting, ...] = ()  # Settings with overrides, which `tune` enters in the race.
+    original: Setting | None = None  # From `tune`: the model as the user has it, which is then the baseline.
+    proposed: tuple[Setting, ...] = ()  # From `tune`: settings to try that no library lists by itself.
     dtype: str | None = None  # The precision of the caller's arrays, for a single operation.
 
     @property

@@ -29,6 +29,8 @@ _ZIP_MAGIC, _PICKLE_MAGIC = b"PK", b"\x80"
 
 
 class Operand(NamedTuple):
+    """One array of the user's sample, with what a scan of it found."""
+
     source: str | NDArray[Any]  # A file stays a path, so that it is mapped and not copied.
     shape: tuple[int, ...]
     is_complex: bool
@@ -38,6 +40,7 @@ class Operand(NamedTuple):
     precision: str | None = None  # The floating-point type that the user has it in, if any.
 
     def values(self) -> NDArray[Any]:
+        """Return the array, reading it again if it is a file."""
         return _read_file(self.source) if isinstance(self.source, str) else self.source
 
 
@@ -45,7 +48,11 @@ Sample = tuple[Operand, ...]
 
 
 def read_sample(sample: object, operands: int = 0, *, free_form: bool = False) -> Sample:
-    """Takes an array, a file's path, or a tuple of them. A model's may be named, and may be zeros."""
+    """Check and describe an array, a file's path, or a tuple of them.
+
+    `operands` is how many arrays the workload takes. With `free_form`, as for a model, the arrays may
+    come in a dict by name, and may be all zeros.
+    """
     parts: list[tuple[str | None, object]]
     if free_form and isinstance(sample, Mapping):
         parts = [(str(name), part) for name, part in sample.items()]
@@ -59,7 +66,7 @@ def read_sample(sample: object, operands: int = 0, *, free_form: bool = False) -
 
 
 def _lists_operands(items: list[object], operands: int) -> bool:
-    """Any other list is one array: a stack of arrays, or numbers written out."""
+    """Return whether a list has one item for each operand. Any other list is one array."""
     if items and all(isinstance(item, str | os.PathLike) for item in items):
         return True
     return len(items) == operands > 1 and all(
@@ -68,6 +75,7 @@ def _lists_operands(items: list[object], operands: int) -> bool:
 
 
 def _read_operand(given: object, name: str | None, takes_zeros: bool) -> Operand:
+    """Describe one array or file. Raise `BadInput` if no error can be measured on it."""
     source: str | NDArray[Any]
     if isinstance(given, str | os.PathLike):
         source = os.path.abspath(given)
@@ -91,11 +99,13 @@ def _read_operand(given: object, name: str | None, takes_zeros: bool) -> Operand
     own_type = getattr(given, "dtype", values.dtype)
     widened = getattr(own_type, "itemsize", values.itemsize) < values.itemsize
     precision = _FLOAT_TYPES.get(str(own_type).removeprefix("torch.") if widened else values.dtype.name)
-    digest += "-widened" * widened  # The same values in FP32 need other casts.
+    if widened:  # The same values in FP32 need other casts.
+        digest += "-widened"
     return Operand(source, values.shape, values.dtype.kind == "c", max_abs, digest, name, precision)
 
 
 def _as_array(given: Any) -> NDArray[Any]:
+    """Return any library's array as a NumPy array. torch's 16-bit types are widened to FP32."""
     import numpy as np
 
     if hasattr(given, "detach"):  # A torch tensor, perhaps on a GPU or in a type that NumPy lacks.
@@ -113,6 +123,13 @@ def _as_array(given: Any) -> NDArray[Any]:
 
 
 def _read_file(path: str) -> NDArray[Any]:
+    """Return the one array in a .npy or .npz file."""
+    [values] = read_arrays(path, several=False).values()
+    return values
+
+
+def read_arrays(path: str, *, several: bool = True) -> dict[str, NDArray[Any]]:
+    """Return the arrays of a .npy or .npz file by name. A .npy file is mapped, and its array is "arr_0"."""
     import numpy as np
 
     from precadvisor.artifacts.files import open_file, read_at
@@ -122,9 +139,9 @@ def _read_file(path: str) -> NDArray[Any]:
         try:
             with np.errstate(all="ignore"):  # The product of a damaged shape may overflow.
                 if archived:
-                    return _read_archive(stream)
+                    return _read_archive(stream, several)
                 _check_header(stream)
-                values: NDArray[Any] = np.load(path, mmap_mode="r", allow_pickle=False)
+                return {"arr_0": np.load(path, mmap_mode="r", allow_pickle=False)}
         except BadInput:
             raise
         except Exception as error:  # A damaged header fails in many ways, from EOFError to TokenError.
@@ -132,10 +149,10 @@ def _read_file(path: str) -> NDArray[Any]:
                 problem = f"it cannot be mapped into memory ({error.strerror}); give a part of it"
                 raise BadInput(problem) from None
             raise BadInput(f"it is truncated or damaged: {printable(str(error))[:120]}") from None
-    return values
 
 
-def _read_archive(stream: IO[bytes]) -> NDArray[Any]:
+def _read_archive(stream: IO[bytes], several: bool) -> dict[str, NDArray[Any]]:
+    """Return the arrays of a .npz file by name. Unless `several`, it must hold exactly one."""
     from zipfile import ZipFile
 
     from numpy.lib import format as npy
@@ -144,17 +161,23 @@ def _read_archive(stream: IO[bytes]) -> NDArray[Any]:
         names = [name for name in archive.namelist() if name.endswith(".npy")]
         if not names:
             raise BadInput("it is a zip archive with no array, such as a torch file; use numpy.save")
-        if len(names) > 1:
+        if len(names) > 1 and not several:
             listed = quote(", ".join(name.removesuffix(".npy") for name in names))
             raise BadInput(f"it holds {len(names)} arrays ({listed}); save each in a file of its own")
-        with archive.open(names[0]) as member:
-            check_size(_check_header(member), LARGEST_ARCHIVED, "an array in a .npz file")
-            member.seek(0)
-            return npy.read_array(member, allow_pickle=False)
+        arrays = {}
+        for name in names:
+            with archive.open(name) as member:
+                check_size(_check_header(member), LARGEST_ARCHIVED, "an array in a .npz file")
+                member.seek(0)
+                arrays[name.removesuffix(".npy")] = npy.read_array(member, allow_pickle=False)
+        return arrays
 
 
 def _check_header(stream: IO[bytes]) -> int:
-    """The bytes of its values. Given a size of -1 and items of no bytes, NumPy would end the process."""
+    """Check a .npy header, and return the size of its array in bytes.
+
+    Given a size of -1 and items of no bytes, NumPy itself would end the process.
+    """
     from numpy.lib import format as npy
 
     stream.seek(0)
@@ -170,7 +193,7 @@ def _check_header(stream: IO[bytes]) -> int:
 
 
 def _check_start(start: bytes) -> None:
-    """After the magic come two bytes of version, and the header's length."""
+    """Check the start of a .npy file: the magic, two bytes of version, and the header's length."""
     if start.startswith(_PICKLE_MAGIC):
         raise BadInput("it is a pickle, which could run code if loaded; save the array with numpy.save")
     if not start.startswith(_NPY_MAGIC):
@@ -180,7 +203,7 @@ def _check_start(start: bytes) -> None:
 
 
 def _scan(values: NDArray[Any], label: str, name: str | None) -> tuple[float, str]:
-    """The largest magnitude and a digest, in one pass and bounded memory."""
+    """Return the largest magnitude and a digest of the values, in one pass and bounded memory."""
     import hashlib
 
     import numpy as np
@@ -199,6 +222,7 @@ def _scan(values: NDArray[Any], label: str, name: str | None) -> tuple[float, st
 
 
 def _chunks(values: NDArray[Any]) -> Iterator[NDArray[Any]]:
+    """Yield the values in C order, a few million at a time."""
     import numpy as np
 
     chunks: Any = np.nditer(values, ("external_loop", "buffered"), order="C", buffersize=_CHUNK_VALUES)

@@ -3,12 +3,17 @@ import pytest
 
 import precadvisor
 from precadvisor.core.setting import Setting
-from precadvisor.trials.metrics import Compared, error_of, likely_error
+from precadvisor.trials.masks import token_masks
+from precadvisor.trials.metrics import Compared, error_of, judge
 from precadvisor.workloads.metric import parse_metric
 from tests.optional import require_module
 from tests.workloads.networks import finding, run_snippet, save_cnn
 
 REFERENCE, OUTPUT = np.array([[3.0, 4.0], [1.0, 0.0]]), np.array([[3.0, 4.0], [0.0, 1.0]])
+
+
+def likely_error(metric, samples):
+    return judge(metric, samples).likely_error
 
 
 def error(metric, *samples):
@@ -59,11 +64,43 @@ def test_the_same_logits_are_not_likely_to_change(logits):
 
 
 def test_padding_does_not_count():
-    reference, mask = np.ones((1, 3, 2)), np.array([[1, 1, 0]])
+    reference, mask = np.ones((1, 3, 2)), np.array([[True, True, False]])
     output = np.where(mask[..., None], reference, np.nan)
     assert not Compared([reference], [output]).finite
     padded = Compared([reference], [output], [mask])
     assert (padded.finite, error("l2", padded)) == (True, 0)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "real"),
+    [
+        ({"attention_mask": [[1, 1, 0]]}, [[True, True, False]]),
+        ({"attention_mask": [[0, 0, -1e9]]}, [[True, True, False]]),
+        ({"src_key_padding_mask": [[False, False, True]]}, [[True, True, False]]),
+        ({"key_padding_mask": [[0, 0, -np.inf]]}, [[True, True, False]]),
+        ({"attention_mask": [[1, 1, 0]], "decoder_attention_mask": [[1, 0, 0]]}, [[True, False, False]]),
+        ({"attention_mask": [[1, 1, 0]], "decoder_input_ids": [[5, 6, 7]]}, None),
+        ({"attention_mask": [[0, 0, 0]]}, None),
+        ({"mask": [[1, 1, 0]], "src_mask": [[1, 1, 0]]}, None),
+    ],
+)
+def test_padding_is_known_by_name_and_polarity(arguments, real):
+    masks = token_masks((name, np.array(values)) for name, values in arguments.items())
+    assert [mask.tolist() for mask in masks] == ([real] if real else [])
+
+
+@pytest.mark.parametrize(
+    ("reference", "output", "value"),
+    [
+        ([3 + 4j], [3 + 3j], 0.2),
+        ([1, 2, 3, 4], [1, 2, 3, 5], 0.25),
+        ([2e200], [1e200], 0.5),
+        ([0.0], [0.0], 0),
+        ([0.0], [1e-9], 1),
+    ],
+)
+def test_complex_whole_huge_and_zero_references(reference, output, value):
+    assert error("l2", Compared([np.array(reference)], [np.array(output)])) == pytest.approx(value)
 
 
 def test_logits_that_are_masked_on_purpose_are_compared():

@@ -2,9 +2,9 @@ import sys
 
 import pytest
 
+from precadvisor.trials import timing
 from precadvisor.trials.worker import tasks
 from precadvisor.trials.worker.pool import Workers
-from precadvisor.tuning import flow
 
 
 @pytest.fixture
@@ -18,5 +18,6 @@ def in_process(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "argv", list(sys.argv))
     monkeypatch.setattr(sys, "dont_write_bytecode", sys.dont_write_bytecode)
-    monkeypatch.setattr(flow, "_SECONDS_PER_RIVAL", 0)
-    monkeypatch.setattr(flow, "_LEAST_TIMINGS", 1)
+    for effort in ("quick", "thorough"):
+        monkeypatch.setitem(timing.PROGRAM_SAMPLING.seconds, effort, 0)
+    monkeypatch.setattr(timing, "_LEAST_SAMPLES", 1)

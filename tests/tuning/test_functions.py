@@ -6,14 +6,18 @@ import sys
 
 import numpy as np
 import pytest
+import scipy.sparse
 
 import precadvisor
 from precadvisor import BadInput, NoAnswer
-from precadvisor.tuning.functions.costs import Costs, Flow
+from precadvisor.trials import metrics
+from precadvisor.trials.metrics import Compared
+from precadvisor.tuning.functions.costs import Costs, DataFlow
 from precadvisor.tuning.functions.operations import Source
 from precadvisor.tuning.functions.program import program_of
 from precadvisor.tuning.functions.tracer import Survey, traced_function
-from precadvisor.tuning.samples import Call
+from precadvisor.tuning.samples import SampleCall
+from precadvisor.workloads.metric import Metric
 from tests.cli.running import run
 from tests.optional import require_module
 from tests.tuning import functions
@@ -63,7 +67,7 @@ def test_the_source_keeps_its_comments_and_gains_the_fewest_casts():
 
     advice = lowered(smooth, normal(1e7))
     assert advice.snippet == (
-        "import numpy as np\n\nWEIGHTS = np.linspace(1, 2, 500)\n\n"
+        "import numpy as np\n\n# It uses your own WEIGHTS.\n\n"
         "WEIGHTS32 = WEIGHTS.astype(np.float32)\n\n\n"
         'def smooth(x, gain=2.0):\n    """Évite les pertes."""\n'
         "    centred = x - x.mean()  # The offset goes.\n"
@@ -229,6 +233,44 @@ def test_a_metric_of_the_users_own_decides():
     assert [bool(problems(lowered(difference, normal(), metric=m))) for m in ("l2", worst)] == [False, True]
 
 
+def test_an_argument_called_mask_hides_no_error_in_a_function():
+    def blend(x, mask):
+        gap = np.sqrt(x * x + 1.0) - x
+        return np.where(mask, x / 1e4, gap * 2e4)
+
+    random = np.random.default_rng(0)
+    *samples, fresh = (
+        {"x": random.uniform(9e3, 11e3, (40, 50)), "mask": random.random((40, 50)) < 0.5} for _ in range(3)
+    )
+    advice = lowered(blend, samples, 1e-3)
+    assert problems(advice) == {"gap": "cancellation"}
+    assert error_of(advice.function()(**fresh), blend(**fresh)) < 1e-3
+
+
+@pytest.mark.parametrize("metric", ["top1", "kl"])
+def test_top1_and_kl_pool_the_rows_of_all_the_samples_as_recommend_does(metric):
+    def logits(x):
+        return x * 1.0
+
+    easy, hard = np.tile([1.0, 9.0], (1000, 1)), np.tile([1e9, 1e9 + 8], (10, 1))  # FP32 makes these a tie.
+    samples = [easy, hard, easy]
+    advice = lowered(logits, samples, 0.5, metric=metric)
+    pooled = metrics.error_of(Metric(metric), [Compared([x], [x.astype(np.float32)]) for x in samples])
+    assert (advice.best.overrides, advice.best.error) == ({}, pytest.approx(pooled))
+    assert 0.001 < pooled < 0.01
+
+
+def test_a_sparse_matrix_is_cast_like_an_array():
+    def product(matrix, x):
+        return matrix @ x
+
+    matrix = scipy.sparse.random(50, 500, 0.1, "csr", random_state=0)
+    samples = [(matrix, x) for x in normal(size=500)]
+    advice = lowered(product, samples)
+    assert "matrix = matrix.astype(np.float32)" in advice.snippet
+    assert 0 < error_of(advice.function()(*samples[0]), product(*samples[0])) < 1e-5
+
+
 def test_a_torch_function_gets_torchs_casts():
     require_module("torch")
     import torch
@@ -348,9 +390,9 @@ def test_a_cast_that_costs_more_than_it_saves_is_left_out():
         return np.sin(x.sum(axis=0))
 
     source = Source(program_of(chain))
-    traced_function(source, range(3))(survey := Survey(source), Call((normal()[0],), {}))
+    traced_function(source, range(3))(survey := Survey(source), SampleCall((normal()[0],), {}))
     flow, low, wide = (
-        Flow(survey.seen, survey.given),
+        DataFlow(survey.seen, survey.given),
         dict.fromkeys((0, 1), "fp32"),
         dict.fromkeys((0, 1), "fp64"),
     )

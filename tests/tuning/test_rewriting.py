@@ -8,9 +8,9 @@ import pytest
 
 from precadvisor.core.devices import Cpu
 from precadvisor.tuning.functions.program import program_of
-from precadvisor.tuning.functions.subject import FunctionSubject
-from precadvisor.tuning.job import Job
-from precadvisor.tuning.samples import Call
+from precadvisor.tuning.functions.tunable import TunableFunction
+from precadvisor.tuning.request import TuningRequest
+from precadvisor.tuning.samples import SampleCall
 from precadvisor.workloads.metric import Metric
 
 LEAVES = [
@@ -73,35 +73,35 @@ def made_up(seed):
 
 def call_of(seed, dtype):
     a, b = np.random.default_rng(seed).standard_normal((2, 6))
-    return Call((a, b.astype(dtype), 0.5 + seed % 2), {})
+    return SampleCall((a, b.astype(dtype), 0.5 + seed % 2), {})
 
 
-def subject_of(function, dtype):
-    job = Job("function", None, b"", (), 1e-3, Metric(), Cpu(name="a CPU"), True)
+def tunable_of(function, dtype):
+    request = TuningRequest("function", b"", b"", (), 1e-3, Metric(), Cpu(name="a CPU"), True)
     calls = [call_of(0, dtype), call_of(1, dtype)]
-    subject = FunctionSubject(job, program_of(function), calls, lambda: None)
-    assert "one-step" not in [finding.rule for finding in subject.findings]
-    return subject
+    tunable = TunableFunction(request, program_of(function), calls, lambda: None)
+    assert "one-step" not in [finding.rule for finding in tunable.findings]
+    return tunable
 
 
 @pytest.mark.parametrize("seed", range(24))
 def test_with_no_step_lowered_it_returns_just_what_the_original_does(seed):
     (function, text), dtype = made_up(seed), (np.float64, np.float32)[seed % 2]
-    subject, fresh = subject_of(function, dtype), call_of(seed + 2, dtype)
-    built = subject.build(subject.own)
+    tunable, fresh = tunable_of(function, dtype), call_of(seed + 2, dtype)
+    built = tunable.build(tunable.original)
     assert built.source in text
-    for ours, theirs in zip(built.call(fresh), fresh.to(function), strict=True):
+    for ours, theirs in zip(built.run(fresh), fresh.pass_to(function), strict=True):
         assert (ours.dtype, ours.tobytes()) == (theirs.dtype, theirs.tobytes())
 
 
 @pytest.mark.parametrize("seed", range(24))
 def test_with_any_steps_lowered_it_computes_what_the_search_judged(seed):
     function, chance = made_up(seed)[0], random.Random(seed)
-    subject = subject_of(function, np.float64)
-    plan = tuple(chance.choice(["fp32", "fp32", "fp64"]) for _ in subject.own)
-    built = subject.build(plan)
-    for number, call in enumerate(subject.calls):
-        results = zip(built.call(call), subject.outputs(plan, number), call.to(function), strict=True)
+    tunable = tunable_of(function, np.float64)
+    mix = tuple(chance.choice(["fp32", "fp32", "fp64"]) for _ in tunable.original)
+    built = tunable.build(mix)
+    for number, call in enumerate(tunable.calls):
+        results = zip(built.run(call), tunable.outputs(mix, number), call.pass_to(function), strict=True)
         for ours, judged, original in results:
             assert (ours.dtype, ours.tobytes()) == (original.dtype, judged.tobytes()), built.source
             np.testing.assert_allclose(ours, original, rtol=1e-3, atol=1e-3)

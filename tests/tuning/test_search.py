@@ -3,7 +3,7 @@ import math
 from hypothesis import given
 from hypothesis import strategies as st
 
-from precadvisor.tuning.search import Enough, fewest_wide
+from precadvisor.tuning.search import SearchStopped, fewest_wide
 from tests.artifacts.support import seeded
 
 
@@ -26,7 +26,7 @@ def test_out_of_time_it_gives_the_smallest_that_passed():
 
     def passes(wide):
         if (verdict := next(verdicts, None)) is None:
-            raise Enough
+            raise SearchStopped
         return verdict
 
     assert fewest_wide(range(100), passes) == {0, 1, 2, 3}

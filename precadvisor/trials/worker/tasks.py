@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from precadvisor.core.setting import Setting
     from precadvisor.core.trial import Installation, Trial
     from precadvisor.trials.request import TrialRequest
-    from precadvisor.tuning.job import Job
+    from precadvisor.tuning.request import TuningRequest
 
 _probes: dict[str, Probe] = {}
 
@@ -97,10 +97,10 @@ def build_models(request: TrialRequest) -> Iterator[tuple[Setting, float]]:
                 yield setting, starter.build(runner, setting, ()).seconds
 
 
-def tune(job: Job) -> Iterator[object]:
+def tune(request: TuningRequest) -> Iterator[object]:
     from precadvisor.trials.tuning import tune
 
-    yield from tune(job)
+    yield from tune(request)
 
 
 def write_model(request: TrialRequest, folder: Path) -> Iterator[None]:

@@ -1,21 +1,21 @@
-"""Where lowering pays. A cast is a pass over its array, and may cost more than the operation saves."""
+"""Estimates where lowering pays. A cast is a pass over its array, and may cost more than it saves."""
 
 import time
 from collections import Counter
 from collections.abc import Mapping
 from functools import cached_property
 
-from precadvisor.tuning.functions.tracer import CONSTANT, Seen
+from precadvisor.tuning.functions.tracer import CONSTANT, Observation
 
 _CALL_SECONDS = 1e-6
 _SECONDS_PER_DESCENT = 0.5  # Only a function of a hundred operations takes so long.
 _CLUTTER = 0.002  # Of the whole time. A cast must save this much to be worth reading.
 
 
-class Flow:
-    """Which operation feeds which."""
+class DataFlow:
+    """Which operation feeds which. `given` has the precision and size of each array from outside."""
 
-    def __init__(self, seen: Mapping[int, Seen], given: Mapping[int, tuple[str | None, int]]) -> None:
+    def __init__(self, seen: Mapping[int, Observation], given: Mapping[int, tuple[str | None, int]]) -> None:
         self.seen, self.given = seen, given
         self.own = {index: each.own for index, each in seen.items()}
         self.sources = {
@@ -25,7 +25,7 @@ class Flow:
 
     @cached_property
     def upstream(self) -> dict[int, set[int]]:
-        """Of each operation, itself included."""
+        """For each operation, all the operations that its result depends on, itself included."""
         found = {}
         for index in self.seen:
             reached, frontier = {index}, {index}
@@ -35,7 +35,7 @@ class Flow:
         return found
 
     def resolved(self, planned: Mapping[int, str], fixed: frozenset[int]) -> dict[int, str]:
-        """With the operations that follow their operands. `fixed` are those that never change."""
+        """Return every operation's precision: as planned, or as its operands' unless it is `fixed`."""
         precisions = dict(planned)
         for index, seen in self.seen.items():
             if index not in precisions:
@@ -49,14 +49,21 @@ class Flow:
 
 
 class Costs:
+    """A model of a function's time under any choice of precisions."""
+
     def __init__(
-        self, flow: Flow, fixed: frozenset[int], seconds: Mapping[tuple[int, str], float], per_value: float
+        self,
+        flow: DataFlow,
+        fixed: frozenset[int],
+        seconds: Mapping[tuple[int, str], float],
+        per_value: float,
     ) -> None:
-        """`seconds` is by operation and precision, and `per_value` is a cast's."""
+        """`seconds` is by operation and precision, and `per_value` is the time to cast one value."""
         self._flow, self._fixed, self._seconds, self._per_value = flow, fixed, seconds, per_value
         self._clutter = _CLUTTER * sum(seconds.values()) / 2
 
-    def of(self, planned: Mapping[int, str]) -> float:
+    def estimate(self, planned: Mapping[int, str]) -> float:
+        """Return the estimated seconds of a call with these precisions, casts included."""
         flow, precisions = self._flow, self._flow.resolved(planned, self._fixed)
         total = sum(self._seconds.get(pair, 0) for pair in precisions.items())
         casts: Counter[tuple[int, str]] = Counter()
@@ -73,20 +80,23 @@ class Costs:
         return total
 
     def cheapest(self, low: Mapping[int, str], wide: Mapping[int, str]) -> dict[int, str]:
-        """Between the two, by descent from each: an operation moves alone, or with all before or after it."""
+        """Return the fastest choice between `low` and `wide` for each operation, by greedy descent.
+
+        It starts from each end. An operation moves alone, or with all those before or after it.
+        """
         free, upstream = {index for index in low if low[index] != wide[index]}, self._flow.upstream
         groups = [{index} for index in free] + [upstream[index] & free for index in free]
         groups += [{other for other in free if index in upstream[other]} for index in free]
         ends = []
         for start in (low, wide):
-            best, least, improved = dict(start), self.of(start), True
+            best, least, improved = dict(start), self.estimate(start), True
             end = time.monotonic() + _SECONDS_PER_DESCENT
             while improved:
                 improved = False
                 for group in dict.fromkeys(map(frozenset, groups)):
                     for side in (low, wide) if time.monotonic() < end else ():
-                        plan = best | {index: side[index] for index in group}
-                        if plan != best and (cost := self.of(plan)) < least:
-                            best, least, improved = plan, cost, True
+                        mix = best | {index: side[index] for index in group}
+                        if mix != best and (cost := self.estimate(mix)) < least:
+                            best, least, improved = mix, cost, True
             ends.append(best)
-        return min(ends, key=self.of)
+        return min(ends, key=self.estimate)

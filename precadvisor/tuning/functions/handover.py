@@ -11,52 +11,59 @@ from precadvisor.core.setting import Setting
 from precadvisor.core.units import join_words
 from precadvisor.runners.saved import RUN_FILE
 from precadvisor.tuning.functions.operations import compile_source
-from precadvisor.tuning.job import FunctionGlobals
+from precadvisor.tuning.report import FunctionGlobals
 
 _ARRAYS_FILE = "arrays.npz"
 
 
 class TunedFunction(NamedTuple):
+    """Hands over a function's rewritten source together with its global values."""
+
     source: str
-    needs: FunctionGlobals
+    globals: FunctionGlobals
 
     @property
     def snippet(self) -> str:
-        return _joined(self.needs.prelude, self.source)
+        """The source with its imports and constants, to paste into the user's program."""
+        return _join_code(self.globals.prelude, self.source)
 
     def function(self, advice: object, setting: Setting, *, check: bool) -> Any:
-        """Its global values are copies, as they were when it was tuned."""
-        text = _joined(self.needs.header, self.source)
-        scope = pickle.loads(self.needs.pickled)  # Made by our own worker.
-        file = f"<tuned {self.needs.name} {digest(text)[:8]}>"
+        """Compile and return the function. Its globals are copies, as they were when it was tuned."""
+        text = _join_code(self.globals.header, self.source)
+        scope = pickle.loads(self.globals.pickled)  # Made by our own worker.
+        file = f"<tuned {self.globals.name} {digest(text)[:8]}>"
         linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file  # For tracebacks.
         exec(compile_source(text, file), scope)
-        return scope[self.needs.name]
+        return scope[self.globals.name]
 
     def write(self, advice: object, setting: Setting, folder: Path) -> None:
-        needs, loading = self.needs, []
-        if needs.objects:
+        """Write run.py and the global arrays. Raise `NoAnswer` if a global cannot be saved."""
+        captured, loading = self.globals, []
+        if captured.objects:
             raise NoAnswer(
-                f"{needs.name} uses {join_words(needs.objects)}, which no saved file can hold. "
+                f"{captured.name} uses {join_words(captured.objects)}, which no saved file can hold. "
                 "Put the snippet into your own program."
             )
-        if needs.loaders:
-            (folder / _ARRAYS_FILE).write_bytes(needs.archive)
-            homes = {loader.partition(".")[0] for loader in needs.loaders.values()} & {"torch", "cupy"}
-            loading = [f"import {home}" for home in ("os", "numpy", *homes)]
+        if captured.loaders:
+            (folder / _ARRAYS_FILE).write_bytes(captured.archive)
+            loading = [f"import {module}" for module in dict.fromkeys(["os", "numpy", *captured.modules])]
             path = f'os.path.join(os.path.dirname(__file__), "{_ARRAYS_FILE}")'
             loading += ["", f"with numpy.load({path}) as _arrays:"]
-            loading += [f"    {name} = {loader}" for name, loader in needs.loaders.items()]
-        entry = f"def load():\n    return {needs.name}\n"
-        if needs.name == "load":
+            loading += [f"    {name} = {loader}" for name, loader in captured.loaders.items()]
+        entry = f"def load():\n    return {captured.name}\n"
+        if captured.name == "load":
             entry = "_tuned = load\n\n\ndef load():\n    return _tuned\n"
-        text = _joined("from __future__ import annotations", needs.header, "\n".join(loading), self.source)
+        text = _join_code(
+            "from __future__ import annotations", captured.header, "\n".join(loading), self.source
+        )
         (folder / RUN_FILE).write_text(f"{text}\n\n{entry}", encoding="utf-8")
 
 
-def _joined(*parts: str) -> str:
-    """Two blank lines come before a function."""
+def _join_code(*parts: str) -> str:
+    """Join pieces of code with one blank line, or with two before a function."""
     text = ""
     for part in filter(None, parts):
-        text += ("\n\n\n" if part.startswith(("def ", "@")) else "\n\n") * bool(text) + part
+        if text:
+            text += "\n\n\n" if part.startswith(("def ", "@")) else "\n\n"
+        text += part
     return text

@@ -10,10 +10,8 @@ from typing import Any
 
 from precadvisor.tuning.functions.program import Definition, Program
 
-RUN, ROOT = (
-    "_precadvisor_run",
-    "_precadvisor_root",
-)  # The tracer's two entries, as the traced code names them.
+# The tracer's two methods, as the traced code names them.
+RUN, ROOT = "_precadvisor_run", "_precadvisor_root"
 TRACED = "<traced>"  # The file of that code.
 _OPERATORS = {
     ast.Add: "add",
@@ -29,11 +27,13 @@ _OPERATORS = {
 _FRAME_READERS = ("super", "locals", "globals", "vars", "dir", "eval", "exec")
 _VIEWS = ("T", "mT", "H", "real", "imag")
 _BRANCHES = (ast.If, ast.IfExp, ast.BoolOp, ast.For, ast.While, ast.Try, ast.Match, ast.comprehension)
-_LONG_STATEMENT = 3  # Calls, from which on each is a step of its own.
+_LONG_STATEMENT = 3  # With this many calls or more, each is a step of its own.
 
 
 @dataclass(eq=False)
 class Operation:
+    """One piece of arithmetic, call or returned value in the source."""
+
     kind: str  # "arithmetic", "update" (as by +=), "call", "method" or "return"
     node: ast.AST
     operands: list[ast.expr]  # A call's first is what is called, or what its method belongs to.
@@ -45,16 +45,18 @@ class Operation:
 
     @property
     def apply(self) -> Callable[..., Any]:
+        """The function from `operator` that does its arithmetic."""
         return getattr(operator, self.verb)  # type: ignore[no-any-return]
 
     @property
     def line(self) -> int:
+        """Its step's line number in the user's file."""
         return self.definition.first_line + (self.call or self.statement).lineno - 1
 
     @property
     def step_name(self) -> str:
-        """The variable that is assigned, and in a long statement the function that is called."""
-        statement, inner = self.statement, _verb(self.call.func) if self.call else ""
+        """Its step's name: the variable that is assigned, and in a long statement the function called."""
+        statement, inner = self.statement, _called_name(self.call.func) if self.call else ""
         target = next(iter(getattr(statement, "targets", ())), getattr(statement, "target", None))
         while isinstance(target, ast.Subscript):
             target = target.value
@@ -66,17 +68,19 @@ class Operation:
 
 
 def root_of(node: ast.expr) -> ast.Name | None:
-    """The variable that an expression is, or is a piece of."""
+    """Return the variable that an expression is, or is a slice or view of. Otherwise return None."""
     while isinstance(node, ast.Subscript) or (isinstance(node, ast.Attribute) and node.attr in _VIEWS):
         node = node.value
     return node if isinstance(node, ast.Name) else None
 
 
-def _verb(function: ast.expr) -> str:
+def _called_name(function: ast.expr) -> str:
+    """Return the name of the function or method that a call's expression refers to."""
     return getattr(function, "attr", None) or getattr(function, "id", "call")
 
 
 def _returned(node: ast.expr) -> Iterator[ast.expr]:
+    """Yield the expressions in a return value, looking inside tuple, list and dict literals."""
     if isinstance(node, ast.Tuple | ast.List | ast.Dict):
         for item in node.values if isinstance(node, ast.Dict) else node.elts:
             yield from _returned(item)
@@ -85,7 +89,7 @@ def _returned(node: ast.expr) -> Iterator[ast.expr]:
 
 
 class Source:
-    """The parsed program."""
+    """A parsed program, with its operations in the order of evaluation."""
 
     def __init__(self, program: Program) -> None:
         self.program = program
@@ -103,12 +107,13 @@ class Source:
                 )
 
     def function(self, definition: Definition) -> ast.FunctionDef:
+        """Return the syntax tree of one of its functions."""
         return self.trees[definition].body[0]  # type: ignore[return-value]
 
     def _visit(
         self, node: ast.AST, definition: Definition, statement: ast.stmt, call: ast.Call | None, outer: bool
     ) -> None:
-        """`outer` says whether a return here ends the target."""
+        """Add the operations in and under a node. `outer` says whether a return here ends the target."""
         if isinstance(node, ast.JoinedStr | ast.pattern | ast.arguments):
             return
         statement = node if isinstance(node, ast.stmt) else statement
@@ -134,19 +139,22 @@ class Source:
             keys = [keyword.arg or "" for keyword in node.keywords]
             plain = all(keys) and not any(isinstance(argument, ast.Starred) for argument in node.args)
             given = [*node.args, *(keyword.value for keyword in node.keywords)] if plain else []
-            add("call" if head is node.func else "method", node, [head, *given], _verb(node.func), keys)
+            add(
+                "call" if head is node.func else "method", node, [head, *given], _called_name(node.func), keys
+            )
         elif isinstance(node, ast.Return) and node.value and outer:
             for value in _returned(node.value):
                 add("return", value, [value], "return")
 
     def _is_a_step(self, call: ast.Call, statement: ast.stmt) -> bool:
+        """Return whether a call is a step of its own, as it is inside a statement of many calls."""
         value = getattr(statement, "value", None)
         if not isinstance(value, ast.expr) or (call is value and not isinstance(statement, ast.Return)):
             return False
         return sum(isinstance(node, ast.Call) for node in ast.walk(value)) >= _LONG_STATEMENT
 
     def traced(self, indices: Container[int]) -> list[CodeType]:
-        """Each definition, with those operations handed to the tracer."""
+        """Compile each definition so that the operations at those indices run through the tracer."""
         at: dict[ast.AST, list[int]] = {}
         roots: dict[ast.AST, tuple[int, int]] = {}
         for index, operation in enumerate(self.operations):
@@ -167,7 +175,7 @@ class Source:
             if node in roots:
                 new = ast.copy_location(_call(ROOT, [*map(ast.Constant, roots[node]), new]), node)
             for index in at.get(node, ()):
-                new = ast.copy_location(_handed_over(index, self.operations[index].kind, new), node)
+                new = ast.copy_location(_through_tracer(index, self.operations[index].kind, new), node)
             return new
 
         codes = []
@@ -178,7 +186,7 @@ class Source:
 
 
 def compile_source(source: str | ast.Module, file: str) -> CodeType:
-    """Annotations are not evaluated, as they may name what only a type checker imports."""
+    """Compile source without evaluating its annotations, which may name what only a type checker imports."""
     import __future__
 
     code: CodeType = compile(source, file, "exec", __future__.annotations.compiler_flag, dont_inherit=True)
@@ -186,10 +194,12 @@ def compile_source(source: str | ast.Module, file: str) -> CodeType:
 
 
 def _call(name: str, arguments: list[Any], keywords: Sequence[ast.keyword] = ()) -> ast.Call:
+    """Return the syntax tree for a call of the function with that name."""
     return ast.Call(ast.Name(name, ast.Load()), arguments, list(keywords))
 
 
-def _handed_over(index: int, kind: str, node: Any) -> ast.AST:
+def _through_tracer(index: int, kind: str, node: Any) -> ast.AST:
+    """Return the syntax tree that hands an operation's operands to the tracer, in place of running it."""
     number = ast.Constant(index)
     if kind == "return":
         return _call(RUN, [number, node])

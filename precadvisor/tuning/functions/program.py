@@ -15,20 +15,25 @@ from precadvisor.workloads.pickling import _is_apps_own
 
 
 class Definition(NamedTuple):
+    """The source of one function."""
+
     name: str
     text: str
     file: str | None
-    first_line: int  # In that file, of the text's first.
+    first_line: int  # The number of the text's first line in that file.
 
 
 class Program(NamedTuple):
+    """A target function with the user's helpers that it calls."""
+
     definitions: tuple[Definition, ...]  # The target's is the last.
-    values: dict[str, Any]
+    values: dict[str, Any]  # The globals that they use.
     whole: Any  # The target itself.
-    opaque: str | None = None  # Why it is one step.
+    opaque: str | None = None  # Why its source cannot be traced, if so.
 
     @property
     def name(self) -> str:
+        """The target's name."""
         return self.definitions[-1].name
 
     @property
@@ -40,21 +45,23 @@ class Program(NamedTuple):
 
 
 class _NoSource(Exception):
+    """Raised with the reason that a function's source cannot be used."""
+
     pass
 
 
 def program_of(function: Any) -> Program:
-    """None of the user's code runs."""
-    gathered = _Gathered()
+    """Collect a function's source, helpers and globals, without running any of the user's code."""
+    collector = _Collector()
     try:
-        gathered.add(_identifier(getattr(function, "__name__", "")), function)
+        collector.add(_identifier(getattr(function, "__name__", "")), function)
     except _NoSource as reason:
         return Program((), {}, function, str(reason))
-    return Program(tuple(gathered.definitions), gathered.values, function)
+    return Program(tuple(collector.definitions), collector.values, function)
 
 
 def as_one_step(function: Any, reason: str, positional: int, keywords: list[str]) -> Program:
-    """Only its arguments and its result can then be cast."""
+    """Wrap a callable as a program of one call, so that only its arguments and its result are cast."""
     name = _identifier(getattr(getattr(function, "func", function), "__name__", type(function).__name__))
     names = [f"x{place}" for place in range(positional)]
     with suppress(TypeError, ValueError):
@@ -66,18 +73,20 @@ def as_one_step(function: Any, reason: str, positional: int, keywords: list[str]
 
 
 def _identifier(name: str) -> str:
+    """Return the name if a function can be defined with it, and else "anonymous"."""
     return name if name.isidentifier() and not keyword.iskeyword(name) else "anonymous"
 
 
-def _is_own(value: Any) -> bool:
+def _is_users_function(value: Any) -> bool:
+    """Return whether a value is a Python function from the user's own code, and not from a library."""
     if not inspect.isfunction(value):
         return False
     home = sys.modules.get(value.__module__ or "")
     return not getattr(home, "__file__", None) or _is_apps_own(home)
 
 
-class _Gathered:
-    """All in one namespace. A helper whose names would clash with others stays a single step."""
+class _Collector:
+    """Collects functions into one namespace. A helper whose names would clash stays a single step."""
 
     def __init__(self) -> None:
         self.definitions: list[Definition] = []
@@ -85,6 +94,7 @@ class _Gathered:
         self._meanings: dict[str, Any] = {}
 
     def add(self, name: str, function: Any) -> None:
+        """Add a function under that name, after its helpers. Raise `_NoSource` if it cannot be traced."""
         inner = inspect.unwrap(function)
         if not inspect.isfunction(function) or not inspect.isfunction(inner):
             raise _NoSource("it is not a plain Python function")
@@ -101,7 +111,7 @@ class _Gathered:
         self._meanings |= new
         for key, value in new.items():
             try:
-                if not _is_own(value):
+                if not _is_users_function(value):
                     raise _NoSource
                 self.add(key, value)
             except _NoSource:
@@ -110,6 +120,7 @@ class _Gathered:
 
 
 def _definition(name: str, function: types.FunctionType) -> tuple[Definition, ast.FunctionDef]:
+    """Return a function's source under that name, and its syntax tree. Raise `_NoSource` if it has none."""
     code = function.__code__
     if code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
         raise _NoSource("it is a generator or a coroutine")
@@ -130,6 +141,7 @@ def _definition(name: str, function: types.FunctionType) -> tuple[Definition, as
 
 
 def _lambda_as_def(name: str, function: types.FunctionType) -> str:
+    """Return a lambda's source as a `def` with that name."""
     code, source = function.__code__, "".join(inspect.findsource(function)[0])
     lambdas = [n for n in ast.walk(ast.parse(source)) if isinstance(n, ast.Lambda)]
     [node] = [found for found in lambdas if found.lineno == code.co_firstlineno]
@@ -138,6 +150,7 @@ def _lambda_as_def(name: str, function: types.FunctionType) -> str:
 
 
 def _global_names(code: types.CodeType) -> Iterator[str]:
+    """Yield the global and attribute names that a code object and those nested in it use."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
@@ -145,6 +158,8 @@ def _global_names(code: types.CodeType) -> Iterator[str]:
 
 
 def _used_values(function: types.FunctionType, node: ast.FunctionDef) -> dict[str, Any]:
+    """Return the globals and closure variables that a function uses, by name."""
+
     def names(*nodes: ast.AST | None) -> list[str]:
         return [n.id for each in nodes if each for n in ast.walk(each) if isinstance(n, ast.Name)]
 

@@ -6,34 +6,29 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from precadvisor.tuning.arrays import Form
+from precadvisor.arrays.values import ArraySpec
 from precadvisor.tuning.functions.casting import RESULT, TYPE, SourceCast
 from precadvisor.tuning.functions.operations import Source, root_of
 from precadvisor.tuning.functions.program import Definition
 from precadvisor.tuning.functions.scopes import Scope
-from precadvisor.tuning.functions.tracer import Seen
+from precadvisor.tuning.functions.tracer import Observation
 
 Site = tuple[int, int]  # An operation, and a place among its operands.
-_TORCH_CASTS = {
-    "float64": "double",
-    "float32": "float",
-    "float16": "half",
-    "complex128": "cdouble",
-    "complex64": "cfloat",
-}
 _ATOMS = (ast.Name, ast.Call, ast.Subscript, ast.Attribute)
 _REUSED, _MOSTLY_USED = 1.2, 0.5  # The values that its uses cast, over a variable's.
 
 
 class _Edit(NamedTuple):
+    """A replacement of the bytes from `start` to `end` by `text`."""
+
     start: int
     order: tuple[int, ...]  # Among those at one place: what closes goes first, and from the inside out.
     end: int
     text: str
 
 
-class _Text:
-    """One definition. Python counts columns in bytes."""
+class _Editor:
+    """Collects edits to one function's source. It works in bytes, as Python counts columns in them."""
 
     def __init__(self, definition: Definition, parents: Mapping[ast.AST, ast.AST]) -> None:
         self._bytes, self._parents = definition.text.encode(), parents
@@ -41,15 +36,17 @@ class _Text:
         self._edits: list[_Edit] = []
 
     def _span(self, node: ast.expr | ast.stmt) -> tuple[int, int]:
+        """Return the offsets at which a node starts and ends."""
         end = self._lines[(node.end_lineno or 0) - 1] + (node.end_col_offset or 0)
         return self._lines[node.lineno - 1] + node.col_offset, end
 
     def replace(self, node: ast.expr, text: str) -> None:
+        """Replace an expression with the text."""
         start, end = self._span(node)
         self._edits.append(_Edit(start, (3,), end, text))
 
     def wrap(self, node: ast.expr, before: str, after: str) -> None:
-        """With nothing before it, `after` is a method's call."""
+        """Put text around an expression. With no `before`, `after` is a method call on all of it."""
         start, end = self._span(node)
         if not (before or isinstance(node, _ATOMS)):
             opening, closing = (
@@ -67,13 +64,17 @@ class _Text:
         ]
 
     def add_keyword(self, call: ast.Call, text: str) -> None:
+        """Add a keyword argument at the end of a call."""
         end = self._span(call)[1] - 1
         bare = re.sub(rb"#[^\n]*\n\s*$", b"", self._bytes[:end]).rstrip()
         comma = "" if bare.endswith(b"(") else " " if bare.endswith(b",") else ", "
         self._edits.append(_Edit(len(bare), (1,), len(bare), comma + text))
 
     def line_beside(self, binding: ast.stmt) -> tuple[int, str] | None:
-        """Where a statement can go just after an assignment, or first in a function, and its indent."""
+        """Return the offset and indent for a new line after an assignment or at a function's start.
+
+        Return None if the statement shares its line with another.
+        """
         statement, line = binding, binding.end_lineno or 0
         if isinstance(binding, ast.FunctionDef):
             statement = binding.body[ast.get_docstring(binding) is not None]
@@ -86,6 +87,7 @@ class _Text:
         return None if indent.strip() or shares_its_line else (self._lines[line], indent.decode())
 
     def add_line(self, place: tuple[int, str], text: str) -> None:
+        """Insert a line at a place from `line_beside`."""
         self._edits.append(_Edit(place[0], (1, len(self._edits)), place[0], f"{place[1]}{text}\n"))
 
     def __str__(self) -> str:
@@ -97,32 +99,42 @@ class _Text:
 
 
 class Rewriting:
+    """Writes a tracer's casts into the program's source, with as few of them as possible."""
+
     def __init__(
-        self, source: Source, seen: Mapping[int, Seen], planned: Mapping[int, str], aliases: Mapping[str, str]
+        self,
+        source: Source,
+        seen: Mapping[int, Observation],
+        planned: Mapping[int, str],
+        aliases: Mapping[str, str],
     ) -> None:
         """`aliases` are the names of the array libraries in the source."""
         self._source, self._seen, self._planned, self._aliases = source, seen, planned, aliases
-        self._texts = {each: _Text(each, source.parents) for each in source.trees}
+        self._texts = {each: _Editor(each, source.parents) for each in source.trees}
         self._scopes = {each: Scope(source.function(each), source.parents) for each in source.trees}
         self._taken = {*source.names, *source.program.values}
-        self._constants: dict[tuple[str, Form], str] = {}
+        self._constants: dict[tuple[str, ArraySpec], str] = {}
 
     def text(self, casts: Mapping[Site, SourceCast]) -> str:
+        """Return the source of all the functions with the casts written in."""
         left = dict(casts)
         for definition, scope in self._scopes.items():
             for name in scope.parameters:
                 self._cast_on_entry(definition, name, left)
         self._cast_once(left)
         for site, cast in sorted(left.items()):
-            self._cast_in_place(site, cast)
-        constants = [f"{new} = {name}{self._method(form)}\n" for (name, form), new in self._constants.items()]
+            self._cast_at_site(site, cast)
+        constants = [
+            f"{new} = {name}{self._cast_source(spec)}\n" for (name, spec), new in self._constants.items()
+        ]
         return "\n\n".join(filter(None, ["".join(constants), *map(str, self._texts.values())]))
 
     def _root(self, site: Site) -> ast.Name | None:
+        """Return the variable that the operand at a site is, or is a slice or view of."""
         return root_of(self._source.operations[site[0]].operands[site[1]]) if site[1] >= 0 else None
 
     def _cast_on_entry(self, definition: Definition, name: str, left: dict[Site, SourceCast]) -> None:
-        """A parameter that is only ever used in one other precision keeps its name."""
+        """Cast a parameter on entry if it is used in only one precision, and drop its casts from `left`."""
         scope, operations = self._scopes[definition], self._source.operations
         sites = {
             self._root((index, place)): (index, place)
@@ -140,7 +152,7 @@ class Rewriting:
         if wanted == {precision := left[fresh[0]].to.precision} and precision and share >= _MOSTLY_USED:
             idle = any(left[site].sometimes_idle for site in fresh) and not scope.stores(name)
             self._texts[definition].add_line(
-                place, f"{name} = {name}{self._method(root.at(precision), idle)}"
+                place, f"{name} = {name}{self._cast_source(root.at(precision), idle)}"
             )
             for site in fresh:
                 del left[site]
@@ -153,8 +165,8 @@ class Rewriting:
                     left.pop((index, TYPE), None)
 
     def _cast_once(self, left: dict[Site, SourceCast]) -> None:
-        """A global array is cast when the file loads, and a variable that is used often gets a copy."""
-        groups: dict[tuple[Definition, str, ast.stmt | None, Form], list[Site]] = defaultdict(list)
+        """Cast each global array once, and copy each variable that is cast often. Drop those from `left`."""
+        groups: dict[tuple[Definition, str, ast.stmt | None, ArraySpec], list[Site]] = defaultdict(list)
         for site, cast in left.items():
             definition, root = self._source.operations[site[0]].definition, self._root(site)
             if root and cast.root and cast.to.precision and not cast.root.scalar:
@@ -163,55 +175,60 @@ class Rewriting:
                 binding = scope.binding(root) if local else None
                 if (binding or not local) and scope.is_steady(root.id):
                     groups[definition, root.id, binding, cast.root.at(cast.to.precision)].append(site)
-        for (definition, name, binding, form), sites in groups.items():
+        for (definition, name, binding, spec), sites in groups.items():
             text = self._texts[definition]
             if binding is None:
                 if not all(scope.is_steady(name) for scope in self._scopes.values()):
                     continue
-                new = self._constants.get((name, form)) or self._new_name(name, form)
-                self._constants[name, form] = new
+                new = self._constants.get((name, spec)) or self._new_name(name, spec)
+                self._constants[name, spec] = new
             else:
                 share = sum(left[site].values for site in sites) / max(
                     left[s].root_values or 1 for s in sites
                 )
                 if share < _REUSED or not (place := text.line_beside(binding)):
                     continue
-                new, idle = self._new_name(name, form), any(left[site].sometimes_idle for site in sites)
-                text.add_line(place, f"{new} = {name}{self._method(form, idle)}")
+                new, idle = self._new_name(name, spec), any(left[site].sometimes_idle for site in sites)
+                text.add_line(place, f"{new} = {name}{self._cast_source(spec, idle)}")
             for site in sites:
                 text.replace(self._root(site) or ast.Name(name), new)
                 del left[site]
 
-    def _cast_in_place(self, site: Site, cast: SourceCast) -> None:
+    def _cast_at_site(self, site: Site, cast: SourceCast) -> None:
+        """Write one cast where its operand, its result or its `dtype` argument stands."""
         (index, place), operation = site, self._source.operations[site[0]]
         text, node = self._texts[operation.definition], operation.node
         if place == TYPE and (named := self._seen[index].type_place) is not None:
-            return text.replace(operation.operands[named], self._type(cast.to))
+            return text.replace(operation.operands[named], self._dtype_source(cast.to))
         if place == TYPE and isinstance(node, ast.Call):
-            return text.add_keyword(node, f"dtype={self._type(cast.to)}")
+            return text.add_keyword(node, f"dtype={self._dtype_source(cast.to)}")
         node = node if place == RESULT else operation.operands[place]
         assert isinstance(node, ast.expr)
-        method = self._method(cast.to, cast.sometimes_idle)
+        method = self._cast_source(cast.to, cast.sometimes_idle)
         if cast.container and issubclass(cast.container, dict):
             return text.wrap(node, f"{{key: part{method} for key, part in (", ").items()}")
         if cast.container:
             ends = ("[", "]") if issubclass(cast.container, list) else ("tuple(", ")")
             return text.wrap(node, f"{ends[0]}part{method} for part in ", ends[1])
         return (
-            text.wrap(node, f"{self._type(cast.to)}(", ")") if cast.to.scalar else text.wrap(node, "", method)
+            text.wrap(node, f"{self._dtype_source(cast.to)}(", ")")
+            if cast.to.scalar
+            else text.wrap(node, "", method)
         )
 
-    def _type(self, form: Form) -> str:
-        return f"{self._aliases[form.library]}.{form.type_name}"
+    def _dtype_source(self, spec: ArraySpec) -> str:
+        """Return the code for the spec's dtype, such as "np.float32"."""
+        return f"{self._aliases[spec.library]}.{spec.type_name}"
 
-    def _method(self, form: Form, sometimes_idle: bool = False) -> str:
-        if form.library == "torch":
-            return f".{_TORCH_CASTS.get(form.type_name, form.type_name)}()"
-        return f".astype({self._type(form)}{', copy=False' * sometimes_idle})"
+    def _cast_source(self, spec: ArraySpec, sometimes_idle: bool = False) -> str:
+        """Return the method call that casts an array to the spec, such as ".astype(np.float32)"."""
+        alias = self._aliases.get(spec.library, spec.adapter.alias)
+        return spec.adapter.cast_source(alias, spec.type_name, may_match=sometimes_idle)
 
-    def _new_name(self, name: str, form: Form) -> str:
-        ending = "_bf16" if form.precision == "bf16" else "_" * name[-1].isdigit() + str(form.precision)[2:]
-        new = name + ending
+    def _new_name(self, name: str, spec: ArraySpec) -> str:
+        """Return an unused name for a variable's copy in another precision, such as `x32`."""
+        ending = str(spec.precision).removeprefix("fp")
+        new = f"{name}_{ending}" if spec.precision == "bf16" or name[-1].isdigit() else name + ending
         while new in self._taken:
             new += "_"
         self._taken.add(new)

@@ -1,4 +1,4 @@
-"""Where a variable can be cast once, instead of at each use."""
+"""Finds where a variable can be cast once, instead of at each use."""
 
 import ast
 import math
@@ -12,15 +12,17 @@ Position = tuple[float, float]
 
 
 def _start(node: ast.AST) -> Position:
+    """Return the line and column at which a node starts."""
     return getattr(node, "lineno", 0), getattr(node, "col_offset", 0)
 
 
 def _end(node: ast.AST) -> Position:
+    """Return the line and column at which a node ends."""
     return getattr(node, "end_lineno", 0), getattr(node, "end_col_offset", 0)
 
 
 class Scope:
-    """One function's variables."""
+    """The variables of one function: where they are assigned and where they are read."""
 
     def __init__(self, function: ast.FunctionDef, parents: Mapping[ast.AST, ast.AST]) -> None:
         self.function, self._parents = function, parents
@@ -28,6 +30,7 @@ class Scope:
         self.parameters = [node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)]
 
     def stores(self, name: str) -> list[ast.AST]:
+        """Return the nodes that assign to or delete the variable."""
         return [
             node
             for node in self._nodes
@@ -36,18 +39,19 @@ class Scope:
         ]
 
     def uses(self, name: str) -> list[ast.Name]:
-        """Those that read its values."""
+        """Return the nodes that read the variable's values, and not only its shape."""
         loads = [
             n for n in self._nodes if isinstance(n, ast.Name) and n.id == name and isinstance(n.ctx, ast.Load)
         ]
         return [load for load in loads if not self._reads_the_shape(self._parents[load])]
 
     def _reads_the_shape(self, parent: ast.AST) -> bool:
+        """Return whether a node only takes the shape, size, length or device of its child."""
         called = getattr(getattr(parent, "func", None), "id", None)
         return getattr(parent, "attr", None) in _SHAPES or called == "len"
 
     def is_steady(self, name: str) -> bool:
-        """Whether it always holds an array, which nothing changes in place."""
+        """Return whether the variable always holds an array that nothing changes in place."""
         for use in self.uses(name):
             node: ast.AST = use
             while (
@@ -65,7 +69,10 @@ class Scope:
         return not any(isinstance(self._parents[store], ast.AugAssign) for store in self.stores(name))
 
     def binding(self, use: ast.Name) -> ast.stmt | None:
-        """The one assignment that can have given the use its value, or the function for a parameter."""
+        """Return the only assignment that can have given a use its value, or the function for a parameter.
+
+        Return None if there may be several.
+        """
         stores = [(self._statement(store), store) for store in self.stores(use.id)]
         before = [statement for statement, _ in stores if _end(statement) <= _start(use)]
         found = max(before, key=_start, default=self.function if use.id in self.parameters else None)
@@ -85,14 +92,16 @@ class Scope:
         return None if any(since <= _start(store) <= end for store in later) else found
 
     def _leads(self, statement: ast.stmt, around: list[ast.AST]) -> bool:
-        """Whether it is a plain assignment in a block that holds the use."""
+        """Return whether a statement is a plain assignment in a block that holds a node of `around`."""
         blocks = (getattr(self._parents[statement], name, ()) for name in ("body", "orelse", "finalbody"))
         block = next((each for each in blocks if statement in each), ())
         return isinstance(statement, ast.Assign) and any(node in block for node in around)
 
     def _ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
+        """Yield the nodes that enclose a node, from the innermost to the function."""
         while node is not self.function:
             yield (node := self._parents[node])
 
     def _statement(self, node: ast.AST) -> ast.stmt:
+        """Return the innermost statement that holds a node."""
         return next(each for each in self._ancestors(node) if isinstance(each, ast.stmt))

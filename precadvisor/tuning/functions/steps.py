@@ -9,12 +9,15 @@ from precadvisor.core.precisions import widest
 from precadvisor.core.results import Finding, Step
 from precadvisor.core.units import join_words
 from precadvisor.tuning.functions.operations import Operation, Source
-from precadvisor.tuning.functions.tracer import Seen
-from precadvisor.tuning.job import Row, ValueRange
+from precadvisor.tuning.functions.tracer import Observation
+from precadvisor.tuning.ranges import ValueRange
+from precadvisor.tuning.report import StepDetail
 
 
 class Steps:
-    def __init__(self, source: Source, seen: Mapping[int, Seen], reached: Container[int]) -> None:
+    """A function's named steps in running order, each a group of its operations."""
+
+    def __init__(self, source: Source, seen: Mapping[int, Observation], reached: Container[int]) -> None:
         self._operations, self._reached = source.operations, reached
         groups: dict[ast.AST, list[int]] = {}
         for index in seen:
@@ -27,31 +30,31 @@ class Steps:
             counts[name := source.operations[group[-1]].step_name] += 1
             self._groups[name if counts[name] == 1 else f"{name}#{counts[name]}"] = group
 
-    def rows(
+    def details(
         self,
         precisions: Mapping[int, str],
         movable: Container[int],
         problems: Mapping[int, str],
-        spreads: Mapping[int, ValueRange],
-    ) -> tuple[Row, ...]:
-        """A step has the precision of its widest operation, and the range of its largest."""
-        rows = []
+        ranges: Mapping[int, ValueRange],
+    ) -> tuple[StepDetail, ...]:
+        """Return the steps. Each has the precision of its widest operation, and the range of its largest."""
+        steps = []
         for name, group in self._groups.items():
-            operation, spread = self._operations[group[-1]], max(spreads[index] for index in group)
+            operation, value_range = self._operations[group[-1]], max(ranges[index] for index in group)
             file = operation.definition.file
             step = Step(
                 name=name,
                 file=file,
                 line=operation.line if file else None,
                 precision=widest(precisions[i] for i in [i for i in group if i in movable] or group),
-                max_abs=spread.largest,
+                max_abs=value_range.largest,
                 problem=next((problem for index, problem in problems.items() if index in group), None),
             )
-            rows.append(Row(step, _text_of(operation), spread))
-        return tuple(rows)
+            steps.append(StepDetail(step, _text_of(operation), value_range))
+        return tuple(steps)
 
     def unreached(self) -> list[Finding]:
-        """Arithmetic in a branch that no sample took."""
+        """Return a warning if there are operations in a branch that no sample took."""
         reached = {each.statement for index, each in enumerate(self._operations) if index in self._reached}
         missed = [
             f"{os.path.basename(each.definition.file or '')}:{each.line}"
@@ -60,11 +63,12 @@ class Steps:
         ]
         if not (places := list(dict.fromkeys(missed))):
             return []
-        listed = join_words([*places[:3], *[f"{len(places) - 3} more lines"] * (len(places) > 3)])
+        listed = join_words(places if len(places) <= 3 else [*places[:3], f"{len(places) - 3} more lines"])
         message = f"No sample reached {listed}, so the result is not checked there."
         return [Finding("lines-not-run", "warning", message, "Add a sample that does.")]
 
 
 def _text_of(operation: Operation) -> str:
+    """Return the source of an operation's step on one line."""
     text = ast.get_source_segment(operation.definition.text, operation.call or operation.statement) or ""
     return " ".join((text.partition("\n")[0] if hasattr(operation.statement, "body") else text).split())

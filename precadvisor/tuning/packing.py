@@ -14,21 +14,23 @@ from precadvisor.workloads.pickling import pickled
 _FORMS = "a function, a torch module or one of its methods, an ONNX file, file.py:name or module:name"
 
 
-class Packed(NamedTuple):
+class PackedTarget(NamedTuple):
+    """A target in a form that can be sent to a worker. See `TuningRequest` for the fields."""
+
     kind: str
-    target: Any
+    target: bytes | str
     folders: tuple[str, ...]
     place: str | None = None  # The device that its weights are on.
 
 
-def module_of(target: Any) -> Any:
-    """The torch module that the target is, or is a method of."""
+def module_of(target: object) -> Any:
+    """Return the torch module that the target is, or is a method of. Otherwise return None."""
     owner, torch = getattr(target, "__self__", target), sys.modules.get("torch")
     return owner if torch and isinstance(owner, torch.nn.Module) else None
 
 
-def method_of(target: Any) -> str:
-    """A decorator may have changed its name, so it is looked for."""
+def method_of(target: object) -> str:
+    """Return the name of the module's method that the target is, even if a decorator has renamed it."""
     module = module_of(target)
     names = [getattr(target, "__name__", ""), *(dir(type(module)) if module is not target else ())]
     found = next(
@@ -42,39 +44,44 @@ def method_of(target: Any) -> str:
     return "forward" if found in ("__call__", "_wrapped_call_impl") else found
 
 
-def pack(target: Any) -> Packed:
+def pack_target(target: object) -> PackedTarget:
+    """Pack a function, a module, a method, a path or a name. Raise `BadInput` for anything else."""
     folders = tuple(os.path.abspath(entry) for entry in (*sys.path, ".") if isinstance(entry, str))
     if isinstance(target, str | os.PathLike):
-        return _named(os.path.expanduser(os.fsdecode(target).strip()), folders)
+        return _pack_named(os.path.expanduser(os.fsdecode(target).strip()), folders)
     if not callable(target) or inspect.isclass(target):
         raise BadInput(f"the target must be {_FORMS}, not {quote(target)}")
     if (module := module_of(target)) is not None:
         homes = {kind.__module__ for part in module.modules() for kind in type(part).__mro__}
         place = next((str(weight.device) for weight in module.parameters()), None)
-        return Packed("module", copied((module, method_of(target)), homes, "the module"), folders, place)
+        return PackedTarget(
+            "module", pickle_for_worker((module, method_of(target)), homes, "the module"), folders, place
+        )
     program = program_of(target)
-    return Packed("function", copied(program, program.homes, "the target"), folders)
+    return PackedTarget("function", pickle_for_worker(program, program.homes, "the target"), folders)
 
 
-def copied(value: object, homes: Iterable[str], what: str) -> bytes:
+def pickle_for_worker(value: object, homes: Iterable[str], what: str) -> bytes:
+    """Pickle a value whose code comes from the modules in `homes`. `what` names it in an error."""
     try:
         return pickled(value, homes)
     except Exception as error:  # It can hold anything, from a lock to an open file.
         raise BadInput(f"{what} cannot be copied to a worker: {describe_exception(error)}") from None
 
 
-def _named(text: str, folders: tuple[str, ...]) -> Packed:
+def _pack_named(text: str, folders: tuple[str, ...]) -> PackedTarget:
+    """Pack a target that is given as `file.py:name`, `module:name` or the path of an ONNX file."""
     home, _, name = text.removesuffix("()").replace("::", ":").rpartition(":")
     if home and all(part.isidentifier() for part in name.split(".")) and not os.path.exists(text):
         if home.endswith(".py"):
             if not os.path.isfile(home):
                 raise BadInput(f"there is no file {quote(home)}")
             path = os.path.abspath(home)
-            return Packed("name", f"{path}:{name}", (os.path.dirname(path), *folders))
+            return PackedTarget("name", f"{path}:{name}", (os.path.dirname(path), *folders))
         if all(part.isidentifier() for part in home.split(".")):
-            return Packed("name", f"{home}:{name}", folders)
+            return PackedTarget("name", f"{home}:{name}", folders)
     if text.endswith(".py"):
         raise BadInput(f"name the function too, as in {quote(f'{text}:my_function')}")
     if not (os.path.exists(text) or text.lower().endswith(".onnx")):
         raise BadInput(f"the target must be {_FORMS}, not {quote(text)}")
-    return Packed("onnx", os.path.abspath(text), folders)
+    return PackedTarget("onnx", os.path.abspath(text), folders)

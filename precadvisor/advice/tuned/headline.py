@@ -1,0 +1,100 @@
+"""The first sentences of the answer of `tune`."""
+
+from collections.abc import Sequence
+
+from precadvisor.advice.tuned.ranking import Ranking
+from precadvisor.core.results import Candidate
+from precadvisor.core.units import join_words
+from precadvisor.tuning.diagnosis import describe_step
+from precadvisor.tuning.report import Diagnosis, StepDetail, TuningReport
+
+
+def headline(ranking: Ranking, steps: Sequence[StepDetail], *, complete: bool) -> str:
+    """Say what to run and what it gains, or why the target stays as it is. `steps` are those shown."""
+    best, name = ranking.best, ranking.report.name
+    cause = _cause(ranking.report, steps)
+    if best is None:
+        asked = join_words(ranking.request.precisions or ["any precision"], "or")
+        sentences = [f"No way was found to run {name} in {asked} within the tolerance{cause}."]
+        if ranking.original.status == "failed":
+            sentences.append(_original_problem(ranking.original))
+    elif best is ranking.original:
+        sentences = _keep(ranking, cause, complete=complete)
+    else:
+        sentences = [
+            f"Run {name} in {_describe_choice(ranking, best, steps)}.",
+            _gain(ranking, best),
+            _original_problem(ranking.original),
+        ]
+    if not complete:
+        sentences.append("The time ran out, so this is the best so far.")
+    return " ".join(filter(None, sentences))
+
+
+def shown_diagnoses(report: TuningReport, steps: Sequence[StepDetail]) -> list[Diagnosis]:
+    """Return the diagnoses whose step shows their problem among these steps."""
+    problems = {(detail.step.name, detail.step.problem) for detail in steps}
+    return [each for each in report.diagnoses if (each.step, each.problem) in problems]
+
+
+def _cause(report: TuningReport, steps: Sequence[StepDetail]) -> str:
+    """Return a clause such as ", because of `x`" for the step most to blame, or an empty string."""
+    by_name = {detail.step.name: detail.step for detail in steps}
+    blamed = shown_diagnoses(report, steps)
+    return f", because of {describe_step(by_name[blamed[0].step])}" if blamed else ""
+
+
+def _keep(ranking: Ranking, cause: str, *, complete: bool) -> list[str]:
+    """Return the sentences that advise keeping the original."""
+    report, why = ranking.report, _why_kept(ranking, complete=complete)
+    if cause and not any(proposal.may_gain for proposal in report.proposals[1:] if not proposal.accurate):
+        elsewhere = f"Elsewhere, {report.diagnoses[0].precision} would fail{cause}."
+        return [f"Keep {report.name} as it is.", why, elsewhere]
+    return [f"Keep {report.name} as it is{cause}.", why]
+
+
+def _why_kept(ranking: Ranking, *, complete: bool) -> str:
+    """Say how the alternatives compare with the original, or return an empty string."""
+    original, *others = ranking.candidates
+    rivals = [candidate.seconds for candidate in others if candidate.status == "ok" and candidate.seconds]
+    if original.seconds and rivals:
+        ratio = min(rivals) / original.seconds
+        return f"The fastest alternative that is accurate takes {ratio:.2f}× its time."
+    if any(c.seconds or c.status == "failed" for c in others) or not (complete and ranking.request.is_local):
+        return ""
+    return f"No lower precision is faster in {original.library} on {ranking.request.device.name}."
+
+
+def _describe_choice(ranking: Ranking, best: Candidate, steps: Sequence[StepDetail]) -> str:
+    """Describe a setting with its wider steps, as in "fp32, with `x` and 2 more steps in fp64"."""
+    label = best.precision if best.library == ranking.original.library else f"{best.library} {best.precision}"
+    if best.variant:
+        label += f" ({best.variant})"
+    if not (kept := [detail.step for detail in steps if detail.step.name in best.overrides]):
+        return f"{label} throughout" if ranking.report.kind == "function" else label
+    blamed = [each.step for each in shown_diagnoses(ranking.report, steps)]
+    named = describe_step(min(kept, key=lambda step: (step.name not in blamed, not step.problem)))
+    if len(kept) > 1:
+        named += " and 1 more step" if len(kept) == 2 else f" and {len(kept) - 1} more steps"
+    return f"{label}, with {named} in {join_words(sorted({step.precision for step in kept}), 'or')}"
+
+
+def _gain(ranking: Ranking, best: Candidate) -> str:
+    """Say how fast and how accurate the choice is."""
+    error = f"an error of {best.error:.1e}" if best.error else "the same result"
+    if gain := best.speedup:
+        speed = f"is {gain:.2f}× as fast as" if gain >= 1 else f"takes {1 / gain:.2f}× as long as"
+        return f"It {speed} the original, with {error}."
+    if ranking.request.is_local:
+        return f"It has {error}, and could not be timed against the original."
+    return f"It has {error}, and was not timed, as {ranking.request.device.name} is not on this machine."
+
+
+def _original_problem(original: Candidate) -> str:
+    """Say what is wrong with the original, or return an empty string."""
+    if original.status == "ok":
+        return ""
+    if original.status == "failed":
+        reasons = [finding.message for finding in original.findings if finding.severity == "error"]
+        return " ".join(["The original could not be timed.", *reasons[:1]])
+    return f"The original has {original.error:.1e}." if original.error else "The original is not finite."

@@ -1,0 +1,131 @@
+"""Describes and converts any library's arrays through their adapters, also inside containers."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from precadvisor.arrays.adapter import ArrayAdapter, adapter_named, imported_adapters
+from precadvisor.core.precisions import COMPLEX_TYPES, HALVES, PRECISIONS
+
+_FLOATS = {PRECISIONS[name].type_name: name for name in ("fp64", "fp32", *HALVES)}
+_COMPLEX = {type_name: name for name, type_name in COMPLEX_TYPES.items()}
+
+
+class ArraySpec(NamedTuple):
+    """The library and the element type of an array, or of a scalar such as `np.float32(1)`."""
+
+    library: str  # The `module` of its adapter.
+    precision: str | None  # None for integers and booleans.
+    is_complex: bool = False
+    scalar: bool = False
+    promotes: bool = False  # Whether it holds integers so wide that arithmetic with them runs in FP64.
+
+    @property
+    def adapter(self) -> ArrayAdapter:
+        """The adapter of its library."""
+        return adapter_named(self.library)
+
+    @property
+    def type_name(self) -> str:
+        """The name of its floating-point dtype, such as "complex64"."""
+        assert self.precision
+        return COMPLEX_TYPES[self.precision] if self.is_complex else PRECISIONS[self.precision].type_name
+
+    @property
+    def dtype(self) -> Any:
+        """Its library's own object for that dtype."""
+        return self.adapter.dtype(self.type_name)
+
+    def at(self, precision: str) -> "ArraySpec":
+        """Return the spec that a cast to the precision gives."""
+        return self._replace(precision=precision, promotes=False)
+
+
+_Description = tuple[ArrayAdapter | None, ArraySpec | None]
+_descriptions: dict[tuple[type, object], _Description] = {}
+
+
+def _describe(value: Any) -> _Description:
+    """Return a value's adapter and spec. They are cached, as the tracer asks for every operand."""
+    kind = type(value)
+    if not (hasattr(kind, "dtype") or kind.__module__.startswith("scipy.sparse")):
+        return None, None
+    key = kind, value.dtype
+    if key not in _descriptions:
+        adapter = next((each for each in imported_adapters() if each.can_trace(value)), None)
+        _descriptions[key] = adapter, _make_spec(adapter, value) if adapter else None
+    return _descriptions[key]
+
+
+def _make_spec(adapter: ArrayAdapter, value: Any) -> ArraySpec | None:
+    name = getattr(value.dtype, "name", None) or adapter.type_name(value)  # The name has no byte order.
+    precision = _FLOATS.get(name) or _COMPLEX.get(name)
+    if not (precision or name.startswith(("int", "uint", "bool"))):
+        return None
+    promotes = adapter.promotes_like_numpy and name.endswith(("int32", "int64"))
+    return ArraySpec(adapter.module, precision, name in _COMPLEX, isinstance(value, np.generic), promotes)
+
+
+def spec_of(value: object) -> ArraySpec | None:
+    """Return the spec of a numeric array or array scalar, and None for anything else."""
+    return _describe(value)[1]
+
+
+def adapter_for(array: object) -> ArrayAdapter:
+    """Return the adapter that traces a value. NumPy's serves for plain numbers."""
+    return _describe(array)[0] or adapter_named(ArrayAdapter.module)
+
+
+def cast(array: Any, spec: ArraySpec) -> Any:
+    """Return the array in the spec's dtype."""
+    return adapter_for(array).astype(array, spec.type_name)
+
+
+def rounded(array: Any, spec: ArraySpec) -> Any:
+    """Round the values to the spec's 16-bit type, and return them in FP32, which every library is fast in."""
+    if spec.precision == "bf16" and "bf16" not in spec.adapter.tuned_precisions:
+        import ml_dtypes  # It adds the type to libraries that use NumPy's dtypes.
+
+        return cast(array.astype(ml_dtypes.bfloat16), spec.at("fp32"))
+    return cast(cast(array, spec), spec.at("fp32"))
+
+
+def size_of(array: object) -> int:
+    """Return the number of values that an array stores."""
+    return adapter_for(array).size(array)
+
+
+def owner_of(array: object) -> Any:
+    """Return the array whose memory a view shares, or the array itself."""
+    base = adapter_for(array).base(array)
+    return base if hasattr(base, "dtype") else array
+
+
+def to_numpy(value: object) -> NDArray[Any]:
+    """Return an array or a number as a NumPy array, which may share its memory."""
+    return np.asarray(adapter_for(value).to_numpy(value))
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """Yield the arrays and numbers in a value, looking inside containers and dataclasses."""
+    if spec_of(value) or isinstance(value, int | float | complex):
+        yield value
+    elif isinstance(value, Mapping | tuple | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from leaves(item)
+    elif dataclasses.is_dataclass(value):
+        yield from leaves([getattr(value, field.name) for field in dataclasses.fields(value)])
+    elif hasattr(value, "to_numpy") and spec_of(values := value.to_numpy()):
+        yield values
+
+
+def map_arrays(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Return the value with `change` applied to each array, also inside plain tuples, lists and dicts."""
+    if type(value) is dict:
+        return {key: map_arrays(item, change) for key, item in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(map_arrays(item, change) for item in value)
+    return change(value) if spec_of(value) else value

@@ -1,0 +1,74 @@
+"""What a worker reports about a target that it has tuned."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from precadvisor.core.results import Finding, Step
+from precadvisor.core.setting import Setting
+from precadvisor.core.trial import Trial
+from precadvisor.tuning.ranges import ValueRange
+from precadvisor.workloads.question import Question
+
+
+class StepDetail(NamedTuple):
+    """A step, with what the terminal and the page show beside it."""
+
+    step: Step
+    text: str  # The user's line, or the kind of layer.
+    value_range: ValueRange
+
+
+class Diagnosis(NamedTuple):
+    """The step that is most to blame for the error in one precision."""
+
+    precision: str
+    step: str
+    problem: str
+    finding: Finding
+
+
+class Proposal(NamedTuple):
+    """A setting that the search puts forward, with its trial."""
+
+    setting: Setting
+    trial: Trial  # It has no time if the device is only named, or if the race of runtimes will time it.
+    accurate: bool  # Whether the trial leaves enough room under the tolerance for other inputs.
+    may_gain: bool = True  # Whether the device and the library can be faster in its precision.
+    source: str | None = None  # For a function, its source with the casts.
+    steps: tuple[StepDetail, ...] = ()
+
+
+class FunctionGlobals(NamedTuple):
+    """What a function's rewritten source needs in order to run."""
+
+    name: str
+    header: str  # Imports and plain constants.
+    pickled: bytes  # The other global values, by name.
+    archive: bytes  # The arrays among them, as a .npz file.
+    loaders: Mapping[str, str]  # For each of those, the expression that reads it from `_arrays`.
+    modules: tuple[str, ...]  # The libraries that those expressions use.
+    objects: tuple[str, ...]  # The names of the remaining values, which no saved file can hold.
+    prelude: str  # For the snippet: the header, with a comment that names the other values.
+
+
+class ModelSource(NamedTuple):
+    """A tuned model: as a question for the race of runtimes if that can take it, or else pickled."""
+
+    question: Question | None
+    pickled: bytes = b""
+    method: str = "forward"
+    stock_class: str | None = None  # Its class's name, if transformers can save and load it.
+
+
+class TuningReport(NamedTuple):
+    """All that the search has found so far."""
+
+    name: str
+    kind: str
+    shape: tuple[int, ...]  # Of the largest array in the first sample.
+    proposals: tuple[Proposal, ...]  # The first is the original.
+    diagnoses: tuple[Diagnosis, ...]
+    findings: tuple[Finding, ...]
+    reference: str  # The precision that errors are measured against.
+    complete: bool
+    context: FunctionGlobals | ModelSource | None  # What the result is built from. Only the first has it.
