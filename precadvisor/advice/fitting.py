@@ -63,7 +63,7 @@ class Fit:
 
         If the model's size is uncertain, the smallest setting may exceed the free memory.
         """
-        if not (self.free and self.structure.doubt):
+        if not (self.free and self.structure.uncertainty):
             return self.free or float("inf")
         least = min((self.needed(setting, one_sequence=True) for setting in self.offered), default=0)
         return max(self.free, least) if least <= _MOST_OVERCOUNT * self.free else self.free

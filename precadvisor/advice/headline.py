@@ -68,7 +68,7 @@ def _no_answer(case: Case, outcome: Outcome, subject: str) -> str:
         what = "The model" if case.workload.is_model else "Every trial"
         cause = textwrap.shorten(str(failures[0]), _LONGEST_CAUSE, placeholder=" ...").removesuffix(".")
         return f"{what} failed to run, so there is no answer for {subject}. The error was: {cause}."
-    if memory and case.fit and case.fit.structure.doubt:
+    if memory and case.fit and case.fit.structure.uncertainty:
         return f"We found no way to run {subject}: its size is uncertain, but seems far over {memory}."
     return f"No allowed setting can run {subject}" + (f": it does not fit in {memory}." if memory else ".")
 
@@ -134,7 +134,7 @@ def _describe_tokens(case: Case, best: Candidate) -> str:
     speed = f"{about}{rate:,g} tokens a second{total}"
     context = format_context(case, setting_of(best))
     room = f", and has room for {context}" if context else ""
-    caveat = " Its size is uncertain." if case.fit and case.fit.structure.doubt else ""
+    caveat = " Its size is uncertain." if case.fit and case.fit.structure.uncertainty else ""
     return f"It {'decodes' if network.decoding else 'reads'} {speed}{room}.{caveat}"
 
 

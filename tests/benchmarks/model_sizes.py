@@ -58,9 +58,9 @@ def verdict(path, size, size_of):
         model = parse_question("llm-decode", model=path, shape=1).workload.model
     except BadInput as error:
         return "refused", str(error)
-    ratio, doubt = size_of(model) / size, model.structure.doubt
-    grade = "unsure" if doubt else "right" if abs(ratio - 1) <= WITHIN else "wrong"
-    return grade, f"{ratio:.3f} of {size:.3g}; {doubt or ''}"
+    ratio, uncertainty = size_of(model) / size, model.structure.uncertainty
+    grade = "unsure" if uncertainty else "right" if abs(ratio - 1) <= WITHIN else "wrong"
+    return grade, f"{ratio:.3f} of {size:.3g}; {uncertainty or ''}"
 
 
 def main():

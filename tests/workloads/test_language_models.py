@@ -69,7 +69,7 @@ def stored_bits(structure):
 )
 def test_a_quantised_config_gives_its_scheme_and_its_true_size(read, given, scheme, bits):
     structure = read(quantization_config=given)
-    assert (structure.scheme.precision, structure.scheme.name, structure.doubt) == (*scheme, None)
+    assert (structure.scheme.precision, structure.scheme.name, structure.uncertainty) == (*scheme, None)
     assert stored_bits(structure) == pytest.approx(bits + 16 * TABLE)
 
 
@@ -85,7 +85,7 @@ def test_a_quantised_config_gives_its_scheme_and_its_true_size(read, given, sche
 )
 def test_mlx_narrows_the_tables_too(read, given, bits, text_part):
     structure = read(quantization={"bits": 4, "group_size": 64} | given, **text_part)
-    assert (stored_bits(structure), structure.scheme.form, structure.doubt) == (
+    assert (stored_bits(structure), structure.scheme.form, structure.uncertainty) == (
         pytest.approx(bits),
         "mlx",
         None,
@@ -104,7 +104,7 @@ def test_mlx_narrows_the_tables_too(read, given, bits, text_part):
 def test_a_pattern_leaves_out_all_that_it_covers(read, pattern, narrow):
     design = EXPERTS | {"layer_types": ["mamba", "attention"], "mamba_d_state": 16}
     structure = read(**design, quantization_config={"quant_method": "fp8", "ignore": [pattern]})
-    assert ({m.part for m in structure.matrices() if m.bits == 8}, structure.doubt) == (narrow, None)
+    assert ({m.part for m in structure.matrices() if m.bits == 8}, structure.uncertainty) == (narrow, None)
 
 
 @pytest.mark.parametrize("layers", ["[0-2]", "(0|1)", "(?:0|31)", "1[0-5]"])
@@ -112,7 +112,7 @@ def test_a_pattern_for_some_layers_is_not_taken_for_all(read, layers):
     structure = read(
         quantization_config={"quant_method": "fp8", "ignore": [rf"re:.*layers\.{layers}\.mlp.*"]}
     )
-    assert "which layers" in structure.doubt
+    assert "which layers" in structure.uncertainty
     assert stored_bits(structure) == 8 * BLOCKS + 16 * TABLE
 
 
@@ -168,14 +168,14 @@ def test_the_cache_follows_the_design(read, changes, values):
     ],
 )
 def test_what_we_do_not_know_makes_the_size_unsure(read, changes, named):
-    assert named in read(**changes).doubt
+    assert named in read(**changes).uncertainty
 
 
 @pytest.mark.parametrize("text_part", [{}, {"text_config": TINY}])
 @pytest.mark.parametrize(("key", "given"), [("quantization", {"bits": 4}), ("quantization_bit", 4)])
 def test_a_scheme_under_another_key_is_not_taken_for_16_bits(read, key, given, text_part):
     structure = read(**{key: given}, **text_part)
-    assert f"'{key}'" in structure.doubt
+    assert f"'{key}'" in structure.uncertainty
     assert stored_bits(structure) == pytest.approx(4.25 * BLOCKS + 16 * TABLE, rel=0.03)
 
 
@@ -188,19 +188,19 @@ def test_a_model_with_its_own_code_generates_if_that_is_causal(read, text_part):
 
 
 def test_notes_for_other_tools_raise_no_doubt(read):
-    assert read(block_use_swiglu=True, quantization_bit=0, vision_feature_layer=-2).doubt is None
-    assert read(for_llm_compressor=True).doubt is None
-    assert read(**{"transformers.js_config": {"dtype": "q4"}, "_from_model_config": True}).doubt is None
+    assert read(block_use_swiglu=True, quantization_bit=0, vision_feature_layer=-2).uncertainty is None
+    assert read(for_llm_compressor=True).uncertainty is None
+    assert read(**{"transformers.js_config": {"dtype": "q4"}, "_from_model_config": True}).uncertainty is None
 
 
 def test_safetensors_headers_settle_the_size(read, tmp_path):
     first = {"model.embed_tokens.weight": ("BF16", [260, 256], 2), "lm_head.weight": ("BF16", [260, 256], 2)}
     second = {"model.layers.1.lru.weight": ("F32", [1000, 256], 4), "mtp.fc.weight": ("BF16", [256, 256], 2)}
     save_safetensors(tmp_path / "model-00001-of-00002.safetensors", first)
-    assert read(lru_width=64).doubt  # A shard is missing.
+    assert read(lru_width=64).uncertainty  # A shard is missing.
     save_safetensors(tmp_path / "model-00002-of-00002.safetensors", second)
     structure = read(lru_width=64)
-    assert (structure.parameters, structure.doubt) == (pytest.approx(TABLE + 256_000), None)
+    assert (structure.parameters, structure.uncertainty) == (pytest.approx(TABLE + 256_000), None)
     assert structure.draft_bytes == 2 * 256 * 256
 
 
@@ -242,4 +242,4 @@ def test_our_count_is_that_of_transformers(kind, tmp_path):
         count = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
     config.to_json_file(tmp_path / "config.json")
     structure = parse_question("llm-decode", model=tmp_path).workload.structure
-    assert (structure.parameters, structure.doubt) == (pytest.approx(count, rel=0.01), None)
+    assert (structure.parameters, structure.uncertainty) == (pytest.approx(count, rel=0.01), None)

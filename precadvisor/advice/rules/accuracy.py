@@ -155,7 +155,7 @@ def narrow_by_need(case: Case, candidate: Candidate, trial: Trial | None) -> Ver
 @candidate_rule("refuted-by-trial", source=OUR_METHOD)
 def refuted_by_trial(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict | None:
     """Once every trial in a precision has overflowed or missed the tolerance, an estimate for another
-    library does not bring that precision back."""
+    library cannot make that precision the answer."""
     ran = [each for each in case.trials_in(candidate.precision) if not each.failure]
     limit = math.inf if _tolerance_is_waived(case, candidate) else case.question.tolerance
     if (

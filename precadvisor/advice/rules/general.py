@@ -38,7 +38,7 @@ def not_offered(case: Case, candidate: Candidate, trial: Trial | None) -> Verdic
 
 @candidate_rule("trial-failed", source=OUR_METHOD, fix="Fix the cause, and ask again with --refresh.")
 def trial_failed(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict | None:
-    """The library refused the work, raised an error or crashed. The others are tried all the same."""
+    """The library rejected the work, raised an error or crashed. The other libraries are still tried."""
     if trial is None or candidate.status != "failed":
         return None
     return Verdict(f"{title(candidate)} failed: {str(trial.failure).removesuffix('.')}.", "error")
@@ -70,8 +70,8 @@ def unrecorded_library(case: Case, candidate: Candidate, trial: Trial | None) ->
 
 @answer_rule(DISTURBED, source=OUR_METHOD, fix="Ask again when the device is idle.")
 def disturbed(case: Case, outcome: Outcome) -> Verdict | None:
-    """Times taken on a busy or throttled device mislead. They are used, and marked, only until a later
-    question finds the device idle."""
+    """Times taken on a busy or throttled device are unreliable. They are marked, and used only until a
+    later question finds the device idle."""
     cause = next((trial.disturbance for trial in case.trials.values() if trial.disturbance), None)
     if cause is None:
         return None

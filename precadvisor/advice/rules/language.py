@@ -98,9 +98,9 @@ def torchao_release(case: Case, candidate: Candidate, trial: Trial | None) -> Ve
 def size_unsure(case: Case, outcome: Outcome) -> Verdict | None:
     """If a config.json has a structure or a quantisation method that we do not know, its size leaves that
     out. Its smallest setting is then ruled out only if it needs over three times the free memory."""
-    if not (case.fit and (doubt := case.fit.structure.doubt)):
+    if not (case.fit and (uncertainty := case.fit.structure.uncertainty)):
         return None
-    return Verdict(f"The model's size is uncertain, as {doubt}.", "warning")
+    return Verdict(f"The model's size is uncertain, as {uncertainty}.", "warning")
 
 
 @answer_rule(
@@ -138,7 +138,7 @@ def describe_memory_use(case: Case, outcome: Outcome) -> Verdict:
     left = f"the {format_bytes(fit.free)} that the device leaves free"
     if fit.needed(setting) <= fit.free:
         return Verdict(f"{message}, which fits with the runtime in {left}.")
-    verb = "may not" if structure.doubt else "does not"
+    verb = "may not" if structure.uncertainty else "does not"
     message += f"; with the runtime, that {verb} fit in {left}."
     return Verdict(message, "warning", fix=_way_to_fit(case, setting))
 

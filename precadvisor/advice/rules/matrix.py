@@ -36,7 +36,7 @@ def needs_tensor_cores(case: Case, candidate: Candidate, trial: Trial | None) ->
 def eight_bit_requirements(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict | None:
     """FP8 products need N and K in multiples of 16. INT8 ones need multiples of 4 (in PyTorch 8, and more
     than 16 rows) and compute capability 6.1. Both need a scale for each operand, and on a GPU a
-    transposed B. Neither competes unless you ask for it or give a tolerance."""
+    transposed B. Neither is considered unless you ask for it or give a tolerance."""
     precision, (m, n, k) = candidate.precision, case.workload.shape
     if precision not in EIGHT_BIT or candidate.status == "unsupported":
         return None

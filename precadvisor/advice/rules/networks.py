@@ -147,7 +147,7 @@ def loss_scaling(case: Case, candidate: Candidate, trial: Trial | None) -> Verdi
 )
 def int8_calibration(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict | None:
     """8-bit activations need a range for each tensor: calibrated on a few hundred real inputs, or found anew
-    on each call. Neither INT8 nor FP8 competes unless you ask for it or give a tolerance."""
+    on each call. Neither INT8 nor FP8 is considered unless you ask for it or give a tolerance."""
     way = _runner(case, candidate.library).quantisation(setting_of(candidate))
     network = case.workload_as(Network)
     already_quantised = network.model.stored_in == "int8" or network.scheme_of(setting_of(candidate))

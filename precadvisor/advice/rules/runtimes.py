@@ -16,7 +16,7 @@ _THOROUGH = "--effort thorough --timeout 300"
 
 @candidate_rule("what-ran", "network", source=OUR_METHOD)
 def what_ran(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict | None:
-    """A precision flag may only be a permission. So a TensorRT engine is inspected once it is built."""
+    """TensorRT may ignore a precision flag, so each engine is inspected to see what it really runs in."""
     return Verdict(trial.remark) if trial and trial.remark else None
 
 

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 LONGEST_AXIS, FACTORS = 8192, (2, 3, 5)
 _SAFE_MAX_ABS = 60000  # Rounding can add a little to a value that would otherwise never grow.
-_PADDING_SHARE = 1 / 8  # Of shared memory, against bank conflicts.
+_PADDING_SHARE = 1 / 8  # The fraction of shared memory that is padding, to avoid bank conflicts.
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # A CUfunction_attribute.
 
 

@@ -44,8 +44,8 @@ def structure_of(whole: Config) -> Structure:
     activation = value_of(config, "activation")
     if activation and not re.search(config_terms().activations, str(activation).lower()):
         unknown.append(f"the activation {quote(activation)}")  # It tells whether there is a gate.
-    doubt = f"we do not understand {join_words(unknown[:3])}" if unknown else stored.uncertainty
-    return structure._replace(scheme=stored.scheme(structure), doubt=doubt)
+    uncertainty = f"we do not understand {join_words(unknown[:3])}" if unknown else stored.uncertainty
+    return structure._replace(scheme=stored.scheme(structure), uncertainty=uncertainty)
 
 
 def _config_for_layer(config: Config, index: int) -> Config:

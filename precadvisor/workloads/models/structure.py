@@ -69,7 +69,7 @@ class Structure(NamedTuple):
     longest: int | None = None  # The longest context, in tokens.
     scheme: Scheme | None = None  # Set for a GGUF file or a quantised checkpoint.
     draft_bytes: int = 0  # Layers that are loaded only for speculative decoding. They count nowhere else.
-    doubt: str | None = None  # Why the size is uncertain.
+    uncertainty: str | None = None  # Why the size is uncertain.
     path: str | None = None  # The GGUF file, or the folder with the weights.
 
     @property

@@ -100,4 +100,4 @@ def with_exact_size(structure: Structure, config_path: Path) -> Structure:
     if not scale:
         return structure
     scaled = structure.changed(lambda matrix: matrix._replace(copies=matrix.copies * scale))
-    return scaled._replace(draft_bytes=draft_bytes, doubt=None)
+    return scaled._replace(draft_bytes=draft_bytes, uncertainty=None)
