@@ -1,4 +1,4 @@
-"""The arrays of trials, and views between them and NumPy's."""
+"""The arrays that trials use on any device, and conversions to and from NumPy's."""
 
 from __future__ import annotations
 
@@ -41,6 +41,7 @@ class Array(NamedTuple):
 
 
 def to_numpy(array: Array) -> NDArray[Any]:
+    """Return a NumPy view of an array in host memory, without a copy."""
     import ctypes
 
     import numpy as np
@@ -52,6 +53,7 @@ def to_numpy(array: Array) -> NDArray[Any]:
 
 
 def from_numpy(values: NDArray[Any]) -> Array:
+    """Wrap a NumPy array as an `Array`, copying it only if it is not contiguous."""
     import numpy as np
 
     values = np.ascontiguousarray(values)
@@ -59,6 +61,6 @@ def from_numpy(values: NDArray[Any]) -> Array:
 
 
 def describe(values: Any, address: int) -> Array:
-    """Wraps a contiguous NumPy or CuPy array."""
+    """Wrap a contiguous NumPy or CuPy array as an `Array`. Complex values get a last axis of 2."""
     shape = (*values.shape, 2) if values.dtype.kind == "c" else values.shape
     return Array(shape, _BY_TYPE[values.dtype.name], address, values)

@@ -1,10 +1,10 @@
-"""What a back end provides: all that is particular to one kind of device."""
+"""The interface that each back end implements for its kind of device."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar
 
 from precadvisor.core.devices import Device
 
@@ -14,24 +14,32 @@ if TYPE_CHECKING:
 
 BUSY_SHARE = 0.2  # Of a GPU's time, which other programs may take. It leaves room for a desktop.
 
+DeviceT = TypeVar("DeviceT", bound=Device)
+
 
 class Probe(Protocol):
-    """Making one compiles its kernels."""
+    """A measurement of one device's peaks. Building one compiles its kernels."""
 
     def measure(self) -> Iterator[Device | Finding]:
-        """Yields the device each time that it gains figures, and a finding for each kernel that failed."""
+        """Yield the device each time that it gains figures, and a finding for each kernel that failed."""
 
 
 class Watch:
-    """Made before measuring, and asked afterwards. By itself it notices nothing."""
+    """A check for other work on a device, made before a measurement and read after it.
+
+    This base class never reports anything.
+    """
 
     def disturbance(self) -> str | None:
-        """A phrase such as "other programs took 50% of the GPU's time", or None if all was quiet."""
+        """Return what disturbed the device, as in "other programs took 50% of the GPU's time", or None."""
         return None
 
 
-class Backend:
-    """By itself it stands for a kind that only a later release knows. Heavy imports belong in the methods."""
+class BackendFor(Generic[DeviceT]):
+    """The code that detects, probes and allocates on one kind of device.
+
+    This base class stands for a kind that only a later release knows. Heavy imports belong in the methods.
+    """
 
     kind: ClassVar[str] = ""
     more_kinds: ClassVar[tuple[str, ...]] = ()  # One detection finds the devices of all its kinds.
@@ -40,8 +48,8 @@ class Backend:
     worth_installing_for: ClassVar[bool] = True
     # An accelerator has memory of its own, and works on while the host launches more.
     accelerator: ClassVar[bool] = True
-    source: ClassVar[str] = "the system about its devices"  # Whom detection asks.
-    mend_detection: ClassVar[str | None] = None
+    source: ClassVar[str] = "the system about its devices"  # The detection source, for messages.
+    detection_fix: ClassVar[str | None] = None  # What to do if detection hangs or fails.
     undetected: ClassVar[Device | None] = None  # What stands in if detection fails.
     # Measurements that were made under other values of these environment variables do not apply.
     speed_variables: ClassVar[tuple[str, ...]] = ()
@@ -50,70 +58,84 @@ class Backend:
     typical_bandwidth: ClassVar[float] = 2e11
 
     def is_worth_asking(self) -> bool:
-        """False where it is plain, without a worker, that it has no device here."""
+        """Return whether the machine may have such a device, from a quick check without a worker."""
         return True
 
     def claims(self, name: str) -> bool:
-        """Whether the lower-case name is a way to name such a device on this machine, present or not."""
+        """Return whether a lower-case name, such as "cuda:1", has the form that this back end uses."""
         return name.partition(":")[0] == self.kind
 
-    def matches(self, name: str, device: Device) -> bool:
+    def matches(self, name: str, device: DeviceT) -> bool:
+        """Return whether a name from `--device` means this device."""
         return device.id in (name, f"{name}:0")
 
-    def named(self, name: str, devices: Sequence[Device]) -> list[Device]:
+    def named(self, name: str, devices: Sequence[DeviceT]) -> list[Device]:
+        """Return the devices that a name from `--device` means."""
         return [device for device in devices if self.matches(name, device)]
 
-    def place(self, device: Device) -> str:
-        """Where a library's arrays on the device say that they are."""
+    def place(self, device: DeviceT) -> str:
+        """Return the name that an array library gives the device, such as "cuda:0"."""
         return device.id
 
-    def identity(self, device: Device) -> Sequence[object]:
-        """What else the device's measurements depend on."""
+    def identity(self, device: DeviceT) -> Sequence[object]:
+        """Return further values that the device's stored measurements depend on."""
         return ()
 
-    def facts(self, device: Device) -> Sequence[object]:
-        """Phrases for `probe`. Those that are false are left out."""
+    def facts(self, device: DeviceT) -> Sequence[object]:
+        """Return the phrases that `probe` prints about the device. Falsy items are skipped."""
         return ()
 
-    def versions(self, device: Device) -> dict[str, str | None]:
+    def versions(self, device: DeviceT) -> dict[str, str | None]:
+        """Return the versions of the device's driver and other software, by name."""
         return {}
 
-    def busy(self, device: Device) -> str | None:
-        """Says so if the device is at work, and a measurement would get in that work's way."""
+    def busy(self, device: DeviceT) -> str | None:
+        """Return a phrase that says how other programs are using the device, or None if it is free."""
         return None
 
-    def read_state(self, device: Device) -> tuple[Device, dict[str, Any]]:
-        """The device as it is now, and its live readings. Like `busy` and `count`, it runs in the daemon."""
+    def read_state(self, device: DeviceT) -> tuple[Device, dict[str, Any]]:
+        """Return the device with its current state, and its live readings by name.
+
+        Like `busy` and `count`, this runs in the daemon's own process.
+        """
         return device, {}
 
     def count(self) -> int | None:
+        """Return how many such devices the system has, or None if that needs a worker."""
         return None
 
     # The rest runs only in a worker, or in a caller that has asked for a function.
 
     def start(self, device_id: str | None) -> None:
-        """Does slow set-up in a thread, while the worker is still importing."""
+        """Initialise the device's driver. A worker calls this in a thread while it is still importing."""
 
-    def is_idle(self, device: Any) -> bool:
-        """A quick look, which starts no work on the device."""
+    def is_idle(self, device: DeviceT) -> bool:
+        """Return whether the device is idle, from a quick check that starts no work on it."""
         return True
 
     def is_unusable(self, error: Exception) -> bool:
-        """Whether the error lies with the device, and with no library."""
+        """Return whether the error means that the device itself cannot be used, by any library."""
         return False
 
     def detect(self) -> Iterator[Device | Finding]:
+        """Yield this machine's devices of the kind, and a finding for each problem."""
         raise NotImplementedError
 
-    def entered(self, device: Any) -> AbstractContextManager[Any]:
-        """Within it the calling thread uses the device. Afterwards it has the one that it had before."""
+    def entered(self, device: DeviceT) -> AbstractContextManager[None]:
+        """Return a context manager that makes the device current for the calling thread."""
         return nullcontext()
 
-    def open_probe(self, device: Any) -> Probe:
+    def open_probe(self, device: DeviceT) -> Probe:
+        """Compile the microkernels that measure the device's peaks."""
         raise NotImplementedError
 
-    def open_memory(self, device: Any) -> Memory:
+    def open_memory(self, device: DeviceT) -> Memory:
+        """Return the object that allocates, fills and compares arrays on the device."""
         raise NotImplementedError
 
-    def open_watch(self, device: Any) -> Watch:
+    def open_watch(self, device: DeviceT) -> Watch:
+        """Start watching the device for other work that would disturb a measurement."""
         return Watch()
+
+
+Backend = BackendFor[Any]  # A back end for any kind of device.

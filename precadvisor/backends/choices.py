@@ -1,4 +1,4 @@
-"""What the user has asked WebGPU to list, beyond the GPUs that only it can reach."""
+"""Reads PRECADVISOR_WEBGPU, which adds adapters to those that WebGPU lists."""
 
 import os
 import re
@@ -11,6 +11,7 @@ _CHOICES = ("nvidia", "software", "opengl")
 
 
 def asked_for() -> frozenset[str]:
+    """Return the words in PRECADVISOR_WEBGPU. Raise `BadInput` for an unknown one."""
     words = re.findall(r"[^\s,;\"']+", os.environ.get(VARIABLE, "").lower())
     if unknown := [word for word in words if word not in _CHOICES]:
         raise BadInput(f"{VARIABLE} holds {quote(unknown[0])}; it takes {join_words(_CHOICES)}, with commas")

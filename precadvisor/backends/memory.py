@@ -15,11 +15,11 @@ if TYPE_CHECKING:
 
 # Below this share of the energy, what is left beside the zero-frequency bins is the reference's own rounding.
 _NEGLIGIBLE_ENERGY = 1e-24
-SCALING_BYTES = 32  # That `Memory.scaler` needs on the device.
+SCALING_BYTES = 32  # The device memory that `Memory.scaler` needs.
 
 
 class Scaling(NamedTuple):
-    """How operands are scaled into a narrow type's range at each call, and the output back."""
+    """The rule for scaling operands into a narrow type's range at each call, and the output back."""
 
     target: float  # What an operand's largest magnitude becomes.
     exact: bool  # By a power of two, which brings the largest finite magnitude to under twice the target.
@@ -27,7 +27,7 @@ class Scaling(NamedTuple):
 
 
 class Differences(NamedTuple):
-    """Sums of squares, apart for the zero-frequency bins and for all other values."""
+    """Sums of squares of an output's error and of its reference, with the zero-frequency bins apart."""
 
     difference: float
     reference: float
@@ -52,27 +52,33 @@ class Differences(NamedTuple):
 
 
 class Memory(ABC):
+    """The operations on arrays that trials need from a device."""
+
     device: Device
 
     def attach(self) -> None:  # noqa: B027
-        """Lets the calling thread use the device."""
+        """Make the device current for the calling thread."""
 
     def synchronize(self) -> None:  # noqa: B027
-        """Waits for the work that has been launched."""
+        """Wait for all work that has been launched."""
 
     def used_bytes(self) -> int:
-        """Only its growth means anything."""
+        """Return the memory in use. Only the difference between two readings is meaningful."""
         return -self.free_bytes()
 
     def copier(self, inputs: Sequence[Array], output: Array) -> Callable[[], None] | None:
-        """A call that copies the inputs from ordinary host memory and the output back, if that is needed."""
+        """Return a callable that copies the inputs from the host and the output back.
+
+        Return None if the device needs no copies. The host memory is not pinned.
+        """
         return None
 
     def write(self, target: Array, host_address: int) -> None:
+        """Copy from host memory into an array on the device."""
         raise NotImplementedError
 
     def read(self, source: Array, host_address: int) -> None:
-        """Waits for the work that has been launched."""
+        """Copy an array to host memory, after the work that has been launched."""
         raise NotImplementedError
 
     def caster(self, count: int, old: str, new: str, scale: float) -> Callable[..., None]:
@@ -92,7 +98,7 @@ class Memory(ABC):
 
     @abstractmethod
     def free_bytes(self) -> int:
-        """How much a trial may take."""
+        """Return how many bytes a trial may allocate."""
 
     @abstractmethod
     def empty(self, shape: Shape, precision: str) -> Array: ...
@@ -102,18 +108,19 @@ class Memory(ABC):
 
     @abstractmethod
     def normal(self, shape: Shape, seed: int) -> Array:
-        """Standard normal FP32 values. With the same seed, a smaller array is a prefix of a larger one."""
+        """Return standard normal FP32 values. For one seed, a smaller array is a prefix of a larger one."""
 
     @abstractmethod
-    def upload(self, values: NDArray[Any]) -> Array: ...
+    def upload(self, values: NDArray[Any]) -> Array:
+        """Return an array on the device with the values of a NumPy array."""
 
     @abstractmethod
     def cast(self, source: Array, precision: str, scale: float) -> Array:
-        """Rounds source × scale to nearest. FP8 and INT8 saturate; FP16 overflows to infinity."""
+        """Return source × scale, rounded to the precision. FP8 and INT8 saturate, and FP16 overflows."""
 
     @abstractmethod
     def compare(self, output: Array, reference: Array, scale: float, period: int) -> Differences:
-        """Compares output × scale with the reference, as far as the shorter of them goes.
+        """Compare output × scale with the reference, as far as the shorter of them goes.
 
         If `period` is not 0, the first two values of every `period` are a zero-frequency bin.
         """

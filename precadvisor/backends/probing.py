@@ -1,4 +1,4 @@
-"""What the probes of all GPUs share."""
+"""Helpers that the CUDA and WebGPU probes share."""
 
 from collections.abc import Callable
 
@@ -12,13 +12,17 @@ Burst = Callable[[int], float]
 
 
 class WrongResult(Error):
+    """A microkernel ran, but its output was wrong."""
+
     pass
 
 
 def failure(what: str, reason: object) -> Finding:
+    """Build the finding for one of a GPU's figures that could not be measured."""
     message = f"The GPU's {what} could not be measured: {reason}."
     return Finding("probe-kernel-failed", "warning", message)
 
 
 def sample_bursts(seconds: float, *bursts: Burst) -> list[Timing]:
+    """Time each burst in turn, for five samples of about `seconds` each."""
     return sample([TimedCall(burst, budget_seconds=0, least_samples=_SAMPLES) for burst in bursts], seconds)

@@ -1,4 +1,4 @@
-"""Times rivals in turn, so that drift in clocks or load hits them all alike."""
+"""Times several calls in turn, so that drift in clocks or load affects them all alike."""
 
 import math
 import random
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 # Long enough that the wait at the end of a burst, and the clock's own cost, are under 1%.
 BURST_SECONDS = 2e-3
-# Calls shorter than this notice that a rival has emptied the caches.
+# Calls shorter than this notice that another call has emptied the caches.
 _CACHE_SENSITIVE_SECONDS = 0.02
 _ENOUGH_SAMPLES = 7
 _STEADY_SPREAD = 0.02
@@ -18,11 +18,15 @@ _QUIET_MARGIN, _ENOUGH_QUIET_SAMPLES = 1.25, 5
 
 
 class Timing(NamedTuple):
+    """The time of one call, and how much its samples varied."""
+
     seconds: float  # The median; in a noisy series, of the samples that nothing held up.
     spread: float | None  # The interquartile range over the median.
 
 
 class TimedCall(NamedTuple):
+    """A call to be timed, and how long the sampler may spend on it."""
+
     burst: Callable[[int], float]  # Makes that many calls back to back, and returns the seconds they took.
     budget_seconds: float
     least_samples: int = 3
@@ -30,6 +34,7 @@ class TimedCall(NamedTuple):
 
 
 def summarise(samples: Sequence[float]) -> Timing:
+    """Return the median and spread of the samples. In a noisy series, only undisturbed ones count."""
     median = statistics.median(samples)
     if len(samples) < 2 or median <= 0:
         return Timing(median, None)
@@ -40,17 +45,21 @@ def summarise(samples: Sequence[float]) -> Timing:
 
 
 def _quiet(samples: Sequence[float]) -> list[float]:
+    """Return the samples that are close to the fastest, and so were not disturbed."""
     limit = _QUIET_MARGIN * min(samples)  # Other work only ever adds time.
     return [seconds for seconds in samples if seconds <= limit]
 
 
 def _is_noisy(samples: Sequence[float], spread: float) -> bool:
-    """Samples that each lost one time slice agree with each other, and only a quiet one shows it."""
+    """Return whether the samples vary widely, or most are much slower than the fastest.
+
+    Samples that each lost one time slice agree with each other, so the spread alone would miss them.
+    """
     return spread > _NOISY_SPREAD or len(_quiet(samples)) < len(samples) / 2
 
 
 def wall_clock_burst(call: Callable[[], object], synchronize: Callable[[], None]) -> Callable[[int], float]:
-    """Times calls as their caller sees them, launch overhead included."""
+    """Return a function that times a number of calls by the host's clock, with their launch overhead."""
 
     def burst(repeats: int) -> float:
         start = time.perf_counter()
@@ -63,6 +72,8 @@ def wall_clock_burst(call: Callable[[], object], synchronize: Callable[[], None]
 
 
 class _Series:
+    """The samples of one call, and the number of repeats that fills a burst."""
+
     def __init__(self, subject: TimedCall, burst_seconds: float) -> None:
         self.subject, self.repeats = subject, 1
         took = self.spent = subject.burst(1)
@@ -71,10 +82,11 @@ class _Series:
             took = subject.burst(self.repeats)
             self.spent += took
         self.call_seconds = took / self.repeats
-        # A long call is too dear to throw away, and too long to need warming.
+        # A long call is too costly to throw away, and too long to need warming.
         self.samples = [] if self.call_seconds < _CACHE_SENSITIVE_SECONDS else [self.call_seconds]
 
     def finished(self) -> bool:
+        """Return whether the samples are steady, or another would exceed the budget."""
         if len(self.samples) < self.subject.least_samples:
             return False
         spread, budget = summarise(self.samples).spread or 0, self.subject.budget_seconds
@@ -84,6 +96,7 @@ class _Series:
         return steady or self.spent + self.call_seconds * self.repeats > budget
 
     def add_sample(self) -> None:
+        """Time one more burst, after a call that warms the caches if the call is short."""
         if self.call_seconds < _CACHE_SENSITIVE_SECONDS:
             self.spent += self.subject.burst(1)
         took = self.subject.burst(self.repeats)
@@ -92,10 +105,13 @@ class _Series:
 
 
 def sample(subjects: Sequence[TimedCall], burst_seconds: float = BURST_SECONDS) -> list[Timing]:
-    """Seconds per call for each subject. Each drops out once it is steady or has spent its budget."""
+    """Time the calls in turn, and return the seconds per call of each.
+
+    Each drops out once its samples are steady or it has spent its budget.
+    """
     everyone, chance = [_Series(subject, burst_seconds) for subject in subjects], random.Random(0)
     while running := [series for series in everyone if not series.finished()]:
-        chance.shuffle(running)  # Else a time slice as long as a round would always end in the same rival.
+        chance.shuffle(running)  # Else a time slice as long as a round would always end in the same call.
         for series in running:
             series.add_sample()
     return [summarise(series.samples) for series in everyone]

@@ -1,1 +1,1 @@
-"""Devices that are not at hand: the database, names, pasted captures and saved profiles."""
+"""Devices that are not on this machine: the database, names, pasted captures and saved profiles."""

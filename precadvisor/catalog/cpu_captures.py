@@ -33,24 +33,27 @@ class Fields:
         self.pairs = [(key, " ".join(parts)) for key, parts in entries]
 
     def every(self, *keys: str) -> list[str]:
+        """Return all non-empty values of the keys, in the text's order."""
         return [value for key, value in self.pairs if key in keys and value]
 
     def first(self, *keys: str) -> str:
-        """The value of the first of the keys that is present."""
+        """Return the value of the first of the keys that is present, or ""."""
         return next((value for key in keys for value in self.every(key)), "")
 
     def number(self, *keys: str) -> int | None:
+        """Return the first of the keys' values as a count, or None."""
         return _number(self.first(*keys))
 
 
 def parse_cpu_capture(text: str) -> Cpu | None:
-    """None if the text is of no kind that we read."""
+    """Read a CPU from the output of sysctl, lscpu or /proc/cpuinfo, or return None for other text."""
     fields = Fields(text)
     report = read_sysctl(fields) or read_lscpu(fields) or read_cpuinfo(fields)
     return describe_cpu(report) if report else None
 
 
 def read_cpuinfo(fields: Fields) -> CpuReport | None:
+    """Read /proc/cpuinfo. Return None for other text, and raise `BadInput` if it is incomplete."""
     flags = _shared_flags(fields.every("flags", "features"))
     architecture = _cpuinfo_architecture(fields, flags or frozenset())
     processors = sum(value.isdecimal() for value in fields.every("processor"))
@@ -78,6 +81,7 @@ def read_cpuinfo(fields: Fields) -> CpuReport | None:
 
 
 def read_lscpu(fields: Fields) -> CpuReport | None:
+    """Read lscpu's output. Return None for other text, and raise `BadInput` if it is incomplete."""
     machine = fields.first("architecture")
     if not re.fullmatch(_MACHINES, machine):
         if fields.first("cpu(s)") and fields.first("vendor id", "thread(s) per core"):
@@ -107,6 +111,7 @@ def read_lscpu(fields: Fields) -> CpuReport | None:
 
 
 def read_sysctl(fields: Fields) -> CpuReport | None:
+    """Read macOS's sysctl output. Return None for other text, and raise `BadInput` if it is incomplete."""
     if not any(key.startswith(("machdep.cpu.", "hw.optional.")) for key, _ in fields.pairs):
         return None
     options = {
@@ -142,20 +147,23 @@ def read_sysctl(fields: Fields) -> CpuReport | None:
 
 
 def _number(text: str, most: int = MOST_PROCESSORS) -> int | None:
+    """Parse a whole number from 1 to `most`, or return None."""
     return int(text) if re.fullmatch(r"[0-9]{1,19}", text) and 0 < int(text) <= most else None
 
 
 def _shared_flags(lists: Iterable[str]) -> frozenset[str] | None:
-    """A thread may move to any core, so only what all of them have counts."""
+    """Return the flags that are in every core's list, since a thread may move to any core."""
     sets = [frozenset(line.lower().split()) for line in set(lists)]
     return frozenset.intersection(*sets) if sets else None
 
 
 def _product(names: Iterable[str]) -> str | None:
+    """Return the first of the names that is not a kernel's placeholder."""
     return next((name for name in names if not re.fullmatch(_PLACEHOLDER_NAME, name, re.I)), None)
 
 
 def _cpuinfo_architecture(fields: Fields, flags: frozenset[str]) -> str | None:
+    """Infer the architecture from the fields and flags of /proc/cpuinfo."""
     isa, vendor = fields.first("isa").lower(), fields.first("vendor_id")
     if isa.startswith(("rv32", "rv64")):
         return f"riscv{isa[2:4]}"
@@ -176,23 +184,25 @@ def _cpuinfo_architecture(fields: Fields, flags: frozenset[str]) -> str | None:
 
 
 def _riscv_flags(fields: Fields) -> frozenset[str] | None:
-    """From rv64imafdcv_zfh: i, m, a, f, d, c, v and zfh."""
+    """Split RISC-V ISA strings into flags: rv64imafdcv_zfh gives i, m, a, f, d, c, v and zfh."""
     extensions = (isa[4:].split("_") for isa in fields.every("isa"))
     return _shared_flags(" ".join([*letters, *longer]) for letters, *longer in extensions)
 
 
 def _arm_ids(fields: Fields) -> tuple[str, ...]:
+    """Return "implementer:part" for each ARM processor."""
     makers, parts = fields.every("cpu implementer"), fields.every("cpu part")
     return tuple(f"{maker}:{part}".lower() for maker, part in zip(makers, parts, strict=False))
 
 
 def _x86_ids(fields: Fields, vendor_key: str) -> tuple[str, ...]:
+    """Return the x86 id "vendor:family:model" in a tuple, or an empty one if a part is missing."""
     parts = [fields.first(key) for key in (vendor_key, "cpu family", "model")]
     return (":".join(parts),) if all(parts) else ()
 
 
 def _lscpu_clusters(fields: Fields) -> list[tuple[str, int]]:
-    """Each model of core, and how many there are. lscpu repeats its lines for each model."""
+    """Return each model of core and its count. lscpu repeats its lines for each model."""
     clusters: list[tuple[str, int]] = []
     name, count = "", 0
     for key, value in fields.pairs:

@@ -1,4 +1,4 @@
-"""CPUs that are not at hand: found by name, with peaks estimated from the database."""
+"""Finds a CPU by its name, and estimates its peaks from the database."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -26,11 +26,15 @@ _NEEDED_FEATURE = {"fp16": "fp16_arithmetic", "bf16": "bf16"}
 
 
 def cpu_names() -> list[str]:
+    """List the names of all known chips and cores."""
     return list(dict.fromkeys([*(chip.name for chip in known_chips()), *known_cores()]))
 
 
 def find_cpu(text: str) -> Cpu | None:
-    """None unless the name is sure. Where only the core is known, the Cpu's name says what was assumed."""
+    """Return the CPU that the text names, with estimated peaks, or None if that is not certain.
+
+    Where only the core is known, the CPU's name says what was assumed.
+    """
     if len(text) <= LONGEST_NAME and (size := _MEMORY_SIZE.search(text)):
         cpu = find_cpu(" ".join(_MEMORY_SIZE.sub(" ", text).split()))
         return cpu and with_stated_memory(cpu, int(size[1]) * GIB)
@@ -52,7 +56,7 @@ def find_cpu(text: str) -> Cpu | None:
 
 
 def with_estimated_peaks(cpu: Cpu) -> Cpu:
-    """For a CPU that was not measured. One of an architecture with no known core comes back as it is."""
+    """Give a CPU that was not measured the database's peaks, if its architecture has a known core."""
     if cpu.peaks:
         return cpu
     if chip := _chip_of(cpu):
@@ -64,6 +68,7 @@ def with_estimated_peaks(cpu: Cpu) -> Cpu:
 
 
 def _typical(name: str, clusters: Sequence[Cluster], gb_per_second: float) -> Cpu:
+    """Build a CPU, with estimated peaks, from its clusters of cores."""
     count = sum(cluster.cores for cluster in clusters)
     flags = frozenset.intersection(*(cluster.core.flags for cluster in clusters))
     cpu = describe_cpu(CpuReport(clusters[0].core.architecture, flags=flags, cores=count, threads=count))
@@ -71,16 +76,18 @@ def _typical(name: str, clusters: Sequence[Cluster], gb_per_second: float) -> Cp
 
 
 def _chip_of(cpu: Cpu) -> Chip | None:
+    """Return the known chip that the CPU's name starts with, or None."""
     chips = (chip for chip in known_chips() if re.match(rf"{re.escape(chip.name)}\b", cpu.name))
     return max(chips, key=lambda chip: len(chip.name), default=None)
 
 
 def _cluster_of(core: Core, cpu: Cpu) -> Cluster:
+    """Build a cluster of the core, with as many cores as the CPU can use."""
     return Cluster(core, min(filter(None, (cpu.cores, cpu.threads)), default=core.cores), core.ghz)
 
 
 def _named_clusters(cpu: Cpu) -> list[Cluster]:
-    """Detection puts the cores into the name: "(Zen 3)", or "4× Cortex-A55 + 4× Cortex-A76"."""
+    """Read the clusters from a CPU's name, such as "(Zen 3)" or "4× Cortex-A55 + 4× Cortex-A76"."""
     cores = known_cores()
     mixed = [
         (name.strip(), int(count)) for count, name in re.findall(r"\b([1-9][0-9]{0,5})× ([^+()]+)", cpu.name)
@@ -93,6 +100,7 @@ def _named_clusters(cpu: Cpu) -> list[Cluster]:
 
 
 def _similar_cluster(cpu: Cpu) -> list[Cluster]:
+    """Return one cluster of the known core whose flags are nearest to the CPU's, or none."""
     kin = [
         core for core in known_cores().values() if core.architecture == flag_family(cpu.architecture or "")
     ]
@@ -102,7 +110,7 @@ def _similar_cluster(cpu: Cpu) -> list[Cluster]:
 
 
 def _rates(cpu: Cpu, core: Core) -> Iterator[tuple[tuple[str, str], float, bool]]:
-    """Precision and unit, operations per clock, and whether that is native."""
+    """Yield each precision and unit of a core, its operations per clock, and whether it is native."""
     # A hypervisor or an old kernel may hide what the core has.
     has_matrix_unit = cpu.features.get("amx") or {"i8mm", "mma"} & set(cpu.flags)
     vector = {
@@ -120,6 +128,7 @@ def _rates(cpu: Cpu, core: Core) -> Iterator[tuple[tuple[str, str], float, bool]
 
 
 def _estimate(cpu: Cpu, clusters: Sequence[Cluster], gb_per_second: float) -> Cpu:
+    """Return the CPU with the peaks and bandwidth that its clusters of cores give."""
     per_core: dict[tuple[tuple[str, str], bool], list[tuple[float, int]]] = {}
     for core, count, ghz in clusters:
         for kind, rate, native in _rates(cpu, core):

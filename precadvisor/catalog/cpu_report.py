@@ -22,6 +22,8 @@ _EXYNOS_M3 = "0x53:0x002"
 
 
 class CpuReport(NamedTuple):
+    """What a system or a capture states about its CPU."""
+
     architecture: str
     name: str | None = None
     flags: frozenset[str] | None = None  # None where the system lists none.
@@ -33,16 +35,18 @@ class CpuReport(NamedTuple):
 
 
 def architecture_name(machine: str) -> str:
+    """Normalise a machine type, such as "amd64" or "arm64", to "x86_64", "aarch64" and so on."""
     machine = machine.lower()
     return next((name for name, forms in _ARCHITECTURES.items() if re.fullmatch(forms, machine)), machine)
 
 
 def flag_family(architecture: str) -> str:
-    """The architecture under which the database lists this one's flags."""
+    """Return the architecture under which the database lists this one's flags."""
     return {"x86": "x86_64", "ppc64": "ppc64le", "riscv32": "riscv64"}.get(architecture, architecture)
 
 
 def describe_cpu(report: CpuReport) -> Cpu:
+    """Build a `Cpu`, with its name, flags and features, from a report."""
     known = known_flags(flag_family(report.architecture))
     product = " ".join(printable((report.name or "")[: 10 * LONGEST_NAME]).split())[:LONGEST_NAME]
     by_number = core_by_number(product)
@@ -51,6 +55,7 @@ def describe_cpu(report: CpuReport) -> Cpu:
     flags = _usable_flags(report, cores)
 
     def has(feature: str) -> bool | None:
+        """Return whether the flags give the feature, or None if that cannot be known."""
         proofs = {name for name, flag in known.items() if feature in flag.gives}
         if flags is None:
             return None
@@ -69,12 +74,13 @@ def describe_cpu(report: CpuReport) -> Cpu:
 
 @cache
 def cores_by_name() -> dict[str, Core]:
-    """Under each of their names, squashed."""
+    """Return the known cores by each of their names, without case or punctuation."""
     cores = reversed(known_cores().values())  # Of two with one name, the first is meant.
     return {squash(name): core for core in cores for name in (core.name, *core.aliases)}
 
 
 def _recognise(identifier: str, flags: frozenset[str] | None) -> Core | None:
+    """Return the core that a CPU id or a core's name means, or None."""
     listed = flags or frozenset()
     # Generations can share an id, as Skylake-SP and Cascade Lake do. Then the flags decide.
     nearest = min(cores_with_id(identifier), key=lambda core: distance(core, listed), default=None)
@@ -82,11 +88,12 @@ def _recognise(identifier: str, flags: frozenset[str] | None) -> Core | None:
 
 
 def distance(core: Core, flags: frozenset[str]) -> int:
-    """The flags that only one of them has, counted without a pass over a list of any length."""
+    """Count the flags that only the core or only the set has."""
     return len(core.flags) + len(flags) - 2 * len(core.flags & flags)
 
 
 def _usable_flags(report: CpuReport, cores: list[Core | None]) -> frozenset[str] | None:
+    """Return the flags that every core supports, or None if they are unknown."""
     flags = report.flags
     if flags is None:
         listed = [core.flags for core in cores if core and core.architecture == report.architecture]
@@ -99,7 +106,7 @@ def _usable_flags(report: CpuReport, cores: list[Core | None]) -> frozenset[str]
 
 
 def _name(product: str, cores: list[Core | None]) -> str:
-    """The product and its cores, as in "Raspberry Pi 4 Model B (Cortex-A72)"."""
+    """Join the product's name and its cores, as in "Raspberry Pi 4 Model B (Cortex-A72)"."""
     counts = Counter(core.name if core else "unknown core" for core in cores)
     if not any(cores):
         return product

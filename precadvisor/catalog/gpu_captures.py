@@ -28,30 +28,35 @@ _MENTION = re.compile(
 
 
 def value_of(key: str, text: str) -> str:
-    """From the first `key: value` or `key = value`, in JSON too, or else empty. The key is a pattern."""
+    """Return the value of the first `key: value` or `key = value`, or "". The key is a pattern."""
     found = re.search(rf'(?i)(?<!\w )\b(?:{key})"?[ \t*]*[:=][ \t*]*"?([^"\n]{{0,200}})', text)
     return found[1].strip() if found else ""
 
 
 def number_in(text: str, base: int = 10) -> int | None:
+    """Parse the number that the text starts with. Return None for 0 or no number."""
     found = re.match(r"\(? *(?:0x)?([0-9a-fA-F]{1,8})\b" if base == 16 else r"\(? *([0-9]{1,15})", text)
     return int(found[1], base) or None if found else None
 
 
 def bytes_in(text: str) -> int | None:
+    """Parse the size that the text starts with, such as "8192 MiB". Return None for 0 or no size."""
     found = re.match(r"([0-9]{1,12}(?:\.[0-9]{1,3})?)(?:\(\w+\))? ?([KMG])", text)
     return bytes_of(*found.groups()) or None if found else None
 
 
 def blocks(start: str, text: str) -> Iterator[str]:
-    """From each match of the pattern up to the next, or as far as one device's report can reach."""
+    """Split the text into one block for each match of `start`, of at most 20,000 characters."""
     starts = [found.start() for found in islice(re.finditer(start, text), MOST_GPUS + 1)]
     for first, last in zip(starts, [*starts[1:], len(text)], strict=False):
         yield text[first : min(last, first + 20_000)]
 
 
 def from_collect_env(text: str) -> Iterator[GpuDescription]:
-    """vLLM's and others' copies of the script pad the keys. Some pastes have lost their line ends."""
+    """Read the GPUs in the output of PyTorch's collect_env.
+
+    vLLM's and others' copies of the script pad the keys. Some pastes have lost their line ends.
+    """
     driver = re.search(r"Nvidia driver version *: *(\d{3}\.[\d.]{1,9})", text)
     listed = re.search(r"(?is)GPU models and configuration *:(.{0,20000})", text)
     section = re.split(r"Nvidia driver|cuDNN version|\n *\n(?! *GPU)", listed[1])[0] if listed else ""
@@ -74,6 +79,7 @@ def from_collect_env(text: str) -> Iterator[GpuDescription]:
 
 
 def from_device_query(text: str) -> Iterator[GpuDescription]:
+    """Read the GPUs in the output of CUDA's deviceQuery."""
     for block in blocks(r'Device \d+: *["“]', text):
         capability = re.match(r"[1-9]\d?\.\d\b", value_of(r"CUDA Capability [\w/ ]{1,40}", block))
         cuda = re.match(r"\d\d?\.\d", value_of("CUDA Driver Version(?: / Runtime Version)?", block))
@@ -97,7 +103,10 @@ def from_clinfo(text: str) -> Iterator[Iterator[GpuDescription]]:
 
 
 def _opencl_device(block: str) -> GpuDescription | None:
+    """Read one device of clinfo's output, or return None if it is not a real GPU."""
+
     def value(key: str) -> str:
+        """Return the value on the first line that starts with the key, or ""."""
         found = re.search(rf"(?m)^[ \t]{{0,20}}(?:{key})(?::|  )[ \t]*(.{{0,200}})", block)
         return found[1].strip() if found else ""
 
@@ -119,7 +128,10 @@ def _opencl_device(block: str) -> GpuDescription | None:
 
 
 def from_vulkaninfo(text: str) -> Iterator[GpuDescription]:
-    """A card that two drivers serve is listed twice. A cut output may have only "GPU id" lines."""
+    """Read the GPUs in the output of vulkaninfo, each once.
+
+    A card that two drivers serve is listed twice. A truncated output may have only "GPU id" lines.
+    """
     found: dict[object, GpuDescription] = {}
     for before, after in pairwise(re.split(r"deviceName *= *", text, maxsplit=MOST_GPUS + 1)):
         name, fields = after[:200].partition("\n")[0].strip(), before[-300:]  # The name is the last field.
@@ -144,7 +156,10 @@ def from_vulkaninfo(text: str) -> Iterator[GpuDescription]:
 
 
 def from_system_profiler(text: str) -> Iterator[GpuDescription]:
-    """Either of its two reports may be missing. In -json the keys are in alphabetical order."""
+    """Read the GPUs in the text or JSON of macOS's system_profiler.
+
+    Either its hardware report or its displays report may be missing.
+    """
     if not any(key in text for key in ("Chipset Model", "Chip:", "chip_type", "sppci_")):
         return
     memory = bytes_in(value_of(r"Memory(?: \(RAM\))?|physical_memory", text))
@@ -171,7 +186,7 @@ def from_system_profiler(text: str) -> Iterator[GpuDescription]:
 
 
 def why_no_gpu(text: str) -> str | None:
-    """For the output of a tool that we read."""
+    """Explain why a known tool's output lists no GPU, or return None for other text."""
     if "GPU models and configuration" in text:
         return "this collect_env output shows no GPU or CPU; give the device's name"
     if "ROCm System Management" in text:
@@ -181,6 +196,6 @@ def why_no_gpu(text: str) -> str | None:
 
 
 def mentions(text: str) -> Iterator[tuple[str, str]]:
-    """Whatever looks like a GPU's name, with the start of its line."""
+    """Yield whatever looks like a GPU's name in prose, with the text before it on its line."""
     for found in _MENTION.finditer(text):
         yield found[0].strip(), text[max(found.start() - 100, 0) : found.start()].rpartition("\n")[2]

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 
 class GpuDescription(NamedTuple):
+    """What is stated about one GPU. Only the name is required."""
+
     name: str
     compute_capability: str | None = None
     pci_device_id: int | None = None  # Without the vendor's.

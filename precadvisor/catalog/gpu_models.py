@@ -63,6 +63,7 @@ def product_gpu(product: Product, pci_device_id: int | None = None) -> Gpu:
 
 
 def _peaks(product: Product, rates: Rates) -> tuple[Peak, ...]:
+    """Estimate a peak for each of the product's precisions and units."""
     clock, tensor_clock = product.clock_mhz * 1e6, (product.tensor_clock_mhz or product.clock_mhz) * 1e6
     groups = (
         (rates.vector, "vector", clock, True),
@@ -81,6 +82,7 @@ def _tensor_precisions(rates: Rates) -> tuple[str, ...]:
 
 
 def _nvidia_features(rates: Rates) -> dict[str, bool | None]:
+    """Return the `features` of an NVIDIA GPU with these rates."""
     return {
         "tensor_cores": bool(rates.matrix),
         "fp16_arithmetic": "fp16" in rates.vector,

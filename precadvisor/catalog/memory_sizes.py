@@ -32,6 +32,7 @@ def system_memory_bytes(text: str) -> int | None:
 
 
 def with_stated_memory(device: _Device, size: int) -> _Device:
+    """Return the device with a memory size that is known, and no alternatives."""
     return replace(device, memory_bytes=size, memory_sizes_bytes=())
 
 

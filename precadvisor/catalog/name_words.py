@@ -1,4 +1,4 @@
-"""One spelling for the many ways to write a GPU's name."""
+"""Normalises the many ways to write a GPU's name, and reads counts such as "2x"."""
 
 import re
 import unicodedata
@@ -14,20 +14,25 @@ _COUNT_AFTER = r"(?i:(?<!pcie)(?<!tegra) \(?[x×*] ?([1-9]\d?)\)?|(?<=\d)[x×*](
 
 
 class Words(NamedTuple):
+    """A GPU's name, normalised and split into words."""
+
     spelling: str  # Every word but the memory size, in order.
     words: frozenset[str]  # Those that tell products apart.
     memory_gb: int | None
 
 
 def brands() -> set[str]:
+    """Return NVIDIA's brand words, such as "geforce"."""
     return set(read_toml(_PATH)["brands"])
 
 
 def optional_words() -> set[str]:
+    """Return the words that may be left out of an NVIDIA product's name."""
     return brands().union(read_toml(_PATH)["optional"])
 
 
 def read_words(name: str) -> Words:
+    """Normalise an NVIDIA GPU's name, and split it into its words and its memory size."""
     text = unicodedata.normalize("NFKC", name.replace("™", " ").replace("×", "x")).lower()
     for pattern, replacement in read_toml(_PATH)["rewrites"]:
         text = re.sub(pattern, replacement, text)
@@ -57,10 +62,12 @@ def count_before(text: str) -> int:
 
 
 def _count_of(found: re.Match[str]) -> int:
+    """Return the number in a match of `_COUNT`, written as digits or as a word."""
     return _COUNT_WORDS[found[2].lower()] if found[2] else int(found[1] or found[3])
 
 
 def slug(name: str) -> str:
+    """Turn a GPU's name into an id, such as "rtx-4090"."""
     words = re.findall(r"[a-z0-9]+", name.lower())
     dropped = ("nvidia", "geforce", "gpu", "generation", "edition")
     return "-".join(word for word in words if word not in dropped) or "gpu"

@@ -28,7 +28,7 @@ _MOST_LISTED = 6
 
 
 class Clues(NamedTuple):
-    """What else is known of the GPU. It chooses among the products that a name fits."""
+    """What is known of a GPU beside its name, to choose among the products that the name fits."""
 
     compute_capability: str | None
     memory_gb: float | None
@@ -36,6 +36,8 @@ class Clues(NamedTuple):
 
 
 class _Entry(NamedTuple):
+    """A product, with its names prepared for matching."""
+
     product: Product
     whole_names: tuple[str, ...]
     words: frozenset[str]
@@ -44,6 +46,7 @@ class _Entry(NamedTuple):
 
 @cache
 def _entries() -> tuple[_Entry, ...]:
+    """Prepare the names of every NVIDIA product for matching."""
     entries = []
     architectures, optional = architecture_names(), optional_words()
     for product in products(NVIDIA_KIND).values():
@@ -61,10 +64,12 @@ def _entries() -> tuple[_Entry, ...]:
 
 
 def _fitting(words: frozenset[str]) -> list[_Entry]:
+    """Return the products that have all of the words, and need no others."""
     return [e for e in _entries() if words <= e.words and any(needed <= words for needed in e.needed)]
 
 
 def _known(words: frozenset[str]) -> frozenset[str]:
+    """Return those of the words that are in some product's name."""
     return frozenset(word for word in words if any(word in entry.words for entry in _entries()))
 
 
@@ -90,7 +95,7 @@ def match_product(seen: GpuDescription, *, guess: bool) -> Match | None:
 
 
 def _find_product(name: str, clues: Clues) -> Match | None:
-    """The product that every word of the name fits. Raises `BadInput` if it fits several unlike ones."""
+    """Find the product that every word of the name fits. Raise `BadInput` if it fits unlike ones."""
     asked = read_words(name)
     if is_too_old(asked.spelling):
         raise BadInput(f"{quote(name)} is older than Kepler (2012), the oldest architecture that is covered")
@@ -106,13 +111,13 @@ def _find_product(name: str, clues: Clues) -> Match | None:
 
 
 def _as_printed(product: Product) -> str:
-    """Drivers give a card's larger edition the name of the smaller."""
+    """Return a product's name as drivers print it: a larger edition has the name of the smaller."""
     bare = re.sub(r" \d+GB$", "", product.name)
     return bare if bare in products() else product.name
 
 
 def _guess_product(name: str, clues: Clues) -> Match | None:
-    """For a name that `_find_product` does not know. A guess always comes with a finding."""
+    """Guess the product for a name that has unknown words, with a finding that says so."""
     asked = read_words(name)
     # Without one of NVIDIA's words, "Apple A10" would pass for an A10.
     if "nvidia" in asked.spelling or asked.words & brands() or "titan" in asked.words:
@@ -125,7 +130,7 @@ def _guess_product(name: str, clues: Clues) -> Match | None:
 
 
 def _relative(asked: Words, family: Family) -> Product:
-    """The family's product with the same model number, if it has one."""
+    """Return the family's product with the same model number, or else its usual stand-in."""
     numbers = {word for word in asked.words if re.search(r"\d\d", word)}
     relatives = [
         entry
@@ -138,6 +143,7 @@ def _relative(asked: Words, family: Family) -> Product:
 
 
 def _choose(name: str, fits: list[_Entry], clues: Clues, named_memory_gb: int | None) -> Match | None:
+    """Choose among the products that a name fits. Raise `BadInput` if they need different advice."""
     if clues.compute_capability:
         fits = [entry for entry in fits if entry.product.compute_capability == clues.compute_capability]
     if not fits:
@@ -161,11 +167,12 @@ def _choose(name: str, fits: list[_Entry], clues: Clues, named_memory_gb: int | 
 
 
 def _abilities(product: Product) -> object:
+    """Return a value that is equal for products that can run the same precisions."""
     return product.compute_capability, identify(product.name, product.compute_capability)
 
 
 def products_within(text: str) -> list[Product]:
-    """Those whose model is somewhere among the text's words."""
+    """Return the products whose model name is somewhere among the text's words."""
     return [entry.product for entry in _fitting(_known(read_words(text).words))]
 
 

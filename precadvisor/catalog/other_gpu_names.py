@@ -1,4 +1,4 @@
-"""From the name of an AMD, Intel or Apple GPU, and whatever else is known of it, to a product."""
+"""Matches the name of an AMD, Intel or Apple GPU, and whatever else is known of it, to a product."""
 
 import re
 import unicodedata
@@ -26,28 +26,31 @@ _MEMORY_SHOWN = (0.85, 1.1)  # Of a card's memory. A driver keeps some of it bac
 
 
 def spell(name: str) -> str:
-    """In lower case, with a space between letters and digits, and no punctuation."""
+    """Normalise a name: lower case, a space between letters and digits, and no punctuation."""
     text = unicodedata.normalize("NFKC", name.replace("™", " ")).lower()
     return " ".join(re.findall(r"[a-z]+|[0-9]+", re.sub(r"\((r|tm)\)|\b0x[0-9a-f]{4}\b", " ", text)))
 
 
 def named_memory_gb(name: str) -> int | None:
+    """Return the memory size that a name gives, or None."""
     size = _MEMORY.search(spell(name))
     return int(size[1]) or None if size else None
 
 
 def _model(spelling: str) -> str:
+    """Reduce a normalised name to its model, by removing brand words."""
     return " ".join(_OPTIONAL.sub(" ", spelling).split())
 
 
 @cache
 def _models() -> list[tuple[str, Product]]:
+    """List each model name and alias of the AMD, Intel and Apple products, with its product."""
     others = (product for product in products().values() if product.architecture)
     return [(_model(spell(name)), each) for each in others for name in (each.name, *each.aliases)]
 
 
 def kind_of(seen: GpuDescription) -> str | None:
-    """None if nothing shows it to be another maker's GPU."""
+    """Return the kind of GPU that a description states or shows. None means NVIDIA's or unknown."""
     if seen.kind or seen.gfx_target:
         return seen.kind or "amd-gpu"
     spelling = spell(seen.name)
@@ -63,7 +66,10 @@ def kind_of(seen: GpuDescription) -> str | None:
 
 
 def product_in_chip(name: str) -> Product | None:
-    """For a processor's name. Unless PyTorch's usual builds can use its GPU, the name has to ask for that."""
+    """Return the integrated GPU of the processor that is named, or None.
+
+    Unless PyTorch's usual builds can use that GPU, the name must include a word such as "GPU".
+    """
     spelling = spell(name)
     wanted = re.search(r"\b(i?gpu|graphics|radeon|arc)\b", spelling)
     inside = (p for p in products().values() if p.chips and (wanted or p.leads))
@@ -71,7 +77,10 @@ def product_in_chip(name: str) -> Product | None:
 
 
 def match_product(seen: GpuDescription, kind: str) -> Match | None:
-    """The name says most: a user can override the gfx target, and several products share a PCI id."""
+    """Find the product of a kind that the description fits, or else a stand-in of its architecture.
+
+    The name counts most: a user can override the gfx target, and several products share a PCI id.
+    """
     spelling = spell(seen.name)
     own = list(products(kind).values())
     written = re.search(r"(?i)gfx(\d{2,3}[0-9a-f])\b", seen.name)
@@ -104,7 +113,7 @@ def _stand_in(seen: GpuDescription, product: Product) -> Match:
 
 
 def _named(spelling: str, kind: str, *, several: bool) -> list[Product]:
-    """Those whose model the name holds. Unless it lists several, the longest counts."""
+    """Return the products whose model is in the name. Without `several`, only the longest model counts."""
     if kind == "apple-gpu":  # The cores are read apart, as people write them in many ways.
         chip = re.search(r"\bm \d( pro| max| ultra)?\b", spelling)
         return [product for model, product in _models() if chip and model == chip[0]]
@@ -116,15 +125,17 @@ def _named(spelling: str, kind: str, *, several: bool) -> list[Product]:
 
 
 def _family(spelling: str, kind: str) -> Architecture | None:
+    """Return the architecture that a normalised name belongs to, or None."""
     own = [each for each in architectures().values() if each.kind == kind]
     exact = (each for each in own if _model(spelling) == spell(each.name))
     return next(exact, None) or next((a for a in own if a.names and re.search(a.names, spelling)), None)
 
 
 def _relative(spelling: str, family: Architecture) -> Product:
-    """The family's product with the nearest model number."""
+    """Return the architecture's discrete product with the nearest model number."""
 
     def number(text: str) -> int:
+        """Return the first model number in the text, or 0."""
         return int(next(iter(re.findall(r"\d{2,4}", text)), 0))
 
     kin = [p for p in products().values() if p.architecture == family.name and not p.integrated]
@@ -132,6 +143,7 @@ def _relative(spelling: str, family: Architecture) -> Product:
 
 
 def _choose(fits: list[Product], seen: GpuDescription) -> Match:
+    """Choose among the products that a name fits, by the stated cores and memory."""
     counts = [int(gpu or bare) for gpu, bare in _GPU_CORES.findall(spell(seen.name))]
     for units in (seen.compute_units, *reversed(counts)):
         fits = [product for product in fits if product.units == units] or fits

@@ -14,7 +14,7 @@ from precadvisor.catalog.gpu_description import GpuDescription
 from precadvisor.catalog.memory_sizes import system_memory_bytes, with_stated_memory
 from precadvisor.catalog.name_words import count_before
 from precadvisor.catalog.smi_captures import LONGEST_NAME, MOST_GPUS, parse_smi_capture, smi_failure
-from precadvisor.catalog.unknown_names import unknown
+from precadvisor.catalog.unknown_names import unknown_name_message
 from precadvisor.core.devices import Cpu, Device, has_cuda, is_graphics_card
 from precadvisor.core.errors import BadInput
 from precadvisor.core.results import Finding
@@ -30,7 +30,10 @@ _CPU_NAME = re.compile(
 
 
 def read_paste(text: str) -> tuple[list[Device], list[Finding]]:
-    """NVIDIA's GPUs, the others with the integrated ones last, and then the CPU. Empty if it names none."""
+    """Return the devices in a capture, and findings about it. The list is empty if it names none.
+
+    NVIDIA's GPUs come first, then other discrete ones, integrated ones and the CPU.
+    """
     text = _QUOTED.sub("", text) if ">" in text else text
     gpus, problems = _listed_gpus(text)
     findings = _mentioned_gpus(text, gpus, take=not (gpus or problems))
@@ -53,6 +56,7 @@ def read_paste(text: str) -> tuple[list[Device], list[Finding]]:
 
 
 def _describe(seen: GpuDescription) -> Described | None:
+    """Build the GPU that a tool listed, using its free memory to rule out smaller editions."""
     described = describe_gpu(seen)
     free = seen.free_memory_bytes
     if not (described and free) or seen.memory_bytes or described.gpu.usable_memory_bytes:
@@ -63,8 +67,8 @@ def _describe(seen: GpuDescription) -> Described | None:
     return _describe(seen._replace(memory_bytes=possible[0])) if len(possible) == 1 else described
 
 
-def _sightings(text: str) -> Iterable[Sequence[GpuDescription]]:
-    """Yield each tool's list of GPUs. Those that say most come first."""
+def _gpus_by_tool(text: str) -> Iterable[Sequence[GpuDescription]]:
+    """Yield each tool's list of GPUs. The most detailed tools come first."""
     smi = parse_smi_capture(text)
     cut = any(seen.name.endswith(("...", "…")) for seen in smi)
     yield [] if cut else smi
@@ -91,49 +95,57 @@ def _sightings(text: str) -> Iterable[Sequence[GpuDescription]]:
 
 
 def _listed_gpus(text: str) -> tuple[list[Described], list[tuple[int, str]]]:
-    """Join the tools' lists. One unknown card, perhaps there only for a screen, does not spoil the others."""
+    """Merge the GPUs that the tools list. Also return the number and problem of each unknown one."""
     gpus: list[Described] = []
-    sighted: list[GpuDescription] = []
+    descriptions: list[GpuDescription] = []
     problems: list[tuple[int, str]] = []
     system_bytes = system_memory_bytes(text)
-    for sightings in _sightings(text):
+    for listed in _gpus_by_tool(text):
         unpaired = list(range(len(gpus)))
-        for ordinal, seen in enumerate(sightings):
+        for ordinal, seen in enumerate(listed):
             seen = seen._replace(system_memory_bytes=seen.system_memory_bytes or system_bytes)
             try:
                 described = _describe(seen)
                 if described is None:
-                    raise BadInput(f"unknown device {quote(seen.name)}" if problems else unknown(seen.name))
+                    raise BadInput(
+                        f"unknown device {quote(seen.name)}" if problems else unknown_name_message(seen.name)
+                    )
             except BadInput as error:
                 problems.append((ordinal, str(error)))
                 continue
             twin = next((n for n in unpaired if _is_among(described, [gpus[n]])), None)
             if twin is None:
                 gpus.append(described)
-                sighted.append(seen)
+                descriptions.append(seen)
                 continue
             unpaired.remove(twin)
-            if not sighted[twin].memory_bytes and (seen.memory_bytes or seen.free_memory_bytes):
+            if not descriptions[twin].memory_bytes and (seen.memory_bytes or seen.free_memory_bytes):
                 sizes = {"memory_bytes": seen.memory_bytes, "free_memory_bytes": seen.free_memory_bytes}
-                sighted[twin] = sighted[twin]._replace(**sizes)  # type: ignore[arg-type]
-                gpus[twin] = _describe(sighted[twin]) or gpus[twin]
+                descriptions[twin] = descriptions[twin]._replace(**sizes)  # type: ignore[arg-type]
+                gpus[twin] = _describe(descriptions[twin]) or gpus[twin]
     return gpus, problems
 
 
 def _is_among(one: Described, others: Iterable[Described]) -> bool:
-    """Tools name one card in different ways, so where either name is vague, the same design will do."""
+    """Return whether a GPU is probably one of the others.
+
+    Tools name one card in different ways, so where either name is vague, the same architecture is enough.
+    """
     return any(
         without_memory_size(one.product.name) == without_memory_size(other.product.name)
-        or (_design(one.gpu) == _design(other.gpu) and not _are_other_models(one, other))
+        or (_design(one.gpu) == _design(other.gpu) and not _are_different_models(one, other))
         for other in others
     )
 
 
-def _are_other_models(one: Described, other: Described) -> bool:
+def _are_different_models(one: Described, other: Described) -> bool:
+    """Return whether the names of two GPUs show for certain that they are different models."""
+
     def is_vague(each: Described) -> bool:
-        # NVIDIA's names always hold the model. Only a stand-in's product is in doubt there.
-        doubts = ("device-family",) if has_cuda(each.gpu) else _GUESSES
-        return any(finding.rule in doubts for finding in each.findings)
+        """Return whether the GPU's product was guessed."""
+        # NVIDIA's names always hold the model. So only a stand-in's product is a guess.
+        guesses = ("device-family",) if has_cuda(each.gpu) else _GUESSES
+        return any(finding.rule in guesses for finding in each.findings)
 
     if is_vague(one) or is_vague(other):
         return False
@@ -142,11 +154,15 @@ def _are_other_models(one: Described, other: Described) -> bool:
 
 
 def _design(gpu: Device) -> object:
+    """Return a value that is equal for GPUs of one architecture that are both discrete or both integrated."""
     return gpu.architecture, gpu.integrated
 
 
 def _mentioned_gpus(text: str, gpus: list[Described], *, take: bool) -> list[Finding]:
-    """With `take`, adds them to `gpus`. A GPU that is only part of a CPU's name is never taken."""
+    """Find the GPUs that the text only mentions, and report those that are left out.
+
+    With `take`, they are added to `gpus` instead. A GPU that is only part of a CPU's name is never added.
+    """
     known, findings, system_bytes = list(gpus), [], system_memory_bytes(text)
     for name, before in dict(islice(gpu_captures.mentions(text), 50 * _MOST_MENTIONS)).items():
         if len(known) >= len(gpus) + _MOST_MENTIONS:
@@ -171,6 +187,7 @@ def _mentioned_gpus(text: str, gpus: list[Described], *, take: bool) -> list[Fin
 
 
 def _cpu(text: str, gpus: Sequence[Described]) -> Cpu | None:
+    """Return the CPU that a capture describes or names, or the one on the same chip as its GPU."""
     if cpu := parse_cpu_capture(text):
         return with_estimated_peaks(cpu)
     for each in gpus:

@@ -23,12 +23,13 @@ _VRAM = re.compile(
 
 
 def _gfx(text: str) -> str | None:
+    """Return the first gfx target in the text, or None."""
     found = _GFX.search(text)
     return found and _MISPRINTED.get(found[0], found[0])
 
 
 def from_rocminfo(text: str) -> Iterator[GpuDescription]:
-    """People often keep only the lines that `grep Name` or `grep gfx` finds."""
+    """Read the GPUs in rocminfo's output, or in the lines that `grep Name` or `grep gfx` keeps of it."""
     for agent in blocks(r"(?<!\w )Name: +gfx\d", text):
         agent = re.split(r"\bAgent \d", agent)[0]
         gfx, megahertz = _gfx(agent), number_in(value_of(r"Max Clock Freq\. \(MHz\)", agent))
@@ -45,7 +46,7 @@ def from_rocminfo(text: str) -> Iterator[GpuDescription]:
 
 
 def rocminfo_cpu(text: str) -> str | None:
-    """The name of the first agent, which is the CPU."""
+    """Return the CPU's name from rocminfo's output, or None."""
     found = re.search(r"Marketing Name: +(.{1,200})\n\s*Vendor Name: +CPU", text)
     return found and found[1].strip()
 
@@ -78,7 +79,7 @@ def from_amd_smi_table(text: str) -> Iterator[GpuDescription]:
 
 
 def from_rocm_smi(text: str) -> Iterator[GpuDescription]:
-    """Its reports as text, JSON or CSV. The plain table has only each card's PCI id."""
+    """Read the GPUs in rocm-smi's text, JSON or CSV. Its plain table has only each card's PCI id."""
     cards: dict[str, list[str]] = {}
     for index, line in re.findall(r"GPU\[(\d{1,3})\]\s*: *(.{1,300})", text):
         cards.setdefault(index, []).append(line)

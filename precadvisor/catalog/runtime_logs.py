@@ -29,6 +29,7 @@ _METAL_LIMIT = re.compile(r"recommendedMaxWorkingSetSize *= *(\d{1,7}\.\d\d) (Mi
 
 
 def from_llama_cpp(text: str) -> list[list[GpuDescription]]:
+    """Read the GPUs in a llama.cpp log, as one list for each of its back ends."""
     cards: dict[str, dict[int, dict[str, Any]]] = {}
     for pattern in _LLAMA_CPP_LINES:
         for line in islice(re.finditer(pattern, text), _MOST_LINES):
@@ -57,6 +58,7 @@ def from_llama_cpp(text: str) -> list[list[GpuDescription]]:
 
 
 def _metal_limit(text: str) -> int | None:
+    """Return the bytes that Metal lets the GPU use, if the log states that."""
     if not (found := _METAL_LIMIT.search(text)):
         return None
     # Builds from 2023 wrote MB and meant MiB. In that unit, the limit is a whole number of thirds of a GiB.
@@ -66,6 +68,7 @@ def _metal_limit(text: str) -> int | None:
 
 
 def from_ollama(text: str) -> list[list[GpuDescription]]:
+    """Read the GPUs in an Ollama server log, as one list for each of its back ends."""
     cards: dict[str, dict[str, GpuDescription]] = {}
     for line in islice(re.finditer(r'msg="inference compute" (.{1,1000})', text), _MOST_LINES):
         said = {key: value.strip('"') for key, value in re.findall(r'(\w{1,20})=("[^"]*"|\S*)', line[1])}

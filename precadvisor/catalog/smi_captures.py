@@ -29,7 +29,10 @@ _FAILURE = re.compile(
 
 
 def parse_smi_capture(text: str) -> list[GpuDescription]:
-    """Empty if the text is not nvidia-smi's. A card in MIG mode gives its slices, where they are shown."""
+    """Read the GPUs in any form of nvidia-smi's output. Other text gives an empty list.
+
+    A card in MIG mode gives its slices, where they are shown.
+    """
     lines = text.split("\n")
     short = [" ".join(line[:_LONGEST_LINE].split()) for line in lines]
     readers: tuple[Callable[[], Iterator[GpuDescription]], ...] = (
@@ -50,7 +53,7 @@ def parse_smi_capture(text: str) -> list[GpuDescription]:
 
 
 def smi_failure(text: str) -> str | None:
-    """Why a text that came from nvidia-smi lists no GPU."""
+    """Explain why nvidia-smi's output lists no GPU, or return None for other text."""
     if failure := _FAILURE.search(text):
         return f"nvidia-smi listed no GPU there: {quote(failure[0])}"
     if re.search(r"driver_version|compute_cap|memory\.(total|used)|utilization\.gpu", text):
@@ -59,33 +62,36 @@ def smi_failure(text: str) -> str | None:
 
 
 def _bytes(text: str) -> int | None:
-    """A spreadsheet saves 15360 as "15,360" or "15360,0"."""
+    """Parse a size in MiB to bytes. A spreadsheet saves 15360 as "15,360" or "15360,0"."""
     mebibytes = re.fullmatch(r"(\d{1,8})(?:[.,]0+)? ?(?:Mi?B)?", re.sub(r",(?=\d{3})", "", text).strip())
     return int(mebibytes[1]) * 2**20 or None if mebibytes else None
 
 
 def _count(text: str) -> int | None:
+    """Parse a whole number of up to four digits, or return None."""
     return int(text) if re.fullmatch(r"\d{1,4}", text) else None
 
 
 def _version(text: str) -> str | None:
+    """Return the version number that the text starts with, or None."""
     version = re.match(r"[0-9]{1,4}(\.[0-9]{1,4}){1,2}", text)
     return version and version[0]
 
 
 def _capability(text: str) -> str | None:
-    """A spreadsheet saves 9.0 as "9" or "9,0"."""
+    """Parse a compute capability. A spreadsheet saves 9.0 as "9" or "9,0"."""
     numbers = re.fullmatch(r"([1-9][0-9]?)(?:[.,]([0-9])0*)?", text)
     return numbers and f"{numbers[1]}.{numbers[2] or 0}"
 
 
 def _pci_device_id(text: str) -> int | None:
+    """Return the device's half of a PCI id such as 0x233010DE, or None if it is not NVIDIA's."""
     with_vendor = re.fullmatch(r"(?i)(?:0x)?([0-9a-f]{4})10de", text)
     return int(with_vendor[1], 16) if with_vendor else None
 
 
 def _xml_fields(text: str) -> list[tuple[str, str]]:
-    """Each element as it opens, and again with its text as it closes."""
+    """Flatten the XML of `nvidia-smi -q -x` into the key and value pairs of the text report."""
     start = text.find("<nvidia_smi_log")
     if start < 0:
         return []
@@ -117,13 +123,17 @@ def _xml_fields(text: str) -> list[tuple[str, str]]:
 
 
 def _text_fields(lines: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Split each line of `nvidia-smi -q` into its lower-case key and its value."""
     for line in lines:
         key, _, value = line.partition(":")
         yield key.strip("> ").lower(), value.strip()
 
 
 def _from_report(fields: Iterable[tuple[str, str]]) -> Iterator[GpuDescription]:
-    """-q and -q -x hold the same fields in the same order. Indentation is not used: pasting loses it."""
+    """Read the GPUs in the fields of `nvidia-smi -q` or `-q -x`, which come in the same order.
+
+    Indentation is not used, because pasting loses it.
+    """
     machine, card = GpuDescription(""), None
     slices: list[tuple[int, int | None]] = []
     slice_sms, previous = None, ""
@@ -156,12 +166,14 @@ def _from_report(fields: Iterable[tuple[str, str]]) -> Iterator[GpuDescription]:
 def _card_or_slices(
     card: GpuDescription | None, slices: Iterable[tuple[int, int | None]]
 ) -> list[GpuDescription]:
+    """Return the card's MIG slices, or the card itself if it has none."""
     if card is None:
         return []
     return [card._replace(mig=True, mig_sms=sms, mig_memory_bytes=memory) for sms, memory in slices] or [card]
 
 
 def _from_list(lines: Iterable[str]) -> Iterator[GpuDescription]:
+    """Read the GPUs and MIG slices in the output of `nvidia-smi -L`."""
     cards: list[tuple[str, list[str]]] = []
     for line in lines:
         if "UUID" in line and (gpu := _LISTED_GPU.search(line)):
@@ -173,6 +185,7 @@ def _from_list(lines: Iterable[str]) -> Iterator[GpuDescription]:
 
 
 def _from_table(lines: Iterable[str]) -> Iterator[GpuDescription]:
+    """Read the GPUs and MIG slices in nvidia-smi's default table."""
     machine, index = GpuDescription(""), None
     cards: dict[str, GpuDescription] = {}
     slices: dict[str, dict[str, tuple[int, int | None]]] = {}
@@ -201,13 +214,14 @@ def _from_table(lines: Iterable[str]) -> Iterator[GpuDescription]:
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
+    """Split one CSV line into its cells. A faulty line has none."""
     with suppress(csv.Error):
         return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
     return []
 
 
 def _from_csv(lines: Iterable[str]) -> Iterator[GpuDescription]:
-    """A log repeats its GPUs; each is given once."""
+    """Read the GPUs in `--query-gpu` CSV with a heading. A log repeats them, but each is given once."""
     rest = iter(lines)
     heading, delimiter = _csv_heading(rest)
     found = set()
@@ -233,7 +247,7 @@ def _from_csv(lines: Iterable[str]) -> Iterator[GpuDescription]:
 
 
 def _csv_heading(lines: Iterator[str]) -> tuple[list[str], str]:
-    """Reads up to and including the heading. Spreadsheets save with other delimiters."""
+    """Consume lines up to the CSV heading, and return its columns and its delimiter."""
     for line in lines:
         # A command line that is echoed above names the columns too.
         for delimiter in ",;\t" if "name" in line.lower() and "query-gpu" not in line else "":
@@ -245,7 +259,7 @@ def _csv_heading(lines: Iterator[str]) -> tuple[list[str], str]:
 
 
 def _from_bare_csv(lines: Iterable[str]) -> Iterator[GpuDescription]:
-    """--format=csv,noheader. Only the name can be told without a heading."""
+    """Read the GPUs' names in `--format=csv,noheader`, whose other columns cannot be told apart."""
     names = set()
     for line in lines:
         cells = [cell.strip('" ') for cell in line.split(",")]

@@ -1,4 +1,4 @@
-"""A device that is not at hand, from its name, a capture or a saved profile. No worker, no driver."""
+"""Resolves a device that is not on this machine from its name, a capture or a saved profile."""
 
 import os
 import re
@@ -15,7 +15,7 @@ from precadvisor.catalog.name_words import counted_names
 from precadvisor.catalog.other_gpu_names import kind_of, spell
 from precadvisor.catalog.pastes import read_paste
 from precadvisor.catalog.smi_captures import LONGEST_NAME, MOST_GPUS
-from precadvisor.catalog.unknown_names import has_a_gpus_brand, is_like_a_cpu, unknown
+from precadvisor.catalog.unknown_names import has_a_gpus_brand, is_like_a_cpu, unknown_name_message
 from precadvisor.core.devices import NVIDIA_KIND, Cpu, Device, Gpu, is_gpu, is_graphics_card
 from precadvisor.core.errors import BadInput
 from precadvisor.core.reading import check_size, read_text, tidy_text
@@ -37,12 +37,14 @@ _FORMATS = (
 
 
 class Target(NamedTuple):
+    """Another machine's devices, and the findings that say what was assumed about them."""
+
     profile: Profile
     findings: tuple[Finding, ...] = ()  # What was assumed on the way.
 
 
 def resolve_target(text: str) -> Target:
-    """For the path of a profile or capture, or anything that `resolve_name` takes."""
+    """Resolve the path of a profile or capture, or any text that `resolve_name` takes."""
     path = os.path.expanduser(text) if "\0" not in text else ""
     if os.path.exists(path) and not os.path.isdir(path):
         try:
@@ -59,7 +61,7 @@ def resolve_target(text: str) -> Target:
 
 
 def resolve_name(text: str) -> Target:
-    """For a product's name, a compute capability or a pasted capture. It never touches a path."""
+    """Resolve a product's name, a compute capability or a pasted capture. It never opens a file."""
     if _is_pasted(text):
         try:
             check_size(len(text), LARGEST_BYTES, _LIMITED)
@@ -118,6 +120,7 @@ def _several_gpus(name: str) -> Target | None:
 
 
 def _one_device(name: str) -> Target:
+    """Resolve the name of one GPU, CPU or chip. Raise `BadInput` if it is unknown or ambiguous."""
     cpu, as_nvidia = find_cpu(name), GpuDescription(name, kind=NVIDIA_KIND)
     described = describe_capability(name) or describe_gpu(as_nvidia, guess=False)
     if not (described or has_a_gpus_brand(name)) and (target := _other_gpu(name, cpu)):
@@ -133,51 +136,55 @@ def _one_device(name: str) -> Target:
         return Target(
             Profile(devices=(described.gpu, beside) if beside else (described.gpu,)), described.findings
         )
-    raise BadInput(unknown(name))
+    raise BadInput(unknown_name_message(name))
 
 
 def parse_profile(data: object) -> Profile:
-    """The reverse of `Profile.to_dict`, for data from outside. Raises `BadInput` naming the faulty field."""
+    """Build a `Profile` from its JSON data. Raise `BadInput` with the path of a faulty field."""
     from precadvisor.catalog.saved_profiles import profile_from_data
 
     return profile_from_data(data)
 
 
 def with_database_peaks(device: Device) -> tuple[Device, tuple[Finding, ...]]:
-    """For a device that was not measured, with what had to be assumed."""
+    """Fill in the peaks that a device lacks from the database, and return what had to be assumed."""
     if isinstance(device, Gpu):
         return described_gpus.with_estimated_peaks(device)
     return with_estimated_peaks(device) if isinstance(device, Cpu) else device, ()
 
 
 def saved_target(profile: Profile) -> Target:
-    """What another machine measured is, here, a record."""
+    """Build a target from another machine's profile, whose measured peaks count as recorded."""
     devices: list[Device] = []
     findings = [finding for finding in profile.findings if finding.rule == DISTURBED]
     for device in profile.devices:
         peaks = (p._replace(evidence="recorded") if p.evidence == "measured" else p for p in device.peaks)
-        device, doubts = with_database_peaks(replace(device, peaks=tuple(peaks)))
-        findings += doubts
+        device, assumptions = with_database_peaks(replace(device, peaks=tuple(peaks)))
+        findings += assumptions
         devices.append(device)
     return Target(replace(profile, devices=tuple(devices)), tuple(dict.fromkeys(findings)))
 
 
 def _is_pasted(text: str) -> bool:
+    """Return whether the text is a tool's output or JSON, and not a name or a path."""
     return "\n" in text.strip() or "\r" in text.strip() or "(UUID:" in text or text.lstrip().startswith("{")
 
 
 def _shown(path: str) -> str:
-    """The end of a long path says more than its start."""
+    """Quote a path for a message. A long one keeps its end."""
     return repr(path if len(path) <= 80 else f"...{path[-77:]}")
 
 
 def _other_gpu(name: str, cpu: Cpu | None) -> Target | None:
-    """A chip that has both comes with its CPU, and the word "CPU" or "GPU" in its name chooses one."""
+    """Resolve the name of an AMD, Intel or Apple GPU, or return None if it is not one.
+
+    A chip that has a GPU and a CPU gives both, unless the word "CPU" or "GPU" in the name chooses one.
+    """
     kind = kind_of(GpuDescription(name))
     described = describe_gpu(GpuDescription(name, kind=kind)) if kind else None
     if described is None:
         if kind and not cpu:
-            raise BadInput(unknown(name))
+            raise BadInput(unknown_name_message(name))
         return None
     for_cpu, for_gpu = (bool(re.search(word, spell(name))) for word in (r"\bcpu\b", r"gpu\b"))
     beside = cpu_beside(described) or (cpu if described.product.integrated else None)
@@ -191,6 +198,7 @@ def _other_gpu(name: str, cpu: Cpu | None) -> Target | None:
 
 
 def _assumed_of_cpu(name: str, cpu: Cpu) -> tuple[Finding, ...]:
+    """Report the core count and clock that were assumed for a CPU known only by its number."""
     chip = chip_by_number(name)
     if chip is None or not cpu.name.endswith(ASSUMED):
         return ()
@@ -205,6 +213,7 @@ def _assumed_of_cpu(name: str, cpu: Cpu) -> tuple[Finding, ...]:
 
 
 def _from_contents(text: str) -> Target:
+    """Read a target from the text of a capture or a saved profile."""
     if not text.strip():
         raise BadInput("it is empty")
     start = _JSON_START.search(text)

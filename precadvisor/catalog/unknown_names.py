@@ -1,4 +1,4 @@
-"""What to say of a name that fits no device."""
+"""The error message for a name that fits no device."""
 
 import difflib
 import re
@@ -15,7 +15,8 @@ from precadvisor.core.devices import NVIDIA_KIND
 from precadvisor.core.units import join_words, quote, squash
 
 
-def unknown(name: str) -> str:
+def unknown_name_message(name: str) -> str:
+    """Write the error message for an unknown device name, with the nearest known names."""
     kind = kind_of(GpuDescription(name))
     if kind or re.search(r"(?i)\btpu", name):
         return f"unknown device {quote(name)}; {_other_advice(name, kind)}"
@@ -30,12 +31,14 @@ def unknown(name: str) -> str:
 
 
 def _nearest_names(text: str) -> list[str]:
-    """The known names that are most like the text: all GPUs' or all CPUs'."""
+    """Return up to four known names that are most like the text: all GPUs or all CPUs."""
 
     def model(name: str) -> str:
+        """Reduce a name to its model, by removing brand words."""
         return " ".join(word for word in read_words(name).spelling.split() if word not in ignored)
 
     def likeness(name: str) -> float:
+        """Score how like the text a name is, with most weight on the model."""
         whole = difflib.SequenceMatcher(None, text.lower(), name.lower()).ratio()
         return whole + 2 * difflib.SequenceMatcher(None, asked, model(name)).ratio()
 
@@ -51,14 +54,17 @@ def _nearest_names(text: str) -> list[str]:
 
 
 def has_a_gpus_brand(text: str) -> bool:
+    """Return whether the text has one of NVIDIA's brand words, such as "GeForce"."""
     return bool(read_words(text).words & brands())
 
 
 def is_like_a_cpu(text: str) -> bool:
+    """Return whether the text looks like a CPU's name, and has none of NVIDIA's words."""
     return is_written_like_a_cpu(text) and not has_a_gpus_brand(text) and "nvidia" not in text.lower()
 
 
 def _other_advice(name: str, kind: str | None) -> str:
+    """Say what to give in place of an unknown name of a device that is not NVIDIA's."""
     own = list(products(kind)) if kind else []
     if not own:
         return "the database has only NVIDIA's, AMD's, Intel's and Apple's GPUs, so give its profile"

@@ -103,7 +103,7 @@ class Device(Plain, _KindSpecificDefaults):
         return self.sm_count or self.compute_units
 
     def peak(self, precision: str, unit: str = "vector", *, one_thread: bool = False) -> Peak | None:
-        """Return the fastest peak for a precision and unit, or None if the device has none."""
+        """Return the fastest peak for a precision and unit ("vector" or "matrix"), or None."""
         matching = [
             peak
             for peak in self.peaks

@@ -1,1 +1,1 @@
-"""The time of a setting that was not tried."""
+"""Estimates the time of a setting that was not tried."""

@@ -21,47 +21,64 @@ GROUPS = {
 }
 _SAME_KERNELS = ("autocast", "cuda_graph")  # These options change only the host's calls.
 _USUAL_OPS_PER_BYTE, _USUAL_TENSOR_GAIN = 60, 8
-# What boards with a generous limit are given, for most designs and for these.
-_WATTS_PER_SM_GHZ, _FRUGAL_DESIGNS = (2.5, 1.6), ("8.9", "12.0")
+# The power that boards with a generous limit are given. The frugal designs need less.
+_WATTS_PER_SM_GHZ, _FRUGAL_WATTS_PER_SM_GHZ = 2.5, 1.6
+_FRUGAL_DESIGNS = ("8.9", "12.0")
 
 
 def model_name(device: Device) -> str:
+    """Return the device's name as the fit knows it."""
     return device.name.removeprefix("NVIDIA ")
 
 
 def design_name(device: Device) -> str:
+    """Return the device's compute capability, or else its architecture."""
     return str(device.compute_capability or device.architecture)
 
 
 def outline_of(workload: Workload) -> list[str]:
-    """A network that is only named has rough layers, which its timings on any GPU correct."""
+    """Return the network's name in a list if its layers are only a rough outline, and else [].
+
+    The timings of such a network on any GPU give it factors of its own.
+    """
     if isinstance(workload, Network) and workload.model.origin in ("name", "typical"):
         return [workload.model.name]
     return []
 
 
 def _shape_traits(workload: Workload, setting: Setting) -> Iterator[str]:
-    """What makes a library take other kernels. None changes as the work merely grows."""
+    """Yield the properties of the shape that make a library choose other kernels.
+
+    None of them changes when the work only grows.
+    """
     if is_unaligned(workload, setting):
         yield "unaligned"
     if isinstance(workload, Fft):
         yield workload.name
         yield "power-of-two" if workload.power_of_two else "other-size"
     elif isinstance(workload, Conv2d):
-        layer = f"kernel-{min(workload.kernel, 5)}" + "-strided" * (workload.stride > 1)
-        yield "filter" if workload.is_image_filter else layer if workload.uses_matrix_units else "depthwise"
+        layer = f"kernel-{min(workload.kernel, 5)}"
+        if workload.is_image_filter:
+            yield "filter"
+        elif not workload.uses_matrix_units:
+            yield "depthwise"
+        else:
+            yield f"{layer}-strided" if workload.stride > 1 else layer
     elif isinstance(workload, Network):
-        yield workload.name + "-training" * workload.training
+        yield f"{workload.name}-training" if workload.training else workload.name
 
 
 def traits(roofline: Roofline) -> dict[str, float]:
-    """How strongly the case has each. A trait's first word tells the fit how large an effect to expect."""
+    """Return the traits of a case that select its fitted factors, each with its strength.
+
+    A trait's first word tells the fit how large an effect to expect.
+    """
     workload, setting, device = roofline.workload, roofline.setting, roofline.device
     path = "matrix" if roofline.path == "matrix" else "vector"  # Emulation runs on the ordinary cores too.
     library, model, design = f"{workload.family} {setting.library}", model_name(device), design_name(device)
     width = "half" if setting.precision in HALVES and path == "matrix" else setting.precision
-    names = [
-        *["library network"] * workload.is_model,
+    names = ["library network"] if workload.is_model else []
+    names += [
         f"library {library}",
         f"path {library} {path}",
         f"setting {library} {width} {roofline.path}",
@@ -76,7 +93,8 @@ def traits(roofline: Roofline) -> dict[str, float]:
     if not roofline.overlapped:
         return dict.fromkeys(names, 1.0)
     names += [f"outline {name}" for name in outline_of(workload)]
-    names += ["host embedded", "class embedded", f"class embedded {path}"] * bool(device.integrated)
+    if device.integrated:
+        names += ["host embedded", "class embedded", f"class embedded {path}"]
     # The more arithmetic a GPU has for each byte that it can move, the less of it a library reaches.
     balance = math.log(roofline.peak / bandwidth(device) / _USUAL_OPS_PER_BYTE)
     graded = {f"balance {workload.family} {path}": min(max(balance, -2), 2)}
@@ -89,23 +107,21 @@ def traits(roofline: Roofline) -> dict[str, float]:
 
 
 def _power_shortage(device: Device) -> float:
-    """The logarithm of the power that the boost clock would need, over the board's limit."""
-    watts, sms, hertz = (
-        tight_power_limit(model_name(device)),
-        device.sm_count,
-        device.max_clock_hz,
-    )
+    """Return the logarithm of the power that the boost clock needs over the board's limit, or 0."""
+    watts, sms, hertz = tight_power_limit(model_name(device)), device.sm_count, device.max_clock_hz
     if not (watts and sms and hertz):
         return 0
-    each = _WATTS_PER_SM_GHZ[design_name(device) in _FRUGAL_DESIGNS]
+    each = _FRUGAL_WATTS_PER_SM_GHZ if design_name(device) in _FRUGAL_DESIGNS else _WATTS_PER_SM_GHZ
     return max(math.log(each * sms * hertz / 1e9 / watts), 0)
 
 
 def fit_for(workload: Workload, device: Device) -> Fitted:
+    """Return the fit for the workload's family on the device's kind."""
     return fitted(fit_name(workload.family, device.kind))
 
 
 def fitted_timing(roofline: Roofline) -> TimeParts:
+    """Return the roofline's time, corrected by the fitted factors of its traits."""
     known, logarithms = fit_for(roofline.workload, roofline.device).factors, dict.fromkeys(Terms._fields, 0.0)
     for trait, strength in traits(roofline).items():
         for name, logarithm in known.get(trait, {}).items():
@@ -115,4 +131,5 @@ def fitted_timing(roofline: Roofline) -> TimeParts:
 
 
 def modelled_timing(workload: Workload, setting: Setting, device: Device) -> TimeParts:
+    """Return the fitted roofline's time for a setting, before nearby records correct it."""
     return fitted_timing(Roofline(workload, setting, device))

@@ -1,4 +1,4 @@
-"""What one call asks of a device: a kernel for an operation, and one for each layer of a model."""
+"""Breaks a call into kernels: one for an operation, and one for each layer of a model."""
 
 import math
 from collections import Counter
@@ -35,6 +35,8 @@ class Product(NamedTuple):
 
 
 class Kernel(NamedTuple):
+    """The arithmetic, memory traffic and launches of one kernel."""
+
     kind: str  # A layer's kind, or "other".
     operations: float
     traffic: float  # Bytes, a model's weights apart.
@@ -46,6 +48,7 @@ class Kernel(NamedTuple):
 
 
 def kernels_of(workload: Workload, setting: Setting, shares: Efficiency, on_matrix: bool) -> list[Kernel]:
+    """List the kernels that one call of the workload runs in a setting."""
     if isinstance(workload, Network):
         return list(_model_kernels(workload, setting, shares, on_matrix))
     launches = len(workload.shape) if isinstance(workload, Fft) else 1
@@ -57,6 +60,7 @@ def kernels_of(workload: Workload, setting: Setting, shares: Efficiency, on_matr
 
 
 def _product(workload: Workload) -> Product | None:
+    """Return the matrix product that an operation amounts to, or None if it is not one."""
     if isinstance(workload, Gemm):
         m, n, k = workload.shape
         return Product(m, n, k, workload.batch)
@@ -72,14 +76,17 @@ def _product(workload: Workload) -> Product | None:
 
 
 def _padded_bytes(gemm: Gemm, precision: str) -> list[int]:
-    """The size of each matrix that has to be copied."""
+    """Return the size of each matrix that padding has to copy."""
     (m, n, k), (_, wide, deep) = gemm.shape, gemm.padded(precision).shape
-    copied = [m * k] * (deep > k) + [k * n] + [m * n] * (wide > n)
+    copied = [m * k, k * n] if deep > k else [k * n]
+    if wide > n:
+        copied.append(m * n)
     return [PRECISIONS[precision].bytes_for(values * gemm.batch) for values in copied]
 
 
 @lru_cache(maxsize=4)
 def _distinct(layers: "tuple[LayerWork, ...]") -> "dict[LayerWork, int]":
+    """Count the repeats of each distinct layer."""
     counts: Counter[LayerWork] = Counter()
     for layer in layers:
         counts[layer._replace(repeats=1)] += layer.repeats
@@ -89,12 +96,15 @@ def _distinct(layers: "tuple[LayerWork, ...]") -> "dict[LayerWork, int]":
 def _model_kernels(
     network: Network, setting: Setting, shares: Efficiency, on_matrix: bool
 ) -> Iterator[Kernel]:
+    """Yield a kernel for each distinct layer, and for the copies and casts that the library adds."""
     precision = setting.precision
     batch, passes = network.batch, _TRAINING_PASSES if network.training else 1
     # Convolutions hand 8-bit values on. Norms and softmax cannot, so a transformer quantises each input.
     requantises = precision in QUANTISED and not (network.convolutional or shares.computes_in)
     size = PRECISIONS[shares.activations_in or precision].bytes
-    size, weight_size = max(size, 2 * requantises), network.bytes_per_weight(setting)
+    if requantises:
+        size = max(size, 2)
+    weight_size = network.bytes_per_weight(setting)
     for layer, count in _distinct(network.model.layers).items():
         traffic, repeats = batch * (layer.inputs + layer.outputs) * size, count * passes
         if layer.kind == "pointwise" and shares.fuses:
@@ -111,7 +121,8 @@ def _model_kernels(
             yield Kernel(
                 "pointwise", 0, batch * layer.inputs * (size + weight_size), None, 0, repeats, calls=0
             )
-        calls, weights = 1 + shares.extra_calls * bool(layer.weights), layer.weights * weight_size
+        calls = 1 + shares.extra_calls if layer.weights else 1
+        weights = layer.weights * weight_size
         yield Kernel(layer.kind, batch * layer.operations, traffic, product, weights, repeats, calls=calls)
     if network.training:
         yield Kernel("other", 0, 0, None, network.model.parameters * _OPTIMISER_BYTES)

@@ -8,7 +8,7 @@ from precadvisor.core.devices import Device
 from precadvisor.core.precisions import QUANTISED
 from precadvisor.core.setting import Setting
 from precadvisor.estimates.estimator import Estimate, Estimator
-from precadvisor.estimates.ranges import UNRECORDED, Doubt
+from precadvisor.estimates.ranges import UNRECORDED, Uncertainty
 from precadvisor.estimates.roofline import bandwidth, fp32_rate
 from precadvisor.workloads.network import Network
 
@@ -17,21 +17,21 @@ _LARGEST_TIMED_BATCH = 4
 
 
 def conditions_of(setting: Setting, device: Device) -> Conditions:
+    """Build the key that selects a setting's rows in language_runtimes.toml."""
     shared = bool(device.integrated) or not backend_of(device).accelerator
     return Conditions(setting.library, device.kind, setting.precision, shared)
 
 
 def modelled_seconds(network: Network, setting: Setting, device: Device, figures: Speed) -> float:
+    """Estimate a language model's time from the bytes that it reads and its arithmetic."""
     assert network.structure
     passes = math.ceil(network.tokens / _ROWS_IN_A_PASS)
     weights = network.structure.bytes_read(network.bits(setting), network.tokens / passes)
     moving = (passes * weights + network.cache_bytes("fp16")) / (figures.bandwidth * bandwidth(device))
 
     # Quantised weights are multiplied as 8-bit integers, or else as halves.
-    single, types = (
-        fp32_rate(device),
-        ("int8", "fp16") if setting.precision in QUANTISED else (setting.precision,),
-    )
+    types = ("int8", "fp16") if setting.precision in QUANTISED else (setting.precision,)
+    single = fp32_rate(device)
     peaks = [peak.ops_per_second for peak in device.peaks if peak.precision in types and peak.native]
     computing = network.operations / min(figures.own_peak * max([single, *peaks]), figures.fp32_peak * single)
     working = moving + computing if backend_of(device).accelerator else math.hypot(moving, computing)
@@ -39,16 +39,21 @@ def modelled_seconds(network: Network, setting: Setting, device: Device, figures
 
 
 class LanguageEstimator(Estimator):
+    """An `Estimator` that uses the figures in language_runtimes.toml for the runtimes listed there."""
+
     def estimate(self, setting: Setting) -> Estimate:
         network, figures = self._workload, speed(conditions_of(setting, self._device))
         if not (figures and isinstance(network, Network)) or self._recorded(setting):
             return super().estimate(setting)
-        doubt = math.log(figures.doubt[not network.decoding])
+        for_decoding, for_prompt = figures.uncertainty
+        uncertainty = math.log(for_decoding if network.decoding else for_prompt)
         if not self.has_records(setting.library):
-            doubt = max(doubt, UNRECORDED.ratio)
-        source = "a model of the device" + ", fitted to timings of its kind" * figures.timed
+            uncertainty = max(uncertainty, UNRECORDED.ratio)
+        source = "a model of the device"
+        if figures.timed:
+            source += ", fitted to timings of its kind"
         seconds = modelled_seconds(network, setting, self._device, figures)
-        return Estimate(seconds, "estimated", source, Doubt(doubt, doubt / 2))
+        return Estimate(seconds, "estimated", source, Uncertainty(uncertainty, uncertainty / 2))
 
     def has_records(self, library: str) -> bool:
         figures = speed(conditions_of(Setting(library, "fp16"), self._device))

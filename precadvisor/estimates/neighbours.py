@@ -1,4 +1,4 @@
-"""The records that bear on a question, nearest first."""
+"""Finds the recorded timings that are most like a workload on a device."""
 
 from collections.abc import Iterable
 from functools import cached_property
@@ -17,7 +17,10 @@ from precadvisor.workloads.question import parse_workload
 
 
 class Neighbour:
-    """Most neighbours are too far to be consulted, so the costly parts are worked out on demand."""
+    """A record, and its weight for the workload that is being estimated.
+
+    Most neighbours are too far to be used, so the costly parts are computed on demand.
+    """
 
     def __init__(self, weight: float, record: Record, family: str) -> None:
         self.weight, self.record, self.family = weight, record, family
@@ -26,7 +29,7 @@ class Neighbour:
         self._timings: dict[Setting, TimeParts] = {}
 
     def timing(self, setting: Setting) -> TimeParts:
-        """What the fitted roofline makes of the record's workload."""
+        """Return the fitted roofline's time for the record's workload."""
         if setting not in self._timings:
             assert self.workload
             self._timings[setting] = modelled_timing(self.workload, setting, self.device)
@@ -34,7 +37,10 @@ class Neighbour:
 
     @cached_property
     def times(self) -> dict[Setting, float]:
-        """A wrapper's times also stand for the library that it calls, where that has none of its own."""
+        """The recorded seconds of each setting.
+
+        A wrapper's times also stand for the library that it calls, where that has none of its own.
+        """
         inner = {
             setting._replace(library=wrapped): seconds
             for setting, seconds in self.record.times.items()
@@ -44,6 +50,7 @@ class Neighbour:
 
     @cached_property
     def workload(self) -> Workload | None:
+        """The record's workload, or None if this release cannot build it."""
         parameters = {name: value for name, value in self.record.workload.items() if name != "name"}
         try:
             return parse_workload(self.record.workload["name"], parameters)
@@ -52,6 +59,7 @@ class Neighbour:
 
 
 def find_neighbours(workload: Workload, device: Device, records: Iterable[Record]) -> list[Neighbour]:
+    """Return the records that are relevant to the workload and device, the most similar first."""
     wanted, family, found = workload.to_dict(), workload.family, []
     for record in records:
         try:
@@ -62,10 +70,8 @@ def find_neighbours(workload: Workload, device: Device, records: Iterable[Record
         if weight:
             found.append(neighbour := Neighbour(weight, record, family))
             if is_same_model(device, record):
-                neighbour.same_model, neighbour.identical = (
-                    True,
-                    record.workload == wanted and not record.relative,
-                )
+                neighbour.same_model = True
+                neighbour.identical = record.workload == wanted and not record.relative
                 if backend_of(device).accelerator:  # Two probes of one model differ more than its times do.
                     neighbour.device = device
     return sorted(found, key=lambda neighbour: -neighbour.weight)

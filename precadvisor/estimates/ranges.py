@@ -7,24 +7,26 @@ from precadvisor.core.precisions import HALVES
 from precadvisor.estimates.factors import design_name, fit_for, model_name, outline_of
 from precadvisor.estimates.roofline import Roofline, TimeParts
 
-_LESS_KNOWN = 1.25  # On the width, for each of the design and the precision that the fit has not seen.
-_UNTIMED_NETWORK = 1.45  # On the width: the errors grow so much where no network has factors of its own.
+_LESS_KNOWN = 1.25  # Widens the range once if the fit has not seen the design, and once for the precision.
+_UNTIMED_NETWORK = 1.45  # Widens the range for a network that has no factors of its own.
 
 
-class Doubt(NamedTuple):
-    """Natural logarithms of the factors that four errors in five should stay under."""
+class Uncertainty(NamedTuple):
+    """The uncertainty of an estimate: logarithms of the factors that four errors in five stay under."""
 
     seconds: float
     ratio: float  # Of the time to that of another setting of the same library.
 
 
 # With no record behind an estimate there are no errors to go by, so these are not measured.
-UNRECORDED = Doubt(math.log(2.5), math.log(1.7))
-SCALED = Doubt(math.log(1.3), math.log(1.3))  # Nor is this, for a time scaled up from a trial of a part.
+UNRECORDED = Uncertainty(math.log(2.5), math.log(1.7))
+SCALED = Uncertainty(
+    math.log(1.3), math.log(1.3)
+)  # For a time scaled up from part of a workload. Not measured.
 
 
 def kinds_of_case(roofline: Roofline, timing: TimeParts) -> list[str]:
-    """The narrowest first."""
+    """Return the keys under which the fit keeps the errors of such a case, the most specific first."""
     workload, bound = roofline.workload, "arithmetic" if timing.computing > 0.8 * timing.working else "memory"
     if timing.calling + timing.launching > timing.working:
         bound = "launch"
@@ -33,19 +35,21 @@ def kinds_of_case(roofline: Roofline, timing: TimeParts) -> list[str]:
 
 
 def covered(roofline: Roofline) -> list[str]:
-    """What a record of this case brings to the fit: the device's model and design, and the kind of work."""
+    """Return what a record of this case adds to the fit: the device's model and design, and the work."""
     precision = "half" if roofline.setting.precision in HALVES else roofline.setting.precision
     work = f"{roofline.workload.name} {precision} {roofline.path}"
     return [model_name(roofline.device), design_name(roofline.device), work]
 
 
-def doubt_of(roofline: Roofline, timing: TimeParts) -> Doubt:
+def uncertainty_of(roofline: Roofline, timing: TimeParts) -> Uncertainty:
+    """Return an estimate's uncertainty, from the fit's errors on similar cases."""
     fit, kinds = fit_for(roofline.workload, roofline.device), kinds_of_case(roofline, timing)
     if kinds[-1] not in fit.recorded:
         return UNRECORDED
     model, design, work = (name in fit.recorded[kinds[-1]] for name in covered(roofline))
 
     def width(name: str, unrecorded: float) -> float:
+        """Return one of the fit's errors, widened if the fit has not seen this design or kind of work."""
         found = next((fit.errors[kind][name] for kind in kinds if name in fit.errors.get(kind, {})), None)
         if found is None:
             return unrecorded
@@ -57,4 +61,4 @@ def doubt_of(roofline: Roofline, timing: TimeParts) -> Doubt:
     timed = any(f"outline {name}" in fit.factors for name in outline_of(roofline.workload))
     if roofline.workload.is_model and roofline.overlapped and not timed:
         seconds = max(seconds, min(seconds * _UNTIMED_NETWORK, UNRECORDED.seconds))
-    return Doubt(seconds, width("ratio", min(seconds, UNRECORDED.ratio)))
+    return Uncertainty(seconds, width("ratio", min(seconds, UNRECORDED.ratio)))

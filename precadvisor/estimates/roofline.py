@@ -34,7 +34,7 @@ _SUSTAINED_SHARE, _SUSTAINED_SECONDS = 0.08, 3e-4  # A long kernel meets the pow
 
 
 class Terms(NamedTuple):
-    """Seconds of one kernel at the starting figures, or the factors on them."""
+    """The parts of one kernel's time in seconds, or the fitted factor on each. The fit passes arrays."""
 
     # Arithmetic
     plain: Any = 0.0
@@ -69,6 +69,7 @@ class TimeParts(NamedTuple):
 
 
 def combine_kernel(terms: Terms, factors: Terms) -> TimeParts:
+    """Apply the factors to one kernel's terms, and sum them into the parts of its time."""
     seconds = list(map(mul, terms, factors))
     computing, moving = sum(seconds[:7]), sum(seconds[7:12])
     # Arithmetic and traffic overlap, but not perfectly.
@@ -76,13 +77,13 @@ def combine_kernel(terms: Terms, factors: Terms) -> TimeParts:
 
 
 def combine_call(timing: TimeParts, overlapped: bool) -> Any:
-    """An accelerator works while the host makes its next call."""
+    """Return a call's seconds. With `overlapped`, the device works while the host makes the next call."""
     device, power = timing.launching + timing.working, OVERLAP if overlapped else 1
     return (timing.calling**power + device**power) ** (1 / power)
 
 
 def arithmetic_path(workload: Workload, precision: str, device: Device) -> str:
-    """How the device does this precision for this work: "matrix", "vector" or "emulated"."""
+    """Return how the device computes the precision for this work: "matrix", "vector" or "emulated"."""
     precision = PRECISIONS[precision].arithmetic
     for unit in ("matrix", "vector") if workload.uses_matrix_units else ("vector",):
         if (peak := device.peak(precision, unit)) and peak.native:
@@ -91,6 +92,7 @@ def arithmetic_path(workload: Workload, precision: str, device: Device) -> str:
 
 
 def is_unaligned(workload: Workload, setting: Setting) -> bool:
+    """Return whether the workload's sizes miss the alignment that tensor cores need."""
     if isinstance(workload, Gemm) and setting.precision != "fp64":
         return Layout.PADDED not in setting.options and not workload.aligned(setting.precision)
     if isinstance(workload, Conv2d):
@@ -99,18 +101,20 @@ def is_unaligned(workload: Workload, setting: Setting) -> bool:
 
 
 def fp32_rate(device: Device, *, one_thread: bool = False) -> float:
+    """Return the device's FP32 operations per second, or a typical rate if that is unknown."""
     peak = device.peak("fp32", one_thread=one_thread)
     return peak.ops_per_second if peak else backend_of(device).typical_ops_per_second
 
 
 def bandwidth(device: Device, *, one_thread: bool = False) -> float:
+    """Return the device's bytes per second, or a typical bandwidth if that is unknown."""
     single = device.one_thread_bandwidth_bytes_per_second if one_thread and isinstance(device, Cpu) else None
     return single or device.bandwidth_bytes_per_second or backend_of(device).typical_bandwidth
 
 
 @lru_cache(maxsize=4096)
 def _tiled_operations(product: Product, sms: int, on_matrix: bool) -> float:
-    """What the whole device could do in the time of the product's whole tiles and waves, at the best tile."""
+    """Return a product's operations, with the waste in partial tiles and waves at the best tile size."""
     short, long = sorted((product.rows, product.columns))
     costs = []
     for height, width in _TILES:
@@ -123,7 +127,7 @@ def _tiled_operations(product: Product, sms: int, on_matrix: bool) -> float:
 
 
 class Roofline:
-    """One setting of one workload on one device, before any fitted factor."""
+    """The roofline model of one setting of one workload on one device, before any fitted factor."""
 
     def __init__(self, workload: Workload, setting: Setting, device: Device) -> None:
         self.workload, self.setting, self.device = workload, setting, device
@@ -138,6 +142,7 @@ class Roofline:
         self.peak = self._peak(self._arithmetic)
 
     def _efficiency(self) -> Efficiency:
+        """Look up the shares of the device's peaks that the library reaches in this setting."""
         setting, device = self.setting, self.device
         features = {**device.features, "native": has_fast(device, setting.precision)}
         situation = Situation(
@@ -154,6 +159,7 @@ class Roofline:
         return efficiency(situation)
 
     def _peak(self, precision: str) -> float:
+        """Return the operations per second that the device can reach in the precision for this work."""
         path = arithmetic_path(self.workload, precision, self.device)
         own = None if path == "emulated" else self.device.peak(precision, path, one_thread=self._one_thread)
         if own is None:
@@ -162,7 +168,7 @@ class Roofline:
         return self._single if widened else own.ops_per_second
 
     def terms(self) -> list[tuple[float, Terms]]:
-        """Each kernel's repeats and terms."""
+        """Return the number of repeats and the terms of each kernel."""
         workload, device, shares, on_matrix = self.workload, self.device, self._shares, self.path == "matrix"
         share = shares.reach * ((on_matrix and shares.matrix) or shares.compute)
         unaligned = on_matrix and device.kind not in OTHER_GPU_KINDS and is_unaligned(workload, self.setting)
@@ -182,6 +188,7 @@ class Roofline:
         kernel_seconds = shares.kernel_seconds if self.overlapped or workload.is_model else 0
 
         def terms_of(kernel: Kernel) -> Terms:
+            """Split one kernel's time into its terms."""
             own_rate, product, kind = rates.get(kernel.kind, rate), kernel.product, kernel.kind
             if product and kind == "product" and product.rows <= _STREAMING_ROWS:
                 own_rate, product = max(own_rate, self._single / 2), None
@@ -197,21 +204,21 @@ class Roofline:
             footprint = kernel.traffic if workload.is_model else workload.memory(self.setting.precision)
             cached = 1 / (1 + (min(footprint / cache, 1e6) * 1.5) ** 3)
             found[kind if kind in ("pointwise", "copy") else "traffic"] = moving * (1 - cached)
+            convolves = kind in ("convolution", "depthwise")
             return Terms(
                 **found,
                 cached=moving * cached * _CACHED_SHARE,
                 weights=kernel.weights / speed,
                 launch=kernel.launches * kernel_seconds,
                 call=kernel.calls * shares.call_seconds * host,
-                convolution_call=shares.convolution_call_seconds
-                * host
-                * (kind in ("convolution", "depthwise")),
+                convolution_call=shares.convolution_call_seconds * host if convolves else 0,
             )
 
         kernels = kernels_of(workload, self.setting, shares, on_matrix)
         return [(kernel.repeats, terms_of(kernel)) for kernel in kernels]
 
     def timing(self, factors: Terms) -> TimeParts:
+        """Return the parts of the call's time, with the factors applied to every kernel."""
         repeats, terms = zip((1, _LEAST_WORK), *self.terms(), strict=True)
         parts = zip(*(combine_kernel(each, factors) for each in terms), strict=True)
         return TimeParts(*(sum(map(mul, repeats, part)) for part in parts))

@@ -1,4 +1,4 @@
-"""How much one record has to say about another workload on another device."""
+"""Weighs a record by how like it is to another workload on another device."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -15,11 +15,12 @@ _OTHER_ARCHITECTURE = {"fft": 0.05}
 
 
 def _alignment(size: int) -> float:
-    """0 for an odd size, up to 3 for a multiple of 8."""
+    """Return how well a size is aligned: 0 if it is odd, up to 3 for a multiple of 8."""
     return math.log2(min(size & -size, 8))
 
 
-def _fft(p: Parameters) -> list[float]:
+def _fft_features(p: Parameters) -> list[float]:
+    """Return an FFT's coordinates in the space in which workloads are compared."""
     points = math.prod(p["shape"])
     power_of_two = points.bit_count() == 1
     # Each power of two has kernels of its own, so a neighbouring size says little.
@@ -27,14 +28,16 @@ def _fft(p: Parameters) -> list[float]:
     return [*sizes, 0.4 * math.log2(points * p["batch"]), 8 * power_of_two, 2 * p["real"]]
 
 
-def _gemm(p: Parameters) -> list[float]:
+def _gemm_features(p: Parameters) -> list[float]:
+    """Return a matrix product's coordinates in the space in which workloads are compared."""
     m, n, k = p["shape"]
     aligned = min(_alignment(n), _alignment(k))
     sizes = [0.4 * math.log2(size) for size in (m, n, k, p["batch"])]
     return [*sizes, 0.3 * math.log2(m * n * k * p["batch"]), 0.5 * aligned, 3 * (aligned == 3)]
 
 
-def _conv2d(p: Parameters) -> list[float]:
+def _conv2d_features(p: Parameters) -> list[float]:
+    """Return a convolution's coordinates in the space in which workloads are compared."""
     inputs, outputs = p["in_channels"] // p["groups"], p["out_channels"] // p["groups"]
     values = math.prod(p["shape"]) * p["batch"] * p["out_channels"] / p["stride"] ** 2
     aligned = inputs % 8 == outputs % 8 == 0
@@ -48,39 +51,45 @@ def _conv2d(p: Parameters) -> list[float]:
     ]
 
 
-def _attention(p: Parameters) -> list[float]:
+def _attention_features(p: Parameters) -> list[float]:
+    """Return an attention call's coordinates in the space in which workloads are compared."""
     sequence, size = p["shape"]
     scores = p["batch"] * p["heads"] * sequence**2
     return [0.4 * math.log2(sequence), 1.5 * math.log2(size), 0.4 * math.log2(scores), p["causal"]]
 
 
-def _by_size(p: Parameters) -> list[float]:
+def _size_features(p: Parameters) -> list[float]:
+    """Return the one coordinate of any other workload: the logarithm of its size."""
     return [math.log2(math.prod(p["shape"]) * p["batch"])]
 
 
 # Points in a space where a distance of about 1 changes a library's efficiency noticeably.
 _FEATURES: dict[str, Callable[[Parameters], Sequence[float]]] = {
-    "fft": _fft,
-    "gemm": _gemm,
-    "conv2d": _conv2d,
-    "attention": _attention,
+    "fft": _fft_features,
+    "gemm": _gemm_features,
+    "conv2d": _conv2d_features,
+    "attention": _attention_features,
 }
 
 
 def workload_weight(family: str, wanted: Parameters, recorded: Parameters) -> float:
+    """Return a record's weight, which falls with the distance between its workload and the wanted one."""
     if any(wanted.get(name) != recorded.get(name) for name in ("name", "model", "training")):
         return 0
-    features = _FEATURES.get(family, _by_size)
+    features = _FEATURES.get(family, _size_features)
     return 1 / (math.dist(features(wanted), features(recorded)) ** 2 + 0.3) ** 2
 
 
 def roofline_weight(family: str, *, informed: bool) -> float:
-    """What the fitted roofline weighs beside the records. It cannot know which FFT sizes are slow."""
+    """Return the fitted roofline's weight beside the records. It cannot know which FFT sizes are slow."""
     return 0.1 if informed and family != "fft" else 0.001
 
 
 def is_more_work(family: str, recorded: Parameters, wanted: Parameters) -> bool:
-    """Whether it is the wanted work with no size smaller, in sizes that suit the kernels no better."""
+    """Return whether the recorded workload must take at least as long as the wanted one.
+
+    That is so if no size is smaller, and none suits the kernels better.
+    """
     if recorded["batch"] < wanted["batch"]:
         return False
     if any(recorded.get(name) != value for name, value in wanted.items() if name not in ("shape", "batch")):
@@ -93,7 +102,10 @@ def is_more_work(family: str, recorded: Parameters, wanted: Parameters) -> bool:
 
 
 def is_same_model(device: Device, record: Record) -> bool:
-    """A MIG slice, a Jetson in another power mode or a share of a CPU's threads is another device."""
+    """Return whether the record is of this model of device.
+
+    A MIG slice, a Jetson in another power mode or a share of a CPU's threads is another model.
+    """
     if device.name not in (record.device.name, record.product):
         return False
     pairs = [
@@ -105,6 +117,7 @@ def is_same_model(device: Device, record: Record) -> bool:
 
 
 def device_weight(family: str, device: Device, record: Record) -> float:
+    """Return a record's weight for a device: 1 for the same model, and less for the same architecture."""
     other = record.device
     if device.kind != other.kind:
         return 0
@@ -117,5 +130,6 @@ def device_weight(family: str, device: Device, record: Record) -> float:
 
 
 def _design(device: Device) -> object:
+    """Return a value that is equal for devices of one architecture with the same units."""
     capability = device.capability
     return (capability, device.tensor_precisions) if capability else (device.architecture, device.features)

@@ -53,7 +53,7 @@ def _receive(machine: Machine, kind: str, results: Iterator[Any]) -> None:
     """Collect a detection worker's devices and findings, and store them if it finished."""
     backend = BACKENDS[kind]
     machine.workers.report(f"asking {backend.source}")
-    devices, findings, finished = machine.collect(results, f"ask {backend.source}", backend.mend_detection)
+    devices, findings, finished = machine.collect(results, f"ask {backend.source}", backend.detection_fix)
     machine.detected[kind] = devices or list(filter(None, [backend.undetected]))
     if finished:
         # A driver's fault may be fixed at any moment, without a trace in the fingerprint.

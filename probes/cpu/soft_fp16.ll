@@ -1,7 +1,7 @@
 ; sum = sum * a + b in FP16 on a CPU that cannot even convert it. Compilers then call a routine for each
 ; conversion. The JIT has no such library, so the routines are here. They handle finite values only.
 
-; Moving the bits into place and scaling by 2^112 mends the exponent's bias.
+; Moving the bits into place and scaling by 2^112 fixes the exponent's bias.
 define internal float @widen(i16 %half) noinline nounwind {
   %spread = sext i16 %half to i32
   %shifted = shl i32 %spread, 13

@@ -58,7 +58,7 @@ def score(samples):
         if first is not sample:
             other = first.roofline.setting
             speedup = estimator.estimate(other).seconds / found.seconds
-            ends = span(speedup, estimator.ratio_doubt(setting, other))
+            ends = span(speedup, estimator.ratio_uncertainty(setting, other))
             ratios[family].append((speedup, ends, first.seconds / sample.seconds))
     return times, ratios
 

@@ -72,7 +72,7 @@ def check():
         for phase in PHASES:
             some = reports(use, [phase])
             inside = sum(
-                abs(math.log(r.ratio())) <= math.log(r.figures.doubt[phase != "decoding"]) for r in some
+                abs(math.log(r.ratio())) <= math.log(r.figures.uncertainty[phase != "decoding"]) for r in some
             )
             print(f"{use}, {phase}: median error {median_error(some):.1%}; {inside} of {len(some)} in range")
             for report in (report for report in some if abs(report.ratio() - 1) > 0.15):

@@ -153,7 +153,11 @@ def timm(clone):
             if not (model := _TIMM_MODELS.get(row["model"])) or size < 224:
                 continue
             work = {"model": model, "batch": int(row[f"{use}_batch_size"]), "training": use == "train"}
-            options = ["autocast", *["channels_last"] * (layout == "nhwc"), *["compiled"] * bool(compiled)]
+            options = ["autocast"]
+            if layout == "nhwc":
+                options.append("channels_last")
+            if compiled:
+                options.append("compiled")
             if not model.startswith(("vit", "swin")):
                 work |= {"name": "cnn", "shape": [size, size]}
             elif layout == "nchw":

@@ -36,7 +36,7 @@ def test_resolve_name_does_not_read_a_path(tmp_path):
 def test_no_gpu_takes_a_cpus_name():
     for name in set(cpu_names()) - {"K10"}:
         kinds = [device.kind for device in resolve_name(name).profile.devices]
-        assert kinds == ["apple-gpu"] * name.startswith("Apple") + ["cpu"], name
+        assert kinds == (["apple-gpu", "cpu"] if name.startswith("Apple") else ["cpu"]), name
 
 
 def test_a_name_that_is_both_needs_its_brand():

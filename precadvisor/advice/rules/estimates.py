@@ -21,7 +21,7 @@ def speedup_range(case: Case, candidate: Candidate, other: Candidate) -> Span | 
         return None
     doubt = math.hypot(*(math.log(high / low) / 2 for low, high in spans))
     if not any((trial := case.evidence_for(setting)) and trial.seconds for setting in settings):
-        doubt = min(doubt, case.estimator.ratio_doubt(*settings) or doubt)
+        doubt = min(doubt, case.estimator.ratio_uncertainty(*settings) or doubt)
     return span(other.seconds / candidate.seconds, doubt)
 
 

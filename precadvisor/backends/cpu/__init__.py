@@ -1,4 +1,4 @@
-"""The CPU."""
+"""The back end for the CPU."""
 
 from __future__ import annotations
 
@@ -7,24 +7,32 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from precadvisor.backends.base import Backend, Probe, Watch
+from precadvisor.backends.base import BackendFor, Probe, Watch
 from precadvisor.core.devices import Cpu, Device
 
 if TYPE_CHECKING:
     from precadvisor.backends.memory import Memory
     from precadvisor.core.results import Finding
 
-_LOOK_SECONDS = 0.2
+_WATCH_SECONDS = 0.2
 
 
-class CpuBackend(Backend):
+class CpuBackend(BackendFor[Cpu]):
+    """The back end that detects the CPU from the system, and probes it with LLVM kernels."""
+
     kind = "cpu"
     accelerator = False
     source = "the system about the CPU"
     undetected = Cpu(name="this CPU", threads=os.cpu_count())
     speed_variables = (
-        *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"),
-        *("OPENBLAS_CORETYPE", "ONEDNN_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS", "ATEN_CPU_CAPABILITY"),
+        "OMP_NUM_THREADS",
+        "MKL_NUM_THREADS",
+        "OPENBLAS_NUM_THREADS",
+        "VECLIB_MAXIMUM_THREADS",
+        "OPENBLAS_CORETYPE",
+        "ONEDNN_MAX_CPU_ISA",
+        "MKL_ENABLE_INSTRUCTIONS",
+        "ATEN_CPU_CAPABILITY",
     )
     typical_ops_per_second = 3e10
     typical_bandwidth = 1e10
@@ -32,24 +40,24 @@ class CpuBackend(Backend):
     def claims(self, name: str) -> bool:
         return name == self.kind
 
-    def facts(self, device: Any) -> Sequence[object]:
+    def facts(self, device: Cpu) -> Sequence[object]:
         return [device.threads and f"{device.threads} usable threads"]
 
-    def read_state(self, device: Device) -> tuple[Device, dict[str, Any]]:
+    def read_state(self, device: Cpu) -> tuple[Device, dict[str, Any]]:
         from precadvisor.backends.cpu.state import readings
 
         return device, readings()
 
     def is_idle(self, device: Cpu) -> bool:
         watch = self.open_watch(device)
-        time.sleep(_LOOK_SECONDS)
+        time.sleep(_WATCH_SECONDS)
         return watch.disturbance() is None
 
     def detect(self) -> Iterator[Device | Finding]:
-        from precadvisor.backends.cpu.detect import blind_spots, detect_cpu
+        from precadvisor.backends.cpu.detect import detect_cpu, unreadable_proc_findings
 
         yield detect_cpu()
-        yield from blind_spots()
+        yield from unreadable_proc_findings()
 
     def open_probe(self, device: Cpu) -> Probe:
         from precadvisor.backends.cpu.probe import CpuProbe

@@ -17,10 +17,13 @@ _READINGS = 5
 
 
 def memory_ir(kernels: MemoryKernels, architecture: str) -> str:
+    """Render the LLVM IR of the bandwidth kernels."""
     return render("memory.ll", architecture, chains=_STREAMS, scramble=_SCRAMBLE, **kernels._asdict())
 
 
 class MemoryTest:
+    """A buffer, and the kernels that time reading it."""
+
     def __init__(self, jit: Jit, kernels: MemoryKernels, cpu: Cpu) -> None:
         size = max(kernels.mebibytes << 20, (cpu.threads or 1) * _LEAST_BYTES_PER_THREAD)
         if cpu.memory_bytes:
@@ -30,11 +33,11 @@ class MemoryTest:
         self._buffer = Buffer(self._chunks * _CHUNK_BYTES)
 
     def fill(self, team: Team) -> None:
-        """Done by all threads, which spreads both the page faults and the pages over the machine."""
+        """Fill the buffer from all threads, which spreads its page faults and pages over the machine."""
         self._run(team, "fill", self._chunks)
 
     def bytes_per_second(self, team: Team, share: float = 1) -> float | None:
-        """None if the threads did not read what was written."""
+        """Measure the read bandwidth over a share of the buffer. Return None if the checksum is wrong."""
         chunks = max(1, int(self._chunks * share)) if self._evicts else self._chunks
         readings = []
         for _ in range(_READINGS):
@@ -47,17 +50,20 @@ class MemoryTest:
         return chunks * _CHUNK_BYTES / summarise(readings).seconds
 
     def _run(self, team: Team, symbol: str, chunks: int) -> float:
+        """Run a kernel over the first chunks of the buffer, and return the seconds that it took."""
         call = KernelCall(
             self._jit.address(symbol), _CHUNK_BYTES // _LINE_BYTES, self._buffer.address, _CHUNK_BYTES
         )
         return team.run(call, chunks)
 
     def _expected_total(self, chunks: int) -> int:
+        """Return the checksum that reading the first chunks must give."""
         words = chunks * _CHUNK_BYTES // 8
         addresses = words * self._buffer.address + 4 * words * (words - 1)
         return addresses * _SCRAMBLE % 2**64
 
 
 def _total(team: Team) -> int:
+    """Add up the checksums of all of the team's threads."""
     lines = (struct.unpack_from("8Q", team.outputs.data, seat * OUTPUT_BYTES) for seat in range(team.threads))
     return int(sum(map(sum, lines)) % 2**64)

@@ -14,14 +14,16 @@ _TOLERANCES = {"fp64": 1e-13, "fp32": 1e-4, "fp16": 0.01, "bf16": 0.04, "int32":
 
 
 def _steps(loops: Sequence[Sequence[int]]) -> list[tuple[int, int, int]]:
-    """The indices of the sum, a and b at each step of the nested loops."""
+    """Return the indices of the sum, of a and of b at each step of the nested loops."""
     steps = [(0, 0, 0)]
     for count, ds, dx, dy in loops:
         steps = [(s + n * ds, x + n * dx, y + n * dy) for s, x, y in steps for n in range(count)]
     return steps
 
 
-class Problem:
+class KernelCheck:
+    """Random input for one kernel, and a check of its output."""
+
     def __init__(self, kernel: Kernel) -> None:
         self._kernel, self._random = kernel, random.Random(0)
         self._width, a_count, b_count = (
@@ -35,6 +37,7 @@ class Problem:
         self.input = b"".join([*slots, pack(self._starts, kernel.sums)])
 
     def _draw(self, kind: str, count: int, least_integer: int = -127) -> Sequence[float]:
+        """Return random values that the type holds exactly."""
         shares = [self._random.random() for _ in range(count)]
         if kind.startswith("int"):
             return [least_integer + int(share * (128 - least_integer)) for share in shares]
@@ -42,8 +45,11 @@ class Problem:
         values = [1.2 * share - (0.9 if share < 0.5 else 0.3) for share in shares]
         return unpack(pack(values, kind), kind)
 
-    def is_solved_by(self, output: bytes) -> bool:
-        """Whether this is the output of CHECKED_PASSES passes. Of a large tile, a sample is checked."""
+    def is_correct(self, output: bytes) -> bool:
+        """Return whether this is the right output after CHECKED_PASSES passes.
+
+        Of a large tile, only a sample is checked.
+        """
         kernel = self._kernel
         results = unpack(output, kernel.sums)
         places = _steps([loop for loop in kernel.loops if loop[1]])

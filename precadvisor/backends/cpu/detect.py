@@ -1,4 +1,4 @@
-"""This machine's CPU."""
+"""Detects this machine's CPU."""
 
 from contextlib import suppress
 
@@ -17,6 +17,7 @@ _FIRST_RECENT_WINDOWS_FEATURE = 44
 
 
 def detect_cpu(host: Host | None = None) -> Cpu:
+    """Describe the CPU, with the threads and memory that this process may use."""
     host = host or Host()
     report = _with_live_flags(_described_by_system(host), host)
     return describe_cpu(
@@ -28,7 +29,8 @@ def detect_cpu(host: Host | None = None) -> Cpu:
     )
 
 
-def blind_spots() -> list[Finding]:
+def unreadable_proc_findings() -> list[Finding]:
+    """Report it if /proc is unreadable, so that load and container limits cannot be seen."""
     host = Host()
     if host.system != "linux" or host.read("/proc/stat"):
         return []
@@ -37,10 +39,12 @@ def blind_spots() -> list[Finding]:
 
 
 def _least(*limits: int | None) -> int | None:
+    """Return the smallest of the limits that are set."""
     return min(filter(None, limits), default=None)
 
 
 def _described_by_system(host: Host) -> CpuReport:
+    """Read the CPU's description from /proc/cpuinfo, sysctl or the Windows registry."""
     architecture = architecture_name(host.machine)
     report = None
     with suppress(BadInput):
@@ -55,11 +59,15 @@ def _described_by_system(host: Host) -> CpuReport:
 
 
 def _family(architecture: str) -> str:
+    """Return one name for the 32-bit and 64-bit forms of an architecture."""
     return "arm" if architecture == "aarch64" else flag_family(architecture)
 
 
 def _with_live_flags(report: CpuReport, host: Host) -> CpuReport:
-    """Asks the CPU or the kernel directly. Old kernels leave flags out of /proc/cpuinfo."""
+    """Replace the flags by those that the CPU or kernel gives directly.
+
+    Old kernels leave flags out of /proc/cpuinfo.
+    """
     known = known_flags(flag_family(report.architecture))
     present = []
     if flag_family(report.architecture) == "x86_64":

@@ -1,4 +1,4 @@
-"""The questions that CPU detection puts to the system. Each has an empty answer where it does not apply."""
+"""The system calls and files that CPU detection uses."""
 
 import ctypes
 import os
@@ -12,6 +12,8 @@ from precadvisor.core.reading import read_system_file
 
 
 class Host:
+    """This machine's operating system. A method returns an empty value where it does not apply."""
+
     system: str = sys.platform
 
     @property
@@ -29,6 +31,7 @@ class Host:
         return read_system_file(path)
 
     def sysctl(self) -> str:
+        """Return the output of macOS's sysctl about the CPU."""
         import subprocess
 
         with suppress(OSError, subprocess.TimeoutExpired):
@@ -37,7 +40,7 @@ class Host:
         return ""
 
     def cpuid(self) -> Mapping[str, bool]:
-        """x86 features under LLVM's names. Those that the system has not enabled count as absent."""
+        """Return the x86 features under LLVM's names. Those that the system has not enabled are false."""
         with suppress(ImportError, OSError, RuntimeError):
             import llvmlite.binding
 
@@ -45,6 +48,7 @@ class Host:
         return {}
 
     def auxiliary_value(self, key: int) -> int:
+        """Return the result of Linux's getauxval, or 0."""
         with suppress(OSError, AttributeError):
             getauxval = ctypes.CDLL(None).getauxval
             getauxval.argtypes, getauxval.restype = [ctypes.c_ulong], ctypes.c_ulong
@@ -52,11 +56,13 @@ class Host:
         return 0
 
     def windows_has(self, feature: int) -> bool:
+        """Return the result of Windows's IsProcessorFeaturePresent."""
         if sys.platform == "win32":
             return bool(ctypes.windll.kernel32.IsProcessorFeaturePresent(feature))
         return False
 
     def windows_name(self) -> str:
+        """Return the CPU's name from the Windows registry."""
         if sys.platform == "win32":
             import winreg
 
@@ -66,6 +72,7 @@ class Host:
         return ""
 
     def cores(self) -> int | None:
+        """Return the number of physical cores."""
         import psutil
 
         with suppress(OSError):
@@ -73,6 +80,7 @@ class Host:
         return None
 
     def allowed_threads(self) -> int:
+        """Return the number of processors in this process's affinity mask."""
         if hasattr(os, "sched_getaffinity"):
             return len(os.sched_getaffinity(0))
         import psutil

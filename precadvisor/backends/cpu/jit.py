@@ -15,7 +15,7 @@ _HUGE_PAGE = 2 << 20
 
 
 def parse(ir: str, machine: Any) -> Any:
-    """Raises RuntimeError for IR that this LLVM does not accept."""
+    """Parse and verify an LLVM module. Raise RuntimeError for IR that this LLVM does not accept."""
     module = llvm.parse_assembly(ir)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
@@ -23,7 +23,7 @@ def parse(ir: str, machine: Any) -> Any:
 
 
 class Jit:
-    """The code lives as long as this object. No optimiser runs, so the loops stay as they are written."""
+    """A JIT compiler whose code lives as long as it does. It runs no optimiser, so loops stay as written."""
 
     def __init__(self) -> None:
         llvm.initialize_native_target()
@@ -33,13 +33,16 @@ class Jit:
         self._engine = llvm.create_mcjit_compiler(parse("", self._machine), self._machine)
 
     def add(self, ir: str) -> None:
+        """Compile a module of IR."""
         self._engine.add_module(parse(ir, self._machine))
         self._engine.finalize_object()
 
     def address(self, symbol: str) -> int:
+        """Return the address of a compiled function."""
         return int(self._engine.get_function_address(symbol))
 
     def function(self, symbol: str) -> Callable[[int, int, int], None]:
+        """Return a compiled kernel as a Python callable."""
         return _SIGNATURE(self.address(symbol))
 
 

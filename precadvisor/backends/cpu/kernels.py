@@ -32,14 +32,18 @@ class Kernel(NamedTuple):
 
     @property
     def symbol(self) -> str:
+        """The name of the kernel's function."""
         return f"{self.precision}_{self.unit}"
 
     def ir(self, architecture: str) -> str:
+        """Render the kernel's LLVM IR."""
         values = {"symbol": self.symbol, "instruction": self.instruction, "chains": self.chains}
         return render(self.source, architecture, self.needs, **values, **self.values)
 
 
 class MemoryKernels(NamedTuple):
+    """A manifest's entry for the kernels that measure bandwidth."""
+
     needs: Sequence[str]
     mebibytes: int
     evict: str = ""
@@ -47,6 +51,7 @@ class MemoryKernels(NamedTuple):
 
 
 def _manifest(architecture: str | None) -> dict[str, Any]:
+    """Read the architecture's manifest, or return an empty one."""
     path = _FOLDER / f"{architecture}.toml"
     return read_toml(path) if path.is_file() else {"kernel": [], "memory": []}
 
@@ -59,7 +64,7 @@ def all_kernels(architecture: str | None) -> list[Kernel]:
 
 
 def kernels_for(cpu: Cpu, llvm_version: int) -> list[Kernel]:
-    """The best kernel for each precision and unit."""
+    """Return the best kernel that the CPU can run for each precision and unit."""
     best: dict[str, Kernel] = {}
     for kernel in all_kernels(cpu.architecture):
         if _meets(cpu, kernel.needs) and kernel.least_llvm <= llvm_version:
@@ -68,21 +73,27 @@ def kernels_for(cpu: Cpu, llvm_version: int) -> list[Kernel]:
 
 
 def memory_kernels_for(cpu: Cpu) -> MemoryKernels | None:
+    """Return the best bandwidth kernels that the CPU can run, or None."""
     entries = (MemoryKernels(**entry) for entry in _manifest(cpu.architecture)["memory"])
     return next((entry for entry in entries if _meets(cpu, entry.needs)), None)
 
 
 def _meets(cpu: Cpu, needs: Iterable[str]) -> bool:
+    """Return whether the CPU has all of the flags."""
     known = known_flags(cpu.architecture or "")
     return all(flag in cpu.flags or known[flag].always for flag in needs)
 
 
 def operands_of(chain: int) -> tuple[int, int]:
-    """Which a and which b the chain uses. They vary, since a chip draws less power on repeated data."""
+    """Return the indices of the a and b operands that a chain uses.
+
+    They vary between chains, since a chip draws less power on repeated data.
+    """
     return chain % 2, chain // 2 % 2
 
 
 def render(source: str, architecture: str, needs: Iterable[str] = (), **values: object) -> str:
+    """Render an LLVM IR template, with the CPU flags in `needs` as its target features."""
     known = known_flags(architecture)
     features = ",".join(f"+{flag.llvm}" for name, flag in known.items() if name in needs or flag.always)
     code = render_template(_FOLDER / source, operands_of=operands_of, **values)

@@ -8,7 +8,10 @@ ReadFile = Callable[[str], str]  # Gives "" for a file that cannot be read.
 
 
 def thread_quota(read: ReadFile) -> int | None:
-    """Rounded down, as threads that overdraw the quota are all stopped until the next period."""
+    """Return how many threads the cgroup's CPU quota allows, or None if it has none.
+
+    It is rounded down, because threads that exceed the quota are all stopped until the next period.
+    """
     shares = []
     for folder in _groups(read, "cpu"):
         old_style = f"{read(f'{folder}/cpu.cfs_quota_us')} {read(f'{folder}/cpu.cfs_period_us')}"
@@ -19,6 +22,7 @@ def thread_quota(read: ReadFile) -> int | None:
 
 
 def memory_limit(read: ReadFile) -> int | None:
+    """Return the cgroup's memory limit in bytes, or None if it has none."""
     limits = [
         read(f"{folder}/{name}").strip()
         for folder in _groups(read, "memory")
@@ -32,7 +36,7 @@ def _is_number(text: str) -> bool:
 
 
 def _groups(read: ReadFile, controller: str) -> Iterator[PurePosixPath]:
-    """The folders of our groups and of all above them, since a parent's limit binds too."""
+    """Yield the folders of this process's cgroups and of their parents, whose limits also apply."""
     paths: dict[str, PurePosixPath] = {}
     for line in read("/proc/self/cgroup").splitlines():
         controllers, _, group = line.partition(":")[2].partition(":")
@@ -45,7 +49,7 @@ def _groups(read: ReadFile, controller: str) -> Iterator[PurePosixPath]:
 
 
 def _mounts(read: ReadFile, controller: str) -> list[tuple[PurePosixPath, PurePosixPath, str]]:
-    """The group at each mount's top, the mount point, and its key in /proc/self/cgroup."""
+    """Return each cgroup mount's root group, its mount point, and its key in /proc/self/cgroup."""
     mounts = []
     for line in read("/proc/self/mountinfo").splitlines():
         match line.split():
@@ -58,5 +62,5 @@ def _mounts(read: ReadFile, controller: str) -> list[tuple[PurePosixPath, PurePo
 
 
 def _mount_path(text: str) -> PurePosixPath:
-    """mountinfo writes spaces and backslashes in octal, and /proc/self/cgroup does not."""
+    """Decode a path from mountinfo, which writes spaces and backslashes in octal."""
     return PurePosixPath(re.sub(r"\\(040|134)", lambda code: chr(int(code[1], 8)), text))

@@ -16,12 +16,13 @@ _FP8_ALIGNMENT = 2.0**-120
 
 
 def _round_off(bits: NDArray[np.uint32], dropped: int) -> NDArray[Any]:
-    """Drops low bits, rounding to nearest and ties to even."""
+    """Drop the low bits, rounding to nearest with ties to even."""
     rounded: NDArray[Any] = (bits + ((1 << dropped - 1) - 1) + ((bits >> dropped) & 1)) >> dropped
     return rounded
 
 
 def encode(values: NDArray[Any], precision: str) -> NDArray[Any]:
+    """Round values to a precision, and return them in its storage type."""
     if precision in QUANTISED:
         values = np.clip(values, -PRECISIONS[precision].largest, PRECISIONS[precision].largest)
     if precision == "int8":
@@ -35,13 +36,14 @@ def encode(values: NDArray[Any], precision: str) -> NDArray[Any]:
 
 
 def decode(stored: NDArray[Any], precision: str) -> NDArray[np.float64]:
-    """FP8 is never an output, so it is not decoded."""
+    """Convert stored values to FP64. FP8 is never an output, so it is not handled."""
     if precision == "bf16":
         stored = (stored.astype(np.uint32) << 16).view(np.float32)
     return stored.astype(np.float64)
 
 
 def host_free_bytes(limit: int | None) -> int:
+    """Return how much main memory a trial may use: half of what is free within the limit."""
     import psutil
 
     try:
@@ -53,6 +55,8 @@ def host_free_bytes(limit: int | None) -> int:
 
 
 class HostMemory(Memory):
+    """The `Memory` of the CPU, in NumPy arrays."""
+
     def __init__(self, device: Device) -> None:
         self.device = device
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 from functools import partial
 
 from precadvisor.backends.cpu.bandwidth import MemoryTest, memory_ir
-from precadvisor.backends.cpu.check import CHECKED_PASSES, Problem
+from precadvisor.backends.cpu.check import CHECKED_PASSES, KernelCheck
 from precadvisor.backends.cpu.jit import LLVM_VERSION, Buffer, Jit
 from precadvisor.backends.cpu.kernels import Kernel, kernels_for, memory_kernels_for, render
-from precadvisor.backends.cpu.team import KernelCall, Team, assemble
+from precadvisor.backends.cpu.team import KernelCall, Team, start_team
 from precadvisor.backends.sampler import TimedCall, sample
 from precadvisor.core.devices import Cpu, Peak
 from precadvisor.core.results import Finding
@@ -28,38 +28,46 @@ _REQUEST_TILES = (158, 0x1023, 18)
 
 
 def request_tiles() -> bool:
-    """Linux kills a process that uses AMX without asking first."""
+    """Ask the system for permission to use AMX, and return whether it is granted.
+
+    Linux kills a process that uses AMX without asking first.
+    """
     return sys.platform != "linux" or not ctypes.CDLL(None).syscall(*map(ctypes.c_long, _REQUEST_TILES))
 
 
 def _failure(what: str, why: str) -> Finding:
+    """Build the finding for one of the CPU's figures that could not be measured."""
     return Finding("probe-kernel-failed", "warning", f"The CPU's {what} was not measured: {why}.")
 
 
 def _label(kernel: Kernel) -> str:
+    """Name a kernel's figure for a message, as in "fp32 vector peak"."""
     return f"{kernel.precision} {kernel.unit} peak"
 
 
-class _Trial:
+class _CompiledKernel:
     """A compiled kernel with its input."""
 
     def __init__(self, kernel: Kernel, jit: Jit) -> None:
-        self.kernel, self._problem = kernel, Problem(kernel)
-        self._input = Buffer(len(self._problem.input))
-        self._input.data[:] = self._problem.input
+        self.kernel, self._check = kernel, KernelCheck(kernel)
+        self._input = Buffer(len(self._check.input))
+        self._input.data[:] = self._check.input
         self.call = KernelCall(jit.address(kernel.symbol), CHECKED_PASSES, self._input.address)
 
     def is_correct(self, alone: Team) -> bool:
+        """Run the kernel on one thread, and return whether its output is right."""
         alone.run(self.call._replace(size=CHECKED_PASSES), 1)
-        return self._problem.is_solved_by(alone.outputs.data[:])
+        return self._check.is_correct(alone.outputs.data[:])
 
     def size_chunks(self, alone: Team) -> None:
+        """Raise the passes in a chunk until it takes about `_CHUNK_SECONDS`."""
         # The least of several tries, as wide units take a while to wake.
         while (took := min(alone.run(self.call, 1) for _ in range(3))) < _CHUNK_SECONDS * 0.7:
             growth = min(_CHUNK_SECONDS / max(took, 1e-9), 30)
             self.call = self.call._replace(size=int(self.call.size * growth) + 1)
 
     def burst(self, team: Team, repeats: int) -> float:
+        """Return the seconds that a number of calls take on the team."""
         return team.run(self.call, repeats * _CHUNKS_PER_CALL * team.threads)
 
     def operations_per_call(self, team: Team) -> int:
@@ -67,6 +75,8 @@ class _Trial:
 
 
 class CpuProbe:
+    """The `Probe` of the CPU."""
+
     def __init__(
         self,
         cpu: Cpu,
@@ -75,7 +85,7 @@ class CpuProbe:
     ) -> None:
         self._cpu, self._threads, self._allow_tiles = cpu, cpu.threads or 1, allow_tiles
         self._memory = memory_kernels_for(cpu)
-        self._trials: list[_Trial] = []
+        self._compiled: list[_CompiledKernel] = []
         self._findings: list[Finding] = []
         if self._memory is None or cpu.architecture is None:
             self._findings.append(_failure("speed", f"there are no kernels for {cpu.architecture}"))
@@ -89,17 +99,20 @@ class CpuProbe:
             except RuntimeError as error:
                 self._findings.append(_failure(_label(kernel), describe_exception(error)))
             else:
-                self._trials.append(_Trial(kernel, self._jit))
+                self._compiled.append(_CompiledKernel(kernel, self._jit))
 
     def measure(self) -> Iterator[Cpu | Finding]:
-        """The plainest kernels come first, so that a crash in a rare instruction loses the least."""
+        """Yield the CPU as it gains figures, and a finding for each kernel that failed.
+
+        The plainest kernels come first, so that a crash in a rare instruction loses the least.
+        """
         yield from self._findings
         if self._memory is None:
             return
         cpu = replace(self._cpu, peaks=())
-        plain = [trial for trial in self._trials if trial.kernel.precision in ("fp32", "fp64")]
-        matrix = [trial for trial in self._trials if trial.kernel.unit == "matrix"]
-        narrow = [trial for trial in self._trials if trial not in (*plain, *matrix)]
+        plain = [compiled for compiled in self._compiled if compiled.kernel.precision in ("fp32", "fp64")]
+        matrix = [compiled for compiled in self._compiled if compiled.kernel.unit == "matrix"]
+        narrow = [compiled for compiled in self._compiled if compiled not in (*plain, *matrix)]
         stages: list[Callable[[Cpu], Iterator[Cpu | Finding]]] = [
             partial(self._add_peaks, plain),
             self._add_bandwidth,
@@ -111,54 +124,58 @@ class CpuProbe:
                 cpu = result if isinstance(result, Cpu) else cpu
                 yield result
 
-    def _add_peaks(self, trials: Sequence[_Trial], cpu: Cpu) -> Iterator[Cpu | Finding]:
-        alone, sound = Team(self._jit), []
-        for trial in trials:
-            if "amx_tile" in trial.kernel.needs and not self._allow_tiles():
-                yield _failure(_label(trial.kernel), "the system does not let this process use AMX")
-            elif not trial.is_correct(alone):
-                yield _failure(_label(trial.kernel), "its kernel gave a wrong result")
+    def _add_peaks(self, candidates: Sequence[_CompiledKernel], cpu: Cpu) -> Iterator[Cpu | Finding]:
+        """Check and time the kernels on one thread and on all, and yield the CPU with their peaks."""
+        alone, correct = Team(self._jit), []
+        for compiled in candidates:
+            if "amx_tile" in compiled.kernel.needs and not self._allow_tiles():
+                yield _failure(_label(compiled.kernel), "the system does not let this process use AMX")
+            elif not compiled.is_correct(alone):
+                yield _failure(_label(compiled.kernel), "its kernel gave a wrong result")
             else:
-                trial.size_chunks(alone)
-                sound.append(trial)
-        if not sound:
+                compiled.size_chunks(alone)
+                correct.append(compiled)
+        if not correct:
             return
-        peaks = self._time(sound, alone)
+        peaks = self._time(correct, alone)
         if self._threads > 1:
-            with assemble(self._jit, self._threads) as team:
-                peaks += self._time(sound, team)
-        order = [trial.kernel.precision for trial in sound]
+            with start_team(self._jit, self._threads) as team:
+                peaks += self._time(correct, team)
+        order = [compiled.kernel.precision for compiled in correct]
         peaks.sort(key=lambda peak: order.index(peak.precision))
         yield replace(cpu, peaks=(*cpu.peaks, *peaks))
 
-    def _time(self, trials: Sequence[_Trial], team: Team) -> list[Peak]:
-        for trial in trials:
-            trial.burst(team, 1)  # A thread's first use of a page, or of AMX, traps into the kernel.
+    def _time(self, candidates: Sequence[_CompiledKernel], team: Team) -> list[Peak]:
+        """Time the kernels on the team, and return their peaks."""
+        for compiled in candidates:
+            compiled.burst(team, 1)  # A thread's first use of a page, or of AMX, traps into the kernel.
         subjects = [
-            TimedCall(partial(trial.burst, team), _BUDGET_SECONDS, _LEAST_SAMPLES) for trial in trials
+            TimedCall(partial(compiled.burst, team), _BUDGET_SECONDS, _LEAST_SAMPLES)
+            for compiled in candidates
         ]
         return [
             Peak(
-                trial.kernel.precision,
-                trial.kernel.unit,
+                compiled.kernel.precision,
+                compiled.kernel.unit,
                 team.threads,
-                trial.operations_per_call(team) / timing.seconds,
+                compiled.operations_per_call(team) / timing.seconds,
                 timing.spread,
-                native=trial.kernel.native,
-                lower_bound=any(flag in self._cpu.flags for flag in trial.kernel.lower_bound_with),
-                instruction=trial.kernel.instruction,
+                native=compiled.kernel.native,
+                lower_bound=any(flag in self._cpu.flags for flag in compiled.kernel.lower_bound_with),
+                instruction=compiled.kernel.instruction,
             )
-            for trial, timing in zip(trials, sample(subjects, _BURST_SECONDS), strict=True)
+            for compiled, timing in zip(candidates, sample(subjects, _BURST_SECONDS), strict=True)
         ]
 
     def _add_bandwidth(self, cpu: Cpu) -> Iterator[Cpu | Finding]:
+        """Yield the CPU with its measured bandwidth, or a finding if that fails."""
         assert self._memory is not None
         try:
             test = MemoryTest(self._jit, self._memory, cpu)
         except OSError as error:
             yield _failure("bandwidth", describe_exception(error))
             return
-        with assemble(self._jit, self._threads) as team:
+        with start_team(self._jit, self._threads) as team:
             test.fill(team)
             together = alone = test.bytes_per_second(team)
         if self._threads > 1:

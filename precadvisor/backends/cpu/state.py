@@ -17,7 +17,7 @@ _CPU_SENSORS = ("coretemp", "k10temp", "cpu_thermal")
 
 
 def _busy_seconds() -> tuple[float, int]:
-    """Time that the processors open to us have spent working, and how many they are."""
+    """Return the total busy time of the processors that this process may use, and their number."""
     times = psutil.cpu_times(percpu=True)
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(times))
     ours = [times[index] for index in allowed if index < len(times)]
@@ -25,19 +25,24 @@ def _busy_seconds() -> tuple[float, int]:
 
 
 def _own_seconds() -> float:
-    """With those of the programs that this process has run to their end, such as llama-bench."""
+    """Return the CPU time of this process and of its finished children, such as llama-bench."""
     times = os.times()
     return time.process_time() + times.children_user + times.children_system
 
 
 def cpu_disturbance(foreign_load: float, processors: int, threads: int) -> str | None:
-    """`foreign_load` is in processors. Under a quota, those that we could not use anyway may be busy."""
+    """Return a phrase about other programs' load if it is enough to slow our threads, or None.
+
+    `foreign_load` is in processors. Under a quota, those that we could not use anyway may be busy.
+    """
     if foreign_load > processors - threads + max(_TOLERATED_SHARE * threads, 0.25):
         return f"other programs kept {foreign_load:.1f} of {processors} processors busy"
     return None
 
 
 class CpuWatch(Watch):
+    """A `Watch` for CPU time that other programs use during a measurement."""
+
     def __init__(self, cpu: Cpu) -> None:
         self._threads = cpu.threads
         self._busy, _ = _busy_seconds()
@@ -53,6 +58,7 @@ class CpuWatch(Watch):
 
 
 def readings() -> dict[str, Any]:
+    """Return the CPU's utilisation, clock and temperature, where the system gives them."""
     found: dict[str, Any] = {}
     with suppress(Exception):  # Each is missing on some systems, and in its own way.
         found["utilisation"] = round(psutil.cpu_percent() / 100, 3)

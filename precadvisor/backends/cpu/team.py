@@ -15,6 +15,8 @@ _GRACE_CHUNKS = 1.5
 
 
 class KernelCall(NamedTuple):
+    """A compiled kernel and its arguments."""
+
     kernel: int  # Its address.
     size: int  # Passes or lines, in each chunk.
     input: int
@@ -22,13 +24,15 @@ class KernelCall(NamedTuple):
 
 
 class Board(ctypes.Structure):
+    """The counters and the current call that a team's threads share."""
+
     _fields_ = [
         (name, ctypes.c_int64) for name in ("untaken", "finished", "arrived", "leave", *KernelCall._fields)
     ]
 
 
 class Team:
-    """The calling thread, and the helpers that `assemble` gives it."""
+    """The threads that run a kernel together: the caller, and the helpers that `start_team` starts."""
 
     def __init__(self, jit: Jit, threads: int = 1) -> None:
         self.threads = threads
@@ -37,7 +41,7 @@ class Team:
         self._lead, self._wait_for_all = jit.function("lead"), jit.function("wait_for_all")
 
     def run(self, call: KernelCall, chunks: int) -> float:
-        """Returns the seconds that all the chunks take at the rate that the team kept up."""
+        """Run the chunks on all threads, and return the seconds that they take at the sustained rate."""
         board = self.board
         board.kernel, board.size, board.input, board.stride = call
         arguments = chunks, ctypes.addressof(board), self.outputs.address
@@ -55,31 +59,36 @@ class Team:
 
 
 @contextmanager
-def assemble(jit: Jit, threads: int) -> Iterator[Team]:
-    """The helpers spin until the block ends. Raises RuntimeError if the system refuses a thread."""
+def start_team(jit: Jit, threads: int) -> Iterator[Team]:
+    """Start a team of threads, whose helpers spin until the block ends.
+
+    Raise RuntimeError if the system refuses a thread.
+    """
     team, assist, go = Team(jit, threads), jit.function("assist"), threading.Event()
     allowed = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     # Left alone, new threads can share a processor for longer than the whole probe. With processors
     # to spare, though, only the system knows which are free.
     pinned = 1 < threads == len(allowed)
 
-    def move_to(processors: list[int]) -> None:
+    def pin_to(processors: list[int]) -> None:
+        """Pin the calling thread to the processors, if this team is pinned."""
         if pinned:
             with suppress(OSError):
                 os.sched_setaffinity(0, processors)
 
-    def help_out(seat: int) -> None:
-        move_to(allowed[seat : seat + 1])
+    def run_helper(seat: int) -> None:
+        """Run chunks as helper number `seat` until the team ends."""
+        pin_to(allowed[seat : seat + 1])
         go.wait()
         assist(0, ctypes.addressof(team.board), team.outputs.address + seat * OUTPUT_BYTES)
 
     helpers = []
     try:
         for seat in range(1, threads):
-            helper = threading.Thread(target=help_out, args=(seat,), daemon=True)
+            helper = threading.Thread(target=run_helper, args=(seat,), daemon=True)
             helper.start()
             helpers.append(helper)
-        move_to(allowed[:1])
+        pin_to(allowed[:1])
         go.set()
         while team.board.arrived < len(helpers):
             time.sleep(1e-4)
@@ -89,4 +98,4 @@ def assemble(jit: Jit, threads: int) -> Iterator[Team]:
         go.set()
         for helper in helpers:
             helper.join()
-        move_to(allowed)
+        pin_to(allowed)

@@ -1,4 +1,4 @@
-"""NVIDIA's GPUs."""
+"""The back end for NVIDIA's GPUs."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-from precadvisor.backends.base import Backend, Probe, Watch
+from precadvisor.backends.base import BackendFor, Probe, Watch
 from precadvisor.backends.choices import asked_for
 from precadvisor.core.devices import LIVE_FIELDS, Device, Gpu
 from precadvisor.core.errors import Error
@@ -19,27 +19,36 @@ if TYPE_CHECKING:
 _UUID_PREFIXES = ("gpu-", "mig-")
 
 
-class CudaBackend(Backend):
+class CudaBackend(BackendFor[Gpu]):
+    """The back end that detects and probes NVIDIA's GPUs through the CUDA driver."""
+
     kind = "gpu"
     source = "the NVIDIA driver about GPUs"
-    mend_detection = "Run nvidia-smi. If it hangs or fails too, reboot, and then reinstall the NVIDIA driver."
+    detection_fix = "Run nvidia-smi. If it hangs or fails too, reboot, and then reinstall the NVIDIA driver."
     speed_variables = (
-        *("NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "CUPY_TF32"),
-        *("CUDA_LAUNCH_BLOCKING", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"),
+        "NVIDIA_TF32_OVERRIDE",
+        "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
+        "CUPY_TF32",
+        "CUDA_LAUNCH_BLOCKING",
+        "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE",
     )
 
     def is_worth_asking(self) -> bool:
+        """Return True unless the user has handed NVIDIA's GPUs to the WebGPU back end."""
         return "nvidia" not in asked_for()
 
     def claims(self, name: str) -> bool:
+        """Return whether a name is of the form "gpu", "cuda:N", "gpu:N" or a UUID."""
         return name in ("gpu", "cuda") or name.startswith(("cuda:", "gpu:", *_UUID_PREFIXES))
 
-    def matches(self, name: str, device: Any) -> bool:
+    def matches(self, name: str, device: Gpu) -> bool:
+        """Return whether the name is the GPU's number, or the start of its UUID."""
         if name.startswith(_UUID_PREFIXES):  # As in CUDA_VISIBLE_DEVICES, the start of one is enough.
             return len(name) > 4 and (device.uuid or "")[4:].startswith(name[4:])
-        return bool(device.id == (name.replace("gpu:", "cuda:") if ":" in name else "cuda:0"))
+        return device.id == (name.replace("gpu:", "cuda:") if ":" in name else "cuda:0")
 
-    def facts(self, device: Any) -> Sequence[object]:
+    def facts(self, device: Gpu) -> Sequence[object]:
+        """Return the phrases that `probe` prints about the GPU."""
         return [
             f"compute capability {device.compute_capability}",
             device.sm_count and f"{device.sm_count} SMs",
@@ -56,27 +65,29 @@ class CudaBackend(Backend):
             device.launch_seconds and f"launch {format_seconds(device.launch_seconds)}",
         ]
 
-    def versions(self, device: Any) -> dict[str, str | None]:
+    def versions(self, device: Gpu) -> dict[str, str | None]:
         return {"driver": device.driver_version, "CUDA": device.cuda_version, "JetPack": device.jetpack}
 
-    def busy(self, device: Any) -> str | None:
+    def busy(self, device: Gpu) -> str | None:
+        """Return a phrase that says how busy other programs keep the GPU, or None if it is free."""
         from precadvisor.backends.cuda.rivals import gpu_busy
 
         return gpu_busy(device)
 
-    def read_state(self, device: Any) -> tuple[Device, dict[str, Any]]:
+    def read_state(self, device: Gpu) -> tuple[Device, dict[str, Any]]:
         from precadvisor.backends.cuda.state import gpu_state
 
         now = gpu_state(device)
         return now, {name: getattr(now, name) for name in LIVE_FIELDS}
 
-    def count(self) -> Any:
+    def count(self) -> int | None:
         from precadvisor.backends.cuda import nvml
 
-        return nvml.ask("nvmlDeviceGetCount")
+        count: int | None = nvml.ask("nvmlDeviceGetCount")
+        return count
 
     def start(self, device_id: str | None) -> None:
-        """Half a second in the driver, with the interpreter free."""
+        """Initialise CUDA, which takes half a second and releases the GIL."""
         from precadvisor.backends.cuda.driver import Driver
 
         driver = Driver(use_bindings=False)
@@ -98,7 +109,8 @@ class CudaBackend(Backend):
 
         return detect_gpus()
 
-    def entered(self, device: Gpu) -> AbstractContextManager[Any]:
+    def entered(self, device: Gpu) -> AbstractContextManager[None]:
+        """Return a context manager that makes the GPU current for the calling thread."""
         from precadvisor.backends.cuda.driver import CurrentDevice, open_driver
 
         return CurrentDevice(open_driver(), device.ordinal)

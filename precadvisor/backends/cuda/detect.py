@@ -1,4 +1,4 @@
-"""This machine's GPUs, as CUDA sees them."""
+"""Detects this machine's NVIDIA GPUs through the CUDA driver."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -22,6 +22,8 @@ _DEVICE_UNAVAILABLE, _INVALID_DEVICE = 46, 101
 
 
 class _Attribute(IntEnum):
+    """The values of CUdevice_attribute that detection reads."""
+
     CLOCK_KHZ = 13
     SM_COUNT = 16
     INTEGRATED = 18
@@ -33,6 +35,7 @@ class _Attribute(IntEnum):
 
 
 def detect_gpus(jetson: Jetson = THIS_JETSON) -> Iterator[Gpu | Finding]:
+    """Yield each usable NVIDIA GPU, and a finding for each problem with a GPU or the driver."""
     try:
         driver = open_driver()
         count = driver.call("cuDeviceGetCount")
@@ -52,6 +55,7 @@ def detect_gpus(jetson: Jetson = THIS_JETSON) -> Iterator[Gpu | Finding]:
 
 
 def _examine(driver: Driver, ordinal: int, jetson: Jetson) -> Iterator[Gpu | Finding]:
+    """Yield one GPU if it can be used, and the findings about its state."""
     gpu_id = f"cuda:{ordinal}"
     bus_id = None
     with suppress(CudaError):
@@ -72,7 +76,10 @@ def _examine(driver: Driver, ordinal: int, jetson: Jetson) -> Iterator[Gpu | Fin
 
 
 def _describe(driver: Driver, ordinal: int, bus_id: str | None) -> Gpu:
-    """Sizes come from CUDA: under MIG it sees the slice, while NVML sees the whole card."""
+    """Build a `Gpu` from the driver and NVML.
+
+    Sizes come from CUDA: under MIG it sees the slice, while NVML sees the whole card.
+    """
     optional = partial(_optional, driver, ordinal)
     name = printable(driver.text("cuDeviceGetName", ordinal))
     major, minor = (driver.attribute(ordinal, part) for part in (_Attribute.MAJOR, _Attribute.MINOR))
@@ -102,6 +109,7 @@ def _describe(driver: Driver, ordinal: int, bus_id: str | None) -> Gpu:
 
 
 def _with_jetson(gpu: Gpu, jetson: Jetson) -> Gpu:
+    """Add the Jetson module and JetPack release, if the GPU is a Jetson's."""
     module, jetpack = jetson.module(), jetson.jetpack()
     if not (module or jetpack):
         return gpu  # Not every integrated GPU is a Jetson's.
@@ -110,6 +118,7 @@ def _with_jetson(gpu: Gpu, jetson: Jetson) -> Gpu:
 
 
 def _optional(driver: Driver, ordinal: int, attribute: _Attribute) -> int | None:
+    """Return a device attribute, or None if the driver does not have it."""
     with suppress(CudaError):
         return driver.attribute(ordinal, attribute)
     return None
@@ -120,13 +129,17 @@ def _hertz(kilohertz: int | None) -> float | None:
 
 
 def _uuid(driver: Driver, ordinal: int) -> str | None:
+    """Return the GPU's UUID, or None if the driver cannot give it."""
     with suppress(CudaError, BrokenDriverError):
         return str(UUID(bytes=bytes(driver.call("cuDeviceGetUuid", driver.device(ordinal)))))
     return None
 
 
 def _is_taken(driver: Driver, ordinal: int) -> bool:
-    """Only trying tells, as a container hides the processes outside it."""
+    """Return whether another process holds a GPU that is in exclusive mode.
+
+    It tries to open the GPU, because a container hides the processes outside it.
+    """
     device = driver.device(ordinal)
     try:
         driver.call("cuDevicePrimaryCtxRetain", device)

@@ -1,4 +1,4 @@
-"""Says why a GPU cannot be used, and what mends it."""
+"""The findings that say why an NVIDIA GPU cannot be used, and how to fix that."""
 
 import os
 from pathlib import Path
@@ -17,6 +17,7 @@ NO_DRIVER = Finding("no-gpu-driver", "info", "There is no NVIDIA driver, so only
 
 
 def no_driver(pci: Path = Path("/sys/bus/pci/devices")) -> Finding:
+    """Report a missing driver, and whether the PCI bus has an NVIDIA GPU that needs one."""
     for device in pci.glob("*"):
         vendor, kind = (read_system_file(device / name) for name in ("vendor", "class"))
         if vendor.startswith("0x10de") and kind.startswith("0x03"):  # NVIDIA's, and a display controller.
@@ -26,6 +27,7 @@ def no_driver(pci: Path = Path("/sys/bus/pci/devices")) -> Finding:
 
 
 def driver_fault(error: CudaError | BrokenDriverError) -> Finding:
+    """Report why the driver failed to start."""
     if isinstance(error, BrokenDriverError):
         cause, fix = f"the CUDA library is broken ({tidy_message(str(error))})", _REINSTALL
     elif error.code in (_NO_DEVICE, _INVALID_DEVICE) and (hidden := hidden_gpus(visible=0)):
@@ -38,6 +40,7 @@ def driver_fault(error: CudaError | BrokenDriverError) -> Finding:
 
 
 def hidden_gpus(visible: int) -> Finding | None:
+    """Report the GPUs that CUDA_VISIBLE_DEVICES hides, or return None if it hides none."""
     setting = os.environ.get("CUDA_VISIBLE_DEVICES")
     if setting is None:
         return None
@@ -53,23 +56,26 @@ def hidden_gpus(visible: int) -> Finding | None:
 
 
 def lost_gpu(gpu_id: str, reason: object) -> Finding:
+    """Report a GPU that no longer responds."""
     message = f"{gpu_id} is lost and cannot be used: {reason}."
     fix = "Look for Xid errors in the kernel log, check the card's power and cooling, and reboot."
     return Finding("gpu-lost", "warning", message, fix)
 
 
 def unwatched_gpu(gpu_id: str) -> Finding:
+    """Report that a GPU's throttling cannot be detected."""
     message = f"NVML does not say whether {gpu_id} is throttled, so throttling would go unnoticed."
     return Finding("gpu-unwatched", "info", message)
 
 
 def prohibited_gpu(gpu_id: str) -> Finding:
+    """Report a GPU whose compute mode forbids all work."""
     message = f"{gpu_id} cannot be used: its compute mode is set to prohibited."
     return Finding("gpu-prohibited", "warning", message, "An administrator can run nvidia-smi -c DEFAULT.")
 
 
 def exclusive_gpu(gpu_id: str, *, taken: bool) -> Finding:
-    """One that is free is no fault, but may be taken by the time that we measure."""
+    """Report a GPU in exclusive mode: as a warning if another process holds it, and else as a note."""
     fix = "Ask before your program starts to use the GPU, or have an administrator run nvidia-smi -c DEFAULT."
     if taken:
         message = f"{gpu_id} cannot be measured: it is in exclusive mode, and another process holds it."

@@ -1,4 +1,4 @@
-"""A Jetson, from its device tree and sysfs, since NVML is absent or partial there."""
+"""Reads a Jetson's device tree and sysfs, since NVML is absent or partial there."""
 
 import re
 from glob import glob
@@ -15,12 +15,13 @@ _L4T = re.compile(r"R(\d+) \(release\), REVISION: (\d+(?:\.\d+)*)")
 
 
 class Jetson:
-    """Reads the files under `root`. Whatever is missing, unreadable or too large is None."""
+    """A reader of a Jetson's files under `root`. A value that cannot be read is None."""
 
     def __init__(self, root: Path = Path("/")) -> None:
         self._root = root
 
     def module(self) -> str | None:
+        """Return the module's name, such as "Jetson AGX Xavier", or None on another machine."""
         compatible = self._device_tree("compatible")
         if "nvidia,tegra" not in compatible:
             return None
@@ -29,10 +30,12 @@ class Jetson:
         return named or printable(self._device_tree("model")) or None
 
     def jetpack(self) -> str | None:
+        """Return the JetPack release."""
         found = _L4T.search(self._text("etc/nv_tegra_release"))
         return jetpack_of(f"{found[1]}.{found[2]}") if found else None
 
     def power_mode(self) -> str | None:
+        """Return the name of the current nvpmodel mode, such as "MAXN"."""
         found = re.search(r"pmode:(\d{1,9})", self._text("var/lib/nvpmodel/status"))
         if not found:
             return None
@@ -45,7 +48,7 @@ class Jetson:
         return self._gpu_number("cur_freq")
 
     def max_clock_hz(self) -> float | None:
-        """The most that the power mode allows."""
+        """Return the highest GPU clock that the power mode allows."""
         return self._gpu_number("max_freq")
 
     def utilisation(self) -> float | None:
@@ -58,21 +61,26 @@ class Jetson:
         return None
 
     def _gpu_number(self, name: str, per_unit: int = 1) -> float | None:
+        """Read a number from the GPU's devfreq folder, and divide it by `per_unit`."""
         node = next(filter(_GPU_NODE.search, self._folders("sys/class/devfreq")), None)
         return self._number(f"{node}/{name}", per_unit) if node else None
 
     def _device_tree(self, name: str) -> str:
+        """Read a property of the device tree, or return ""."""
         return next(filter(None, (self._text(f"{tree}/{name}") for tree in _DEVICE_TREES)), "")
 
     def _folders(self, path: str) -> list[str]:
+        """List the entries of a folder, relative to the root."""
         return sorted(glob(f"{path}/*", root_dir=self._root))
 
     def _number(self, path: str, per_unit: int) -> float | None:
+        """Read a file that holds a whole number, and divide it by `per_unit`."""
         text = self._text(path).strip()
         # A sensor that is switched off reads −256 °C.
         return int(text) / per_unit if re.fullmatch(r"[0-9]{1,18}", text) else None
 
     def _text(self, path: str) -> str:
+        """Read a file below the root, or return ""."""
         return read_system_file(self._root / path)
 
 

@@ -12,6 +12,8 @@ _MANIFEST = PROBES / "gpu" / "kernels.toml"
 
 
 class Needs(NamedTuple):
+    """The PTX target and version that a kernel requires."""
+
     target: str
     ptx: str
     only_on: Sequence[str] | None = None
@@ -22,10 +24,12 @@ class Needs(NamedTuple):
 
     @property
     def driver_version(self) -> int:
+        """The oldest driver that accepts the PTX version, as 1000 × major + 10 × minor."""
         major, minor = version_numbers(read_toml(_MANIFEST)["cuda_for_ptx"][self.ptx])
         return 1000 * major + 10 * minor
 
     def met_by(self, gpu: Gpu, driver_version: int) -> bool:
+        """Return whether the GPU and its driver can run the kernel."""
         return (
             gpu.capability >= self.capability
             and driver_version >= self.driver_version
@@ -34,6 +38,8 @@ class Needs(NamedTuple):
 
 
 class Kernel(NamedTuple):
+    """One entry of probes/gpu/kernels.toml. docs/hardware.md explains the fields."""
+
     name: str
     precision: str
     unit: str
@@ -47,10 +53,12 @@ class Kernel(NamedTuple):
     emulated_on: Sequence[str] = ()
 
     def ptx(self) -> str:
+        """Render the kernel's PTX, without a module header."""
         path = _MANIFEST.with_name(f"{self.template}.ptx.tmpl")
         return render_template(path, name=self.name, instruction=self.instruction, **self.values)
 
     def peak(self, gpu: Gpu, ops_per_second: float, spread: float | None) -> Peak:
+        """Build the `Peak` for a rate that this kernel reached on the GPU."""
         # A GTX 16xx runs tensor code on its ordinary cores.
         lacks_unit = self.unit == "matrix" and gpu.features.get("tensor_cores") is False
         return Peak(
@@ -70,7 +78,7 @@ def all_kernels() -> list[Kernel]:
 
 
 def kernels_for(gpu: Gpu, driver_version: int) -> list[Kernel]:
-    """The best kernel for each precision and unit."""
+    """Return the best kernel that the GPU can run for each precision and unit."""
     chosen: dict[tuple[str, str], Kernel] = {}
     for kernel in all_kernels():
         if kernel.needs.met_by(gpu, driver_version):
@@ -79,12 +87,12 @@ def kernels_for(gpu: Gpu, driver_version: int) -> list[Kernel]:
 
 
 def module_source(kernels: Sequence[Kernel]) -> str:
-    """One module, under the lowest PTX version and target that cover the kernels."""
+    """Join the kernels into one PTX module, with the lowest version and target that cover them."""
     version = max((kernel.needs.ptx for kernel in kernels), key=version_numbers)
     target = max((kernel.needs.capability, kernel.needs.target) for kernel in kernels)[1]
     return f".version {version}\n.target {target}\n.address_size 64\n" + "".join(map(Kernel.ptx, kernels))
 
 
 def _is_among(gpu: Gpu, capabilities: Sequence[str]) -> bool:
-    """A major number alone stands for its whole generation."""
+    """Return whether the GPU has one of the capabilities. "8" stands for every 8.x."""
     return gpu.compute_capability in capabilities or str(gpu.capability[0]) in capabilities

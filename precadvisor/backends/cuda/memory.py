@@ -28,15 +28,20 @@ _MOST_COMPARING_BLOCKS = 64  # Each of their threads' sums is added up in Python
 
 
 def type_code(precision: str) -> c_uint:
+    """Return the number that stands for the precision in arrays.ptx."""
     return c_uint(_TYPE_CODES.index(precision))
 
 
 def _typed(array: Array) -> tuple[c_uint64, c_uint]:
+    """Return an array's address and type code, as kernel arguments."""
     return c_uint64(array.address), type_code(array.precision)
 
 
 def available_bytes(gpu: Gpu) -> int:
-    """On an integrated GPU the driver counts the page cache as used, although Linux gives it up on demand."""
+    """Return the GPU's free memory.
+
+    On an integrated GPU the driver counts the page cache as used, although Linux gives it up on demand.
+    """
     free: int = open_driver().call("cuMemGetInfo")[0]
     if gpu.integrated:
         import psutil
@@ -47,6 +52,8 @@ def available_bytes(gpu: Gpu) -> int:
 
 
 class GpuMemory(Memory):
+    """The `Memory` of an NVIDIA GPU."""
+
     device: Gpu
 
     def __init__(self, device: Gpu) -> None:
@@ -76,6 +83,7 @@ class GpuMemory(Memory):
         return self._filled(shape, precision, 0)
 
     def _filled(self, shape: Shape, precision: str, byte: int) -> Array:
+        """Allocate an array, and set each of its bytes to `byte`."""
         unplaced = Array(shape, precision, 0, None)
         allocation = Allocation(self._driver, unplaced.nbytes)
         self._driver.call("cuMemsetD8", allocation.address, byte, allocation.size)
@@ -105,6 +113,7 @@ class GpuMemory(Memory):
         return target
 
     def caster(self, count: int, old: str, new: str, scale: float) -> Launch:
+        """Prepare a cast kernel, which takes four values at a time where the types and count allow."""
         if count % 4 or not {old, new} <= {"fp32", *HALVES}:
             return self._cast_each(count, old, new, scale)
         arguments = (
@@ -119,10 +128,12 @@ class GpuMemory(Memory):
         return self.launcher("cast_fours", count // 4, *arguments, most_blocks=_MOST_CASTING_BLOCKS)
 
     def _cast_each(self, count: int, old: str, new: str, scale: float) -> Launch:
+        """Prepare the general cast kernel, which converts one value at a time."""
         numbers = type_code(new), type_code(old), c_uint64(count), c_double(scale)
         return self.launcher("cast", count, c_uint64(), c_uint64(), c_uint64(), *numbers)
 
     def scaler(self, counts: Sequence[int], precision: str, scaling: Scaling) -> Callable[..., None]:
+        """Prepare the kernels that find each operand's largest value, and the scale factors."""
         searches = [
             self.launcher(
                 "find_largest",
@@ -154,6 +165,7 @@ class GpuMemory(Memory):
         return Differences._make([*map(sum, sums), max(largest)])
 
     def copier(self, inputs: Sequence[Array], output: Array) -> Callable[[], None]:
+        """Return a callable that copies the inputs from the host and the output back."""
         buffers = [ctypes.create_string_buffer(array.nbytes) for array in (*inputs, output)]
         for array, buffer in zip(inputs, buffers, strict=False):
             self.read(array, ctypes.addressof(buffer))
@@ -168,9 +180,11 @@ class GpuMemory(Memory):
     def launcher(
         self, name: str, threads: int, *arguments: KernelArgument, most_blocks: int = _MOST_BLOCKS
     ) -> Launch:
+        """Prepare a launch of a kernel in arrays.ptx, with up to `threads` threads."""
         blocks = min(math.ceil(threads / _THREADS), most_blocks)
         return Launch(self._driver, self._driver.kernel(self._module, name), [blocks], [_THREADS], *arguments)
 
     def _launch(self, name: str, threads: int, *arguments: KernelArgument) -> None:
+        """Run a kernel in arrays.ptx, and wait for it."""
         self.launcher(name, threads, *arguments)()
         self.synchronize()

@@ -16,11 +16,16 @@ _ONE = {
 
 
 def ones(precision: str, size: int) -> bytes:
+    """Return `size` bytes of ones in the precision."""
     return _repeat(_ONE[precision], precision, size)
 
 
 def random_values(precision: str, size: int, *, below_one: bool = False) -> bytes:
-    """Any integers, or floats of either sign from 1/8 to 2 (to 1/2 if they must be below one)."""
+    """Return `size` bytes of random values in the precision.
+
+    Integers take any value. Floats have either sign, and magnitudes from 1/8 to 2, or to 1/2 with
+    `below_one`.
+    """
     noise = random.Random(0).getrandbits(8 * size)
     if precision == "int8":
         return noise.to_bytes(size, "little")
@@ -35,5 +40,6 @@ def random_values(precision: str, size: int, *, below_one: bool = False) -> byte
 
 
 def _repeat(bits: int, precision: str, size: int) -> bytes:
+    """Fill `size` bytes with one value's bit pattern."""
     width = PRECISIONS[precision].bytes_for(1)
     return bits.to_bytes(width, "little") * (size // width)

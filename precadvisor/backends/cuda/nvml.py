@@ -1,4 +1,4 @@
-"""NVIDIA's management library. Any GPU or driver may lack any of its fields, so each is asked for alone."""
+"""NVIDIA's management library. Any GPU or driver may lack any field, so each is read separately."""
 
 from contextlib import suppress
 from functools import cache
@@ -9,7 +9,7 @@ _GPU_IS_LOST = 15
 
 @cache
 def _library() -> Any:
-    """Raises where NVML does not work, and so is tried again next time."""
+    """Initialise and return pynvml. A failure is not cached, so the next call tries again."""
     import pynvml
 
     pynvml.nvmlInit()
@@ -17,11 +17,12 @@ def _library() -> Any:
 
 
 def _call(function: str, *inputs: Any) -> Any:
+    """Call an NVML function by name, and let its errors through."""
     return getattr(_library(), function)(*inputs)
 
 
 def ask(function: str, *inputs: Any) -> Any:
-    """The function's answer, or None if there is none."""
+    """Call an NVML function by name, and return its result, or None if it fails."""
     with suppress(Exception):  # No pynvml, an older one, or any of its errors.
         answer = _call(function, *inputs)
         return answer.decode(errors="replace") if isinstance(answer, bytes) else answer
@@ -29,6 +30,7 @@ def ask(function: str, *inputs: Any) -> Any:
 
 
 def is_lost(bus_id: str) -> bool:
+    """Return whether NVML reports that the GPU has fallen off the bus."""
     try:
         _call("nvmlDeviceGetHandleByPciBusId", bus_id)
     except Exception as error:
@@ -37,7 +39,7 @@ def is_lost(bus_id: str) -> bool:
 
 
 class Card:
-    """A physical GPU. One that NVML cannot find answers None to everything."""
+    """A physical GPU in NVML. If NVML cannot find it, every field is None."""
 
     def __init__(
         self, uuid: str | None, bus_id: str | None = None, *, integrated: bool | None = False
@@ -53,13 +55,15 @@ class Card:
         self._handle = handle
 
     def get(self, field: str, *inputs: Any) -> Any:
+        """Return the result of nvmlDeviceGet<field>, or None."""
         return ask(f"nvmlDeviceGet{field}", self._handle, *inputs) if self._handle else None
 
     def get_renamed(self, field: str, former_field: str, *inputs: Any) -> Any:
-        """Old drivers have only the former name, and CUDA 14 drops it."""
+        """Read a field under its current name, or else under the former name that old drivers have."""
         answer = self.get(field, *inputs)
         return self.get(former_field, *inputs) if answer is None else answer
 
     def scaled(self, field: str, factor: float, *inputs: Any) -> float | None:
+        """Read a numeric field and multiply it by the factor."""
         answer = self.get(field, *inputs)
         return None if answer is None else answer * factor

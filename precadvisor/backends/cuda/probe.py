@@ -35,24 +35,30 @@ _COPY_TO_CACHE_RATIO = 8
 
 
 def _kernel_failure(kernel: Kernel, reason: object) -> Finding:
+    """Build the finding for a kernel whose peak could not be measured."""
     return failure(f"{kernel.unit} {kernel.precision} peak", reason)
 
 
 def _without_start_up(burst: Burst, one_pass_seconds: float, passes: int) -> float:
-    """Launching a kernel, loading its operands and storing its sums take about 2% of a burst."""
+    """Time a number of passes, less the cost of launching, loading operands and storing sums."""
     seconds = burst(passes + 1)
     # A rival's turn may have swollen the one pass, and taking all that off would leave little or nothing.
     return max(seconds - one_pass_seconds, (1 - _MOST_START_UP_SHARE) * seconds * passes / (passes + 1))
 
 
 def _then_rest(burst: Burst, passes: int) -> float:
-    """Without rests, tensor cores reach the power cap in mid-probe, and runs differ by 5%."""
+    """Time a burst, and then sleep for as long.
+
+    Without rests, tensor cores reach the power cap during the probe, and runs differ by 5%.
+    """
     seconds = burst(passes)
     time.sleep(seconds)
     return seconds
 
 
 class GpuProbe:
+    """The `Probe` of an NVIDIA GPU."""
+
     def __init__(self, gpu: Gpu, kernels: Sequence[Kernel] | None = None) -> None:
         self._gpu = gpu
         self._driver = open_driver()
@@ -90,7 +96,7 @@ class GpuProbe:
         yield replace(gpu, launch_seconds=self._launch_seconds())
 
     def _compile(self, kernels: Sequence[Kernel]) -> None:
-        """One module compiles fastest. If the driver refuses it, each kernel gets its own chance."""
+        """Compile the kernels as one module, which is fastest, or one by one if the driver refuses it."""
         try:
             module = self._driver.load_module(module_source(kernels))
             self._compiled += [(kernel, self._driver.kernel(module, kernel.name)) for kernel in kernels]
@@ -102,7 +108,7 @@ class GpuProbe:
                     self._compile([kernel])
 
     def _checked_burst(self, kernel: Kernel, function: Handle) -> Burst:
-        """Proves that the kernel does the work that it claims, then gives it random operands."""
+        """Check the kernel's result, and return a function that times it on random operands."""
         operands = Allocation(self._driver, _OPERAND_BYTES)
         results = Allocation(self._driver, _RESULT_BYTES)
 
@@ -125,6 +131,7 @@ class GpuProbe:
         return looping if is_vector or self._gpu.integrated else partial(_then_rest, looping)
 
     def _with_peaks(self, gpu: Gpu, checked: Sequence[tuple[Kernel, Burst]]) -> Gpu:
+        """Time the checked kernels, and return the GPU with their peaks added."""
         kernels, bursts = zip(*checked, strict=True)
         if not gpu.peaks:
             self._warm_up(bursts[0])
@@ -136,7 +143,7 @@ class GpuProbe:
         return replace(gpu, peaks=(*gpu.peaks, *peaks))
 
     def _warm_up(self, burst: Burst) -> None:
-        """An idle GPU runs at a fraction of its clock."""
+        """Keep the GPU busy until it has left its idle clock."""
         end = time.monotonic() + (_INTEGRATED_WARM_UP_SECONDS if self._gpu.integrated else _WARM_UP_SECONDS)
         passes = 1
         while time.monotonic() < end:
@@ -144,7 +151,7 @@ class GpuProbe:
                 passes *= 2
 
     def _bandwidth(self) -> float:
-        """Bytes read plus bytes written per second, in a copy too large for the cache."""
+        """Measure the bytes read plus written per second, in a copy too large for the cache."""
         cache = self._gpu.l2_bytes or 0
         size = min(max(_COPY_TO_CACHE_RATIO * cache, _LEAST_COPY_BYTES), available_bytes(self._gpu) // 4)
         size -= size % _OPERAND_BYTES
@@ -164,6 +171,7 @@ class GpuProbe:
         return 2 * size / timing.seconds
 
     def _tile(self, memory: Allocation, pattern: bytes) -> None:
+        """Fill device memory with copies of the pattern."""
         memory.write(pattern)
         filled = len(pattern)
         while step := min(filled, memory.size - filled):
@@ -171,13 +179,14 @@ class GpuProbe:
             filled += step
 
     def _launch_seconds(self) -> float:
+        """Measure the time to launch an empty kernel from Python."""
         launch = Launch(self._driver, self._driver.kernel(self._utilities, "nothing"), [1], [1])
         burst = wall_clock_burst(launch, self._driver.synchronize)
         burst(1)  # The first launch loads the kernel.
         return sample_bursts(_BURST_SECONDS, burst)[0].seconds
 
     def _timed(self, launch: Launch, repeats: int = 1) -> float:
-        """Seconds by the GPU's own clock."""
+        """Return the seconds that the launches take, by the GPU's own clock."""
         start, end = self._events
         self._driver.call("cuEventRecord", start, 0)
         for _ in range(repeats):

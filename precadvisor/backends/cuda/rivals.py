@@ -23,6 +23,8 @@ _UTILISATION_MEMORY_SECONDS = 1.5
 
 
 class RivalMeter:
+    """A kernel that measures how much of the GPU's time other processes take."""
+
     def __init__(self, gpu: Gpu) -> None:
         driver = open_driver()
         driver.activate(gpu.ordinal)
@@ -32,13 +34,14 @@ class RivalMeter:
         self._launch = Launch(driver, driver.kernel(module, "watch_clock"), [1], [1], *arguments)
 
     def share(self) -> float:
+        """Return the share of the next 5 ms that goes to other processes."""
         self._launch()
         lost, whole = struct.unpack("<QQ", self._report.read())
         return float(lost / whole)
 
 
 class GpuWatch(Watch):
-    """A rival process is looked for before and after, as no look is possible in mid-measurement."""
+    """A `Watch` for throttling, and for other processes before and after a measurement."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
@@ -58,7 +61,10 @@ class GpuWatch(Watch):
 
 
 def gpu_busy(gpu: Gpu) -> str | None:
-    """Says so if the GPU is at work. It needs no CUDA, and waits only if the GPU has lately been busy."""
+    """Return a phrase that says how busy other programs keep the GPU, or None if it is free.
+
+    It needs no CUDA, and waits only if the GPU has lately been busy.
+    """
     # A list of processes would be quicker, but a container hides those outside it.
     end = time.monotonic() + _UTILISATION_MEMORY_SECONDS
     while (share := utilisation(gpu) or 0) > BUSY_SHARE:
@@ -69,4 +75,5 @@ def gpu_busy(gpu: Gpu) -> str | None:
 
 
 def is_idle(gpu: Gpu) -> bool:
+    """Return whether the GPU is free, and throttled by nothing but its power cap."""
     return (utilisation(gpu) or 0) <= BUSY_SHARE and set(throttle_reasons(gpu) or ()) <= {POWER_CAP}

@@ -1,4 +1,4 @@
-"""What a GPU is doing now. Nothing here touches CUDA, so any process may ask."""
+"""Reads a GPU's clock, power, temperature and load. It does not use CUDA, so any process may call it."""
 
 from dataclasses import replace
 
@@ -19,7 +19,7 @@ _DIE_SENSOR = 0
 
 
 def gpu_state(gpu: Gpu, jetson: Jetson = THIS_JETSON) -> Gpu:
-    """The GPU with its live figures read afresh. Those that cannot be read are None."""
+    """Return the GPU with fresh live readings. Those that cannot be read are None."""
     card = _card(gpu)
     live = replace(
         gpu,
@@ -42,16 +42,18 @@ def gpu_state(gpu: Gpu, jetson: Jetson = THIS_JETSON) -> Gpu:
 
 
 def utilisation(gpu: Gpu, jetson: Jetson = THIS_JETSON) -> float | None:
-    """The share of recent time, from 0 to 1, in which a kernel ran."""
+    """Return the share of recent time, from 0 to 1, in which a kernel ran."""
     if rates := _card(gpu).get("UtilizationRates"):
         return float(rates.gpu / 100)
     return jetson.utilisation() if gpu.integrated else None
 
 
 def throttle_reasons(gpu: Gpu) -> tuple[str, ...] | None:
+    """Return what is throttling the GPU, or None if NVML cannot say."""
     bits = _card(gpu).get_renamed("CurrentClocksEventReasons", "CurrentClocksThrottleReasons")
     return None if bits is None else tuple(reason for reason, mask in _THROTTLE_BITS.items() if bits & mask)
 
 
 def _card(gpu: Gpu) -> Card:
+    """Look up the GPU's physical card in NVML."""
     return Card(gpu.uuid, integrated=gpu.integrated)

@@ -1,4 +1,4 @@
-"""The GPUs of every other maker. WebGPU probes them, and the libraries under trial reach them themselves."""
+"""The back end for GPUs without CUDA. WebGPU probes them, and each library reaches them in its own way."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from precadvisor.backends.base import BUSY_SHARE, Backend, Probe
+from precadvisor.backends.base import BUSY_SHARE, BackendFor, Probe
 from precadvisor.backends.choices import asked_for
 from precadvisor.backends.webgpu.presence import may_have_other_gpus
 from precadvisor.core.devices import OTHER_GPU_KINDS, Device, Gpu
@@ -20,45 +20,50 @@ if TYPE_CHECKING:
 
 _UNITS = {"amd-gpu": "compute units", "intel-gpu": "Xe cores", "apple-gpu": "cores"}
 _MAKERS = {"xpu": "intel-gpu", "mps": "apple-gpu"}
-_LOOKS, _SECONDS_BETWEEN_LOOKS = 5, 0.05
+_READINGS, _SECONDS_BETWEEN_READINGS = 5, 0.05
 
 
-class WebGpuBackend(Backend):
+class WebGpuBackend(BackendFor[Gpu]):
+    """The back end that detects and probes AMD's, Intel's, Apple's and other GPUs."""
+
     kind = "other-gpu"
     more_kinds = OTHER_GPU_KINDS
     numbered_after = "gpu"
     worth_installing_for = False  # Most are a processor's own, and no faster than its cores.
     source = "WebGPU and PyTorch about GPUs"
-    mend_detection = (
-        "Run vulkaninfo, and import torch. If one hangs or fails too, reinstall the GPU's driver."
-    )
+    detection_fix = "Run vulkaninfo, and import torch. If one hangs or fails too, reinstall the GPU's driver."
     speed_variables = ("HSA_OVERRIDE_GFX_VERSION", "HIPBLASLT_ALLOW_TF32", "PYTORCH_TUNABLEOP_ENABLED")
 
     def is_worth_asking(self) -> bool:
         return bool(asked_for()) or may_have_other_gpus()
 
     def claims(self, name: str) -> bool:
+        """Return whether a name is of the form "gpu:N", or one of PyTorch's device names."""
         return bool(re.fullmatch(r"(gpu|xpu|mps|cuda)(:[0-9]{1,4})?", name))
 
-    def matches(self, name: str, device: Any) -> bool:
-        """By its id, or as torch calls it."""
+    def matches(self, name: str, device: Gpu) -> bool:
+        """Return whether the name is the device's id, or PyTorch's name for it."""
         return _numbered(name) in (device.id, self.place(device))
 
-    def named(self, name: str, devices: Sequence[Any]) -> list[Device]:
-        """Until torch is installed, its names go by the makers' order."""
+    def named(self, name: str, devices: Sequence[Gpu]) -> list[Device]:
+        """Return the devices that a name means. Without PyTorch, "xpu:1" is Intel's second GPU."""
         if any(device.torch_device for device in devices) or not (kind := _MAKERS.get(name[:3])):
             return super().named(name, devices)
         number = int(_numbered(name).partition(":")[2])
-        return [device for device in devices if device.kind == kind][number : number + 1]
+        makers_gpus: list[Device] = [device for device in devices if device.kind == kind]
+        return makers_gpus[number : number + 1]
 
-    def place(self, device: Any) -> str:
-        place: str = device.torch_device or device.id
+    def place(self, device: Gpu) -> str:
+        """Return PyTorch's name for the GPU, or else its id."""
+        place = device.torch_device or device.id
         return place if place == "cpu" else _numbered(place)
 
-    def identity(self, device: Any) -> Sequence[object]:
+    def identity(self, device: Gpu) -> Sequence[object]:
+        """Return further values that the GPU's stored measurements depend on."""
         return device.api, device.pci_address, device.compute_units, device.torch_device
 
-    def facts(self, device: Any) -> Sequence[object]:
+    def facts(self, device: Gpu) -> Sequence[object]:
+        """Return the phrases that `probe` prints about the GPU."""
         return [
             device.gfx_target,
             device.compute_units and f"{device.compute_units} {_UNITS.get(device.kind, 'units')}",
@@ -71,18 +76,18 @@ class WebGpuBackend(Backend):
             device.launch_seconds and f"launch {format_seconds(device.launch_seconds)}",
         ]
 
-    def versions(self, device: Any) -> dict[str, str | None]:
+    def versions(self, device: Gpu) -> dict[str, str | None]:
         return {"through": device.api, "driver": device.driver_version}
 
-    def busy(self, device: Any) -> str | None:
-        """Only AMD's driver tells, and only of the moment."""
-        for _ in range(_LOOKS):
+    def busy(self, device: Gpu) -> str | None:
+        """Return a phrase if the GPU is busy in five readings in a row. Only AMD's driver reports it."""
+        for _ in range(_READINGS):
             if (share := self.read_state(device)[1]["utilisation"] or 0) <= BUSY_SHARE:
                 return None
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            time.sleep(_SECONDS_BETWEEN_READINGS)
         return f"other programs kept the GPU {share:.0%} busy"
 
-    def read_state(self, device: Any) -> tuple[Device, dict[str, Any]]:
+    def read_state(self, device: Gpu) -> tuple[Device, dict[str, Any]]:
         from precadvisor.backends.webgpu.kernel_files import THIS_KERNEL
 
         readings = THIS_KERNEL.readings(device.pci_address)
@@ -109,4 +114,5 @@ class WebGpuBackend(Backend):
 
 
 def _numbered(name: str) -> str:
+    """Add ":0" to a device name that has no number."""
     return name if ":" in name else f"{name}:0"

@@ -1,4 +1,4 @@
-"""What one source says of a GPU, and how several sources' accounts become one list of chips."""
+"""What one source reports about a GPU, and how several sources' reports are merged."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ _DECORATION = re.compile(r"\(.*?\)|\bgraphics\b|\W")  # Such as "(RADV NAVI31)" 
 
 
 class AdapterInfo(NamedTuple):
-    """None for what the source does not say."""
+    """What the system, WebGPU or PyTorch reports about one GPU. A field that it omits is None."""
 
     vendor_id: int
     name: str | None = None
@@ -30,12 +30,16 @@ class AdapterInfo(NamedTuple):
 
 
 def join(first: Sequence[AdapterInfo], second: Sequence[AdapterInfo]) -> list[AdapterInfo]:
-    """Each chip once. Where both lists give a figure, the first's stands. Twins are paired in order."""
+    """Merge two sources' lists so that each GPU appears once.
+
+    Where both give a figure, the first list's is kept. Identical GPUs are paired in order.
+    """
     joined, unpaired, waiting = list(first), list(range(len(first))), list(second)
 
     def pair(alike: Callable[[AdapterInfo, AdapterInfo], object]) -> None:
+        """Merge each remaining report with the first unpaired one that `alike` accepts."""
         for other in list(waiting):
-            fitting = (i for i in unpaired if _may_be_one(first[i], other) and alike(first[i], other))
+            fitting = (i for i in unpaired if _may_be_same_gpu(first[i], other) and alike(first[i], other))
             if (index := next(fitting, None)) is not None:
                 fields = zip(first[index], other, strict=True)
                 both = AdapterInfo._make(theirs if own is None else own for own, theirs in fields)
@@ -54,10 +58,12 @@ def join(first: Sequence[AdapterInfo], second: Sequence[AdapterInfo]) -> list[Ad
     return joined + waiting
 
 
-def _may_be_one(one: AdapterInfo, other: AdapterInfo) -> bool:
+def _may_be_same_gpu(one: AdapterInfo, other: AdapterInfo) -> bool:
+    """Return whether no id shows the two reports to be of different GPUs."""
     pairs = ((getattr(one, key), getattr(other, key)) for key in ("vendor_id", "pci_address", "device_id"))
     return all(own is None or theirs is None or own == theirs for own, theirs in pairs)
 
 
 def _bare(name: str) -> str:
+    """Strip a GPU's name of case, punctuation and driver suffixes, for comparison."""
     return _DECORATION.sub("", name.lower())

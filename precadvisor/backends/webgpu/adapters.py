@@ -17,23 +17,26 @@ _OPEN_NVIDIA_DRIVER = "nvk"  # It has no CUDA.
 
 @cache
 def all_adapters() -> Sequence[Any]:
+    """List wgpu's adapters. A GPU appears once for each API and driver."""
     import wgpu
     from wgpu.backends.wgpu_native.extras import set_instance_extras
 
     apis = ["Metal"] if sys.platform == "darwin" else ["Vulkan", "DX12"]
+    if "opengl" in asked_for():
+        apis.append("GL")
     with suppress(RuntimeError):  # The caller has started wgpu in its own way.
-        set_instance_extras(backends=apis + ["GL"] * ("opengl" in asked_for()), flags=["Empty"])
+        set_instance_extras(backends=apis, flags=["Empty"])
     return list(wgpu.gpu.enumerate_adapters_sync())
 
 
-def adapter_accounts(adapters: Sequence[Any], asked: Collection[str]) -> list[AdapterInfo]:
-    """One for each chip, although every API and every driver lists it again."""
+def webgpu_gpus(adapters: Sequence[Any], asked: Collection[str]) -> list[AdapterInfo]:
+    """Describe each GPU once, by the adapter of its best API."""
     usable = [(index, adapter) for index, adapter in enumerate(adapters) if _is_wanted(adapter.info, asked)]
     usable.sort(key=lambda pair: _APIS.index(pair[1].info["backend_type"]))
     found: list[AdapterInfo] = []
     drivers: dict[tuple[int, int | None], tuple[str, str]] = {}
     for index, adapter in usable:
-        seen, driver = _account(index, adapter), (adapter.info["backend_type"], adapter.info["vendor"])
+        seen, driver = _adapter_info(index, adapter), (adapter.info["backend_type"], adapter.info["vendor"])
         # OpenGL gives no device id, so it counts only for a maker of which nothing else is listed.
         repeated = seen.api == "OpenGL" and any(other.vendor_id == seen.vendor_id for other in found)
         if drivers.setdefault((seen.vendor_id, seen.device_id), driver) == driver and not repeated:
@@ -42,6 +45,7 @@ def adapter_accounts(adapters: Sequence[Any], asked: Collection[str]) -> list[Ad
 
 
 def _is_wanted(info: Any, asked: Collection[str]) -> bool:
+    """Return whether an adapter is listed by default, or is of a sort that the user asked for."""
     if info["backend_type"] not in _APIS or (info["backend_type"] == "OpenGL" and "opengl" not in asked):
         return False
     if info["adapter_type"] == "CPU":
@@ -51,12 +55,13 @@ def _is_wanted(info: Any, asked: Collection[str]) -> bool:
 
 
 def _vendor_id(info: Any) -> int:
-    """Metal gives none."""
+    """Return the adapter's PCI vendor id, or infer it from the name, as Metal gives none."""
     named = (vendor for word, vendor in _MAKERS.items() if word in info["device"].lower())
     return int(info["vendor_id"] or next(named, 0))
 
 
-def _account(index: int, adapter: Any) -> AdapterInfo:
+def _adapter_info(index: int, adapter: Any) -> AdapterInfo:
+    """Convert a wgpu adapter to an `AdapterInfo`."""
     info, software = adapter.info, adapter.info["adapter_type"] == "CPU"
     return AdapterInfo(
         vendor_id=_vendor_id(info),

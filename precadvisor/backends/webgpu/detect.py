@@ -1,4 +1,4 @@
-"""This machine's GPUs without CUDA: the accounts of the system, of WebGPU and of torch, joined."""
+"""Detects this machine's GPUs without CUDA, by merging what the system, WebGPU and PyTorch report."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -7,10 +7,10 @@ from importlib import util
 from precadvisor.backends.choices import asked_for
 from precadvisor.backends.cpu.detect import detect_cpu
 from precadvisor.backends.webgpu.adapter_info import AMD, APPLE, INTEL, AdapterInfo, join
-from precadvisor.backends.webgpu.adapters import adapter_accounts, all_adapters
+from precadvisor.backends.webgpu.adapters import all_adapters, webgpu_gpus
 from precadvisor.backends.webgpu.kernel_files import THIS_KERNEL, KernelFiles
-from precadvisor.backends.webgpu.system import system_accounts
-from precadvisor.backends.webgpu.torch_devices import kinds_of_torch, torch_accounts
+from precadvisor.backends.webgpu.system import system_gpus
+from precadvisor.backends.webgpu.torch_devices import kinds_of_torch, torch_gpus
 from precadvisor.catalog.described_gpus import describe_gpu, with_estimated_peaks
 from precadvisor.catalog.gpu_description import GpuDescription
 from precadvisor.core.devices import GPU_MAKERS, Gpu
@@ -18,17 +18,18 @@ from precadvisor.core.results import Finding
 from precadvisor.core.units import describe_exception
 
 _KINDS = {AMD: "amd-gpu", INTEL: "intel-gpu", APPLE: "apple-gpu"}
-_DOUBTS = ("device-family", "device-assumed")  # That it is the product which the database found.
+_GUESSES = ("device-family", "device-assumed")  # Findings that say that the product was guessed.
 _GROUP = "Add your user to the group render (sudo usermod -aG render $USER), and log in again."
 _VULKAN = "Install its Vulkan driver (on Debian and Ubuntu, mesa-vulkan-drivers), or a PyTorch built for it."
 _WGPU = "pip install wgpu, which needs Python 3.11 or later."
 
 
 def detect_gpus() -> Iterator[Gpu | Finding]:
+    """Yield each usable GPU without CUDA, and a finding for each problem."""
     faults: list[Finding] = []
 
-    def asking(name: str, source: Callable[[], Iterable[AdapterInfo]]) -> list[AdapterInfo]:
-        """A source that fails leaves the others' accounts."""
+    def gpus_from(name: str, source: Callable[[], Iterable[AdapterInfo]]) -> list[AdapterInfo]:
+        """List the GPUs that one package reports. If it fails, note a finding and return none."""
         try:
             return list(source()) if util.find_spec(name) else []
         except Exception as error:
@@ -36,23 +37,23 @@ def detect_gpus() -> Iterator[Gpu | Finding]:
             faults.append(Finding("gpu-driver-fault", "warning", message, f"Reinstall {name}."))
             return []
 
-    adapters = asking("wgpu", lambda: adapter_accounts(all_adapters(), asked_for()))
-    seen = join(join(system_accounts(), adapters), asking("torch", torch_accounts))
+    adapters = gpus_from("wgpu", lambda: webgpu_gpus(all_adapters(), asked_for()))
+    seen = join(join(system_gpus(), adapters), gpus_from("torch", torch_gpus))
     yield from faults
     yield from describe_all(seen, kinds_of_torch(), detect_cpu().memory_bytes)
 
 
 def describe_all(
-    accounts: Sequence[AdapterInfo],
+    adapters: Sequence[AdapterInfo],
     torch_kinds: Sequence[str],
     host_bytes: int | None,
     kernel: KernelFiles = THIS_KERNEL,
 ) -> Iterator[Gpu | Finding]:
-    """The likeliest to be wanted comes first."""
-    reached = [seen for seen in accounts if seen.api or seen.torch_device]
+    """Yield a `Gpu` for each usable adapter, discrete ones first, and findings about the others."""
+    reached = [seen for seen in adapters if seen.api or seen.torch_device]
     reached.sort(key=lambda seen: (bool(seen.software), bool(seen.integrated), not seen.torch_device))
     for index, seen in enumerate(reached):
-        if seen.software and torch_kinds:  # It is the CPU, by another road.
+        if seen.software and torch_kinds:  # A software driver runs on the CPU.
             seen = seen._replace(torch_device="cpu")
         gpu = replace(_describe(seen, host_bytes), id=f"gpu:{index}", **kernel.readings(seen.pci_address))
         yield gpu
@@ -60,19 +61,19 @@ def describe_all(
             message = f"PyTorch is built for such GPUs, but does not see the {gpu.name}."
             fix = "Check that its maker's compute runtime is installed and supports it."
             yield Finding("gpu-unseen-by-torch", "info", message, fix)
-    yield from (_unreachable(seen, kernel) for seen in accounts if seen not in reached)
+    yield from (_unreachable(seen, kernel) for seen in adapters if seen not in reached)
 
 
 def _describe(seen: AdapterInfo, host_bytes: int | None) -> Gpu:
-    """With the database's figures, until it is probed."""
+    """Build a `Gpu` from an adapter's report, with the database's peaks until it is probed."""
     kind = _KINDS.get(seen.vendor_id, "other-gpu")
     name, memory, integrated = _name(seen), seen.memory_bytes, seen.integrated
-    sighting = GpuDescription(
+    description = GpuDescription(
         name, memory_bytes=memory, compute_units=seen.compute_units, kind=kind, gfx_target=seen.target
     )
-    if described := describe_gpu(sighting):
+    if described := describe_gpu(description):
         integrated = described.gpu.integrated if integrated is None else integrated
-        if not any(finding.rule in _DOUBTS for finding in described.findings):
+        if not any(finding.rule in _GUESSES for finding in described.findings):
             name, memory = described.gpu.name, memory or (None if integrated else described.gpu.memory_bytes)
     gpu = Gpu(
         id="",
@@ -105,11 +106,13 @@ def _usable_bytes(seen: AdapterInfo, host_bytes: int | None) -> int | None:
 
 
 def _name(seen: AdapterInfo) -> str:
+    """Return the adapter's name, or else one made from its maker and gfx target."""
     maker = GPU_MAKERS[_KINDS.get(seen.vendor_id, "other-gpu")]
     return seen.name or " ".join(filter(None, [maker, "GPU", seen.target]))
 
 
 def _unreachable(seen: AdapterInfo, kernel: KernelFiles) -> Finding:
+    """Report a GPU that the system lists, but that neither WebGPU nor PyTorch can use."""
     if seen.pci_address and not kernel.may_open(seen.pci_address):
         cause, fix = "this user may not open it", _GROUP
     else:

@@ -1,4 +1,4 @@
-"""What Linux's drm and kfd files say of GPUs that NVIDIA's driver does not run. Any process may ask."""
+"""Reads Linux's drm and kfd files about GPUs other than NVIDIA's. Any process may call it."""
 
 import os
 from pathlib import Path
@@ -27,22 +27,28 @@ _LIVE = ("clock_hz", "power_watts", "temperature_celsius", "utilisation")
 
 
 class KernelFiles(NamedTuple):
+    """A reader of Linux's GPU files under `root`."""
+
     root: Path = Path("/")
 
     def nodes(self) -> list[Path]:
+        """Return the GPUs' DRM render nodes."""
         return render_nodes(self.root)
 
     def may_open(self, pci_address: str) -> bool:
+        """Return whether this user may open the GPU's device files."""
         files = [self.root / "dev/dri" / node.name for node in self._nodes_at(pci_address)]
         return all(os.access(file, os.R_OK | os.W_OK) for file in files)
 
-    def accounts(self) -> list[AdapterInfo]:
-        """Those on the PCI bus."""
+    def gpus(self) -> list[AdapterInfo]:
+        """Describe each GPU that is on the PCI bus."""
         compute = self._compute_nodes()
-        return [_account(node, compute.get(node.name, {})) for node in self.nodes() if _pci_address(node)]
+        return [
+            _adapter_info(node, compute.get(node.name, {})) for node in self.nodes() if _pci_address(node)
+        ]
 
     def readings(self, pci_address: str | None) -> dict[str, Any]:
-        """None for each that the driver does not give."""
+        """Return the GPU's clock, power, temperature and utilisation, each None if unavailable."""
         for node in self._nodes_at(pci_address):
             # Reading a sensor would wake a laptop's GPU, and the daemon reads them every two seconds.
             if read_system_file(node / "device/power/runtime_status").strip() == "suspended":
@@ -51,10 +57,11 @@ class KernelFiles(NamedTuple):
         return dict.fromkeys(_LIVE)
 
     def _nodes_at(self, pci_address: str | None) -> list[Path]:
+        """Return the render nodes of the GPU at a PCI address."""
         return [node for node in self.nodes() if pci_address and _pci_address(node) == pci_address]
 
     def _compute_nodes(self) -> dict[str, dict[str, int]]:
-        """AMD's, by the name of their drm node."""
+        """Return the kfd properties of AMD's GPUs, by the name of their render node."""
         found = {}
         for path in (self.root / "sys/class/kfd/kfd/topology/nodes").glob("*/properties"):
             lines = (line.partition(" ") for line in read_system_file(path).splitlines())
@@ -70,7 +77,8 @@ def _pci_address(node: Path) -> str:
     return event_field(node, "PCI_SLOT_NAME").partition(".")[0]
 
 
-def _account(node: Path, compute: dict[str, int]) -> AdapterInfo:
+def _adapter_info(node: Path, compute: dict[str, int]) -> AdapterInfo:
+    """Build an `AdapterInfo` from a render node and its kfd properties."""
     simds, simds_in_unit = compute.get("simd_count"), compute.get("simd_per_cu")
     memory, shared = _reading(node, "own_bytes"), _reading(node, "shared_bytes")
     return AdapterInfo(
@@ -87,11 +95,12 @@ def _account(node: Path, compute: dict[str, int]) -> AdapterInfo:
 
 
 def _target(version: int) -> str | None:
-    """90010 is gfx90a."""
+    """Convert kfd's gfx_target_version to a name: 90010 is gfx90a."""
     return f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}" if version else None
 
 
 def _reading(node: Path, name: str) -> float | None:
+    """Read one of `_READINGS` from the first file that has it, in base units."""
     for pattern, unit in _READINGS[name]:
         for path in sorted(node.glob(pattern)):
             if (number := _number(read_system_file(path))) is not None:
@@ -100,6 +109,7 @@ def _reading(node: Path, name: str) -> float | None:
 
 
 def _number(text: str) -> int | None:
+    """Parse a decimal or hexadecimal integer, or return None."""
     try:
         return int(text, 0)
     except ValueError:

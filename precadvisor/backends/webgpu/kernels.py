@@ -1,4 +1,4 @@
-"""WebGPU's microkernels: each proves that it does the work that it claims, and is then timed."""
+"""WebGPU's microkernels. Each one's result is checked before it is timed."""
 
 import math
 import random
@@ -23,6 +23,8 @@ _CHECKED_WORDS = 1024
 
 
 class Kernel(NamedTuple):
+    """One entry of probes/webgpu/kernels.toml, whose head explains the fields."""
+
     name: str
     precision: str
     type: str
@@ -32,9 +34,11 @@ class Kernel(NamedTuple):
 
     @property
     def operations_per_group(self) -> int:
+        """The operations that one workgroup does in a run. A multiply-add counts as two."""
         return 2 * 4 * self.chains * _ROUNDS * _PASSES * _THREADS
 
     def wgsl(self) -> str:
+        """Render the kernel's WGSL source."""
         values = {"type": self.type, "chains": self.chains, "operands": self.operands}
         return render_template(_FOLDER / "vector.wgsl.tmpl", threads=_THREADS, rounds=_ROUNDS, **values)
 
@@ -44,12 +48,14 @@ def all_kernels() -> list[Kernel]:
 
 
 class Program(NamedTuple):
+    """A compute pipeline and its bind group."""
+
     pipeline: Any
     buffers: Any
 
 
 class Session:
-    """An adapter, opened."""
+    """An open WebGPU device, with the microkernels that it can run."""
 
     def __init__(self, adapter: Any) -> None:
         self.kernels = [kernel for kernel in all_kernels() if kernel.needs in (None, *adapter.features)]
@@ -62,7 +68,7 @@ class Session:
         self._count = self._program(self._memory, "count", self._counter)
 
     def arithmetic(self, kernel: Kernel) -> Burst:
-        """Gives the seconds that so many groups take, on random values."""
+        """Check a kernel's result, and return a function that times a number of its workgroups."""
         values = 4 * _THREADS * (kernel.chains + 1)
         settings, operands = self._buffer(16, "UNIFORM"), self._buffer(4 * values)
         results = self._buffer(4 * _THREADS * _ROW_GROUPS)
@@ -70,6 +76,7 @@ class Session:
         program = self._program(module, "main", settings, operands, results)
 
         def load(factor: float, numbers: Sequence[float]) -> None:
+            """Write the kernel's multiplier and operands to the GPU."""
             self._device.queue.write_buffer(settings, 0, struct.pack("<fI", factor, _PASSES))
             self._device.queue.write_buffer(operands, 0, pack(numbers, "fp32"))
 
@@ -90,7 +97,10 @@ class Session:
         return burst
 
     def copying(self, size: int) -> Burst:
-        """Gives the seconds that so many copies take. The size is a multiple of `ROW_BYTES`."""
+        """Check the copy kernel, and return a function that times a number of copies.
+
+        `size` is a multiple of `ROW_BYTES`.
+        """
         source, target, grid = self._buffer(size), self._buffer(size), (_ROW_GROUPS, size // ROW_BYTES)
         self._timed(self._program(self._memory, "fill", source), grid)
         copy = self._program(self._memory, "copy", target, source)
@@ -103,7 +113,7 @@ class Session:
         return lambda repeats: self._working_seconds(copy, grid, repeats)
 
     def launching(self, repeats: int) -> float:
-        """The seconds that so many of the smallest kernel take, back to back from Python."""
+        """Return the seconds that a number of launches of the smallest kernel take from Python."""
         self._device.queue.write_buffer(self._counter, 0, bytes(4))
         start = time.perf_counter()
         self._timed(self._count, (1, 1), repeats)
@@ -114,16 +124,19 @@ class Session:
 
     @cached_property
     def wait_seconds(self) -> float:
-        """What handing work over and learning of its end cost."""
+        """The fixed cost of submitting work and waiting for its end."""
         return min(self._timed(self._count, (1, 1)) for _ in range(9))
 
     def _working_seconds(self, program: Program, grid: tuple[int, int], repeats: int = 1) -> float:
-        """The better of two, as one that was held up would pass for a burst of full length."""
+        """Time the program without the fixed cost of a submission.
+
+        It takes the better of two runs, as one that was delayed would look like a burst of full length.
+        """
         seconds = min(self._timed(program, grid, repeats) for _ in range(2))
         return max(seconds - self.wait_seconds, seconds / 2)
 
     def _timed(self, program: Program, grid: tuple[int, int], repeats: int = 1) -> float:
-        """By the host's clock, as not every adapter has one of its own."""
+        """Run the program, and return the seconds by the host's clock, which every adapter allows."""
         encoder = self._device.create_command_encoder()
         work = encoder.begin_compute_pass()
         work.set_pipeline(program.pipeline)
@@ -133,16 +146,19 @@ class Session:
         work.end()
         commands, start = encoder.finish(), time.perf_counter()
         self._device.queue.submit([commands])
-        self._read(self._counter, 0, 4)  # Which waits for all that came before.
+        self._read(self._counter, 0, 4)  # Reading waits for all earlier work.
         return time.perf_counter() - start
 
     def _read(self, buffer: Any, start: int, size: int) -> bytes:
+        """Copy bytes from a GPU buffer, after all earlier work."""
         return bytes(self._device.queue.read_buffer(buffer, start, size))
 
     def _buffer(self, size: int, usage: str = "STORAGE") -> Any:
+        """Allocate a GPU buffer."""
         return self._device.create_buffer(size=size, usage=f"{usage}|COPY_SRC|COPY_DST")
 
     def _program(self, module: Any, entry_point: str, *buffers: Any) -> Program:
+        """Build a pipeline for an entry point, bound to the buffers in order."""
         pipeline = self._device.create_compute_pipeline(
             layout="auto", compute={"module": module, "entry_point": entry_point}
         )

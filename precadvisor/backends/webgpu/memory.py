@@ -11,6 +11,8 @@ _FREE_SHARE = 0.9
 
 
 class TorchMemory(HostMemory):
+    """The `Memory` of a GPU that PyTorch reaches. Its arrays are made and compared on the host."""
+
     def __init__(self, device: Gpu) -> None:
         import torch
 
@@ -26,7 +28,7 @@ class TorchMemory(HostMemory):
             self._module.synchronize(self._place)
 
     def free_bytes(self) -> int:
-        """The host needs room for every array too."""
+        """Return how many bytes a trial may allocate, given that the host holds every array too."""
         if self._own_bytes is None:
             return super().free_bytes() // 2
         try:
@@ -43,6 +45,7 @@ class TorchMemory(HostMemory):
         return int(self._module.memory_reserved(self._place))
 
     def copier(self, inputs: Sequence[Array], output: Array) -> Callable[[], None]:
+        """Return a callable that copies the inputs to the GPU and the output back."""
         *sources, result = (self._bytes_of(array).clone() for array in (*inputs, output))
         *targets, made = (each.to(self._place, copy=True) for each in (*sources, result))
 
@@ -54,4 +57,5 @@ class TorchMemory(HostMemory):
         return copy
 
     def _bytes_of(self, array: Array) -> Any:
+        """Return a uint8 tensor that shares the array's memory."""
         return self._torch.from_numpy(to_numpy(array).reshape(-1).view("uint8"))

@@ -1,4 +1,4 @@
-"""Whether there is a GPU other than NVIDIA's to look for. Every answer asks, so it imports little."""
+"""A quick check for GPUs other than NVIDIA's. Every answer runs it, so it imports little."""
 
 import os
 import sys
@@ -15,6 +15,7 @@ _WSL_RUNTIMES = ("/opt/rocm", "/usr/lib/x86_64-linux-gnu/libze_intel_gpu.so.1")
 
 
 def may_have_other_gpus() -> bool:
+    """Return whether the operating system lists a GPU that is not NVIDIA's."""
     if sys.platform == "win32":
         return any("ven_" in maker and "ven_10de" not in maker for maker in _windows_makers())
     if os.path.exists("/dev/dxg"):
@@ -23,22 +24,28 @@ def may_have_other_gpus() -> bool:
 
 
 def render_nodes(root: Path) -> list[Path]:
-    """Linux's. A container sees every GPU of its host in /sys, and only its own in /dev."""
+    """Return Linux's DRM render nodes that belong to GPUs other than NVIDIA's.
+
+    A container sees every GPU of its host in /sys, and only its own in /dev.
+    """
     nodes = sorted((root / "sys/class/drm").glob("renderD*"))
-    return [node for node in nodes if (root / "dev/dri" / node.name).exists() and _is_foreign(node)]
+    return [node for node in nodes if (root / "dev/dri" / node.name).exists() and _is_other_makers(node)]
 
 
-def _is_foreign(node: Path) -> bool:
+def _is_other_makers(node: Path) -> bool:
+    """Return whether a render node is a real GPU's, and its driver is not NVIDIA's."""
     driver = event_field(node, "DRIVER")
     return bool(driver) and not driver.startswith(_IGNORED_DRIVERS)
 
 
 def event_field(node: Path, name: str) -> str:
+    """Return a field of a render node's uevent file, or ""."""
     lines = (line.partition("=") for line in read_system_file(node / "device/uevent").splitlines())
     return next((value.strip() for key, _, value in lines if key == name), "")
 
 
 def _windows_makers() -> list[str]:
+    """Return the PCI id strings of the display adapters in the Windows registry."""
     makers: list[str] = []
     if sys.platform == "win32":
         import winreg

@@ -20,6 +20,8 @@ _LEAST_COPY_BYTES, _USUAL_COPY_BYTES, _MOST_COPY_BYTES = 32 << 20, 256 << 20, 51
 
 
 class WebGpuProbe:
+    """The `Probe` of a GPU without CUDA."""
+
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self._session: Session | None = None
@@ -43,6 +45,7 @@ class WebGpuProbe:
                 yield found
 
     def _check(self, kernel: Kernel) -> None:
+        """Keep the kernel for timing if its result is right, and otherwise note a finding."""
         assert self._session
         try:
             self._checked.append((kernel, self._session.arithmetic(kernel)))
@@ -50,6 +53,7 @@ class WebGpuProbe:
             self._refused.append(failure(f"vector {kernel.precision} peak", describe_exception(error)))
 
     def _by_webgpu(self, gpu: Gpu) -> Iterator[Gpu | Finding]:
+        """Yield the GPU as WebGPU measures its peaks, bandwidth and launch time."""
         if (session := self._session) is None:
             return
         if self._checked:
@@ -64,10 +68,12 @@ class WebGpuProbe:
         yield replace(gpu, launch_seconds=_sample(session, session.launching)[0].seconds)
 
     def _peaks(self, session: Session) -> tuple[Peak, ...]:
+        """Warm the GPU up, time the kernels, and return the fastest peak of each precision."""
         kernels, bursts = zip(*self._checked, strict=True)
         end, groups = time.monotonic() + _WARM_UP_SECONDS[bool(self._gpu.integrated)], 1
         while time.monotonic() < end:
-            groups *= 8 if bursts[0](groups) < _BURST_SECONDS / 2 else 1
+            if bursts[0](groups) < _BURST_SECONDS / 2:
+                groups *= 8
         fastest: dict[str, Peak] = {}
         for kernel, (seconds, spread) in zip(kernels, _sample(session, *bursts), strict=True):
             rate = kernel.operations_per_group / seconds
@@ -77,6 +83,7 @@ class WebGpuProbe:
         return tuple(fastest.values())
 
     def _by_torch(self, gpu: Gpu) -> Iterator[Gpu | Finding]:
+        """Yield the GPU as PyTorch measures what WebGPU could not."""
         if gpu.torch_device:
             from precadvisor.backends.webgpu.products import Products
 
@@ -84,18 +91,19 @@ class WebGpuProbe:
 
     @property
     def _copy_bytes(self) -> int:
-        """Beyond the caches, which reach 256 MB on AMD's largest."""
+        """The size of the bandwidth test's copy. It exceeds the caches, which reach 256 MB at AMD."""
         share = (self._gpu.memory_bytes or 0) * _COPY_SHARE or _USUAL_COPY_BYTES
         most = _USUAL_COPY_BYTES if self._gpu.integrated else _MOST_COPY_BYTES
         return int(max(min(share, most), _LEAST_COPY_BYTES))
 
     def _with_estimates(self, gpu: Gpu) -> Gpu:
-        """The GPU was detected with the database's figures."""
+        """Fill in what has not been measured with the database's figures."""
         missing = [peak for peak in self._gpu.peaks if gpu.peak(peak.precision, peak.unit) is None]
         bandwidth = gpu.bandwidth_bytes_per_second or self._gpu.bandwidth_bytes_per_second
         return replace(gpu, peaks=(*gpu.peaks, *missing), bandwidth_bytes_per_second=bandwidth)
 
 
 def _sample(session: Session, *bursts: Burst) -> list[Timing]:
+    """Time the bursts, each long enough to hide the cost of a submission."""
     long_enough = min(_BURST_TO_WAIT_RATIO * session.wait_seconds, _LONGEST_BURST_SECONDS)
     return sample_bursts(max(_BURST_SECONDS, long_enough), *bursts)

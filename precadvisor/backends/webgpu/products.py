@@ -1,4 +1,4 @@
-"""What WebGPU cannot measure, timed through torch: above all, the matrix units."""
+"""Measures through PyTorch what WebGPU cannot, above all the matrix units."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -23,11 +23,13 @@ _MATRIX_RATIO = 2.2  # The ordinary cores gain at most twice from 16 bits.
 
 
 class Products:
+    """A probe that times PyTorch's matrix products and copies on one GPU."""
+
     def __init__(self, gpu: Gpu) -> None:
         self._place, self._memory = gpu.torch_device, TorchMemory(gpu)
 
     def measure(self, gpu: Gpu, copy_bytes: int) -> Iterator[Gpu | Finding]:
-        """The GPU comes with what WebGPU has measured."""
+        """Yield the GPU with each figure that WebGPU left unmeasured, and a finding for each failure."""
         if gpu.bandwidth_bytes_per_second is None:
             source, target = (self._random(copy_bytes // 4, precision="fp32") for _ in range(2))
             seconds = self._timing(partial(target.copy_, source)).seconds
@@ -46,6 +48,7 @@ class Products:
                 yield (gpu := replace(gpu, peaks=(*gpu.peaks, peak)))
 
     def _peak(self, gpu: Gpu, precision: str) -> Peak:
+        """Time square products of growing size, and return the rate as a lower bound on the peak."""
         for side in _SIDES:
             a, b = (self._random(side, side, precision=precision) for _ in range(2))
             _check(a, b)
@@ -61,21 +64,24 @@ class Products:
         return Peak(precision, unit, None, rate, timing.spread, native, True, instruction=_INSTRUCTION)
 
     def _random(self, *shape: int, precision: str) -> torch.Tensor:
+        """Return a standard normal tensor on the GPU."""
         return torch.randn(shape, device=self._place).to(getattr(torch, PRECISIONS[precision].type_name))
 
     def _timing(self, call: Callable[[], object]) -> Timing:
+        """Time a call after one warm-up."""
         burst = wall_clock_burst(call, self._memory.synchronize)
         burst(1)
         return sample_bursts(_BURST_SECONDS, burst)[0]
 
 
 def _shows_matrix_units(gpu: Gpu, rate: float) -> bool:
-    """For a GPU that the database does not know."""
+    """Return whether a GPU that the database lacks is too fast to be using its ordinary cores."""
     ordinary = [peak.ops_per_second for peak in gpu.peaks if peak.unit == "vector"]
     return gpu.architecture is None and rate > _MATRIX_RATIO * max(ordinary, default=rate)
 
 
 def _check(a: torch.Tensor, b: torch.Tensor) -> None:
+    """Raise `WrongResult` if a corner of a @ b differs from the FP64 result."""
     got = (a @ b)[-_CORNER:, -_CORNER:].cpu().double()
     exact = a[-_CORNER:].cpu().double() @ b[:, -_CORNER:].cpu().double()
     if not (error := float((got - exact).norm() / exact.norm())) < _MOST_ERROR:

@@ -1,4 +1,4 @@
-"""What the operating system says of its GPUs, without starting any of them."""
+"""What the operating system reports about its GPUs, without starting any of them."""
 
 import json
 import sys
@@ -11,9 +11,10 @@ from precadvisor.core.units import printable
 _PROFILER_SECONDS = 10
 
 
-def system_accounts() -> list[AdapterInfo]:
+def system_gpus() -> list[AdapterInfo]:
+    """List the GPUs that Linux's sysfs or macOS's system_profiler reports."""
     if sys.platform != "darwin":
-        return THIS_KERNEL.accounts()
+        return THIS_KERNEL.gpus()
     import subprocess
 
     command = ["/usr/sbin/system_profiler", "-json", "SPDisplaysDataType"]
@@ -23,6 +24,7 @@ def system_accounts() -> list[AdapterInfo]:
 
 
 def apple_gpus(report: bytes) -> list[AdapterInfo]:
+    """Read Apple's GPUs from the JSON of system_profiler."""
     with suppress(ValueError, LookupError, TypeError):
         return [
             AdapterInfo(

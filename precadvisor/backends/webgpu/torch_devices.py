@@ -16,19 +16,24 @@ _KINDS_BY_FILE = {"*torch_cuda.*": "gpu", "*torch_hip.*": "amd-gpu", "*torch_xpu
 
 
 def kinds_of_torch() -> tuple[str, ...]:
-    """The kinds of device that the installed build is for, without importing it."""
+    """Return the kinds of device that the installed PyTorch is built for, without importing it."""
     spec, asked = util.find_spec("torch"), asked_for()
     if spec is None or spec.origin is None:
         return ()
     files = Path(spec.origin).parent / "lib"
     kinds = ["cpu", *(kind for pattern, kind in _KINDS_BY_FILE.items() if any(files.glob(pattern)))]
-    kinds += ["apple-gpu"] * (sys.platform == "darwin" and platform.machine() == "arm64")
-    kinds += ["other-gpu"] * ("software" in asked or ("nvidia" in asked and "gpu" in kinds))
+    if sys.platform == "darwin" and platform.machine() == "arm64":
+        kinds.append("apple-gpu")
+    if "software" in asked or ("nvidia" in asked and "gpu" in kinds):
+        kinds.append("other-gpu")
     return tuple(kinds)
 
 
-def torch_accounts() -> Iterator[AdapterInfo]:
-    """Importing torch takes seconds, so a build that cannot reach these GPUs is left alone."""
+def torch_gpus() -> Iterator[AdapterInfo]:
+    """Yield the GPUs that PyTorch lists, other than those of our CUDA back end.
+
+    Importing torch takes seconds, so it is imported only if its build can use such GPUs.
+    """
     kinds = kinds_of_torch()
     if "amd-gpu" in kinds or ("gpu" in kinds and "nvidia" in asked_for()):
         yield from _listed("cuda", AMD if "amd-gpu" in kinds else NVIDIA)
@@ -40,20 +45,24 @@ def torch_accounts() -> Iterator[AdapterInfo]:
 
 
 def _module(family: str) -> Any:
+    """Import torch, and return torch.cuda, torch.xpu or torch.mps."""
     import torch
 
     return getattr(torch, family)
 
 
 def _listed(family: str, vendor_id: int) -> Iterator[AdapterInfo]:
+    """Yield the GPUs of torch.cuda or torch.xpu."""
     module = _module(family)
     for index in range(module.device_count() if module.is_available() else 0):
-        yield _account(module.get_device_properties(index), vendor_id, f"{family}:{index}")
+        yield _adapter_info(module.get_device_properties(index), vendor_id, f"{family}:{index}")
 
 
-def _account(properties: Any, vendor_id: int, torch_device: str) -> AdapterInfo:
+def _adapter_info(properties: Any, vendor_id: int, torch_device: str) -> AdapterInfo:
+    """Convert PyTorch's device properties to an `AdapterInfo`."""
+
     def given(name: str) -> Any:
-        """Releases and builds differ in what they give."""
+        """Return a property, or None if this build of PyTorch lacks it."""
         return getattr(properties, name, None)
 
     bus = given("pci_domain_id"), given("pci_bus_id"), given("pci_device_id")

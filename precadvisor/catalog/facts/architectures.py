@@ -1,4 +1,4 @@
-"""What one SM of each compute capability does in one clock."""
+"""The operations that one SM of each NVIDIA compute capability does in one clock."""
 
 import re
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ _PATH = DATABASE / "architectures.toml"
 
 
 class Rates(NamedTuple):
-    """Operations per SM per clock, by precision. A multiply-add counts as two."""
+    """Operations per SM or compute unit per clock, by precision. A multiply-add counts as two."""
 
     architecture: str
     vector: Mapping[str, float]
@@ -22,50 +22,56 @@ class Rates(NamedTuple):
     attainable: float  # The share of the spec sheet's bandwidth that a copy reaches.
 
     def scaled(self, vector: Mapping[str, float], matrix: Mapping[str, float]) -> "Rates":
+        """Multiply the rates by a factor for each precision. A factor of 0 removes the precision."""
         return self._replace(vector=_scale(self.vector, vector), matrix=_scale(self.matrix, matrix))
 
 
 def _scale(rates: Mapping[str, float], factors: Mapping[str, float]) -> dict[str, float]:
+    """Multiply each rate by its precision's factor, and drop those that become 0."""
     scaled = {precision: rate * factors.get(precision, 1) for precision, rate in rates.items()}
     return {precision: rate for precision, rate in scaled.items() if rate}
 
 
 def _rows() -> dict[str, dict[str, Any]]:
+    """Return the rows of architectures.toml by compute capability."""
     return {row["compute_capability"]: row for row in read_toml(_PATH)["architecture"]}
 
 
 def architecture_names() -> dict[str, str]:
-    """Every known compute capability, oldest first, with its architecture."""
+    """Return the architecture's name for every known compute capability, oldest first."""
     return {capability: row["name"] for capability, row in _rows().items()}
 
 
 def nearest_capability(compute_capability: str) -> str:
-    """The newest known capability that is not newer than this one: features are seldom taken away."""
+    """Return the newest known capability that is not newer than this one."""
     known, asked = sorted(_rows(), key=version_numbers), version_numbers(compute_capability)
     older = [capability for capability in known if version_numbers(capability) <= asked]
     return older[-1] if older else known[0]
 
 
 def shared_memory_bytes(gpu: Device) -> int:
-    """The most that a block can ask for. A GPU that is not known gets what all of them have."""
+    """Return the most shared memory that a block can have. An unknown GPU gets 48 KiB, as all have."""
     return 1024 * int(_rows().get(gpu.compute_capability or "", {}).get("shared_kib", 48))
 
 
 def _has_instruction(precision: str) -> dict[str, bool]:
+    """Return, for each compute capability, whether it has an instruction for the precision."""
     return {name: precision in row["vector"] | row.get("matrix", {}) for name, row in _rows().items()}
 
 
 def first_capability(precision: str) -> str:
+    """Return the oldest compute capability that has an instruction for the precision."""
     return next(name for name, has in _has_instruction(precision).items() if has)
 
 
 def later_capabilities_without(precision: str) -> list[str]:
+    """Return the capabilities that lack the precision although an older one has it."""
     since = dropwhile(lambda row: not row[1], _has_instruction(precision).items())
     return [name for name, has in since if not has]
 
 
 def rates_of(name: str, compute_capability: str, pci_device_id: int | None = None) -> Rates:
-    """The architecture's rates, with the exceptions that concern a GPU of this name or PCI id."""
+    """Return the architecture's rates, with the exceptions for a GPU of this name or PCI id applied."""
     capability = nearest_capability(compute_capability)
     row = _rows()[capability]
     rates = Rates(row["name"], row["vector"], row.get("matrix", {}), {}, row["attainable"])
@@ -79,6 +85,7 @@ def rates_of(name: str, compute_capability: str, pci_device_id: int | None = Non
 
 
 def _concerns(exception: Mapping[str, Any], name: str, pci_device_id: int | None) -> bool:
+    """Return whether an exception in architectures.toml applies to a GPU of this name or PCI id."""
     ranges = exception.get("pci_device_ids", ())
     if pci_device_id is not None and any(first <= pci_device_id <= last for first, last in ranges):
         return True

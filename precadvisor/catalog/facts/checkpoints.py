@@ -1,4 +1,4 @@
-"""Language models' schemes, and the names in their files. The heads of the two tables explain the fields."""
+"""Quantisation schemes of language models, and the tensor names in their checkpoints."""
 
 import math
 import re
@@ -12,6 +12,8 @@ _TOP1_PER_ROOT_KL = 0.45
 
 
 class Scheme(NamedTuple):
+    """A way to store a language model's weights, with its size and quality. See schemes.toml."""
+
     name: str
     precision: str
     form: str
@@ -29,7 +31,7 @@ class Scheme(NamedTuple):
 
 
 class Place(NamedTuple):
-    """Where in a model a name points. What it leaves open is None."""
+    """The part and layer of a model that a tensor's name refers to. What the name leaves open is None."""
 
     part: str | None
     layer: int | None
@@ -38,6 +40,7 @@ class Place(NamedTuple):
 
 @cache
 def schemes() -> tuple[Scheme, ...]:
+    """Return every scheme in schemes.toml."""
     return tuple(
         Scheme(**{"form": group["form"], "top1": _TOP1_PER_ROOT_KL * math.sqrt(row["kl"]), **row})
         for group in read_toml(DATABASE / "schemes.toml")["source"]
@@ -46,18 +49,19 @@ def schemes() -> tuple[Scheme, ...]:
 
 
 def find_scheme(precision: str, *names: str) -> Scheme | None:
+    """Return the first scheme of the precision that has one of the names, or None."""
     return next((each for each in schemes() if each.precision == precision and each.name in names), None)
 
 
 def plain_scheme(precision: str, weight_only: bool) -> Scheme:
-    """For weights that are rounded as they are loaded."""
+    """Return the scheme for weights that are rounded to the precision as they are loaded."""
     name = "W8A16" if weight_only else "W8A8"
     precision = {"fp64": "fp32", "tf32": "fp16"}.get(precision, precision)
     return find_scheme(precision, name, "W4A16") or next(s for s in schemes() if s.precision == precision)
 
 
 def gguf_scheme(name: str, bits: float) -> Scheme:
-    """One that is not in the table gets the figures of the nearest in size."""
+    """Return a GGUF type's scheme. An unlisted type gets the figures of the nearest in size."""
     if name.startswith("F8_"):  # By size it would pass for 8-bit integers.
         return plain_scheme("fp8", weight_only=True)._replace(name=name, form="gguf")
     known = [scheme for scheme in schemes() if scheme.form == "gguf" or scheme.precision == "fp4"]
@@ -66,12 +70,16 @@ def gguf_scheme(name: str, bits: float) -> Scheme:
 
 
 def gguf_facts() -> dict[str, Any]:
+    """Return the GGUF table of checkpoints.toml."""
     facts: dict[str, Any] = read_toml(DATABASE / "checkpoints.toml")["gguf"]
     return facts
 
 
 def place_of(name: str) -> Place:
-    """The name may be a pattern, which is only searched for words: running a user's could take for ever."""
+    """Return the part and layer that a tensor's name or a pattern refers to.
+
+    A pattern is only searched for words, because running a user's regular expression could take for ever.
+    """
     text = _plain(name)
     layer = re.search(_names()["layer"], text)
     part, last = _part_of(re.sub(r"\.\d+", ".0", text))
@@ -79,14 +87,14 @@ def place_of(name: str) -> Place:
 
 
 def places_under(name: str) -> list[Place]:
-    """Those that a pattern covers: ".*attn.*" also matches linear attention."""
+    """Return every place that a name or pattern covers: ".*attn.*" also matches linear attention."""
     place, text = place_of(name), _plain(name)
     inner = [part for part, pattern in _names()["inner_parts"] if re.search(pattern, text)]
     return [place._replace(part=part) for part in (place.part, *inner) if part or place.layer is not None]
 
 
 def picks_layers(name: str) -> bool:
-    """Whether a pattern is for some of the layers, in a way that we do not read."""
+    """Return whether a pattern selects some of the layers in a way that we cannot read."""
     part, layer, _ = place_of(name)
     if layer is not None or part in ("draft", "tower", "small"):
         return False
@@ -94,11 +102,13 @@ def picks_layers(name: str) -> bool:
 
 
 def _plain(name: str) -> str:
+    """Put a name or pattern in lower case, without backslashes or a prefix such as "re:"."""
     return re.sub(r"^(re|[+-]):", "", name[:300].lower().replace("\\", ""))
 
 
 @cache
 def _part_of(text: str) -> tuple[str | None, bool | None]:
+    """Return the part of the model that a name is in, and whether it is that part's last matrix."""
     names = _names()
     part = next((part for part, pattern in names["parts"] if re.search(pattern, text)), None)
     first, last = (bool(re.search(names[side], text)) for side in ("first_matrices", "last_matrix"))
@@ -106,5 +116,6 @@ def _part_of(text: str) -> tuple[str | None, bool | None]:
 
 
 def _names() -> dict[str, Any]:
+    """Return the patterns for tensor names from checkpoints.toml."""
     names: dict[str, Any] = read_toml(DATABASE / "checkpoints.toml")["names"]
     return names

@@ -12,12 +12,13 @@ _SLIP = 0.75  # One wrong letter in four.
 
 
 def core_by_number(name: str) -> Core | None:
+    """Return the core that a product number or a cloud instance's name implies, or None."""
     design, _ = _first("design", name)
     return known_cores()[design["core"]] if design else None
 
 
 def chip_by_number(name: str) -> Core | None:
-    """The core, with the count, clock and bandwidth that are usual for such a product."""
+    """Return the core that a name implies, with the usual count, clock and bandwidth of such a product."""
     design, _ = _first("design", name)
     if not design:
         return None
@@ -36,17 +37,19 @@ def chip_by_number(name: str) -> Core | None:
 
 
 def is_written_like_a_cpu(name: str) -> bool:
+    """Return whether a name looks like a CPU's, even with a small typing error."""
     table, text = read_toml(_PATH), _tidy(name)
     has_its_word = any(difflib.get_close_matches(word, table["words"], 1, _SLIP) for word in text.split())
     return has_its_word or re.search(table["form"], text) is not None
 
 
 def _tidy(name: str) -> str:
+    """Put a name in lower case, with single spaces and no trademark signs."""
     return re.sub(r"(\((r|tm)\)|[®™\s_-])+", " ", name.lower()).strip()
 
 
 def _first(table: str, name: str) -> tuple[dict[str, Any], dict[str, str]]:
-    """The first row that matches, and its pattern's named groups."""
+    """Return the first row of a table whose pattern matches the name, and the match's named groups."""
     text = _tidy(name)
     matches = ((row, re.search(row["pattern"], text)) for row in read_toml(_PATH)[table])
     return next(((row, found.groupdict()) for row, found in matches if found), ({}, {}))

@@ -8,6 +8,8 @@ from precadvisor.core.resources import DATABASE, read_toml
 
 
 class Flag(NamedTuple):
+    """A CPU flag: the features that it gives, and its name or number on each system."""
+
     gives: Sequence[str] = ()
     llvm: str | None = None
     hwcap: Sequence[int] = ()
@@ -35,12 +37,16 @@ class Core(NamedTuple):
 
 
 class Cluster(NamedTuple):
+    """A number of identical cores at one clock."""
+
     core: Core
     cores: int
     ghz: float
 
 
 class Chip(NamedTuple):
+    """A processor product, made of clusters of cores."""
+
     name: str
     clusters: tuple[Cluster, ...]
     gb_per_second: float
@@ -51,7 +57,7 @@ class Chip(NamedTuple):
 
 
 class Emulation(NamedTuple):
-    """Rates as shares of the FP32 rate."""
+    """The rates of emulated precisions, as shares of the FP32 rate."""
 
     fp16_converted: float
     fp16_in_software: float
@@ -60,17 +66,19 @@ class Emulation(NamedTuple):
 
 
 def _table() -> dict[str, Any]:
+    """Read cpus.toml."""
     return read_toml(DATABASE / "cpus.toml")
 
 
 @cache
 def known_flags(architecture: str) -> dict[str, Flag]:
-    """Empty for an architecture that we know nothing of."""
+    """Return an architecture's flags by name. An unknown architecture has none."""
     rows = read_toml(DATABASE / "cpu_flags.toml").get(architecture, {}).get("flags", {})
     return {name: Flag(**row) for name, row in rows.items()}
 
 
 def _expand(names: Sequence[str]) -> frozenset[str]:
+    """Replace the names of flag sets by their flags."""
     sets = _table()["flag_sets"]
     return frozenset(flag for name in names for flag in (_expand(sets[name]) if name in sets else [name]))
 
@@ -89,11 +97,12 @@ def known_chips() -> tuple[Chip, ...]:
 
 
 def emulation() -> Emulation:
+    """Return the rates of emulated FP16 and BF16."""
     return Emulation(**_table()["emulation"])
 
 
 def cores_with_id(identifier: str) -> list[Core]:
-    """A pattern's last number may be a range: AuthenticAMD:25:16-31."""
+    """Return the cores that match a CPU id. A core's id may end in a range: AuthenticAMD:25:16-31."""
     family, _, model = identifier.rpartition(":")
 
     def matches(pattern: str) -> bool:

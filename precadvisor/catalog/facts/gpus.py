@@ -75,6 +75,7 @@ def products(kind: str | None = None) -> dict[str, Product]:
 
 
 def without_memory_size(name: str) -> str:
+    """Remove a size such as "16GB" from a product's name."""
     return re.sub(r"[ -]\d+GB\b", "", name)
 
 
@@ -85,10 +86,12 @@ def editions_of(product: Product) -> list[Product]:
 
 
 def is_too_old(spelling: str) -> bool:
+    """Return whether a normalised name is that of an NVIDIA GPU from before Kepler."""
     return re.search(read_toml(_FAMILIES)["too_old"], spelling) is not None
 
 
 def family_of_name(spelling: str) -> Family | None:
+    """Return the NVIDIA family that a normalised name belongs to, or None."""
     for row in read_toml(_FAMILIES)["families"]:
         if re.search(row["pattern"], spelling):
             return Family(row["name"], products()[row["like"]])
@@ -96,6 +99,7 @@ def family_of_name(spelling: str) -> Family | None:
 
 
 def family_of_chip(pci_device_id: int) -> Family | None:
+    """Return the NVIDIA family that a PCI device id belongs to, or None."""
     for row in read_toml(_FAMILIES)["chips"]:
         if row["first"] <= pci_device_id <= row["last"]:
             return Family(row["name"], products()[row["like"]])
@@ -103,4 +107,5 @@ def family_of_chip(pci_device_id: int) -> Family | None:
 
 
 def typical_product(known_capability: str) -> Product:
+    """Return the product that stands in for a compute capability."""
     return products()[read_toml(_FAMILIES)["typical"][known_capability]]

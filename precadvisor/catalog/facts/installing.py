@@ -12,7 +12,10 @@ _PATH = DATABASE / "installing.toml"
 
 
 def install_command(library: str, device: Device) -> str:
-    """For a GPU's library and another kind of device, the command suits a new GPU and driver."""
+    """Return the command that installs a library for the device.
+
+    If the library is for GPUs and the device is not one, the command suits a new GPU and driver.
+    """
     hints = (row for row in read_toml(_PATH)["hint"] if library in row["libraries"])
     command: str = next(row["command"] for row in hints if _holds(row, device))
     last = last_tensorrt(device.compute_capability) if device.compute_capability else None
@@ -20,6 +23,7 @@ def install_command(library: str, device: Device) -> str:
 
 
 def _holds(hint: dict[str, Any], device: Device) -> bool:
+    """Return whether the device meets every condition of a row of installing.toml."""
     gpu = device if has_cuda(device) else None
     checks: dict[str, Callable[[Any], object]] = {
         "kind": lambda kind: device.kind == kind,
@@ -32,11 +36,15 @@ def _holds(hint: dict[str, Any], device: Device) -> bool:
 
 
 def _driver_cuda(gpu: Gpu) -> int | None:
+    """Return the major CUDA release that the GPU's driver supports, if that is known."""
     return next(iter(version_numbers(gpu.cuda_version or "")), None)
 
 
 def _jetpack(gpu: Gpu) -> str | None:
-    """A container may lack the file that names the release, and a Jetson that is only named has no driver."""
+    """Return a Jetson's JetPack release: as detected, or else as its driver or its GPU suggests.
+
+    A container may lack the file that names the release, and a Jetson that is only named has no driver.
+    """
     rows = read_toml(_PATH)["jetpack"]
     usual = [row["release"] for row in rows if gpu.compute_capability in row["usual_on"]]
     by_driver = [row["release"] for row in rows if row["cuda"] == _driver_cuda(gpu)]
@@ -44,6 +52,7 @@ def _jetpack(gpu: Gpu) -> str | None:
 
 
 def _cuda(device: Device) -> int:
+    """Return the newest major CUDA release that the GPU, its driver and its JetPack all support."""
     table = read_toml(_PATH)
     if not has_cuda(device):
         return int(table["cuda"][0]["release"])

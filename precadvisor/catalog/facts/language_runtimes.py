@@ -7,6 +7,8 @@ from precadvisor.core.resources import DATABASE, read_toml
 
 
 class Conditions(NamedTuple):
+    """The properties of a case that select rows of language_runtimes.toml."""
+
     library: str
     kind: str
     precision: str
@@ -14,6 +16,8 @@ class Conditions(NamedTuple):
 
 
 class MemoryUse(NamedTuple):
+    """The memory that a runtime needs beyond the model's weights and cache."""
+
     reserved_bytes: float
     reserved_share: float
     runtime_bytes: float
@@ -21,25 +25,29 @@ class MemoryUse(NamedTuple):
 
 
 class Speed(NamedTuple):
+    """The shares of a device's bandwidth and peaks that a runtime reaches, and their uncertainty."""
+
     bandwidth: float
     layer_seconds: float
     own_peak: float
     fp32_peak: float
-    doubt: Sequence[float]
+    uncertainty: Sequence[float]
     timed: bool
 
 
 def _figures(table: str, conditions: Conditions, names: Sequence[str]) -> dict[str, Any]:
+    """Merge the named fields of the rows that match the conditions. Later rows override earlier ones."""
     rows, asked = read_toml(DATABASE / "language_runtimes.toml")[table], conditions._asdict().items()
     holding = [row for row in rows if all(value in row.get(name, [value]) for name, value in asked)]
     return {name: row[name] for row in holding for name in names if name in row}
 
 
 def memory_use(conditions: Conditions) -> MemoryUse:
+    """Look up how much memory a runtime needs for itself."""
     return MemoryUse(**_figures("memory", conditions, MemoryUse._fields))
 
 
 def speed(conditions: Conditions) -> Speed | None:
-    """None for a library that the usual roofline serves."""
+    """Look up a runtime's speed figures, or return None for a library that the usual roofline serves."""
     figures = _figures("speed", conditions, Speed._fields)
     return Speed(**figures) if figures else None

@@ -1,4 +1,4 @@
-"""What each library makes of a device: the figures that the fit starts from, and what it made of them."""
+"""How much of a device's peaks each library reaches: the starting figures, and the fitted factors."""
 
 import json
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ _PRODUCTS = ("gemm", "conv2d", "attention", "network")
 
 
 class Situation(NamedTuple):
-    """What a row of database/libraries.toml, or of its kin, can depend on."""
+    """The properties of a case that select rows of libraries.toml and the files like it."""
 
     library: str
     family: str
@@ -27,6 +27,7 @@ class Situation(NamedTuple):
     features: frozenset[tuple[str, bool]]  # Those that apply to this kind of device.
 
     def matches(self, row: Mapping[str, Any]) -> bool:
+        """Return whether all of the row's conditions hold."""
         # What holds for NVIDIA's GPUs is the start for the others too.
         as_any_gpu = self.kind in OTHER_GPU_KINDS and self.kind not in row.get("kind", ())
         listed = zip(self._fields[:-1], self._replace(kind="gpu") if as_any_gpu else self, strict=False)
@@ -40,7 +41,7 @@ class Situation(NamedTuple):
 
 
 class Efficiency(NamedTuple):
-    """The heads of the files explain the fields."""
+    """A library's overheads, and its shares of a device's peaks. libraries.toml explains the fields."""
 
     call_seconds: float
     compute: float
@@ -71,8 +72,9 @@ class Fitted(NamedTuple):
 
 @cache
 def efficiency(situation: Situation) -> Efficiency:
+    """Merge the rows that match the situation. Later rows override earlier ones."""
     name = "network_libraries.toml" if situation.family == "network" else "libraries.toml"
-    names = [name, *["other_gpu_libraries.toml"] * (situation.kind in OTHER_GPU_KINDS)]
+    names = [name, "other_gpu_libraries.toml"] if situation.kind in OTHER_GPU_KINDS else [name]
     rows = (
         row for name in names for row in read_toml(DATABASE / name)["efficiency"] if situation.matches(row)
     )
@@ -80,16 +82,18 @@ def efficiency(situation: Situation) -> Efficiency:
 
 
 def tight_power_limit(model: str) -> float | None:
+    """Return the watts of a board whose power limit holds its clock back, or None for others."""
     watts: dict[str, float] = read_toml(DATABASE / "libraries.toml")["power_limits"]["watts"]
     return watts.get(model)
 
 
 def fit_name(family: str, kind: str) -> str:
-    """The families that are fitted together have one name."""
+    """Return the name of the fit for a workload family on a kind of device. Some families share one."""
     return f"{kind}-{'products' if family in _PRODUCTS else family}"
 
 
 @cache
 def fitted(name: str) -> Fitted:
+    """Read a fit from database/fitted/, or return an empty one if there is none."""
     path = FITTED / f"{name}.json"
     return Fitted(**json.loads(path.read_text(encoding="utf-8"))) if path.exists() else Fitted({}, {}, {})

@@ -6,5 +6,6 @@ from precadvisor.core.resources import DATABASE, read_toml
 
 
 def library_limit(name: str) -> dict[str, Any]:
+    """Return the named table of library_limits.toml."""
     row: dict[str, Any] = read_toml(DATABASE / "library_limits.toml")[name]
     return row

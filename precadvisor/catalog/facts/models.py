@@ -8,6 +8,8 @@ from precadvisor.core.resources import DATABASE, read_toml
 
 
 class Convolution(NamedTuple):
+    """One convolution in a block of a CNN."""
+
     kernel: int
     width: float = 1
     expand: float | None = None
@@ -15,6 +17,8 @@ class Convolution(NamedTuple):
 
 
 class Block(NamedTuple):
+    """The layers that a stage of a CNN repeats."""
+
     convolutions: Sequence[Convolution] = ()
     pointwise: int = 2
     residual: bool = False
@@ -22,6 +26,8 @@ class Block(NamedTuple):
 
 
 class Stage(NamedTuple):
+    """A run of identical blocks in a CNN."""
+
     block: str
     channels: int
     repeats: int
@@ -29,12 +35,16 @@ class Stage(NamedTuple):
 
 
 class Outline(NamedTuple):
+    """The stages and classifier of a family of CNNs."""
+
     stages: Sequence[Stage]
     classifier: Sequence[int] = ()
     approximate: bool = False
 
 
 class KnownCnn(NamedTuple):
+    """A convolutional network that can be asked for by name."""
+
     name: str
     outline: str
     million_parameters: float
@@ -51,6 +61,8 @@ class KnownCnn(NamedTuple):
 
 
 class KnownTransformer(NamedTuple):
+    """A transformer that can be asked for by name."""
+
     name: str
     million_parameters: float
     config: Mapping[str, Any]
@@ -62,6 +74,8 @@ class KnownTransformer(NamedTuple):
 
 
 class ConfigTerms(NamedTuple):
+    """The keys and values that are understood in a Hugging Face config.json."""
+
     keys: Mapping[str, Sequence[str]]
     decoders: Sequence[str]
     shared_keys: Sequence[str]
@@ -77,6 +91,7 @@ class ConfigTerms(NamedTuple):
 
 
 def _table() -> dict[str, Any]:
+    """Read models.toml."""
     return read_toml(DATABASE / "models.toml")
 
 
@@ -87,15 +102,18 @@ def known_models() -> tuple[KnownCnn | KnownTransformer, ...]:
 
 
 def block_named(name: str) -> Block:
+    """Look up a CNN block in models.toml."""
     row = _table()["block"][name]
     return Block(**row | {"convolutions": [Convolution(**conv) for conv in row.get("convolutions", ())]})
 
 
 def outline_named(name: str) -> Outline:
+    """Look up the outline of a CNN family in models.toml."""
     row = _table()["outline"][name]
     return Outline(**row | {"stages": [Stage(*stage) for stage in row["stages"]]})
 
 
 @cache
 def config_terms() -> ConfigTerms:
+    """Return the keys and values that are understood in a config.json."""
     return ConfigTerms(**_table()["terms"])

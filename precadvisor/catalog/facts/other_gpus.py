@@ -29,6 +29,7 @@ class Architecture(NamedTuple):
     unconfirmed: Sequence[str] = ()
 
     def has(self, precision: str) -> bool:
+        """Return whether the architecture has an instruction for the precision."""
         return precision in self.vector or precision in self.matrix
 
 
@@ -61,11 +62,12 @@ def usable_memory(device: Device) -> int | None:
 
 @cache
 def architectures() -> dict[str, Architecture]:
+    """Return AMD's, Intel's and Apple's GPU architectures by name."""
     return {row["name"]: Architecture(**row) for row in read_toml(_PATH)["architecture"]}
 
 
 def architecture_of(device: Device) -> Architecture | None:
-    """None for a CPU, even where its cores have the same name."""
+    """Return the architecture of an AMD, Intel or Apple GPU, or None for any other device."""
     if device.kind not in OTHER_GPU_KINDS:  # Every answer asks, and most need not read the file.
         return None
     found = architectures().get(device.architecture or "")
@@ -73,11 +75,13 @@ def architecture_of(device: Device) -> Architecture | None:
 
 
 def kind_by_brand(spelling: str) -> str | None:
+    """Return the kind of GPU that a brand word in a normalised name shows, or None."""
     return next(
         (kind for kind, words in read_toml(_PATH)["brands"].items() if re.search(words, spelling)), None
     )
 
 
 def gfx_by_code_name(spelling: str) -> str | None:
+    """Return the gfx target for an AMD code name, such as "navi 31", in a normalised name."""
     known = read_toml(_PATH)["code_names"].items()
     return next((gfx for pattern, gfx in known if re.search(rf"\b({pattern})", spelling)), None)

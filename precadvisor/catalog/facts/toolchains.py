@@ -10,6 +10,8 @@ _STEPS = DATABASE / "tensorrt_steps.toml"
 
 
 class LastRelease(NamedTuple):
+    """The last release of TensorRT that supports a GPU, and why."""
+
     version: str  # "none" if there never was one.
     why: str
 
@@ -19,12 +21,14 @@ class LastRelease(NamedTuple):
 
 
 class CompilerTarget(NamedTuple):
+    """A device's TVM target, and its compiler flags."""
+
     tvm: dict[str, Any]
     flags: str  # For gcc and clang, or for nvcc.
 
 
 def last_tensorrt(compute_capability: str) -> LastRelease | None:
-    """None where the newest release supports the GPU."""
+    """Return the last TensorRT release that supports a GPU, or None if the newest does."""
     rows = (row for row in read_toml(_PATH)["tensorrt"] if compute_capability in row["capabilities"])
     return next((LastRelease(row["last"], row["why"]) for row in rows), None)
 
@@ -36,10 +40,12 @@ def first_tensorrt(precision: str) -> int | None:
 
 
 def modelopt_command() -> str:
+    """Return the command that installs NVIDIA's Model Optimizer."""
     return str(read_toml(_STEPS)["modelopt"]["command"])
 
 
 def cpu_target(architecture: str | None, flags: Collection[str]) -> CompilerTarget | None:
+    """Return the best compiler target that a CPU's flags allow, or None for an unknown architecture."""
     row = read_toml(_PATH)["target"].get(architecture)
     if row is None:
         return None

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from precadvisor.backends.cpu.bandwidth import memory_ir
-from precadvisor.backends.cpu.check import CHECKED_PASSES, Problem
+from precadvisor.backends.cpu.check import CHECKED_PASSES, KernelCheck
 from precadvisor.backends.cpu.jit import LLVM_VERSION, parse
 from precadvisor.backends.cpu.kernels import all_kernels, kernels_for, memory_kernels_for, render
 from precadvisor.catalog.cpu_names import find_cpu
@@ -81,7 +81,7 @@ def test_the_memory_and_team_kernels_compile(name):
 def test_the_check_expects_what_amx_computes(precision):
     """A tile product as Intel defines it, with b's rows holding interleaved groups of four bytes."""
     kernel = next(k for k in all_kernels("x86_64") if (k.precision, k.unit) == (precision, "matrix"))
-    problem, group = Problem(kernel), 4 if precision == "int8" else 2
+    problem, group = KernelCheck(kernel), 4 if precision == "int8" else 2
     a0, a1, b0, b1 = (
         np.reshape(unpack(problem.input[at:], precision)[: 256 * group], (16, 16, group))
         for at in range(0, 4096, 1024)
@@ -89,8 +89,8 @@ def test_the_check_expects_what_amx_computes(precision):
     starts = np.reshape(unpack(problem.input[4096:], kernel.sums)[:1024], (4, 16, 16))
     products = np.array([np.einsum("mkg,kng->mn", a, b) for b in (b0, b1) for a in (a0, a1)])
     dtype = np.int32 if precision == "int8" else np.float32
-    assert problem.is_solved_by((starts + CHECKED_PASSES * products).astype(dtype).tobytes())
-    assert not problem.is_solved_by((starts + (CHECKED_PASSES - 1) * products).astype(dtype).tobytes())
+    assert problem.is_correct((starts + CHECKED_PASSES * products).astype(dtype).tobytes())
+    assert not problem.is_correct((starts + (CHECKED_PASSES - 1) * products).astype(dtype).tobytes())
 
 
 def test_each_cpu_gets_its_best_kernels():

@@ -1,5 +1,3 @@
-from dataclasses import fields
-
 import pytest
 
 from precadvisor.backends.cuda.ctypes_route import CtypesRoute
@@ -18,7 +16,7 @@ def summary(found):
 
 def test_every_field_of_a_card_is_filled():
     [gpu] = FakeGpu(throttle_bits=0x1 | 0x4 | 0x40, rival_percent=30).evaluate(DETECT)
-    unknown = {field.name for field in fields(gpu) if getattr(gpu, field.name) is None}
+    unknown = {name for name, value in gpu.to_dict().items() if value is None}
     assert unknown == {
         "bandwidth_bytes_per_second",
         "launch_seconds",

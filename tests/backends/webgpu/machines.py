@@ -11,7 +11,9 @@ def kernel(root, *cards):
     """Each card is (driver, "vendor:device", PCI address, files below its device, kfd's properties)."""
     for minor, (driver, ids, address, files, compute) in enumerate(cards, 128):
         vendor, device = ids.split(":")
-        uevent = f"DRIVER={driver}\n" + f"PCI_ID={ids}\nPCI_SLOT_NAME={address}.0\n" * bool(address)
+        uevent = f"DRIVER={driver}\n"
+        if address:
+            uevent += f"PCI_ID={ids}\nPCI_SLOT_NAME={address}.0\n"
         own = {"uevent": uevent, "vendor": f"0x{vendor}", "device": f"0x{device}", **files}
         written = {f"sys/class/drm/renderD{minor}/device/{name}": text for name, text in own.items()}
         written[f"dev/dri/renderD{minor}"] = ""
@@ -62,4 +64,4 @@ def torch_with(monkeypatch, kind, *properties):
     )
     monkeypatch.setattr(torch_devices, "kinds_of_torch", lambda: ("cpu", kind))
     monkeypatch.setattr(torch_devices, "_module", lambda family: module)
-    return list(torch_devices.torch_accounts())
+    return list(torch_devices.torch_gpus())

@@ -8,7 +8,7 @@ import pytest
 from precadvisor.backends import BACKENDS
 from precadvisor.backends.choices import asked_for
 from precadvisor.backends.webgpu.adapter_info import join
-from precadvisor.backends.webgpu.adapters import adapter_accounts
+from precadvisor.backends.webgpu.adapters import webgpu_gpus
 from precadvisor.backends.webgpu.detect import describe_all
 from precadvisor.backends.webgpu.system import apple_gpus
 from precadvisor.backends.webgpu.torch_devices import kinds_of_torch
@@ -28,13 +28,13 @@ ROCM_APU = {"name": "AMD Radeon Graphics", "gcnArchName": "gfx1036", "total_memo
 
 
 def detect(files, adapters=(), by_torch=(), torch_kinds=(), system=None):
-    seen = join(join(system or files.accounts(), adapter_accounts(adapters, ())), by_torch)
+    seen = join(join(system or files.gpus(), webgpu_gpus(adapters, ())), by_torch)
     found = list(describe_all(seen, torch_kinds, 32 * GIB, files))
     return [[each for each in found if isinstance(each, kind)] for kind in (Gpu, Finding)]
 
 
 @pytest.mark.parametrize("order", list(permutations([0, 1])))
-def test_three_accounts_of_a_card_and_an_apu_give_two_gpus(tmp_path, monkeypatch, order):
+def test_three_reports_of_a_card_and_an_apu_give_two_gpus(tmp_path, monkeypatch, order):
     files = kernel(tmp_path, machines.RAPHAEL, machines.RX_7900)
     by_torch = torch_with(monkeypatch, "amd-gpu", *([ROCM, ROCM_APU][index] for index in order))
     (card, apu), findings = detect(files, [RADV_APU, RADV, LAVAPIPE], by_torch)
@@ -109,11 +109,11 @@ def test_one_chip_is_one_device_whatever_lists_it(asked, places):
         adapter("AMD Radeon RX 7900 XTX (radeonsi)", "1002:0", api="OpenGL", kind="Unknown"),
         adapter("Mali-G52 (Panfrost)", "13b5:0", api="OpenGL", kind="IntegratedGPU"),
     ]
-    assert [seen.adapter for seen in adapter_accounts(adapters, asked)] == places
+    assert [seen.adapter for seen in webgpu_gpus(adapters, asked)] == places
 
 
 def test_a_geforce_under_the_open_driver_has_no_cuda_twin():
-    assert adapter_accounts([adapter("NVIDIA GeForce RTX 4090 (NVK AD102)", "10de:2684", driver="NVK")], ())
+    assert webgpu_gpus([adapter("NVIDIA GeForce RTX 4090 (NVK AD102)", "10de:2684", driver="NVK")], ())
 
 
 def test_only_a_gpu_that_is_not_nvidias_and_is_in_the_container_is_worth_a_worker(tmp_path):
@@ -142,8 +142,8 @@ def test_a_source_that_fails_leaves_the_others_account(monkeypatch):
     require_module("torch")
     for name, source in {
         "all_adapters": lambda: [RADV],
-        "torch_accounts": fail,
-        "system_accounts": list,
+        "torch_gpus": fail,
+        "system_gpus": list,
     }.items():
         monkeypatch.setattr(f"precadvisor.backends.webgpu.detect.{name}", source)
     fault, gpu = BACKENDS["amd-gpu"].detect()

@@ -27,7 +27,8 @@ def select(monkeypatch):
         others = [gpu for gpu in gpus if gpu != GEFORCE]
         machine.detected = {"cpu": [Cpu(name="CPU")], "gpu": [gpu for gpu in gpus if gpu == GEFORCE]}
         machine.detected |= {"other-gpu": others} if others else {}
-        machine.note(*[NO_DRIVER] * (GEFORCE not in gpus))
+        if GEFORCE not in gpus:
+            machine.note(NO_DRIVER)
         monkeypatch.setattr(webgpu, "may_have_other_gpus", lambda: bool(others))
         if others:
             installed = {"torch": Installation("2.9", None, ("cpu", *torch_for))}

@@ -49,7 +49,9 @@ def tried(case):
 @pytest.mark.parametrize("workload", QUESTIONS)
 @pytest.mark.parametrize("kind", ["amd-gpu", "apple-gpu"])
 def test_each_operation_is_timed_and_checked_against_fp64(kind, workload):
-    case = case_on(kind, workload, "cpu", precisions=["fp64", "fp32"] + ["fp16"] * (workload == "gemm"))
+    case = case_on(
+        kind, workload, "cpu", precisions=["fp64", "fp32", "fp16"] if workload == "gemm" else ["fp64", "fp32"]
+    )
     trials = tried(case)
     assert ("fp64" in {setting.precision for setting in trials}) == (kind == "amd-gpu")
     checked = [(setting, trial) for setting, trial in trials.items() if setting.precision != "fp64"]
@@ -97,7 +99,7 @@ def test_snippets_name_the_makers_device_and_nothing_of_nvidias(kind, workload):
     for setting in runner.settings():
         code = "\n".join([str(runner.snippet(setting, "python")), *runner.usage(setting, "python")])
         assert set(re.findall(r'device="(.*?)"', code)) == {PLACES[kind]}
-        assert not re.search(r"tf32|SDPBackend" + "|cuda|cudnn" * (kind != "amd-gpu"), code)
+        assert not re.search("tf32|SDPBackend" if kind == "amd-gpu" else "tf32|SDPBackend|cuda|cudnn", code)
 
 
 def test_the_mi300s_own_fp8_is_advised_in_its_own_type():

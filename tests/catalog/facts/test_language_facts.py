@@ -78,7 +78,7 @@ class Speed(Row):
     layer_seconds: PositiveFloat = 1
     own_peak: PositiveFloat = 1
     fp32_peak: PositiveFloat = 1
-    doubt: tuple[PositiveFloat, PositiveFloat] = (1, 1)
+    uncertainty: tuple[PositiveFloat, PositiveFloat] = (1, 1)
     timed: bool = False
 
 
