@@ -286,10 +286,12 @@ def adapter_of(x: object) -> ArrayAdapter | None:
 
 @lru_cache(maxsize=256)
 def _adapter_for(kind: type) -> ArrayAdapter | None:
+    """Return the adapter for a class of dense arrays, or None."""
     return next((adapter() for adapter in _adapter_classes() if adapter.is_array_class(kind)), None)
 
 
 def _adapter_classes() -> list[type[ArrayAdapter]]:
+    """Return NumPy's adapter class and every subclass of it, in the order of their definition."""
     return [ArrayAdapter, *ArrayAdapter.__subclasses__()]
 
 

@@ -61,6 +61,7 @@ def _describe(value: Any) -> _Description:
 
 
 def _make_spec(adapter: ArrayAdapter, value: Any) -> ArraySpec | None:
+    """Return the spec of one of the adapter's values, or None if its dtype is not one that we trace."""
     name = getattr(value.dtype, "name", None) or adapter.type_name(value)  # The name has no byte order.
     precision = _FLOATS.get(name) or _COMPLEX.get(name)
     if not (precision or name.startswith(("int", "uint", "bool"))):

@@ -92,6 +92,7 @@ class ModelData(TrialData):
         return None
 
     def reference_part(self, plan: PlannedTrial) -> Workload | None:
+        """Return the part that the reference computes, or None if it is too slow and another remains."""
         seconds = plan.expected_seconds * len(self._calls) * self._part.operations / self.workload.operations
         slow = seconds > _FP64_SHARE * self.request.question.timeout
         return None if slow and plan != self.request.references[-1] else self._part
@@ -117,6 +118,7 @@ class ModelData(TrialData):
         return None if result is None else list(started.run.output(result))
 
     def judge(self, trial: Trial, setting: Setting, part: Workload, started: Started) -> Trial:
+        """Return the trial with the setting's error on all the samples, and any layer that overflows."""
         trial = trial._replace(remark=started.run.remark)
         if self.reference is None:
             return trial

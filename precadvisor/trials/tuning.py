@@ -72,6 +72,7 @@ class _Examiner:
                 seconds = proposal.trial.seconds or burst(1)
             except Exception as error:
                 yield index, failed_trial(error)
+                synchronize()  # This raises if the failure broke the device for the others too.
                 continue
             rivals[index] = Rival(proposal.setting, proposal.trial._replace(seconds=seconds), burst)
             if proposal.accurate:

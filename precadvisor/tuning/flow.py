@@ -42,6 +42,7 @@ class Examiner(Protocol[Score]):
 
 
 def _is_lower(precision: str, other: str) -> bool:
+    """Return whether a precision has fewer bits than the other."""
     return PRECISIONS[precision].bits < PRECISIONS[other].bits
 
 

@@ -55,11 +55,13 @@ class TunableModel(Tunable):
         return 4 * len(self.names).bit_length() + 4
 
     def suspicion(self, symptoms: Mapping[int, Symptoms], precision: str) -> Mapping[int, float]:
+        """Score each step: by how much it enlarges errors, or for INT8 by its outliers."""
         if precision == "int8":  # Activations get one scale, so a few large ones cost the rest their digits.
             return {part: -s.urgency(precision)[1] for part, s in symptoms.items()}
         return {part: math.inf if s.out_of_range(precision) else s.growth for part, s in symptoms.items()}
 
     def setting(self, mix: PrecisionMix) -> Setting:
+        """Return the mix's lowest precision, with an override for each wider step that could have had it."""
         lowest = min(set(mix), key=lambda precision: (PRECISIONS[precision].bits, -mix.count(precision)))
         parts = self.lowerable(lowest) if len(set(mix)) > 1 else ()
         return Setting(
@@ -67,6 +69,7 @@ class TunableModel(Tunable):
         )
 
     def steps(self, mix: PrecisionMix, problems: Mapping[int, str]) -> tuple[StepDetail, ...]:
+        """Return the steps in running order, each with its precision in the mix and its problem."""
         return tuple(
             StepDetail(
                 Step(name=name, precision=mix[p], max_abs=value_range.largest, problem=problems.get(p)),

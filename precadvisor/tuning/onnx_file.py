@@ -131,6 +131,7 @@ class TunableOnnx(TunableModel):
         return precision == "fp32" or (not on_cpu and super().gains_from(precision))
 
     def reference(self, sample: int) -> Outputs:
+        """Return a sample's outputs with every node in FP32. Raise `BadInput` if the file does not run."""
         if sample not in self._references:
             try:
                 self._references[sample] = self.outputs(self.widest, sample)
@@ -144,12 +145,15 @@ class TunableOnnx(TunableModel):
         return self._references[sample]
 
     def outputs(self, mix: PrecisionMix, sample: int) -> Outputs:
+        """Return a sample's outputs, with each node's values rounded to its precision in the mix."""
         return copy_outputs(self._cached_session(mix).run(None, self._fp32_feeds(sample)))
 
     def lowerable(self, precision: str) -> list[int]:
+        """Return the nodes that can run in the precision."""
         return [part for part, name in enumerate(self.names) if name in self._lowerable.get(precision, ())]
 
     def symptoms(self, mix: PrecisionMix | None, sample: int = 0) -> Mapping[int, Symptoms]:
+        """Return each node's range, and its error under the mix on the first sample."""
         errors: dict[str, float] = defaultdict(float)
         quantised = "int8" in (mix or ())  # Its ranges say enough.
         for name, values in self._tensor_values(mix) if mix and not quantised else ():
@@ -169,10 +173,12 @@ class TunableOnnx(TunableModel):
         return found
 
     def setting(self, mix: PrecisionMix) -> Setting:
+        """Return the mix as a setting. INT8 is always quantised dynamically."""
         setting = super().setting(mix)
         return setting._replace(options=(Quantisation.DYNAMIC,)) if setting.precision == "int8" else setting
 
     def context(self) -> ModelSource:
+        """Return the file as a question for the race of runtimes."""
         return ModelSource(
             race_question(self.request, Path(self._path), self.calls, convolutional="Conv" in self.texts)
         )

@@ -135,19 +135,23 @@ class TunableModule(TunableModel):
         return copy_outputs(run_original(self.name, self._callable(self._top), self.calls[sample], sample))
 
     def reference(self, sample: int) -> Outputs:
+        """Return a sample's outputs in the module's widest precision. It runs once for each sample."""
         if sample not in self._references:
             self._references[sample] = self._run_reference(sample)
         return self._references[sample]
 
     def outputs(self, mix: PrecisionMix, sample: int) -> Outputs:
+        """Return a sample's outputs with each module in its precision in the mix."""
         entry = self._callable(setting := self.setting(mix))
         with self._emulation(setting):
             return copy_outputs(self.calls[sample].pass_to(entry))
 
     def lowerable(self, precision: str) -> list[int]:
+        """Return all the modules for a floating-point precision, and none for any other."""
         return list(range(len(self.names))) if precision in ("fp32", *HALVES) else []
 
     def symptoms(self, mix: PrecisionMix | None, sample: int = 0) -> Mapping[int, Symptoms]:
+        """Return each module's range, and its error under the mix on the first sample."""
         errors: dict[tuple[str, str], float] = {}
 
         def listen(name: str, place: str, tensor: Any) -> None:
@@ -182,11 +186,13 @@ class TunableModule(TunableModel):
         return [self._ranges[name]["weights"]]
 
     def with_more_range(self, mix: PrecisionMix, kept: frozenset[int]) -> list[PrecisionMix]:
+        """Return the mix with the `kept` modules in BF16, if they are few and the device is fast in it."""
         if "bf16" in self.request.banned or not self.gains_from("bf16") or 2 * len(kept) >= len(mix):
             return []
         return [tuple("bf16" if part in kept else own for part, own in enumerate(mix))]
 
     def build(self, mix: PrecisionMix) -> Runnable | None:
+        """Convert a copy of the module to the mix. Return None if the race of runtimes will do that."""
         if self._source.question:
             return None
         advised = AdvisedModule(self._module, self.setting(mix), self._place, False)
@@ -223,4 +229,5 @@ class TunableModule(TunableModel):
         )
 
     def context(self) -> ModelSource:
+        """Return the module as a question for the race of runtimes, or else pickled."""
         return self._source

@@ -30,6 +30,7 @@ class QuickHalves(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Run a torch function, in FP32 if it is a product or a convolution of 16-bit tensors."""
         name = getattr(function, "__name__", "").strip("_")
         if name in _PRODUCTS or name.startswith("conv"):
             given = {x.dtype for x in floats_in([args, kwargs])}
@@ -54,6 +55,7 @@ class _Operations(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             self._listening = False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Run a torch function, and show the listener its result if that is a new tensor."""
         result, name = function(*args, **(kwargs or {})), getattr(function, "__name__", "").strip("_")
         is_new = torch.is_tensor(result) and not (result._is_view() or name in (*_UNFILLED, "get"))
         # Outside the model, as in a search for tokens, nothing is lowered.

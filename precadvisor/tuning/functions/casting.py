@@ -60,6 +60,7 @@ class Casting(Tracer):
         self.watch: Callable[[int, list[Any], Any], None] = lambda index, values, result: None
 
     def handle(self, index: int, values: list[Any], keys: list[str]) -> Any:
+        """Run an operation in its planned precision. Raise `EndlessLoop` if it runs far too often."""
         self.runs[index] += 1
         if self.runs[index] > 20 * self._seen[index].runs + 200:
             raise EndlessLoop("a loop no longer ends")

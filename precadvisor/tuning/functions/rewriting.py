@@ -91,6 +91,7 @@ class _Editor:
         self._edits.append(_Edit(place[0], (1, len(self._edits)), place[0], f"{place[1]}{text}\n"))
 
     def __str__(self) -> str:
+        """Return the source with all the edits made."""
         pieces, done = [], 0
         for edit in sorted(self._edits):
             pieces += [self._bytes[done : edit.start], edit.text.encode()]

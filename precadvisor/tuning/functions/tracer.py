@@ -183,6 +183,7 @@ class Survey(Tracer):
         return origin
 
     def handle(self, index: int, values: list[Any], keys: list[str]) -> Any:
+        """Run an operation unchanged, and record the types and origins of its operands and results."""
         operation = self.operations[index]
         result = execute(operation, values, keys)
         self.reached.add(index)

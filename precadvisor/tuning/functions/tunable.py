@@ -159,6 +159,7 @@ class TunableFunction(Tunable):
         self._synchronize()
 
     def reference(self, sample: int) -> Outputs:
+        """Return a sample's outputs with every operation in its widest precision."""
         if sample not in self._references:
             original = self._run_original(sample)[0]
             self._references[sample] = (
@@ -167,11 +168,13 @@ class TunableFunction(Tunable):
         return self._references[sample]
 
     def outputs(self, mix: PrecisionMix, sample: int) -> Outputs:
+        """Return a sample's outputs, traced with each operation in its precision in the mix."""
         if mix == self.original:
             return self._run_original(sample)[0]
         return copy_outputs(self._trace_movable(self._casting(mix), self.calls[sample]))
 
     def lowerable(self, precision: str) -> list[int]:
+        """Return the parts that can run in the precision. Complex operations have no 16-bit form."""
         if precision not in self._adapter.tuned_precisions:
             return []
         return [
@@ -191,6 +194,7 @@ class TunableFunction(Tunable):
         return [*self._movable, *(index for index in self._seen if index not in self._movable)]
 
     def symptoms(self, mix: PrecisionMix | None, sample: int = 0) -> Mapping[int, Symptoms]:
+        """Return each operation's range, and its error under the mix, by part."""
         watched = sample if sample < self._watched else 0
         errors = self._examination.errors(self._casting(mix), watched) if mix else []
         floor = max(map(unit_roundoff, mix or self.original or ["fp64"]))
@@ -221,6 +225,7 @@ class TunableFunction(Tunable):
         }
 
     def with_fewer_casts(self, mix: PrecisionMix, wide: PrecisionMix) -> list[PrecisionMix]:
+        """Time each operation in both mixes, and return the mixes between them that should be fastest."""
         if mix == wide:
             return []
         seconds: dict[tuple[int, str], float] = {}
@@ -255,6 +260,7 @@ class TunableFunction(Tunable):
         return min(min(times) / max(size_of(array), 1) / (1 + spec.is_complex), 3e-9)
 
     def build(self, mix: PrecisionMix) -> Runnable:
+        """Write the mix's casts into the source and compile it. Raise if the results' types would change."""
         casting = self._casting(mix, real=True)
         for call in (
             self.calls[: self._watched if self._source.branches else 1] if mix != self.original else ()
@@ -276,6 +282,7 @@ class TunableFunction(Tunable):
         return Runnable(lambda call: call.pass_to(function), text)
 
     def setting(self, mix: PrecisionMix) -> Setting:
+        """Return the mix as a setting. Raise `BadInput` if the function does no floating-point work."""
         steps = [row.step for row in self.steps(mix, {})]
         if not steps:
             raise BadInput(f"{self.name} does no floating-point work on NumPy, CuPy or torch arrays")
@@ -285,9 +292,11 @@ class TunableFunction(Tunable):
         return Setting(self.library, lowest, (), overrides)
 
     def steps(self, mix: PrecisionMix, problems: Mapping[int, str]) -> tuple[StepDetail, ...]:
+        """Return the statements in running order, each with its precision in the mix and its problem."""
         precisions = self._flow.resolved(self._planned(mix), self._fixed)
         by_index = {self._order[part]: problem for part, problem in problems.items()}
         return self._steps.details(precisions, set(self._movable), by_index, self._examination.ranges)
 
     def context(self) -> FunctionGlobals:
+        """Return the imports, constants and global arrays that the rewritten source needs."""
         return capture_globals(self.name, self._values, self._source.program)
