@@ -82,7 +82,7 @@ class NetworkRunner(Runner[Network]):
         return self.workload.model.path or "model.onnx"
 
     @property
-    def handed_over(self) -> Sequence[str]:
+    def handover_lines(self) -> Sequence[str]:
         return ['fast = advice.function()  # To ship it without precadvisor: advice.save("build/fast")']
 
     def export(self, arguments: Arguments, folder: Path) -> None:

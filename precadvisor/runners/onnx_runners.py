@@ -14,7 +14,7 @@ from precadvisor.runners.templates import Snippet
 
 MODEL_FILE = "model.onnx"
 _LARGEST_IN_ONE_FILE = 4e8  # Weights. Protobuf stops at 2 GB.
-SMALLEST_APART_BYTES = 1024  # Smaller tensors may be shapes, which must stay in the graph.
+SMALLEST_EXTERNAL_BYTES = 1024  # Smaller tensors may be shapes, which must stay in the graph.
 
 Feeds = dict[str, Any]
 
@@ -97,7 +97,7 @@ class OnnxRunner(NetworkRunner):
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
         """A module would have to be exported by hand, so the short way is ours."""
-        return self.handed_over if self.workload.model.origin == "module" and self.version else ()
+        return self.handover_lines if self.workload.model.origin == "module" and self.version else ()
 
     def save_onnx(self, model: Any, path: Path) -> None:
         import onnx
@@ -106,7 +106,7 @@ class OnnxRunner(NetworkRunner):
         for tensor in (
             model.graph.initializer if self.workload.model.parameters > _LARGEST_IN_ONE_FILE else ()
         ):
-            if len(tensor.raw_data) >= SMALLEST_APART_BYTES:
+            if len(tensor.raw_data) >= SMALLEST_EXTERNAL_BYTES:
                 onnx.external_data_helper.set_external_data(tensor, f"{path.name}.data")
         onnx.save(model, path)
 

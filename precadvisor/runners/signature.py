@@ -66,7 +66,7 @@ class Signature(NamedTuple):
         text = render(
             "saved_model.py",
             when=[library, *tags],
-            verdicts=len(self.verdicts),
+            branch_checks=len(self.verdicts),
             library=library,
             inputs=pformat(inputs, width=100, sort_dicts=False),
             outputs=pformat(self.outputs, width=100, sort_dicts=False),

@@ -275,7 +275,7 @@ def test_a_gpu_folder_does_not_fall_back_to_the_cpu(tmp_path):
     from precadvisor.runners.signature import Parameter, Signature
 
     save_cnn(tmp_path / "model.onnx")
-    values = {"providers": [("CUDAExecutionProvider", {"device_id": 99})], "threads": 0}
+    values = {"providers": [("CUDAExecutionProvider", {"device_id": 99})]}
     signature = Signature([Parameter("x", "float32", [None, 3, 8, 8])], 1, 0)
     signature.write_runner(tmp_path, "onnxruntime", ["gpu"], **values)
     with pytest.warns(), pytest.raises(RuntimeError, match="CUDA provider did not load"):

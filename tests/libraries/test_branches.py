@@ -94,7 +94,7 @@ def test_an_onnx_export_refuses_another_branch(tmp_path, step, other, same):
 
     export, truth = export_of(step)
     export.as_onnx(tmp_path)
-    values = {"providers": ["CPUExecutionProvider"], "threads": 1}
+    values = {"providers": ["CPUExecutionProvider"]}
     Signature.read(tmp_path).write_runner(tmp_path, "onnxruntime", ["cpu"], **values)
     check(tmp_path, truth, other, same)
 
@@ -103,7 +103,7 @@ def test_an_onnx_export_refuses_another_branch(tmp_path, step, other, same):
 def test_a_torch_program_refuses_another_branch(tmp_path, step, other, same):
     export, truth = export_of(step)
     signature = export.as_program(tmp_path / "model.pt2")
-    signature.write_runner(tmp_path, "torch", ["cpu"], device="cpu", switches="")
+    signature.write_runner(tmp_path, "torch", ["cpu"], device="cpu")
     check(tmp_path, truth, other, same)
 
 

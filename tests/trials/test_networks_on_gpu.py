@@ -2,6 +2,7 @@ import gc
 import subprocess
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from tests.workloads.networks import finding, run_snippet, save_cnn
 
 pytestmark = pytest.mark.gpu
 torch = pytest.importorskip("torch")
+REPLAY = torch.cuda.CUDAGraph.replay
 PATIENT = {"device": "cuda:0", "timeout": 200, "libraries": "torch"}
 
 
@@ -23,7 +25,7 @@ def small_cnn():
     return nn.Sequential(*layers).eval()
 
 
-def test_a_launch_bound_model_gets_a_graph_that_follows_its_input():
+def test_a_launch_bound_model_gets_a_graph_that_follows_its_input(tmp_path):
     net, x = small_cnn(), torch.randn(1, 8, 16, 16)
     advice = precadvisor.recommend("cnn", model=net, sample=x, precisions="fp32,fp16", **PATIENT)
     assert "cuda_graph" in advice.variant
@@ -38,6 +40,15 @@ def test_a_launch_bound_model_gets_a_graph_that_follows_its_input():
 
     output = run_snippet(advice)["prepare"](net, x)(inputs[0])
     torch.testing.assert_close(output.float().cpu(), net(inputs[0]), rtol=1e-2, atol=1e-2)
+
+    saved, batches = (
+        precadvisor.load(advice.save(tmp_path / "saved")),
+        [*inputs[:2], torch.randn(3, 8, 16, 16)],
+    )
+    with mock.patch.object(torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=REPLAY) as replay:
+        outputs = [saved(given) for given in batches]
+    assert replay.call_count == len(batches)
+    torch.testing.assert_close(outputs, [net(given) for given in batches], rtol=1e-2, atol=1e-2)
 
 
 def test_a_graph_keeps_attention_on_a_fused_kernel():

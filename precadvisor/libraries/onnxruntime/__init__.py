@@ -8,14 +8,14 @@ from typing import Any
 from precadvisor.catalog.facts.installing import install_command
 from precadvisor.core.setting import Setting
 from precadvisor.core.trial import Installation
-from precadvisor.libraries.onnxruntime.sessions import host_session, import_quietly
+from precadvisor.libraries.onnxruntime.sessions import Providers, host_session, import_quietly
 from precadvisor.runners.base import Library, Quirks, Run, TrialInputs
 from precadvisor.runners.locate import locate_package
 from precadvisor.runners.network import NetworkRunner, Quantisation
 from precadvisor.runners.nvidia import ordinal
 from precadvisor.runners.onnx_runners import MODEL_FILE, Feeds, OnnxRunner
 from precadvisor.runners.rule import Verdict, rule
-from precadvisor.runners.templates import Snippet
+from precadvisor.runners.templates import Snippet, true_tags
 
 
 @rule(
@@ -35,6 +35,8 @@ def cpu_fp16(runner: NetworkRunner, setting: Setting) -> Verdict | None:
 
 
 class _Runner(OnnxRunner):
+    """Runs a model in ONNX Runtime."""
+
     candidate_rules = (cpu_fp16,)
 
     def settings(self) -> Sequence[Setting]:
@@ -51,7 +53,7 @@ class _Runner(OnnxRunner):
         return self.setting(self.tf32_if_present if stored == "fp32" else stored)
 
     def references(self) -> Sequence[Setting]:
-        """It has no FP64 convolution, so the file as it stands is the reference."""
+        """Return the file's own precision, as ONNX Runtime has no FP64 convolution."""
         own = self.setting(self.workload.model.stored_in)
         return [own] if self.workload.model.path and self.can_try(own) else []
 
@@ -59,10 +61,7 @@ class _Runner(OnnxRunner):
         return setting == self.default()
 
     def load(self) -> None:
-        onnxruntime = import_quietly()
-
-        if self.on_accelerator and hasattr(onnxruntime, "preload_dlls"):
-            onnxruntime.preload_dlls()  # NVIDIA's libraries from pip are not on the loader's path.
+        import_quietly()
 
     def build_key(self, setting: Setting, data: object) -> object:
         if setting.precision in ("tf32", self.workload.model.stored_in) and not setting.overrides:
@@ -70,18 +69,31 @@ class _Runner(OnnxRunner):
         return self.source_key(setting, data)
 
     def build(self, setting: Setting, operands: Sequence[Any], folder: Path) -> None:
-        from precadvisor.libraries.onnxruntime.running import convert
+        from precadvisor.artifacts.onnx_weights import load_with_weights
+        from precadvisor.libraries.onnxruntime import conversions, mixed
 
-        calls = self.calibration(operands) if Quantisation.STATIC in setting.options else []
-        convert(self, setting, calls, folder / MODEL_FILE)
+        # Given a path, the quantiser would write beside it, in the user's folder.
+        model, target = load_with_weights(self.source), folder / MODEL_FILE
+        if setting.overrides or setting.precision == "fp32":  # The latter widens a file that is in FP16.
+            self.save_onnx(mixed.convert(model, setting), target)
+        elif setting.precision == "fp16":
+            self.save_onnx(conversions.convert_to_fp16(model), target)
+        elif Quantisation.STATIC in setting.options:
+            calls = self.calibration(operands)
+            conversions.quantise_statically(model, target, calls, seven_bits=self.seven_bits)
+        else:
+            conversions.quantise_dynamically(model, target, seven_bits=self.seven_bits)
 
     def _file(self, setting: Setting, given: TrialInputs) -> Path:
+        """Return the file to run: the converted one if the setting has a build, or else the original."""
         return given.build / MODEL_FILE if self.build_key(setting, None) else self.source
 
     def prepare(self, setting: Setting, given: TrialInputs) -> Run:
-        from precadvisor.libraries.onnxruntime.running import Sessions
+        from precadvisor.libraries.onnxruntime.running import prepare_run
 
-        return Sessions(self, self._providers).run(self._file(setting, given), setting, given)
+        return prepare_run(
+            self, self._file(setting, given), self._providers(setting.precision), setting, given
+        )
 
     def plain_function(self) -> Callable[[Feeds], Sequence[Any]]:
         from precadvisor.artifacts.onnx_weights import load_with_weights
@@ -92,18 +104,18 @@ class _Runner(OnnxRunner):
         from precadvisor.artifacts.onnx_weights import load_with_weights
 
         self.save_onnx(load_with_weights(self._file(setting, given)), folder / MODEL_FILE)
-        providers, tags = self._providers(setting.precision), [self.device.kind]
-        self.signature.write_runner(folder, self.library, tags, providers=providers)
+        self.signature.write_runner(folder, self.library, providers=self._providers(setting.precision))
 
-    def _providers(self, precision: str) -> list[object]:
+    def _providers(self, precision: str) -> Providers:
+        """Return the `providers` argument of a session on this device."""
         cuda = {"device_id": ordinal(self.device), "use_tf32": int(precision == "tf32")}
         return [("CUDAExecutionProvider", cuda) if self.on_accelerator else "CPUExecutionProvider"]
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
-        if handed_over := super().usage(setting, language):
-            return handed_over
+        if for_module := super().usage(setting, language):
+            return for_module
         if self.needs_copy or (self.build_key(setting, None) and setting.precision == "int8"):
-            return self.handed_over  # Doing it by hand takes new files.
+            return self.handover_lines  # Doing it by hand would need new files.
         model, lines = "path", []
         if self.build_key(setting, None) and setting.precision == "fp16":
             lines = ["half = convert_float_to_float16(onnx.load(path), keep_io_types=True)"]
@@ -122,17 +134,12 @@ class _Runner(OnnxRunner):
             "shape": shapes[0],
             "dtype": repr(model.inputs[0].dtype),
         }
-        tags = [
-            converted,
-            setting.variant or "",
-            model.origin,
-            self.device.kind,
-            "seven_bits" * self.seven_bits,
-        ]
+        tags = [converted, setting.variant or "", model.origin, *true_tags(seven_bits=self.seven_bits)]
         return self.naming_the_file(Snippet("onnxruntime_run.py", tags, values))
 
 
 def _locate() -> Installation | None:
+    """Find ONNX Runtime, and note if it is a build without the CUDA provider."""
     found = locate_package("onnxruntime", "onnxruntime-gpu")
     if found and found.path and not any((Path(found.path).parent / "capi").glob("*providers_cuda.*")):
         return found._replace(kinds=("cpu",))

@@ -1,47 +1,45 @@
 """The module that `Advice.apply` returns. Trials time this same class."""
 
+import copy
 import inspect
-import threading
+from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial, wraps
-from typing import Any, NamedTuple
+from functools import cache, partial, wraps
+from typing import Any
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves
 
 from precadvisor.core.precisions import PRECISIONS
 from precadvisor.core.setting import Setting
+from precadvisor.libraries.torch.forward import Casts, ForwardPass, convert_copy, float_type
 from precadvisor.libraries.torch.masks import mask_dropper
-from precadvisor.libraries.torch.mixed import ROOT, mix
-from precadvisor.libraries.torch.tf32 import use_tf32_backward, using_tf32
-from precadvisor.libraries.torch.variants import (
-    QUANTISERS,
-    Way,
-    is_compiled,
-    quantiser_keywords,
-    uses_torchao,
-)
-from precadvisor.workloads.models.torch_copies import convert_in_place, copy_module
-
-_HEED_TF32 = ("fp32", "tf32")
-_MOST_GRAPHS = 4  # Each keeps its own activations, so further shapes run eagerly.
-_WARM_UP_CALLS = 2
-_REPLAYING = threading.Lock()  # A graph has one set of buffers.
+from precadvisor.libraries.torch.mixed import mix
+from precadvisor.libraries.torch.tf32 import use_tf32_backward
+from precadvisor.libraries.torch.variants import QUANTISERS, Way, quantiser_keywords, uses_torchao
+from precadvisor.runners.templates import Snippet
+from precadvisor.workloads.models.torch_copies import convert_in_place
 
 
-class _Graph(NamedTuple):
-    graph: Any
-    inputs: list[Any]
-    outputs: Any
+def _dtype(precision: str) -> torch.dtype:
+    return getattr(torch, PRECISIONS[precision].type_name)
 
 
-def _around_quantised(module: Any, device: str | None) -> Any:
-    """The type of what torchao leaves alone."""
-    home = device or next((weight.device for weight in module.parameters()), "cpu")
-    if torch.device(home).type == "cpu":
+def _dtype_beside_quantised(module: torch.nn.Module, device: str | None) -> torch.dtype:
+    """Return the dtype for the layers that torchao does not quantise."""
+    kind = torch.device(device or next((weight.device for weight in module.parameters()), "cpu")).type
+    if kind == "cpu":
         return torch.float32
-    native = torch.device(home).type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
+    native = kind != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if native else torch.float16
+
+
+@cache
+def _forward_pass_maker(tags: tuple[str, ...], dtype: str) -> Callable[[torch.nn.Module, Casts], ForwardPass]:
+    """Return `make_forward_pass`, from the template that the snippet and the saved run.py also hold."""
+    names = Snippet("torch_forward.py", (*tags, "sets_tf32"), {"dtype": dtype}).execute()
+    maker: Callable[[torch.nn.Module, Casts], ForwardPass] = names["make_forward_pass"]
+    return maker
 
 
 class AdvisedModule(torch.nn.Module):  # type: ignore[misc]
@@ -51,48 +49,66 @@ class AdvisedModule(torch.nn.Module):  # type: ignore[misc]
     that an optimiser that was made earlier goes on training it.
     """
 
-    copies_inputs = False  # Set where the caller's tensors must survive a module that changes them in place.
-
-    def __init__(self, module: Any, setting: Setting, device: str | None, training: bool) -> None:
+    def __init__(self, module: torch.nn.Module, setting: Setting, device: str | None, training: bool) -> None:
         super().__init__()
-        precision, parts = setting.precision, setting.options
-        floats = (t.dtype for t in (*module.parameters(), *module.buffers()) if t.is_floating_point())
-        self._outer_type = next(floats, torch.float32)
-        self._precision, self._for_training = precision, training
-        quantised = uses_torchao(setting)
-        chosen_type = (
-            _around_quantised(module, device)
-            if quantised
-            else getattr(torch, PRECISIONS[precision].type_name)
-        )
-        self._autocast_type = chosen_type if Way.AUTOCAST in parts else None
-        self._inner_type = torch.float32 if Way.AUTOCAST in parts else chosen_type
-        self._channels_last, self._graphed = Way.CHANNELS_LAST in parts, Way.CUDA_GRAPH in parts
-        self._graphs: dict[Any, _Graph] = {}
+        precision, options, quantised = setting.precision, setting.options, uses_torchao(setting)
+        self._setting, self._for_training, self._copies_inputs = setting, training, False
+        self._dtype = _dtype_beside_quantised(module, device) if quantised else _dtype(precision)
+        weight_type = torch.float32 if Way.AUTOCAST in options else self._dtype
+        self._casts = Casts(weight_type, float_type(module), Way.CHANNELS_LAST in options)
         if training:
-            self.module = convert_in_place(module, lambda tensor: self._converted(tensor, device))
+            self.module = convert_in_place(module, partial(self._casts.convert, device=device, copy=False))
         else:
-            self.module = copy_module(module, lambda tensor: self._converted(tensor, device, copy=True))
+            self.module = convert_copy(module, self._casts, device)
         if setting.overrides:
-            wide = {name: getattr(torch, PRECISIONS[other].type_name) for name, other in setting.overrides}
-            mix(self.module, module, self._inner_type, wide)
-            self._inner_type = wide.get(ROOT, self._inner_type)
+            wide = {name: _dtype(other) for name, other in setting.overrides}
+            self._casts = self._casts._replace(dtype=mix(self.module, module, weight_type, wide))
         if quantised:
             from torchao import quantization
 
-            config = getattr(quantization, QUANTISERS[precision, Way.TORCHAO not in parts])
+            config = getattr(quantization, QUANTISERS[precision, Way.TORCHAO not in options])
             quantization.quantize_(self.module, config(**quantiser_keywords(precision)))
-        self.compiles = is_compiled(setting)
-        if Way.COMPILED in parts and getattr(self.module, "generation_config", None):
+        if Way.COMPILED in options and getattr(self.module, "generation_config", None):
             self.module.generation_config.cache_implementation = "static"  # `generate` then compiles.
         self._dropping_masks = mask_dropper(module)
-        self._compiled: list[Any] = []  # In a list, so that it is no submodule.
-        self._anchor = [next(iter((*self.module.parameters(), *self.module.buffers())), None)]
+        self._make_forward_passes()
         if not training:
             self.eval()
 
+    def _make_forward_passes(self) -> None:
+        """Make the setting's forward pass, and one without CUDA graphs. Captured graphs are dropped."""
+        tags = self._setting.precision, *map(str, self._setting.options)
+        make = _forward_pass_maker(tags, str(self._dtype).removeprefix("torch."))
+        self._forward = make(self.module, self._casts)
+        self._forward.keeps_gradients = self._for_training
+        self._forward.copies_inputs = self._copies_inputs
+        self._without_graphs = copy.copy(self._forward)
+        self._without_graphs.graphs = None
+
+    def copy_inputs(self) -> None:
+        """Copy the inputs from now on, so that they survive a module that changes them in place."""
+        self._copies_inputs = True
+        self._make_forward_passes()
+
+    def run_eagerly(self) -> None:
+        """Stop compiling and capturing graphs. The types and the weights stay as they are."""
+        self._without_graphs.function = self.module
+        self._forward = self._without_graphs
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        forward = self._without_graphs if self.training else self._forward
+        # The caller may be compiling or exporting this module.
+        with self._dropping_masks() if torch.compiler.is_compiling() else nullcontext():
+            return self._with_tf32_backward(forward(*args, **kwargs))
+
+    def _with_tf32_backward(self, outputs: Any) -> Any:
+        """Return the outputs, having arranged for a backward pass from them to follow the TF32 setting."""
+        if self._for_training and self._setting.precision in ("fp32", "tf32"):
+            use_tf32_backward(tree_leaves(outputs), self._setting.precision == "tf32")
+        return outputs
+
     def __getattr__(self, name: str) -> Any:
-        """Such as `config` and `generate`."""
+        """Return an attribute of the inner module, such as `config` or `generate`."""
         try:
             return super().__getattr__(name)
         except AttributeError:
@@ -101,109 +117,26 @@ class AdvisedModule(torch.nn.Module):  # type: ignore[misc]
             found = getattr(self.module, name)
             return wraps(found)(partial(self._call_method, found)) if inspect.ismethod(found) else found
 
-    def _call_method(self, method: Any, *args: Any, **kwargs: Any) -> Any:
-        """A method such as `generate` calls the inner module itself, so the setting is put around it."""
+    def _call_method(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call a method of the inner module, such as `generate`, with the setting's casts and context."""
+        forward = copy.copy(self._without_graphs)
+        forward.function, forward.tracing_context = method, nullcontext
         leaves, structure = tree_flatten((args, kwargs))
-        home, device = self._places(leaves)
+        if any(map(torch.is_tensor, leaves)):
+            return self._with_tf32_backward(forward(*args, **kwargs))
+        # Without a tensor to go by, the outputs stay on their device and in their type.
         with torch.set_grad_enabled(self._for_training and torch.is_grad_enabled()):
-            outputs = self._run(leaves, structure, device, method)
-        return self._restored(outputs, home, copy=False) if any(map(torch.is_tensor, leaves)) else outputs
-
-    def _places(self, leaves: list[Any]) -> tuple[Any, Any]:
-        """The device that the caller's tensors are on, and the one that the work is done on."""
-        home = next((leaf.device for leaf in leaves if torch.is_tensor(leaf)), torch.device("cpu"))
-        return home, home if self._anchor[0] is None else self._anchor[0].device
+            return self._with_tf32_backward(forward.run(leaves, structure, forward.devices(leaves)[1]))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_graphs": {}, "_compiled": []}
+        return {**self.__dict__, "_forward": None, "_without_graphs": None}
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        self._graphs.clear()  # Moving the weights leaves a graph reading freed memory.
-        return super()._apply(*args, **kwargs)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._make_forward_passes()
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        leaves, structure = tree_flatten((args, kwargs))
-        home, device = self._places(leaves)
-        with torch.set_grad_enabled(self._for_training and torch.is_grad_enabled()):
-            graphed = self._graphed and device.type == "cuda"
-            graph = self._graph(leaves, structure, tuple(kwargs), device) if graphed else None
-            if graph is None:
-                return self._restored(self._run(leaves, structure, device), home, copy=False)
-            with _REPLAYING, torch.cuda.device(device):
-                for buffer, leaf in zip(graph.inputs, leaves, strict=True):
-                    if torch.is_tensor(leaf):
-                        buffer.copy_(leaf)
-                graph.graph.replay()
-                return self._restored(graph.outputs, home, copy=True)
-
-    def _converted(self, tensor: Any, device: Any, *, copy: bool = False) -> Any:
-        last = self._channels_last and tensor.ndim == 4
-        return tensor.to(
-            device=device,
-            dtype=self._inner_type if tensor.is_floating_point() else None,
-            memory_format=torch.channels_last if last else torch.preserve_format,
-            copy=copy,
-        )
-
-    def _restored(self, outputs: Any, device: Any, *, copy: bool) -> Any:
-        def restore(tensor: Any) -> Any:
-            dtype = self._outer_type if tensor.is_floating_point() else None
-            tensor = tensor.to(device=device, dtype=dtype, copy=copy)
-            return tensor.contiguous() if self._channels_last else tensor
-
-        return tree_map_only(torch.Tensor, restore, outputs)
-
-    def _run(self, leaves: list[Any], structure: Any, device: Any, method: Any = None) -> Any:
-        copy = self.copies_inputs
-        converted = [self._converted(x, device, copy=copy) if torch.is_tensor(x) else x for x in leaves]
-        args, kwargs = tree_unflatten(converted, structure)
-        traced = method is None and (self.compiles or self._graphed or torch.compiler.is_compiling())
-        with self._arithmetic(device), self._dropping_masks() if traced else nullcontext():
-            outputs = (method or self._pass())(*args, **kwargs)
-        if self._for_training and self._precision in _HEED_TF32:
-            use_tf32_backward(tree_leaves(outputs), self._precision == "tf32")
-        return outputs
-
-    def _pass(self) -> Any:
-        if self.compiles and not self._compiled:
-            self._compiled.append(torch.compile(self.module))
-        return self._compiled[0] if self.compiles else self.module
-
-    def _arithmetic(self, device: Any) -> Any:
-        if self._autocast_type is None:
-            return using_tf32(self._precision == "tf32") if self._precision in _HEED_TF32 else nullcontext()
-        # A graph must not point into autocast's cache, which is freed on leaving.
-        return torch.autocast(device.type, self._autocast_type, cache_enabled=not self._graphed)
-
-    def _graph(self, leaves: list[Any], structure: Any, names: tuple[str, ...], device: Any) -> _Graph | None:
-        shapes = [(leaf.shape, leaf.dtype) if torch.is_tensor(leaf) else leaf for leaf in leaves]
-        if self.training or not all(isinstance(shape, tuple | int | float | str | None) for shape in shapes):
-            return None
-        key = (structure.num_nodes, *names, *shapes)
-        if key not in self._graphs and len(self._graphs) < _MOST_GRAPHS:
-            # Buffers made in inference mode could not be filled outside it.
-            with _REPLAYING, torch.inference_mode(False), torch.no_grad(), torch.cuda.device(device):
-                self._graphs[key] = self._capture(leaves, structure, device)
-        return self._graphs.get(key)
-
-    def _capture(self, leaves: list[Any], structure: Any, device: Any) -> _Graph:
-        inputs = [
-            self._converted(leaf, device, copy=True) if torch.is_tensor(leaf) else leaf for leaf in leaves
-        ]
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            for _ in range(_WARM_UP_CALLS):
-                outputs = self._run(inputs, structure, device)
-            if not all(
-                isinstance(leaf, torch.Tensor | int | float | str | None) for leaf in tree_leaves(outputs)
-            ):
-                raise RuntimeError("a CUDA graph cannot return objects such as a KV cache")
-            stream.synchronize()
-            graph.capture_begin(capture_error_mode="thread_local")
-            try:
-                outputs = self._run(inputs, structure, device)
-            finally:
-                graph.capture_end()
-        torch.cuda.current_stream().wait_stream(stream)
-        return _Graph(graph, inputs, outputs)
+    def _apply(self, *args: Any, **kwargs: Any) -> "AdvisedModule":
+        """Move or cast the weights, as `to` does, and drop the graphs, which would read freed memory."""
+        super()._apply(*args, **kwargs)
+        self._make_forward_passes()
+        return self

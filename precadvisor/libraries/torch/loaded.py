@@ -18,7 +18,7 @@ from precadvisor.core.units import printable
 from precadvisor.libraries.torch.advised import AdvisedModule
 from precadvisor.libraries.torch.decoding import compiled_step, eager_step
 from precadvisor.libraries.torch.tensors import device_name, use_device
-from precadvisor.libraries.torch.variants import Way
+from precadvisor.libraries.torch.variants import Way, is_compiled
 from precadvisor.runners.base import Run, TrialInputs
 from precadvisor.runners.network import Arguments
 from precadvisor.workloads.models.torch_copies import copy_module
@@ -100,8 +100,8 @@ class LoadedModule:
         if self._network.training:
             call = self._training_step(module.train(), call, setting)
         elif self._network.decoding:
-            context, compiled = [*args, *kwargs.values()][0], module.compiles
-            module.compiles = False  # Only the step is compiled, and not the pass that is checked.
+            context, compiled = [*args, *kwargs.values()][0], is_compiled(setting)
+            module.run_eagerly()  # Only the step is compiled, and not the pass that is checked.
             call = compiled_step(module.module, context) if compiled else eager_step(module, context)
         elif self._network.generating:  # Only a prompt's last token needs logits.
             call = partial(module, *args, **kwargs | {"use_cache": True, "logits_to_keep": 1})
@@ -123,8 +123,8 @@ class LoadedModule:
         """Gives its signature. Compiling and graphs are left to the saved code."""
         from precadvisor.libraries.torch.export import Export
 
-        module = self._advised(setting._replace(options=tuple(set(setting.options) - {Way.CUDA_GRAPH})))
-        module.compiles = False
+        module = self._advised(setting)
+        module.run_eagerly()
         return Export(module, self._module, arguments, self._device).as_program(path)
 
     def _advised(self, setting: Setting) -> Any:

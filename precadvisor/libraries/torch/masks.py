@@ -5,21 +5,27 @@ key from any query, but no fused kernel takes it, and the plain one doubles BERT
 """
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import torch
 from torch.overrides import TorchFunctionMode
 
 
 class _DropEmptyMasks(TorchFunctionMode):  # type: ignore[misc]
+    """Drops the attention mask that transformers makes when traced, which hides nothing."""
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if (mask := kwargs.get("attn_mask")) is not None and mask.stride(-1) == 0:
-            kwargs = kwargs | {"attn_mask": None}
+            kwargs = {**kwargs, "attn_mask": None}
         return function(*args, **kwargs)
 
 
-def mask_dropper(module: Any) -> Callable[[], Any]:
-    """Makes a context, only where it is needed: under any such mode, torch's encoder leaves its fast path."""
+def mask_dropper(module: torch.nn.Module) -> Callable[[], AbstractContextManager[object]]:
+    """Return a context manager that drops empty attention masks, as no fused kernel takes them.
+
+    It does nothing unless the module uses transformers: under any mode, torch's encoder leaves its fast path.
+    """
     needed = any(type(part).__module__.startswith("transformers") for part in module.modules())
     return _DropEmptyMasks if needed else nullcontext

@@ -26,7 +26,7 @@ class ModuleFunction:
         how.setdefault("accurate", original)
         in_torch = isinstance(self._fast, AdvisedModule)
         if in_torch:
-            self._fast.copies_inputs = True
+            self._fast.copy_inputs()
         # Only a narrow range needs each result to be looked at, which on a GPU means waiting for it.
         guard = (
             Guard.UNLESS_BUSY if in_torch and setting.precision in ("fp32", "tf32", "bf16") else Guard.FULL

@@ -25,7 +25,7 @@ from precadvisor.libraries.torch.variants import (
 from precadvisor.runners.base import Run, TrialInputs
 from precadvisor.runners.network import Arguments, NetworkRunner, Quantisation
 from precadvisor.runners.rule import Verdict, rule, unsupported
-from precadvisor.runners.templates import Snippet
+from precadvisor.runners.templates import Snippet, true_tags
 from precadvisor.workloads.network import Network
 
 # Beyond these, filling a model with random weights would use up a question's time.
@@ -37,12 +37,6 @@ _HALF_INSTRUCTIONS = {  # As torch.cpu.get_capabilities names them.
     "bf16": ("avx512_bf16", "amx_bf16", "bf16"),
     "fp16": ("avx512_fp16", "amx_fp16", "fp16_arith"),
 }
-
-
-def _tf32_code() -> str:
-    """Return the source of `using_tf32`, so that a saved folder treats the app's switches as `apply` does."""
-    text = Path(__file__).with_name("tf32.py").read_text(encoding="utf-8")
-    return text[text.index("import threading") : text.index("\n\ndef multiplying_with_tf32")]
 
 
 @rule("cuda-graph", "network", source="PyTorch's CUDA notes")
@@ -204,22 +198,16 @@ class TorchNetworkRunner(NetworkRunner):
     def write_files(self, setting: Setting, given: TrialInputs, folder: Path) -> None:
         if self.workload.training or self.workload.generating:
             raise Error("only a plain pass can be exported; use apply, or the snippet")
-        graphed, compiling = Way.CUDA_GRAPH in setting.options, ""
-        if graphed:
-            compiling = 'mode="reduce-overhead", ' if is_compiled(setting) else 'backend="cudagraphs", '
         signature = self._module.save(setting, list(given.operands), folder / "model.pt2")
-        snippet = self.snippet(setting, "python")
-        values = {
-            "compiling": compiling,
-            "switches": _tf32_code() if self.on_accelerator and setting.precision in ("fp32", "tf32") else "",
-            "instructions": _HALF_INSTRUCTIONS.get(setting.precision),
-        }
-        signature.write_runner(folder, self.library, snippet.tags, **values, **snippet.values)
+        _, tags, values = self.snippet(setting, "python").adding(
+            "sets_tf32", instructions=_HALF_INSTRUCTIONS.get(setting.precision)
+        )
+        signature.write_runner(folder, self.library, tags, **values)
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
         values, options = self.snippet(setting, language).values, setting.options
         if Way.CUDA_GRAPH in options and is_compiled(setting):
-            return self.handed_over
+            return self.handover_lines
         if Way.CUDA_GRAPH in options:
             return [
                 f'fast = precadvisor.recommend("{self.workload.name}", model=model, sample=x).apply(model)'
@@ -258,7 +246,9 @@ class TorchNetworkRunner(NetworkRunner):
             "tf32": precision == "tf32",
             "quantiser": QUANTISERS.get((precision, Quantisation.WEIGHT_ONLY in setting.options)),
             "keywords": ", ".join(f'{k}="{v}"' for k, v in quantiser_keywords(precision).items()),
+            "overrides": [(repr(name), PRECISIONS[wide].type_name) for name, wide in setting.overrides],
         }
         tags = [precision, network.name, self.device.kind, *map(str, setting.options)]
-        tags += ["gpu"] * (precision == "tf32")  # ROCm has the same switch.
+        # ROCm has the same switch. Elsewhere it is off by default, so the snippet leaves it alone.
+        tags += true_tags(sets_tf32=has_cuda(self.device) or precision == "tf32")
         return Snippet(f"torch_{template}.py", tags, values)

@@ -1,6 +1,6 @@
 """torch's TF32 switches. They belong to the whole process, so an app's own setting is always put back.
 
-A saved folder holds the part of this file that comes before `multiplying_with_tf32`.
+Snippets and saved folders hold a copy of `using_tf32`.
 """
 
 import threading
@@ -14,84 +14,94 @@ import torch
 
 
 class _Switches(NamedTuple):
-    old: tuple[str, bool] | None  # None once an app has set the new ones, as reading these then raises.
-    new: list[str]  # From torch 2.9.
+    """The values of torch's two generations of TF32 switches."""
+
+    old: "tuple[str, bool] | None"  # None once an app has set the new ones, as reading these then raises.
+    new: "list[str]"  # From torch 2.9.
 
 
-_lock = threading.RLock()
-_holders: dict[object, bool] = {}
-_apps_own: list[_Switches] = []
+_tf32_lock = threading.RLock()
+_tf32_requests: dict[object, bool] = {}  # Those of the calls that are running, oldest first.
+_saved_switches: list[_Switches] = []  # The app's own, while any call is running.
 
 
 def allow_tf32(allowed: bool) -> None:
-    """Through the switches that the process already uses, as torch refuses a mixture."""
-    if _read().old:
-        _write(_Switches(("high" if allowed else "highest", allowed), []))
+    """Turn TF32 on or off, with the kind of switch that the process uses, as torch refuses a mixture."""
+    if _read_switches().old:
+        _write_switches(_Switches(("high" if allowed else "highest", allowed), []))
     else:
-        _write(_Switches(None, ["tf32" if allowed else "ieee"] * 3))
+        _write_switches(_Switches(None, ["tf32" if allowed else "ieee"] * 3))
 
 
 @contextmanager
 def using_tf32(allowed: bool) -> Iterator[None]:
-    holder = object()
+    """Turn TF32 on or off within a block, and then restore the app's own setting."""
+    key = object()
     try:
-        _hold(holder, allowed)
+        _request_tf32(key, allowed)
         yield
     finally:
-        _release(holder)
+        _release_tf32(key)
 
 
-def _hold(holder: object, allowed: bool) -> None:
-    """Calls overlap in threads, so only the first saves the app's setting, and only the last restores it."""
-    with _lock:
-        if not _holders:
-            _apps_own.append(_read())
-        _holders[holder] = allowed
+def _request_tf32(key: object, allowed: bool) -> None:
+    """Set the switches for one call. Calls overlap in threads, so only the first saves the app's setting."""
+    with _tf32_lock:
+        if not _tf32_requests:
+            _saved_switches.append(_read_switches())
+        _tf32_requests[key] = allowed
         allow_tf32(allowed)
 
 
-def _release(holder: object) -> None:
-    with _lock:
-        if _holders.pop(holder, None) is None:
+def _release_tf32(key: object) -> None:
+    """End one call's request. The last one to end restores the app's setting."""
+    with _tf32_lock:
+        if _tf32_requests.pop(key, None) is None:
             return
-        if _holders:
-            allow_tf32(next(reversed(_holders.values())))
+        if _tf32_requests:
+            allow_tf32(next(reversed(_tf32_requests.values())))
         else:
-            _write(_apps_own.pop())
+            _write_switches(_saved_switches.pop())
 
 
-def _new_owners() -> list[Any]:
+def _new_switch_owners() -> list[Any]:
+    """Return the objects that have the `fp32_precision` switch of torch 2.9 and later."""
     backends = torch.backends
     if not hasattr(backends.cudnn, "conv"):
         return []
     return [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul]
 
 
-def _read() -> _Switches:
+def _read_switches() -> _Switches:
     try:
         old = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
     except RuntimeError:
         old = None
-    return _Switches(old, [owner.fp32_precision for owner in _new_owners()])
+    return _Switches(old, [owner.fp32_precision for owner in _new_switch_owners()])
 
 
-def _write(switches: _Switches) -> None:
+def _write_switches(switches: _Switches) -> None:
     if switches.old:
         torch.set_float32_matmul_precision(switches.old[0])
         torch.backends.cudnn.allow_tf32 = switches.old[1]
-    for owner, value in zip(_new_owners(), switches.new, strict=False):
+    for owner, value in zip(_new_switch_owners(), switches.new):  # noqa: B905
         owner.fp32_precision = value
 
 
 def multiplying_with_tf32(multiply: Callable[[Any, Any], Any], allowed: bool) -> Callable[[Any, Any], Any]:
-    """Setting the switches takes longer than a small product, so those that already fit are left alone."""
+    """Wrap a matrix product so that it runs with TF32 on or off.
+
+    Setting the switches takes longer than a small product, so they are left alone if they are already right.
+    """
 
     def call(a: Any, b: Any) -> Any:
         try:
-            fits = not _holders and torch.get_float32_matmul_precision() == ("high" if allowed else "highest")
+            is_set = not _tf32_requests and torch.get_float32_matmul_precision() == (
+                "high" if allowed else "highest"
+            )
         except RuntimeError:  # The app uses the new switches.
-            fits = False
-        if fits:
+            is_set = False
+        if is_set:
             return multiply(a, b)
         with using_tf32(allowed):
             return multiply(a, b)
@@ -100,15 +110,14 @@ def multiplying_with_tf32(multiply: Callable[[Any, Any], Any], allowed: bool) ->
 
 
 def use_tf32_backward(outputs: Iterable[Any], allowed: bool) -> None:
-    """From when a backward pass reaches one of the outputs until that pass ends."""
+    """Turn TF32 on or off from when a backward pass reaches one of the outputs until that pass ends."""
 
     def begin(gradient: Any) -> None:
-        holder = object()
-        end = partial(_release, holder)
-        weakref.finalize(
-            end, _release, holder
-        )  # A pass that raises drops its callbacks without calling them.
-        _hold(holder, allowed)
+        key = object()
+        end = partial(_release_tf32, key)
+        # A pass that raises drops its callbacks without calling them.
+        weakref.finalize(end, _release_tf32, key)
+        _request_tf32(key, allowed)
         torch.autograd.Variable._execution_engine.queue_callback(end)
 
     for output in outputs:

@@ -1,5 +1,6 @@
 """OpenVINO's GPU device, against a made-up list of its devices."""
 
+import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -19,17 +20,19 @@ DEVICES = {
 CORE = SimpleNamespace(available_devices=list(DEVICES), get_property=lambda name, key: DEVICES[name])
 
 
-@pytest.mark.parametrize(
-    ("name", "tried", "coded"), [("Arc A770", "GPU.2", "GPU.2"), ("UHD 770", "GPU.0", "GPU")]
-)
-def test_the_trial_and_the_code_find_the_same_gpu(name, tried, coded):
-    runner = LIBRARIES["openvino"].runner(
-        parse_question("cnn").workload, resolve_name(name).profile.devices[0]
-    )
-    runner._core = CORE
-    snippet = runner.snippet(runner.setting("fp16"), "python")
-    compile(str(snippet), "snippet", "exec")
-    assert (runner._target, eval(snippet.values["device"], {"core": CORE})) == (tried, coded)
+def device_in_snippet(runner, core, monkeypatch):
+    """Return the device that the snippet's own code picks among the core's."""
+    monkeypatch.setitem(sys.modules, "openvino", SimpleNamespace(Core=lambda: core))
+    snippet, names = runner.snippet(runner.setting("fp16"), "python"), {}
+    exec(str(snippet).partition("\npath = ")[0], names)
+    return eval(snippet.values["arguments"], names)[0]
+
+
+@pytest.mark.parametrize(("name", "wanted"), [("Arc A770", "GPU.2"), ("UHD 770", "GPU")])
+def test_the_code_finds_intels_own_gpu(name, wanted, monkeypatch):
+    device = resolve_name(name).profile.devices[0]
+    runner = LIBRARIES["openvino"].runner(parse_question("cnn").workload, device)
+    assert device_in_snippet(runner, CORE, monkeypatch) == wanted
     assert {setting.precision for setting in runner.settings()} == {"fp32", "fp16", "int8"}
 
 
@@ -42,7 +45,7 @@ def test_it_is_advised_for_a_gpu_that_is_only_named():
     ("name", "address", "wanted"),
     [("Arc B580", None, "GPU.3"), ("Arc A770", "0000:03:00", "GPU.2"), ("Arc A770", "0000:1a:00", "GPU.4")],
 )
-def test_among_several_cards_the_one_that_was_asked_about_is_used(name, address, wanted):
+def test_among_several_cards_the_one_that_was_asked_about_is_used(name, address, wanted, monkeypatch):
     names = DEVICES | {"GPU.3": "Intel(R) Arc(TM) B580 Graphics (dGPU)", "GPU.4": DEVICES["GPU.2"]}
 
     def get_property(device, key):
@@ -52,6 +55,5 @@ def test_among_several_cards_the_one_that_was_asked_about_is_used(name, address,
 
     device = replace(resolve_name(name).profile.devices[0], pci_address=address)
     runner = LIBRARIES["openvino"].runner(parse_question("cnn").workload, device)
-    runner._core = core = SimpleNamespace(available_devices=list(names), get_property=get_property)
-    coded = eval(runner.snippet(runner.setting("fp16"), "python").values["device"], {"core": core})
-    assert (runner._target, coded) == (wanted, wanted)
+    core = SimpleNamespace(available_devices=list(names), get_property=get_property)
+    assert device_in_snippet(runner, core, monkeypatch) == wanted

@@ -1,7 +1,13 @@
-def usable_threads():
-    """Return the CPUs that this process is limited to, or 0, which leaves the count to the runtime.
+"""The number of threads for a model's runtime. Snippets and saved folders hold a copy of this code."""
 
-    Left alone, a runtime counts all of the host's cores, and a container's quota then throttles it.
+import os
+from pathlib import Path
+
+
+def usable_threads() -> int:
+    """Return the number of CPUs that this process is limited to, or 0, which lets the runtime choose.
+
+    By default a runtime counts all of the host's cores, and a container's quota then throttles it.
     """
     limits = [len(os.sched_getaffinity(0))] if hasattr(os, "sched_getaffinity") else []
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
