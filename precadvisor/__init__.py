@@ -3,6 +3,7 @@
 Only the names in `__all__` are public. They load on first use, so importing the package costs nothing.
 """
 
+import gc
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -54,10 +55,20 @@ _NAMES_BY_MODULE = {
 
 if not TYPE_CHECKING:
 
+    def _import_without_gc(module):
+        """Import a module with the garbage collector paused: it would only rescan the new classes."""
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            return import_module(module)
+        finally:
+            if was_enabled:
+                gc.enable()
+
     def __getattr__(name):
         for module, names in _NAMES_BY_MODULE.items():
             if name in names:
-                return getattr(import_module(f"precadvisor.{module}"), name)
+                return getattr(_import_without_gc(f"precadvisor.{module}"), name)
         raise AttributeError(f"module 'precadvisor' has no attribute {name!r}")
 
     def __dir__():

@@ -1,7 +1,8 @@
-"""What has been released keeps working. To pin what a release adds: python -m tests.test_public_surface"""
+"""What released docs show keeps working. To pin additions: python -m tests.test_public_surface"""
 
 import inspect
 import json
+import re
 from collections import Counter
 from dataclasses import fields, is_dataclass
 from pathlib import Path
@@ -61,7 +62,8 @@ def _python():
 
 def _flags(command):
     """An argument's name is never typed, so its place is what counts."""
-    words = [word for parameter in command.params for word in parameter.opts]
+    shown = [parameter for parameter in command.params if not getattr(parameter, "hidden", False)]
+    words = [word for parameter in shown for word in parameter.opts]
     options = [word for word in words if word.startswith("-")]
     return [*options, *(f"@{place}" for place in range(len(words) - len(options)))]
 
@@ -107,6 +109,16 @@ def breaches(old, new):
 
 def test_nothing_released_is_removed_or_renamed():
     assert breaches(released(), surface()) == []
+
+
+def test_only_what_the_docs_show_is_pinned():
+    pages = [*DOCS.glob("*.md"), DOCS.parent / "README.md"]
+    text = " ".join(page.read_text(encoding="utf-8") for page in pages)
+    shown = set(re.findall(r"[\w.-]+", text)) | set(re.findall(r"\w+", text))
+    pinned = {name.partition("@")[0] for names in released().values() for name in names} - {"", "**"}
+    metrics = {name.removeprefix("precadvisor_") for name in released()["metrics"]}
+    assert {name for name in metrics if not {name, f"{name}_total"} & shown} == set()
+    assert pinned - set(released()["metrics"]) - shown == set()
 
 
 def test_only_additions_that_need_no_change_of_callers_are_allowed():

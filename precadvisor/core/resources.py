@@ -34,14 +34,24 @@ def store_directory() -> Path:
 
 @cache
 def read_toml(path: Path) -> dict[str, Any]:
-    """Return the tables of a TOML file that ships with the package."""
+    """Return the tables of a TOML file that ships with the package.
+
+    They are kept as JSON between processes, as tomllib would take a large part of a stored answer's time.
+    """
+    from precadvisor.core.memo import memoised
+
+    text = path.read_text(encoding="utf-8")
+    table: dict[str, Any] = memoised(f"{path.parent.name}-{path.stem}", text, lambda: _parse_toml(text))
+    return table
+
+
+def _parse_toml(text: str) -> dict[str, Any]:
     if sys.version_info >= (3, 11):
         import tomllib
     else:
         import tomli as tomllib
 
-    table: dict[str, Any] = tomllib.loads(path.read_text(encoding="utf-8"))
-    return table
+    return tomllib.loads(text)
 
 
 def replace_file(path: Path, text: str) -> None:

@@ -13,10 +13,13 @@ import numpy as np
 import pytest
 
 import precadvisor
+from precadvisor.api.config import load_config
 from precadvisor.api.operation_handover import SavedOperation
 from precadvisor.catalog.facts import records
 from precadvisor.cli.cache import cache
 from precadvisor.core.plain import SCHEMA_VERSION
+from precadvisor.core.setting import Setting
+from precadvisor.daemon.asking import standing_jobs
 from precadvisor.runners.saved import FORMAT_VERSION as FOLDER_VERSION
 from precadvisor.trials import fingerprint, store
 from tests.advice.cases import candidate
@@ -99,3 +102,44 @@ def test_a_saved_fp16_fft_that_divided_by_n_still_does(tmp_path):
     advice = json.loads(Path(__file__).with_name("saved-operation-1.json").read_text())
     advice["best"] |= {"library": "cuda", "precision": "fp16"}
     assert SavedOperation.read(tmp_path, advice).workload.scale == 1 / 64
+
+
+every_release = pytest.mark.parametrize(
+    "folder", sorted(Path(__file__).parent.glob("release-*")), ids=lambda folder: folder.name
+)
+
+
+@every_release
+def test_each_releases_store_opens_whole(folder, store_folder):
+    with closing(sqlite3.connect(store_folder / "store.sqlite")) as db:
+        db.executescript((folder / "store.sql").read_text())
+        rows = db.execute("SELECT kind, scope, key, value FROM entries").fetchall()
+    assert {"devices", "peaks", "library", "trial"} <= {kind for kind, *_ in rows}
+    with closing(store.Store()) as opened:
+        for *key, value in rows:
+            assert opened.get(*key).value == json.loads(value)
+
+
+@every_release
+def test_each_releases_profile_and_records_open(folder):
+    trials = json.loads((folder / "profile.json").read_text())["trials"]
+    [seconds] = [t["seconds"] for t in trials if (t["workload"]["name"], t["precision"]) == ("gemm", "fp32")]
+    advice = precadvisor.recommend("gemm", shape="64x64x64", device=folder / "profile.json")
+    assert candidate(advice, "numpy fp32").seconds == seconds
+    found = {record.workload["name"]: record for record in records.read_records(folder / "records.jsonl")}
+    assert found["gemm"].times[Setting("numpy", "fp32")] == pytest.approx(seconds, rel=0.01)
+    assert found["gemm"].device.peaks
+
+
+@every_release
+def test_each_releases_config_opens(folder, monkeypatch):
+    monkeypatch.setenv("PRECADVISOR_CONFIG", str(folder / "config.toml"))
+    config = load_config()
+    assert (config.tolerance, config.banned) == (1e-3, ("bf16", "cupy"))
+    assert len(standing_jobs(config)) == 1
+
+
+@every_release
+def test_each_releases_saved_folder_loads_and_runs(folder):
+    x = np.random.default_rng(0).random(64).astype("complex64")
+    np.testing.assert_allclose(precadvisor.load(folder / "saved")(x), np.fft.fft(x), atol=1e-4)

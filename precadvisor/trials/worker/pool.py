@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from precadvisor.core.devices import Device
 from precadvisor.core.errors import DeadlineError, NeedsWorker, Stopping, WorkerError
-from precadvisor.runners.builds import trim_builds
 from precadvisor.trials.store import Store
 
 if TYPE_CHECKING:
@@ -121,6 +120,8 @@ class Workers:
         with self._lock:
             self.stop()
             if self._has_turn:  # A worker that was killed could not do it.
+                from precadvisor.runners.builds import trim_builds
+
                 trim_builds()
             self._has_turn = False
 
