@@ -13,6 +13,7 @@ from typing import Annotated, Any, Union, get_args, get_origin
 
 from pydantic import (
     AfterValidator,
+    AllowInfNan,
     BaseModel,
     BeforeValidator,
     PlainValidator,
@@ -39,6 +40,7 @@ _EXPECTED = {
     "bool_type": "true or false",
     "int_type": "a whole number",
     "float_type": "a number",
+    "finite_number": "a finite number",
     "list_type": "a list",
     "tuple_type": "a list",
     "dict_type": "an object",
@@ -98,11 +100,13 @@ def _pydantic_type(cls: Any) -> Any:
     """Return the type that pydantic checks in place of one of ours. No text or boolean counts as a number."""
     if cls is int:
         return Annotated[StrictInt, BeforeValidator(_drop_decimal_point)]
+    if cls is float:
+        return Annotated[StrictFloat, AllowInfNan(False)]
     if cls is Device:
         return Annotated[Any, PlainValidator(_validate_device)]
     if is_dataclass(cls) or hasattr(cls, "_fields"):
         return Annotated[_model(cls), AfterValidator(lambda model: _build(cls, model))]
-    return {str: StrictStr, bool: StrictBool, float: StrictFloat}.get(cls, cls)
+    return {str: StrictStr, bool: StrictBool}.get(cls, cls)
 
 
 def _drop_decimal_point(value: object) -> object:

@@ -1,6 +1,7 @@
 """A device reads the same from the store, a daemon, a file of records and a saved profile."""
 
 import json
+import math
 import subprocess
 import sys
 from contextlib import closing
@@ -140,7 +141,7 @@ def test_a_stored_finding_may_have_a_later_releases_fields():
     assert restore(Finding, plain) == Finding("a", "info", "b")
 
 
-@pytest.mark.parametrize("span", [[], [1], [1, 2, 3], [1, "2"], [1, 10**400]])
+@pytest.mark.parametrize("span", [[], [1], [1, 2, 3], [1, "2"], [1, 10**400], [1, math.nan]])
 def test_a_range_is_two_numbers(span):
     with pytest.raises(BadInput, match="speedup_range"):
         validate(Candidate, {"library": "numpy", "precision": "fp32", "speedup_range": span})

@@ -11,6 +11,7 @@ import pytest
 import precadvisor
 from precadvisor.api.question import parse_question
 from precadvisor.api.remote import client, wire
+from precadvisor.core.validation import validate
 from precadvisor.daemon.asking import read_question
 from precadvisor.trials.store import Store
 from precadvisor.workloads import WORKLOADS
@@ -58,7 +59,7 @@ def test_a_question_and_its_answer_survive_the_journey(workload, more):
     assert read_question(json.loads(json.dumps(wire.question_to_dict(question)))) == question
     advice = precadvisor.recommend(workload, device="A100", **more)
     plain = json.loads(json.dumps(advice.to_dict() | {"from_a_later_release": 1}))
-    assert wire.read_advice(plain, {advice.device.id: advice.device}) == advice
+    assert validate(wire.Answer, plain).to_advice({advice.device.id: advice.device}) == advice
 
 
 def test_with_a_url_set_the_daemon_does_the_work(shared, monkeypatch):
