@@ -77,7 +77,7 @@ class _KindSpecificDefaults:
     power_mode: str | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Device(Plain, _KindSpecificDefaults):
     """A CPU, a GPU or another accelerator, with the fields that every kind has."""
 
@@ -113,7 +113,7 @@ class Device(Plain, _KindSpecificDefaults):
         return max(matching, key=lambda peak: peak.ops_per_second, default=None)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Cpu(Device):
     """All of a machine's processors, as far as this process may use them."""
 
@@ -125,7 +125,7 @@ class Cpu(Device):
     one_thread_bandwidth_bytes_per_second: float | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Gpu(Device):
     """A GPU of any maker, or a MIG slice of one. Its kind is one of `GPU_MAKERS`."""
 

@@ -27,7 +27,21 @@ def _fields_of(value: Any) -> dict[str, Any]:
 
 
 class Plain:
-    """The base of the dataclasses that can be written as JSON."""
+    """The base of the frozen dataclasses that can be written as JSON.
+
+    Those that a stored answer loads pass `eq=False, repr=False` and inherit the methods below, because
+    `dataclass` would compile the same three for each class at every import.
+    """
+
+    def __eq__(self, other: object) -> bool:
+        return vars(self) == vars(other) if type(other) is type(self) else NotImplemented
+
+    def __hash__(self: Any) -> int:
+        return hash(tuple(getattr(self, field.name) for field in fields(self) if field.hash is not False))
+
+    def __repr__(self) -> str:
+        listed = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+        return f"{type(self).__name__}({listed})"
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields as plain JSON values."""

@@ -32,15 +32,22 @@ def store_directory() -> Path:
     return user_directory("cache", "PRECADVISOR_CACHE_DIR")
 
 
+def store_file() -> Path:
+    """Return the path of the store's SQLite file."""
+    return store_directory() / "store.sqlite"
+
+
 @cache
 def read_toml(path: Path) -> dict[str, Any]:
     """Return the tables of a TOML file that ships with the package.
 
-    They are kept as JSON between processes, as tomllib would take a large part of a stored answer's time.
+    Where there is a store, they are kept beside it as JSON, since tomllib would slow every stored answer.
     """
     from precadvisor.core.memo import memoised
 
     text = path.read_text(encoding="utf-8")
+    if not os.path.exists(store_file()):
+        return _parse_toml(text)
     table: dict[str, Any] = memoised(f"{path.parent.name}-{path.stem}", text, lambda: _parse_toml(text))
     return table
 

@@ -11,7 +11,7 @@ from precadvisor.core.setting import Setting
 DISTURBED = "device-disturbed"  # The finding that keeps a measurement out of the store.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Finding(Plain):
     """A reason or a warning, and what to do about it."""
 
@@ -21,7 +21,7 @@ class Finding(Plain):
     fix: str | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Candidate(Plain):
     """One way to run the workload: a library, a precision and perhaps a variant."""
 
@@ -50,7 +50,7 @@ class Candidate(Plain):
     findings: tuple[Finding, ...] = ()
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class OnArrays(Plain):
     """The answer for arrays of one type, with every cast and scaling counted."""
 
@@ -60,7 +60,7 @@ class OnArrays(Plain):
     candidates: tuple[Candidate, ...]  # Those that `Advice.function` may choose from.
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Step(Plain):
     """A statement of a tuned function, a module of a torch model, or a node of an ONNX file."""
 
@@ -83,7 +83,7 @@ def find_candidate(candidates: Iterable[Candidate], setting: Setting) -> Candida
     return next((candidate for candidate in candidates if setting_of(candidate) == setting), None)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Profile(Document):
     """A machine's devices, its software and the trials run on it. Nothing in it identifies its owner."""
 

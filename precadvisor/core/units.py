@@ -74,6 +74,8 @@ def version_numbers(version: str) -> tuple[int, ...]:
 
 def printable(text: str) -> str:
     """Return text from outside with control characters replaced, so that it is safe on one line."""
+    if text.isprintable():
+        return text.strip()
     return "".join(c if c.isprintable() else " " for c in text).strip()
 
 

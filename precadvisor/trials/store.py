@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from precadvisor.core.devices import Device
 from precadvisor.core.errors import Error
-from precadvisor.core.resources import NOWHERE, store_directory
+from precadvisor.core.resources import NOWHERE, store_file
 from precadvisor.core.restore import restore
 from precadvisor.core.results import Finding
 from precadvisor.core.trial import Trial
@@ -71,7 +71,7 @@ class Store:
     """
 
     def __init__(self, seconds_left: Callable[[], float] = lambda: math.inf) -> None:
-        self.path = store_directory() / "store.sqlite"
+        self.path = store_file()
         self.problem: Finding | None = None
         self._seconds_left = seconds_left
         self._db: sqlite3.Connection | None = None
