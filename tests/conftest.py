@@ -3,7 +3,7 @@ from functools import cache
 
 import pytest
 
-from precadvisor.trials import scheduling
+from precadvisor.trials.log import TrialLog
 
 
 @cache
@@ -37,9 +37,9 @@ def store_folder(tmp_path_factory, monkeypatch):
 @pytest.fixture
 def keep_when_busy(monkeypatch):
     """A test machine is often busy, and tests of the store need their trials kept all the same."""
-    keep = scheduling.Trials._keep
+    keep = TrialLog.add
 
     def undisturbed(trials, setting, trial):
         keep(trials, setting, trial._replace(disturbance=None))
 
-    monkeypatch.setattr(scheduling.Trials, "_keep", undisturbed)
+    monkeypatch.setattr(TrialLog, "add", undisturbed)

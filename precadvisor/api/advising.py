@@ -1,10 +1,10 @@
-"""The public functions. The flow of an answer is `_advise_on`."""
+"""The public functions `recommend` and `probe`. `_advise_on` is the pipeline for one device."""
 
 from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import cache, partial
@@ -25,14 +25,17 @@ from precadvisor.backends import BACKENDS, HOST, backend_of, is_local_device
 from precadvisor.catalog.facts.records import records
 from precadvisor.core.devices import Device, lacks
 from precadvisor.core.results import Finding, Profile
+from precadvisor.core.setting import Setting
+from precadvisor.core.trial import PlannedTrial, Trial
 from precadvisor.core.units import join_words
 from precadvisor.core.version import __version__
 from precadvisor.libraries import LIBRARIES, libraries_for
 from precadvisor.trials.detection import find_devices, select_device
 from precadvisor.trials.installations import find_libraries
+from precadvisor.trials.log import TrialLog, stored_trials
 from precadvisor.trials.machine import Machine
 from precadvisor.trials.peaks import with_peaks
-from precadvisor.trials.scheduling import Trials, stored_trials
+from precadvisor.trials.scheduling import Scheduler
 from precadvisor.trials.worker.pool import Progress
 from precadvisor.workloads.question import DEFAULT_TIMEOUT, Question
 
@@ -65,7 +68,7 @@ def recommend(
     expect: Any = None,
     **parameters: Any,
 ) -> Advice:
-    """Says which library and precision the workload should use on the device.
+    """Say which library and precision the workload should use on the device.
 
     The keywords are the command line's flags. `parameters` are those of the workload, such as `real=True`.
     Raises `BadInput` for a question that cannot be answered as asked, and `NoAnswer` for an answer that
@@ -80,21 +83,22 @@ def recommend(
 
 
 def probe(device: str | os.PathLike[str] | None = None) -> Profile:
-    """Detects and measures one of this machine's devices, or all of them. It always measures afresh.
+    """Detect and measure one of this machine's devices, or all of them. It always measures afresh.
 
-    Given a product's name, a capture, a saved profile or a daemon's URL, it says what is known instead.
+    Given a product's name, a capture, a saved profile or a daemon's URL, it returns what is known instead.
     """
     return make_profile(None if device is None else str(device))
 
 
 def advise(question: Question, progress: Progress | None = None) -> Advice:
+    """Answer one question, on this machine, through a daemon or for a named device."""
     with adviser(question, progress) as ask:
         return ask(question)
 
 
 @contextmanager
 def adviser(first: Question, progress: Progress | None = None) -> Iterator[Callable[[Question], Advice]]:
-    """Gives a function that answers questions in turn, each within its own timeout, with one GPU start-up."""
+    """Yield a function that answers several questions, each within its timeout, with one GPU start-up."""
     own_daemon = OwnDaemon()
     with ExitStack() as stack:
 
@@ -120,12 +124,14 @@ def adviser(first: Question, progress: Progress | None = None) -> Iterator[Calla
 
 
 def find_target(text: str) -> Target:
+    """Resolve a device's name, a capture or a saved profile. The catalogue is imported only now."""
     from precadvisor.catalog.targets import resolve_target
 
     return resolve_target(text)
 
 
 def advise_for_target(question: Question, target: Target) -> Advice:
+    """Answer for the first device of a machine that was only named or described."""
     device, *others = distinct_devices(target.profile, question)
     if others:
         message = f"This is for the first device; there is also {join_words(d.name for d in others)}."
@@ -135,7 +141,7 @@ def advise_for_target(question: Question, target: Target) -> Advice:
 
 
 def advise_elsewhere(question: Question, target: Target, device: Device) -> Advice:
-    """From the database and the profile alone: no worker starts, and no driver is needed."""
+    """Answer from the database and the profile alone: no worker starts, and no driver is needed."""
 
     def advise_on(device: Device) -> Advice:
         case = case_elsewhere(
@@ -149,6 +155,7 @@ def advise_elsewhere(question: Question, target: Target, device: Device) -> Advi
 
 
 def advise_here(machine: Machine, question: Question) -> Advice:
+    """Answer by measuring on this machine, on the CPU too where that competes with the GPU."""
     machine.next_question(question.timeout)
     automatic = question.device.lower() == "auto"
     device = select_device(machine, question.device, wanted_libraries(question))
@@ -159,7 +166,7 @@ def advise_here(machine: Machine, question: Question) -> Advice:
 
 
 def _cpu_competes(question: Question, advice: Advice) -> bool:
-    """Data that starts on the host may be better off staying there, and only the CPU may have FP64."""
+    """Return whether to try the CPU too: the data starts on the host, or only the CPU has FP64."""
     device = advice.device
     needs_fp64 = advice.best is None and lacks(device, "fp64") and not question.workload.is_model
     usable = [library.name for library in libraries_for(question.workload, HOST.kind)]
@@ -169,41 +176,52 @@ def _cpu_competes(question: Question, advice: Advice) -> bool:
 
 
 def _advise_on(machine: Machine, device: Device, question: Question) -> Advice:
+    """Run the whole pipeline for one local device: libraries, peaks, trials and the choice."""
     names = [library.name for library in libraries_for(question.workload, device.kind)]
     installations = find_libraries(machine, names, device.kind)
     [device] = with_peaks(machine, [device])
-    trials = _kind_of_trials(question)(machine, question, device, installations)
-    case = Case(question, device, installations, trials.known, records(question.workload.family, device.kind))
-    trials.recall(map(case.timed_as, case.settings_with_baseline()))
+    log = TrialLog(machine, question, device, installations)
+    case = Case(question, device, installations, {}, records(question.workload.family, device.kind))
+    _run_trials(case, log)
+    return conclude(
+        replace(case, trials=log.snapshot()),
+        (*machine.findings, *_bans(question)),
+        complete=machine.complete,
+        handover=handover(question, installations),
+    )
 
-    trials.run(partial(plan_trials, case), partial(plan_references, case))
+
+def _run_trials(case: Case, log: TrialLog) -> None:
+    """Fill the log with the trials that the case needs: stored ones, and then new ones, in rounds."""
+
+    def plan_settings(trials: Mapping[Setting, Trial]) -> list[PlannedTrial]:
+        return plan_trials(replace(case, trials=trials))
+
+    def plan_with_casts(trials: Mapping[Setting, Trial]) -> list[PlannedTrial]:
+        return plan_casts(replace(case, trials=trials))
+
+    machine, scheduler = log.machine, Scheduler(log, partial(plan_references, case))
+    log.recall(map(case.timed_as, case.settings_with_baseline()))
+    scheduler.run(plan_settings)
     # Where a library called directly has failed, the frameworks that wrap it get their turn. So do the
     # refinements of a model's leading precision.
-    if machine.complete and (question.workload.is_model or any(t.failure for t in trials.known.values())):
-        trials.run(partial(plan_trials, case), partial(plan_references, case))
-    trials.repeat_close_rivals()
-    if machine.complete and (with_casts := plan_casts(case)):
-        trials.recall(plan.setting for plan in with_casts)
-        trials.run(partial(plan_casts, case), partial(plan_references, case))
-    findings = (*machine.findings, *_bans(question))
-    return conclude(case, findings, complete=machine.complete, handover=handover(question, installations))
-
-
-def _kind_of_trials(question: Question) -> type[Trials]:
-    if not question.workload.is_model:
-        return Trials
-    from precadvisor.trials.race import Race
-
-    return Race
+    if machine.complete and (case.workload.is_model or any(t.failure for t in log.snapshot().values())):
+        scheduler.run(plan_settings)
+    scheduler.repeat_close_rivals()
+    if machine.complete and (with_casts := plan_with_casts(log.snapshot())):
+        log.recall(plan.setting for plan in with_casts)
+        scheduler.run(plan_with_casts)
 
 
 def _bans(question: Question) -> tuple[Finding, ...]:
+    """Return a finding that lists what the config has banned, if anything."""
     if not question.banned:
         return ()
     return (Finding("banned", "info", f"Left out as banned: {join_words(question.banned)}."),)
 
 
 def make_profile(device: str | None, progress: Progress | None = None) -> Profile:
+    """Return the profile of a local device, a daemon's machine or a named device."""
     name = None if device is None else device.strip()
     if name is not None and is_url(name):
         return connect(name).profile()
@@ -221,6 +239,7 @@ def make_profile(device: str | None, progress: Progress | None = None) -> Profil
 
 
 def profile_here(machine: Machine, device: str | None) -> Profile:
+    """Detect and probe one local device, or all of them, and list their libraries and trials."""
     import platform
 
     devices = find_devices(machine, *BACKENDS) if device is None else [select_device(machine, device)]

@@ -102,7 +102,7 @@ class Machine:
     def keep(self, kind: str, scope: str, key: str, value: Mapping[str, object], *, lasting: bool) -> None:
         """Store a result. One that is not `lasting`, as from a busy device, is stored apart and expires."""
         if not lasting:
-            earlier = self.doubted(kind, scope, key)
+            earlier = self.unreliable(kind, scope, key)
             value = {**value, "attempts": 1 + (_attempts(earlier) if earlier else 0)}
             self.store.forget(PASSING + kind, before=time.time() - DAY)
         self.store.put(kind if lasting else PASSING + kind, scope, key, plain(value))
@@ -126,7 +126,7 @@ class Machine:
         stored = self.store.get(kind, scope, key)
         if stored and (lifetime is None or abs(time.time() - stored.created) < lifetime):
             return stored
-        if unreliable := self.doubted(kind, scope, key):
+        if unreliable := self.unreliable(kind, scope, key):
             fresh = self._asked_at <= unreliable.created
             if fresh or (device and (_attempts(unreliable) >= _MOST_ATTEMPTS or self._still_busy(device))):
                 return unreliable
@@ -141,7 +141,7 @@ class Machine:
             self.note(*read(list[Finding], entry.value["findings"]))
         return kind in self.detected
 
-    def doubted(self, kind: str, scope: str, key: str) -> Entry | None:
+    def unreliable(self, kind: str, scope: str, key: str) -> Entry | None:
         """Return the result that was stored as not lasting, if it is less than a day old."""
         entry = self.store.get(PASSING + kind, scope, key)
         return entry if entry and 0 <= time.time() - entry.created < DAY else None

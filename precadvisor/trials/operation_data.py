@@ -1,4 +1,4 @@
-"""An operation's trials: made on the device, and compared there with an FP64 run on the same data."""
+"""The data of an operation's trials: made on the device, and compared there with an FP64 run."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -79,15 +79,18 @@ class OperationData(TrialData):
         return Runners(part, self.request.device, {}).operation(setting.library)
 
     def _fitting(self, setting: Setting, fraction: float) -> Workload:
+        """Return that fraction of the workload. Raises `MemoryError` if even that cannot fit."""
         part = self.workload.part(fraction)
         if self.footprint(setting, part) > 1.5 * self.memory.free_bytes():
             raise MemoryError
         return part
 
     def _finite(self, output: Array) -> bool:
+        """Return whether the output has no infinity or NaN."""
         return self.memory.compare(output, output, 1, 0).finite
 
     def _error_when_scaled(self, setting: Setting, part: Workload, scale: float) -> float | None:
+        """Run a setting again with its first operand scaled, and return the error."""
         operands = self._operands.rounded(part, "fp16", part.operand_scales(scale))
         started = self.starter.start(setting, part, operands)
         if self.reference is None or not self._finite(started.output):

@@ -1,8 +1,7 @@
-"""A model's trials: one export for the runtimes that need it, and time spent where it can pay."""
+"""Schedules a model's trials: one export for the runtimes that need it, and slow builds last."""
 
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property
 from itertools import islice
 
 from precadvisor.backends import HOST
@@ -12,100 +11,116 @@ from precadvisor.core.setting import Setting
 from precadvisor.core.trial import EXPORT_FAILED, PlannedTrial, Trial
 from precadvisor.core.units import format_seconds, join_words
 from precadvisor.libraries import EXPORTER
+from precadvisor.runners.network import NetworkRunner
 from precadvisor.trials.detection import select_device
-from precadvisor.trials.request import TrialRequest
-from precadvisor.trials.scheduling import HANGING_SHARE, WORKING_SHARE, Trials
+from precadvisor.trials.dispatch import HANGING_SHARE, WORKING_SHARE, Dispatcher
 
 _CALLS_PER_TRIAL = 8  # The check, the warm-up and the samples.
 _SECONDS_PER_TRIAL = 3  # What a trial weighs, beside a slow build.
 _CORES_PER_BUILD, _COPIES_PER_BUILD = 2, 3
 _BUILDING_SHARE = 0.6  # Of the time left, for builds that run side by side.
 
+Group = list[PlannedTrial]  # Trials that are timed together.
 
-def _compiler_of(plan: PlannedTrial) -> str:
-    """The name of the worker that compiles it ahead, and is kept for its trial."""
+
+def _compiler_name(plan: PlannedTrial) -> str:
+    """Return the name of the worker that compiles a setting in advance, and then runs its trial."""
     return f"{plan.setting.library} in {plan.setting.precision}"
 
 
-class Race(Trials):
-    """Each library gets a process, and each slow build a deadline of its own."""
+class Race:
+    """The schedule of a model's trials. Each library gets a process, and each slow build its own deadline."""
 
-    _fraction: float | None = None
-    _exported = False
-    _export_failure: Trial | None = None
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher, self._log = dispatcher, dispatcher.log
+        self._machine, self._device = self._log.machine, self._log.device
+        self._workers = self._machine.workers
+        self._exported = False
+        self._export_failure: Trial | None = None
+        self._build_seconds: dict[Setting, float] = {}  # 0 for a build that was not made in advance.
 
-    @cached_property
-    def _built_in(self) -> dict[Setting, float]:
-        """The seconds of each build so far, and 0 for those that were not made ahead."""
-        return {}
+    def run(self, plans: Sequence[PlannedTrial]) -> None:
+        """Run one round of trials, and add them to the log."""
+        if self._dispatcher.batch_fraction is None:  # Every library must run the same batch.
+            call_seconds = self._workers.seconds_left * WORKING_SHARE / len(plans) / _CALLS_PER_TRIAL
+            self._dispatcher.batch_fraction = call_seconds / min(plan.expected_seconds for plan in plans)
+        groups = self._grouped(plans)
+        for done, group in enumerate(groups):
+            remaining = [plan for each in groups[done:] for plan in each]
+            if self._runner(group[0]).needs_export and (failure := self._export(group)):
+                for plan in group:
+                    self._log.add(plan.setting, failure)
+                continue
+            if self._slow_build_seconds(group[0]):
+                self._build_in_parallel(remaining)
+                # A compiler's cache does not spare another process the tuning of its kernels.
+                self._workers.promote(_compiler_name(group[0]), self._device.kind, self._worker(group[0]))
+            self._run_group(group, self._weight(group) / self._weight(remaining))
 
-    def _grouped(self, plans: Sequence[PlannedTrial]) -> list[list[PlannedTrial]]:
-        """The model's own library comes first and slow builds last, each in order of promise."""
-        call_seconds = self._machine.workers.seconds_left * WORKING_SHARE / len(plans) / _CALLS_PER_TRIAL
-        self._fraction = self._fraction or call_seconds / min(plan.expected_seconds for plan in plans)
-        own = self._references[0].setting.library if self._references else None
-        groups: dict[object, list[PlannedTrial]] = {}
+    def _runner(self, plan: PlannedTrial) -> NetworkRunner:
+        return self._dispatcher.runners.model(plan.setting.library)
+
+    def _slow_build_seconds(self, plan: PlannedTrial) -> float:
+        return self._runner(plan).slow_build_seconds(plan.setting)
+
+    def _weight(self, plans: Sequence[PlannedTrial]) -> float:
+        """Return how much of the time these trials deserve, in units of one trial without a build."""
+        return sum(1 + self._slow_build_seconds(plan) / _SECONDS_PER_TRIAL for plan in plans)
+
+    def _worker(self, plan: PlannedTrial) -> str:
+        """Return the name of the process that runs a trial."""
+        setting = plan.setting
+        if setting.precision in QUANTISED and self._runner(plan).compiles_when_called(setting):
+            return f"{setting.library} quantised"  # A quantiser changes the compiler's global settings.
+        return setting.library
+
+    def _grouped(self, plans: Sequence[PlannedTrial]) -> list[Group]:
+        """Group the trials by library. The model's own comes first, and each slow build alone at the end."""
+        references = self._dispatcher.references
+        own = references[0].setting.library if references else None
+        groups: dict[object, Group] = {}
         for plan in plans:
-            groups.setdefault(plan.setting if self._slow(plan) else plan.setting.library, []).append(plan)
+            key = plan.setting if self._slow_build_seconds(plan) else plan.setting.library
+            groups.setdefault(key, []).append(plan)
 
-        def order(group: list[PlannedTrial]) -> tuple[object, ...]:
-            slow = self._slow(group[0]) > 0
+        def order(group: Group) -> tuple[bool, bool, float]:
+            slow = self._slow_build_seconds(group[0]) > 0
             other = slow or group[0].setting.library != own
             return slow, other, min(plan.expected_seconds for plan in group)
 
         return sorted(groups.values(), key=order)
 
-    def _slow(self, plan: PlannedTrial) -> float:
-        return self._runners.slow_build_seconds(plan.setting)
+    def _run_group(self, group: Group, share: float) -> None:
+        """Run a group within its share of the time left, and add its trials to the log."""
+        seconds = max(self._workers.seconds_left * max(share, HANGING_SHARE), 0)
+        try:
+            for setting, trial in self._dispatcher.run(group, self._worker(group[0]), share):
+                if trial.build_seconds:
+                    trial = trial._replace(build_seconds=self._note_build(setting, trial.build_seconds))
+                self._log.add(setting, trial)
+        except DeadlineError as error:
+            self._note_timeout(group, seconds, error)
 
-    def _cost(self, plan: PlannedTrial) -> float:
-        return 1 + self._slow(plan) / _SECONDS_PER_TRIAL
-
-    def _process_of(self, plan: PlannedTrial) -> str:
-        """A quantiser changes the compiler's settings for its whole process."""
-        setting = plan.setting
-        apart = setting.precision in QUANTISED and self._runners.model(setting.library).compiles_when_called(
-            setting
-        )
-        return setting.library + " quantised" * apart
-
-    def _shares_a_reference(self) -> bool:
-        return True
-
-    def _request(self, plans: Sequence[PlannedTrial], share: float = 1) -> TrialRequest:
-        return super()._request(plans, share)._replace(fraction=self._fraction or 1)
-
-    def _is_ready(self, group: list[PlannedTrial], later: list[list[PlannedTrial]]) -> bool:
-        if self._runners.model(group[0].setting.library).needs_export and (failure := self._export(group)):
-            for plan in group:
-                self._keep(plan.setting, failure)
-            return False
-        if self._slow(group[0]):
-            self._build_side_by_side([plan for each in (group, *later) for plan in each])
-            # A compiler's cache does not spare another process the tuning of its kernels.
-            self._machine.workers.promote(
-                _compiler_of(group[0]), self._device.kind, self._process_of(group[0])
-            )
-        return True
-
-    def _cut_short(self, group: list[PlannedTrial], seconds: float, error: DeadlineError) -> None:
-        """Once the model has a time, a rival that is too slow to build just loses."""
-        timed = [trial for trial in self.known.values() if trial.seconds]
-        if not timed or any(trial.provisional for trial in timed):
-            return super()._cut_short(group, seconds, error)
+    def _note_timeout(self, group: Group, seconds: float, error: DeadlineError) -> None:
+        """Record a group that ran out of time. Once the model has a time, such a rival simply loses."""
+        timed = {setting: trial for setting, trial in self._log.snapshot().items() if trial.seconds}
+        if not timed or any(trial.provisional for trial in timed.values()):
+            self._machine.note_failure("finish the trials", error)
+            return
         why = f"it did not finish within {format_seconds(seconds)}" if seconds else "no time was left"
         for plan in group:
-            if not (plan.setting in self.known and self.known[plan.setting].seconds):
-                self._keep(plan.setting, self._late(why))
-        return None
+            if plan.setting not in timed:
+                self._log.add(plan.setting, self._timed_out(why))
 
-    def _late(self, why: str) -> Trial:
-        thorough, timeout = self._question.effort == "thorough", self._question.timeout
-        return Trial(untried=why, part_reason="time", thorough=thorough, timeout=timeout)
+    def _timed_out(self, why: str) -> Trial:
+        """Return the trial of a setting that there was no time for."""
+        question = self._log.question
+        thorough = question.effort == "thorough"
+        return Trial(untried=why, part_reason="time", thorough=thorough, timeout=question.timeout)
 
-    def _export(self, group: list[PlannedTrial]) -> Trial | None:
-        """Once, in the process that has the model. If it fails, gives the trial of all who need it."""
-        workers, kind = self._machine.workers, self._device.kind
+    def _export(self, group: Group) -> Trial | None:
+        """Export the model to ONNX, once. If that fails, return the trial of each setting that needs it."""
+        workers, kind = self._workers, self._device.kind
         if self._exported:
             return self._export_failure
         self._exported = True
@@ -113,56 +128,52 @@ class Race(Trials):
         workers.report("exporting the model to ONNX")
         try:
             with workers.limited_to(HANGING_SHARE):
-                for cause in workers.start(kind, "export_model", self._request(group), device=self._device):
+                request = self._dispatcher.request(group)
+                for cause in workers.start(kind, "export_model", request, device=self._device):
                     self._export_failure = Trial(failure=f"{EXPORT_FAILED}: {cause}")
         except CannotStartError:
             raise
         except DeadlineError as error:
-            self._export_failure = self._late("the export to ONNX did not finish in time")
-            if not any(trial.seconds for trial in self.known.values()):
+            self._export_failure = self._timed_out("the export to ONNX did not finish in time")
+            if not any(trial.seconds for trial in self._log.snapshot().values()):
                 self._machine.note_failure("export the model", error)
         except WorkerError as error:
             self._export_failure = Trial(failure=f"{EXPORT_FAILED}: {error}")
         return self._export_failure
 
-    def _build_side_by_side(self, plans: list[PlannedTrial]) -> None:
-        """Where the cores and the memory allow, and before any is timed."""
-        workers, groups = self._machine.workers, dict[str, list[PlannedTrial]]()
-        for plan in (plan for plan in plans if plan.setting not in self._built_in):
-            setting, runner = plan.setting, self._runners.model(plan.setting.library)
-            if runner.compiles_when_called(setting):  # Its variants share what is compiled.
-                groups.setdefault(_compiler_of(plan), [plan])
+    def _build_in_parallel(self, plans: Sequence[PlannedTrial]) -> None:
+        """Make the slow builds in several workers before any is timed, where cores and memory allow."""
+        workers, groups = self._workers, dict[str, Group]()
+        unbuilt = [plan for plan in plans if plan.setting not in self._build_seconds]
+        for plan in unbuilt:
+            runner, self._build_seconds[plan.setting] = self._runner(plan), 0
+            if runner.compiles_when_called(plan.setting):  # Its variants share what is compiled.
+                groups.setdefault(_compiler_name(plan), [plan])
             elif not runner.needs_export or (self._exported and not self._export_failure):
-                groups.setdefault(setting.library, []).append(plan)
-        self._built_in |= {plan.setting: 0 for plan in plans if plan.setting not in self._built_in}
-        groups = dict(islice(groups.items(), self._most_builds()))
+                groups.setdefault(plan.setting.library, []).append(plan)
+        groups = dict(islice(groups.items(), self._most_parallel_builds()))
         if len(groups) < 2:
             return
         workers.report(f"building for {join_words(groups)}")
         with workers.limited_to(_BUILDING_SHARE):
             tasks = [
-                workers.start(name, "build_models", self._request(own), device=self._device)
+                workers.start(name, "build_models", self._dispatcher.request(own), device=self._device)
                 for name, own in groups.items()
             ]
             for name, results in zip(groups, tasks, strict=True):
                 with suppress(WorkerError):  # The trial meets the same fault, and reports it.
                     for setting, seconds in results:
                         self._note_build(setting, seconds)
-                if name != _compiler_of(groups[name][0]):
+                if name != _compiler_name(groups[name][0]):
                     workers.dismiss(name)
 
-    def _most_builds(self) -> int:
+    def _most_parallel_builds(self) -> int:
         cores = select_device(self._machine, HOST.kind).threads or 0
-        each = _COPIES_PER_BUILD * self._question.workload.memory("fp32")
-        return int(min(cores // _CORES_PER_BUILD, (self._device.memory_bytes or 0) // each))
-
-    def _keep(self, setting: Setting, trial: Trial) -> None:
-        if trial.build_seconds:
-            trial = trial._replace(build_seconds=self._note_build(setting, trial.build_seconds))
-        super()._keep(setting, trial)
+        bytes_each = _COPIES_PER_BUILD * self._log.question.workload.memory("fp32")
+        return int(min(cores // _CORES_PER_BUILD, (self._device.memory_bytes or 0) // bytes_each))
 
     def _note_build(self, setting: Setting, seconds: float) -> float:
-        """Gives its longest time, as what was built ahead or for another variant takes only a fraction."""
-        build = self._runners.model(setting.library).build_of(setting)
-        self._built_in[build] = max(seconds, self._built_in.get(build, 0))
-        return self._built_in[build]
+        """Record a build's time, and return its longest so far, as a repeat takes only a fraction."""
+        build = self._dispatcher.runners.model(setting.library).build_of(setting)
+        self._build_seconds[build] = max(seconds, self._build_seconds.get(build, 0))
+        return self._build_seconds[build]

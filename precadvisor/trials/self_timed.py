@@ -34,6 +34,8 @@ _HANDICAPPED_SLOWNESS = 6
 
 
 class SelfTimedBench:
+    """Makes the trials of one request by running a runtime's own benchmark programs."""
+
     def __init__(self, request: TrialRequest, runner: SelfTimedRunner) -> None:
         self._request, self._question, self._runner = request, request.question, runner
         self._end = time.monotonic() + request.seconds
@@ -42,7 +44,7 @@ class SelfTimedBench:
         self._builds = Builds(made_after=request.builds_after)
 
     def run(self) -> Iterator[tuple[Setting, Trial | None]]:
-        """The model as it comes goes first, and then the fastest."""
+        """Yield each setting with its trials: the model as it comes first, and then the fastest."""
         default = self._runner.default()
         with closing(self._builds):
             for plan in sorted(self._request.plans, key=lambda p: (p.setting != default, p.expected_seconds)):
@@ -57,6 +59,7 @@ class SelfTimedBench:
                     yield plan.setting, failed_trial(error)
 
     def _trials(self, plan: PlannedTrial) -> Iterator[Trial]:
+        """Build and time a setting, and yield its provisional trial and then its final one."""
         setting, runner, whole = plan.setting, self._runner, self._runner.workload
         key, repeats = runner.build_key(setting, None), _REPEATS[self._question.effort]
         building = 0 if key is None or is_kept(self._name(setting, key)) else runner.build_guess(setting)
@@ -96,7 +99,7 @@ class SelfTimedBench:
         yield self._judged(trial, setting, build)
 
     def _judged(self, trial: Trial, setting: Setting, build: Build) -> Trial:
-        """Its time stands even where its error cannot be had."""
+        """Return the trial with its error. Its time stands even if the error cannot be measured."""
         try:
             errors = self._errors(setting, build)
         except Error as error:
@@ -109,11 +112,12 @@ class SelfTimedBench:
 
     @cached_property
     def _handicap(self) -> str | None:
+        """Why this build of the runtime is slower than it should be on the device, if it is."""
         return self._runner.handicap()
 
     @cached_property
     def _at_once(self) -> Network:
-        """As much of the workload as the runtime takes at a time."""
+        """The workload at the largest batch that the runtime takes at a time."""
         whole = self._runner.workload
         return replace(whole, batch=min(whole.batch, self._runner.most_sequences))
 
@@ -122,12 +126,13 @@ class SelfTimedBench:
         return max(self._end - time.monotonic(), 0)
 
     def _modelled(self, network: Network, setting: Setting) -> float:
+        """Return the estimated seconds of one call."""
         figures = speed(conditions_of(setting, self._runner.device))
         assert figures
         return modelled_seconds(network, setting, self._runner.device, figures)
 
     def _part(self, setting: Setting, repeats: int, seconds: float) -> Network | None:
-        """The workload, or the same with fewer tokens, which half of the time should be enough for."""
+        """Return the workload, with fewer tokens if needed to fit half of the time, or None if none fits."""
         whole = self._at_once
         tokens = whole.shape[0]
         while True:
@@ -140,7 +145,10 @@ class SelfTimedBench:
             tokens //= 2
 
     def _errors(self, setting: Setting, build: Build) -> dict[str, float] | None:
-        """None if time is short. They are kept, as they hold for both phases and any context."""
+        """Measure a setting's errors by each metric, or return None if time is short.
+
+        They are kept, as they hold for both phases and any context.
+        """
         runner, sample, tokens = self._runner, self._question.sample, _JUDGED_TOKENS[self._question.effort]
         key = [runner.workload.model.digest, [text.digest for text in sample], tokens, runner.device.name]
         reading = self._slowness * self._modelled(
@@ -168,15 +176,20 @@ class SelfTimedBench:
         return errors
 
     def _kept(self, setting: Setting, key: object, make: Callable[[Path], None]) -> Build:
+        """Return the kept build with this key, first making it if there is none."""
         return self._builds.get(self._name(setting, key), make)
 
     def _name(self, setting: Setting, key: object) -> str:
+        """Return the name of the folder of the build with this key."""
         installation = self._request.installations.get(setting.library)
         return build_name(installation and installation.version, setting, key)
 
 
 def self_timed_bench(request: TrialRequest) -> SelfTimedBench | None:
-    """Such a runtime has a form of model to itself, so its plans never come with another library's."""
+    """Return the bench for a request whose runtime times itself, or None for any other.
+
+    Such a runtime has a model format to itself, so its plans never come with another library's.
+    """
     runners = Runners(request.question.workload, request.device, request.installations)
     runner = runners[request.plans[0].setting.library]
     return SelfTimedBench(request, runner) if isinstance(runner, SelfTimedRunner) else None

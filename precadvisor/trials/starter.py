@@ -22,6 +22,8 @@ from precadvisor.workloads.network import Network
 
 
 class Started(NamedTuple):
+    """A setting after its first call, with that call's output and costs."""
+
     run: Run
     operands: Sequence[Any]  # The run may know them only by address.
     output: Any
@@ -31,8 +33,10 @@ class Started(NamedTuple):
 
 
 class Starter:
+    """Loads libraries, makes and keeps builds, and runs the first call of each setting."""
+
     def __init__(self, request: TrialRequest) -> None:
-        """What needs no device starts at once, in threads, while the device is still being opened."""
+        """Start loading and compiling in threads, while the device is still being opened."""
         self._request = request
         self.builds = Builds(made_after=request.builds_after)
         self._runners: dict[tuple[str, Workload], Runner[Any] | Exception] = {}
@@ -52,17 +56,18 @@ class Starter:
 
     @cached_property
     def memory(self) -> Memory:
+        """The device's allocator, opened on first use."""
         return backend_of(self._request.device).open_memory(self._request.device)
 
     def preload(self) -> None:
-        """Side by side, as loading kernels is most of a new question's time. Call it before any timing."""
+        """Load the direct libraries' kernels in parallel, and wait for them. Call this before any timing."""
         for setting, runner in self._direct.items():
             self._in_thread(partial(self._preload, runner, setting, self.memory))
         for thread in self._threads:
             thread.join()
 
     def load(self, library: str, part: Workload) -> Runner[Any]:
-        """Loads once, and raises the same fault each time."""
+        """Return a library's runner with its model loaded. A failure is raised again on every call."""
         if (library, part) not in self._runners:
             runner = self._runners[library, part] = LIBRARIES[library].runner(part, self._request.device)
             try:
@@ -85,7 +90,7 @@ class Starter:
 
     @cached_property
     def export(self) -> Build:
-        """The model as ONNX. Only the process that makes it loads the model's own library."""
+        """The model exported as ONNX. Only the process that makes it loads the model's own library."""
         from precadvisor.workloads.arguments import make_arguments
 
         whole, sample = self._request.question.workload, self._request.question.sample
@@ -104,15 +109,18 @@ class Starter:
 
     @cached_property
     def samples_key(self) -> list[object]:
+        """The digests of the user's samples, for the keys of builds that depend on them."""
         question = self._request.question
         first: list[object] = [operand.digest for operand in question.sample]
         return first + [[operand.digest for operand in sample] for sample in question.more_samples]
 
     def kept(self, setting: Setting, key: object, make: Callable[[Path], None]) -> Build:
+        """Return the kept build with this key, first making it if there is none."""
         installation = self._request.installations.get(setting.library)
         return self.builds.get(build_name(installation and installation.version, setting, key), make)
 
     def start(self, setting: Setting, part: Workload, operands: Sequence[Any]) -> Started:
+        """Load, build and prepare a setting, and make its first call."""
         setting = setting._replace(cast_from=None)  # The runner sees that from the operands' type.
         runner = self.load(setting.library, part)
         build = self.build(runner, setting, operands)
@@ -133,10 +141,11 @@ class Starter:
         return Started(run, operands, output, seconds, building or None, peak and (peak.bytes or None))
 
     def supplies(self, operands: Sequence[Any], build: Build) -> TrialInputs:
+        """Return what a runner needs to prepare a setting."""
         return TrialInputs(operands, self.memory, build.folder, self._request.question.data_on)
 
     def build(self, runner: Runner[Any], setting: Setting, operands: Sequence[Any]) -> Build:
-        """A model's build gets the calls to calibrate on, in place of the operands."""
+        """Return a setting's build, making it if needed. A model's is made from the calibration data."""
         question = self._request.question
         work = question.workload if runner.workload.is_model else runner.workload
         if (key := runner.build_key(setting, (work.to_dict(), self.samples_key))) is None:
@@ -152,6 +161,7 @@ class Starter:
         return self.kept(built, key, make)
 
     def _peak_memory(self, setting: Setting) -> Any:
+        """Return a context manager that measures the memory that a setting takes on its device."""
         from precadvisor.trials.peak_memory import PeakMemory, resident_bytes
 
         if not backend_of(self._request.device).accelerator:
@@ -165,12 +175,15 @@ class Starter:
         return PeakMemory(used)
 
     def _preload(self, runner: OperationRunner[Any], setting: Setting, memory: Memory) -> None:
+        """Load one setting's kernels, and record how long that took."""
         start = time.perf_counter()
         memory.attach()
         runner.preload(setting, memory)
         self._preload_seconds[setting] = time.perf_counter() - start
 
     def _in_thread(self, work: Callable[[], object]) -> None:
+        """Start the work in a background thread, ignoring any error."""
+
         def quietly() -> None:
             with suppress(Exception):  # The trial meets the same fault, and reports it.
                 work()

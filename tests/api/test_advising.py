@@ -65,8 +65,8 @@ def test_the_json_has_the_promised_fields():
 def test_a_stored_answer_starts_no_process_and_imports_nothing_heavy():
     # Measurements are kept even if this machine is busy with other tests.
     keep = """
-from precadvisor.trials import peaks, scheduling
-peaks.DISTURBED, scheduling.worth_keeping = "", lambda trial: not trial.provisional
+from precadvisor.trials import log, peaks
+peaks.DISTURBED, log.worth_keeping = "", lambda trial: not trial.provisional
 """
     ask = """
 import sys, precadvisor

@@ -17,8 +17,8 @@ from pathlib import Path
 from precadvisor.api.advising import adviser, make_profile
 from precadvisor.api.question import parse_question
 from precadvisor.api.recording import save_records
+from precadvisor.trials.log import stored_trials
 from precadvisor.trials.machine import Machine
-from precadvisor.trials.scheduling import stored_trials
 
 LARGE, MEDIUM, SMALL = (
     3 * 2**23,

@@ -6,7 +6,7 @@ import threading
 
 from precadvisor.cli import main
 from precadvisor.daemon import service
-from precadvisor.trials import scheduling
+from precadvisor.trials import log
 
 
 def follow_input():
@@ -18,8 +18,8 @@ def follow_input():
 
 if __name__ == "__main__":
     # A test machine is often busy, and its trials must be kept all the same.
-    worth_keeping = scheduling.worth_keeping
-    scheduling.worth_keeping = lambda trial: worth_keeping(trial._replace(disturbance=None))
+    worth_keeping = log.worth_keeping
+    log.worth_keeping = lambda trial: worth_keeping(trial._replace(disturbance=None))
     service.LOOK_SECONDS = 0.1
     threading.Thread(target=follow_input, daemon=True).start()
     sys.argv[0] = "precadvisor"

@@ -29,8 +29,8 @@ def ask(libraries="numpy", **keywords):
 """
 # A test machine is often busy, and tests of the store need their measurements kept all the same.
 KEEP_WHEN_BUSY = """
-from precadvisor.trials import peaks, scheduling
-peaks.DISTURBED, scheduling.worth_keeping = "", lambda trial: not trial.provisional
+from precadvisor.trials import log, peaks
+peaks.DISTURBED, log.worth_keeping = "", lambda trial: not trial.provisional
 """
 
 

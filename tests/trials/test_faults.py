@@ -10,7 +10,7 @@ from precadvisor.backends.sampler import Timing
 from precadvisor.core.errors import WorkerError
 from precadvisor.core.setting import Setting
 from precadvisor.core.trial import OUT_OF_MEMORY, PlannedTrial, Trial
-from precadvisor.trials import bench, scheduling
+from precadvisor.trials import bench, dispatch, log
 from precadvisor.trials.request import TrialRequest
 from precadvisor.trials.worker.pool import Workers
 from tests.fakes.packages import WORKING, write_scipy
@@ -72,7 +72,7 @@ def test_a_hang_ends_at_the_deadline_with_an_estimate(fake_scipy, monkeypatch):
 
 
 def test_a_library_that_hangs_leaves_time_for_the_others(fake_scipy, monkeypatch):
-    monkeypatch.setattr(scheduling, "HANGING_SHARE", 0.5)
+    monkeypatch.setattr(dispatch, "HANGING_SHARE", 0.5)
     fake_scipy("import time; time.sleep(600)")
     advice = ask(timeout=10)
     assert (advice.complete, advice.library, advice.best.evidence) == (False, "numpy", "measured")
@@ -101,13 +101,13 @@ def test_only_a_change_of_conditions_measures_again(fake_scipy, monkeypatch):
 
 
 def test_disturbed_and_unfinished_trials_are_not_kept():
-    assert scheduling.worth_keeping(Trial(seconds=1))
+    assert log.worth_keeping(Trial(seconds=1))
     passing = [
         Trial(seconds=1, disturbance="busy"),
         Trial(seconds=1, provisional=True),
         Trial(failure=OUT_OF_MEMORY),
     ]
-    assert not any(map(scheduling.worth_keeping, passing))
+    assert not any(map(log.worth_keeping, passing))
 
 
 def run_bench(question, seconds):
@@ -133,7 +133,7 @@ def test_work_too_large_for_memory_is_tried_in_part(monkeypatch):
 
 
 def test_work_too_long_for_the_deadline_is_scaled_up_and_graded_an_estimate(monkeypatch):
-    monkeypatch.setattr(scheduling, "WORKING_SHARE", 0.02)  # Little to plan with, and much to spare.
+    monkeypatch.setattr(dispatch, "WORKING_SHARE", 0.02)  # Little to plan with, and much to spare.
     advice = precadvisor.recommend(
         "fft1d", shape=4096, batch=10**7, libraries="numpy", precisions="fp32", timeout=120
     )

@@ -12,7 +12,7 @@ import pytest
 import precadvisor
 from precadvisor.core.results import setting_of
 from precadvisor.runners.builds import kept_builds
-from precadvisor.trials import scheduling
+from precadvisor.trials.log import TrialLog
 from precadvisor.trials.worker.process import Worker
 from tests.optional import require_module
 from tests.workloads.networks import finding
@@ -58,7 +58,7 @@ def expected(model, arguments):
 def race(tmp_path_factory):
     for name in (*RUNTIMES, "nncf", "torchao"):
         require_module(name)
-    folder, model, keep = tmp_path_factory.mktemp("race"), make_model(), scheduling.Trials._keep
+    folder, model, keep = tmp_path_factory.mktemp("race"), make_model(), TrialLog.add
     question = {"model": model, "samples": [call(), call(seed=1), call(3, 5, 2)], "device": "cpu"}
     question |= {"precisions": "fp32,fp16,int8", "tolerance": 0.2, "effort": "thorough", "timeout": 800}
     with pytest.MonkeyPatch.context() as patch:
@@ -69,7 +69,7 @@ def race(tmp_path_factory):
         patch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")
         patch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
         patch.setenv("TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS", "0")
-        patch.setattr(scheduling.Trials, "_keep", lambda t, s, x: keep(t, s, x._replace(disturbance=None)))
+        patch.setattr(TrialLog, "add", lambda t, s, x: keep(t, s, x._replace(disturbance=None)))
         return folder, model, question, precadvisor.recommend("transformer", **question)
 
 

@@ -88,8 +88,8 @@ def test_only_a_reference_that_the_gpu_cannot_hold_stays_on_the_host(kind, fp64_
     places = [runner.view(from_numpy(np.ones(4, type_name))).device.type for type_name in ("f8", "f4", "f2")]
     assert places == [fp64_on, "meta", "meta"]
     # A sample of doubles must not drag a timed call to the host.
-    given = runner.given_as(runner.setting("fp16"), case.question.sample)
-    assert given[0] == ("fp64" if fp64_on == "meta" else "fp32")
+    given = runner.given_as(case.timed_as(runner.setting("fp16")))
+    assert given == ("fp64" if fp64_on == "meta" else "fp32")
 
 
 @pytest.mark.parametrize("workload", QUESTIONS)
