@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Case:
-    """The rules, the estimator and the choice all work from this."""
+    """A question, a device and the trials so far. The rules, the plan and the choice all work from this."""
 
     question: Question
     device: Device
@@ -40,7 +40,7 @@ class Case:
         return self.question.workload
 
     def workload_as(self, kind: type[W]) -> W:
-        """For a rule, which is only asked about its own family."""
+        """Return the workload as its own class, for a rule that applies to one family only."""
         assert isinstance(self.question.workload, kind)
         return self.question.workload
 
@@ -62,18 +62,19 @@ class Case:
 
     @cached_property
     def libraries(self) -> list[Library]:
-        """Those that the user allows and that run on this kind of device."""
+        """The libraries that the user allows and that run on this kind of device."""
         suitable = libraries_for(self.workload, self.device.kind)
         allowed = set(self.question.libraries or LIBRARIES) - set(self.question.banned)
         return [library for library in suitable if library.name in allowed]
 
     @property
     def _language_model(self) -> Network | None:
+        """The workload, if it is a language model that generates text."""
         return self.workload if isinstance(self.workload, Network) and self.workload.structure else None
 
     @cached_property
     def fit(self) -> "Fit | None":
-        """For a language model that generates text, and for nothing else."""
+        """What fits in the device's memory, for a language model that generates text. Otherwise None."""
         if not (network := self._language_model):
             return None
         from precadvisor.advice.fitting import Fit
@@ -88,7 +89,7 @@ class Case:
         return bool(self.workload.is_model and capacity and self.workload.part(0).memory("fp16") > capacity)
 
     def needs_narrow(self, precision: str) -> bool:
-        """Whether a quantised type is the only way, or is the one that the model comes in."""
+        """Return whether a quantised type is the only one that fits, or the one that the model comes in."""
         if self.fit:
             return any(s.precision == precision and self.fit.is_needed(s) for s in self.fit.offered)
         given_in = isinstance(self.workload, Network) and self.workload.model.stored_in == precision
@@ -96,9 +97,16 @@ class Case:
 
     def for_arrays(self, dtype: str) -> "Case":
         """Return the same case for a caller whose arrays have that type."""
-        typed = replace(self, question=self.question._replace(dtype=dtype))
-        vars(typed).update(runners=self.runners, estimator=self.estimator)  # Neither depends on the type.
-        return typed
+        return self._sharing_caches(replace(self, question=self.question._replace(dtype=dtype)))
+
+    def with_trials(self, trials: Mapping[Setting, Trial]) -> "Case":
+        """Return the same case with other trials."""
+        return self._sharing_caches(replace(self, trials=trials))
+
+    def _sharing_caches(self, other: "Case") -> "Case":
+        """Give a copy this case's runners and estimator, which depend on neither the trials nor the type."""
+        vars(other).update(runners=self.runners, estimator=self.estimator)
+        return other
 
     def timed_as(self, setting: Setting) -> Setting:
         """Return the setting with the casts that the caller's arrays need."""
@@ -110,14 +118,14 @@ class Case:
         )
 
     def holds_arrays(self, setting: Setting) -> bool:
-        """Whether the setting's library can hold arrays of the caller's type."""
+        """Return whether the setting's library can hold arrays of the caller's type."""
         if not (dtype := self.question.dtype):
             return True
         adapter = self.runners.operation(setting.library).adapter
         return not adapter or dtype in adapter.precisions
 
     def suits_arrays(self, setting: Setting) -> bool:
-        """Whether it may run on the caller's arrays. On the host, the checked wrapper sees to the range."""
+        """Return whether the setting may run on the caller's arrays. On a GPU it must keep their range."""
         dtype = self.question.dtype
         if not (dtype and self.on_accelerator) or setting.precision in self.question.precisions:
             return self.holds_arrays(setting)
@@ -126,34 +134,40 @@ class Case:
         )
 
     def estimate(self, setting: Setting) -> Estimate:
+        """Estimate a setting's time, with the casts that the caller's arrays need."""
         return self.estimator.estimate(self.timed_as(setting))
 
     def trials_in(self, precision: str) -> list[Trial]:
-        """Those that came to a verdict."""
+        """Return the trials in a precision that were timed, or that failed other than for memory."""
         kind = precision, self.timed_as(Setting("", precision)).cast_from
         own = [trial for each, trial in self.trials.items() if (each.precision, each.cast_from) == kind]
         return [trial for trial in own if trial.seconds or trial.failure not in (None, OUT_OF_MEMORY)]
 
     def installed(self, library: str) -> bool | None:
+        """Return whether the library is installed for this device, or None if that is not known."""
         if library not in self.installations:
             return None
         installation = self.installations[library]
         return installation is not None and self.device.kind in installation.kinds
 
     def can_measure(self, library: str) -> bool:
+        """Return whether the library can be timed here, at the question's effort."""
         return not self.elsewhere and self.question.effort != "estimate" and bool(self.installed(library))
 
     def can_try(self, setting: Setting) -> bool:
+        """Return whether a trial of the setting can be made here."""
         return self.can_measure(setting.library) and self.runners[setting.library].can_try(setting)
 
     def trial(self, candidate: Candidate) -> Trial | None:
+        """Return a candidate's trial, if it has one."""
         return self.trial_of(setting_of(candidate))
 
     def trial_of(self, setting: Setting) -> Trial | None:
+        """Return a setting's trial on the caller's arrays, if it has one."""
         return self.trials.get(self.timed_as(setting))
 
     def evidence_for(self, setting: Setting) -> Trial | None:
-        """The setting's own trial, or else a successful one of the library that it wraps."""
+        """Return the setting's own trial, or else a successful one of the library that it wraps."""
         if own := self.trial_of(setting):
             return own
         inner = self.runners.wrapped(setting)
@@ -161,6 +175,7 @@ class Case:
         return trial if trial and not trial.failure else None
 
     def _settings_of(self, library: Library) -> list[Setting]:
+        """Return a library's settings that are worth listing as candidates."""
         runner = self.runners[library.name]
         own = [
             s for s in runner.settings() if not runner.needs_trial(s) or self.trial_of(s) or self.can_try(s)
@@ -170,7 +185,7 @@ class Case:
         return own
 
     def settings(self) -> list[Setting]:
-        """The candidates. Precisions that a library lacks are listed where users would look for them."""
+        """Return the settings to list as candidates, including unsupported ones that users would look for."""
         usual = [p for p in PRECISIONS if p not in FOUR_BIT or self._language_model]
         wanted = [p for p in self.question.precisions or usual if p not in self.question.banned]
         settings = []
@@ -188,11 +203,11 @@ class Case:
         return settings
 
     def settings_with_baseline(self) -> list[Setting]:
-        """The baseline needs a time even where the user's limits keep it from being a candidate."""
+        """Return those settings plus the baseline, which needs a time even where it may not be picked."""
         return list(dict.fromkeys([*self.settings(), *filter(None, [self.baseline()])]))
 
     def baseline(self) -> Setting | None:
-        """What the user gets by doing nothing."""
+        """Return the setting that the user gets by doing nothing."""
         if self.question.original:
             return self.question.original
         suitable = [library.name for library in self.libraries]

@@ -184,7 +184,7 @@ def _advise_on(machine: Machine, device: Device, question: Question) -> Advice:
     case = Case(question, device, installations, {}, records(question.workload.family, device.kind))
     _run_trials(case, log)
     return conclude(
-        replace(case, trials=log.snapshot()),
+        case.with_trials(log.snapshot()),
         (*machine.findings, *_bans(question)),
         complete=machine.complete,
         handover=handover(question, installations),
@@ -195,10 +195,10 @@ def _run_trials(case: Case, log: TrialLog) -> None:
     """Fill the log with the trials that the case needs: stored ones, and then new ones, in rounds."""
 
     def plan_settings(trials: Mapping[Setting, Trial]) -> list[PlannedTrial]:
-        return plan_trials(replace(case, trials=trials))
+        return plan_trials(case.with_trials(trials))
 
     def plan_with_casts(trials: Mapping[Setting, Trial]) -> list[PlannedTrial]:
-        return plan_casts(replace(case, trials=trials))
+        return plan_casts(case.with_trials(trials))
 
     machine, scheduler = log.machine, Scheduler(log, partial(plan_references, case))
     log.recall(map(case.timed_as, case.settings_with_baseline()))

@@ -33,7 +33,7 @@ def test_casts_are_timed_only_where_they_promise_a_gain():
 )
 def test_the_headline_gives_the_gain_for_stored_data_and_for_fp32_arrays(seconds, words):
     case = gemm_case(2e-4)
-    case.trials[FP16_FROM_FP32] = Trial(seconds=seconds, error=4e-4)
+    case = case.with_trials(case.trials | {FP16_FROM_FP32: Trial(seconds=seconds, error=4e-4)})
     headline = conclude(case).headline
     assert "15× as fast as cuBLAS in fp32 if you store your data in fp16" in headline
     assert words in headline
