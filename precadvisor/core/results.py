@@ -94,6 +94,7 @@ class Profile(Document):
     findings: tuple[Finding, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the JSON, without the GPUs' UUIDs."""
         document = super().to_dict()
         for device in document["devices"]:
             device.pop("uuid", None)

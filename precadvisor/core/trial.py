@@ -46,14 +46,14 @@ class Trial(NamedTuple):
     failure: str | None = None
     untried: str | None = None  # Why a network did not run, through no fault of the setting.
     disturbance: str | None = None  # Why the time may mislead: a busy or throttled device.
-    provisional: bool = False  # A first look, in case the worker gets no further.
+    provisional: bool = False  # A preliminary result, in case the worker stops early.
     thorough: bool = False
     timeout: float | None = None
     build_seconds: float | None = None  # Exporting, converting and compiling, when they were done.
     memory_bytes: int | None = None  # The most that a model added while it was loaded and first run.
-    gradient_error: float | None = None  # Of a training step, in L2.
+    gradient_error: float | None = None  # The relative L2 error of a training step's gradients.
     remark: str | None = None  # What the library says that it really ran.
-    likely_error: float | None = None  # On fresh inputs, where too few rows were counted for `top1`.
+    likely_error: float | None = None  # The `top1` error expected on new inputs, if few rows were counted.
 
     def meets(self, tolerance: float) -> bool:
         """Return whether the result was finite and its error within the tolerance."""

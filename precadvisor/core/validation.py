@@ -93,6 +93,7 @@ def map_types(hint: Any, convert: Callable[[Any], Any]) -> Any:
 
 @cache
 def _adapter(hint: Any) -> TypeAdapter[Any]:
+    """Build pydantic's validator for one of our annotations."""
     return TypeAdapter(map_types(hint, _pydantic_type))
 
 
@@ -115,10 +116,14 @@ def _drop_decimal_point(value: object) -> object:
 
 
 class _AnyDevice(BaseModel):
+    """The field that decides a device's class."""
+
     kind: StrictStr
 
 
 class _NvidiaGpu(BaseModel):
+    """The field that an NVIDIA GPU must have, though `Gpu` lets others omit it."""
+
     compute_capability: StrictStr
 
 

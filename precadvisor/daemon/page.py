@@ -58,6 +58,7 @@ def _form_input(field: Field) -> dict[str, Any]:
 
 
 def _read(path: Path) -> str:
+    """Return the text of one of the page's files."""
     return path.read_text(encoding="utf-8")
 
 

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from precadvisor.backends import BACKENDS, HOST
 from precadvisor.core.devices import Device
 from precadvisor.core.errors import CannotStartError, DeadlineError, WorkerError
-from precadvisor.core.forms import PASSING, read
 from precadvisor.core.plain import plain
+from precadvisor.core.restore import restore
 from precadvisor.core.results import Finding
 from precadvisor.trials.fingerprint import machine_fingerprint
-from precadvisor.trials.store import Entry, Store
+from precadvisor.trials.store import PASSING, Entry, Store
 from precadvisor.trials.worker.pool import Progress, Workers
 
 DAY = 86400
@@ -137,8 +137,8 @@ class Machine:
         # The fingerprint misses some changes, such as a new power limit, so detection is repeated daily.
         entry = kind not in self.detected and self.recall("devices", self.fingerprint, kind, DAY)
         if entry and (entry.value["devices"] or not BACKENDS[kind].undetected):
-            self.detected[kind] = read(list[Device], entry.value["devices"])
-            self.note(*read(list[Finding], entry.value["findings"]))
+            self.detected[kind] = restore(list[Device], entry.value["devices"])
+            self.note(*restore(list[Finding], entry.value["findings"]))
         return kind in self.detected
 
     def unreliable(self, kind: str, scope: str, key: str) -> Entry | None:

@@ -62,7 +62,7 @@ def stored_against_numpy():
     timed("-c", STORED)
     pairs = [(timed("-c", STORED)[0], timed("-c", "import numpy")[0]) for _ in range(15)]
     stored, numpy = (statistics.median(column) for column in zip(*pairs, strict=True))
-    print(f"a stored answer {stored * 1e3:.0f} ms; import numpy {numpy * 1e3:.0f} ms")
+    print(f"a stored answer {stored * 1e3:.0f} ms; import numpy {numpy * 1e3:.0f} ms: {stored / numpy:.2f}×")
 
 
 def compile_bytecode(folder):
