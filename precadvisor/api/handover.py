@@ -1,4 +1,4 @@
-"""Delivers a pick: as a function, as a saved folder, and from a saved folder."""
+"""Hands the pick over to the caller: as a function, as a saved folder, or loaded from such a folder."""
 
 import os
 from collections.abc import Mapping
@@ -23,11 +23,14 @@ from precadvisor.workloads.question import Question
 _LEAST_WRITING_SECONDS = 600  # A build that is no longer kept has to be made again.
 
 
-class _Model(NamedTuple):
+class _ModelHandover(NamedTuple):
+    """The `Handover` for a whole model."""
+
     question: Question
     installations: Mapping[str, Installation | None]
 
     def function(self, advice: Advice, setting: Setting, *, check: bool) -> Any:
+        """Return the model in the setting as a callable, which checks its results if `check` is set."""
         from precadvisor.api.model_checks import checked_file, checked_module
         from precadvisor.runners.saved import run_folder
         from precadvisor.runners.scratch import temporary_folder
@@ -47,13 +50,14 @@ class _Model(NamedTuple):
         return checked_file(self.question, advice, setting, fast) if check else fast
 
     def write(self, advice: Advice, setting: Setting, folder: Path) -> None:
+        """Fill a saved folder, and raise `NoAnswer` if it does not give the user's module's own results."""
         from precadvisor.api.model_checks import require_same_outputs
 
         if (outputs := self._write_unchecked(advice, setting, folder)) is not None:
             require_same_outputs(self.question, advice, setting, outputs)
 
     def _write_unchecked(self, advice: Advice, setting: Setting, folder: Path) -> list[Any] | None:
-        """Fill the folder. For a module, return what the folder gives for the sample."""
+        """Have a worker fill the folder. For a module, return the folder's outputs for the sample."""
         from precadvisor.runners.saved import take_outputs
 
         self._runner(advice, setting)
@@ -71,6 +75,7 @@ class _Model(NamedTuple):
         return take_outputs(folder)
 
     def _runner(self, advice: Advice, setting: Setting) -> NetworkRunner:
+        """Return the setting's runner, or raise `NoAnswer` with the reason why it cannot be handed over."""
         from precadvisor.workloads.models.onnx_file import is_unchanged
 
         library = LIBRARIES[setting.library]
@@ -96,13 +101,17 @@ def handover(
     *,
     by_daemon: bool = False,
 ) -> Handover:
+    """Return the object behind `Advice.function` and `Advice.save` for this question."""
     if question.workload.is_model:
-        return _Model(question, installations or {})
+        return _ModelHandover(question, installations or {})
     return OperationHandover(question, by_daemon)
 
 
 def load(folder: str | os.PathLike[str]) -> Any:
-    """The function of a folder that `Advice.save` wrote. It runs the folder's code, so trust the folder."""
+    """Return the function of a folder that `Advice.save` wrote.
+
+    This runs the folder's code, so load only folders that you trust.
+    """
     from precadvisor.runners.saved import ADVICE_FILE, RUN_FILE, read_advice, run_folder
 
     path, advice = read_advice(folder)

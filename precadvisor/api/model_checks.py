@@ -28,10 +28,10 @@ _FILE_RUNTIMES = ("onnxruntime", "openvino")  # Those that can run a file as it 
 
 
 class _Judge:
-    """Gives the error of one call's result in the question's metric, as a trial would."""
+    """Measures the error of one call's result in the question's metric, as a trial would."""
 
     def __init__(self, question: Question, setting: Setting, accurate: Callable[..., Any], own: str) -> None:
-        """`own` is the precision that the accurate version computes in."""
+        """Wrap the accurate version of the model, which computes in the precision `own`."""
         work, self._metric, self._accurate = question.workload, question.judged_by, accurate
         self._call = threading.local()
         # A difference within the accurate version's own rounding says nothing against the fast one. Nor does
@@ -41,11 +41,13 @@ class _Judge:
             self._harmless = max(self._harmless, 2 * work.expected_error(setting.precision))
 
     def accurate(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the accurate version, and remember the call's masks for `error`."""
         named = {**args[0], **kwargs} if len(args) == 1 and isinstance(args[0], Mapping) else kwargs
         self._call.masks = list(arrays_in(masks_in(list(named.items()))))
         return self._accurate(*args, **kwargs)
 
     def error(self, result: object, reference: object) -> float:
+        """Return the error of a result against the reference from this thread's last `accurate` call."""
         found, wanted = list(arrays_in(result)), list(arrays_in(reference))
         if [x.shape for x in found] != [x.shape for x in wanted]:
             return math.inf
@@ -68,6 +70,7 @@ def _network(question: Question) -> Network:
 
 
 def checked_module(question: Question, setting: Setting, fast: Any, *, check: bool) -> Any:
+    """Return the function for a torch module. With `check`, it compares `fast` with the user's module."""
     from precadvisor.libraries.torch.module_function import ModuleFunction
     from precadvisor.libraries.torch.original import UsersModule
 
@@ -95,7 +98,8 @@ def require_same_outputs(
         raise NoAnswer(f"{work.model.name} fails on its sample: {describe_exception(failure)}") from None
     # The trial's error may be a mean over several samples, of which this is the first.
     measured = (advice.best and advice.best.error) or 0
-    limit = max(question.tolerance, measured * (2 + len(question.more_samples) * (advice.metric != "l2")))
+    margin = 2 if advice.metric == "l2" else 2 + len(question.more_samples)
+    limit = max(question.tolerance, measured * margin)
     if not (error := judge.error(outputs, reference)) <= limit:
         raise NoAnswer(
             f"On the sample, {setting} has an error of {error:.2g} against {work.model.name} as it is now. "
@@ -104,7 +108,7 @@ def require_same_outputs(
 
 
 def checked_file(question: Question, advice: Advice, setting: Setting, fast: Any) -> Any:
-    """Check a function against the ONNX file as it is, run on the host."""
+    """Return `fast` wrapped so that it is compared with the unconverted ONNX file, run on the host."""
     work = _network(question)
     own = LIBRARIES[setting.library].runner(work, advice.device)
     assert isinstance(own, OnnxRunner)
@@ -113,6 +117,7 @@ def checked_file(question: Question, advice: Advice, setting: Setting, fast: Any
     run, parameters = _plain_function(work, own), own.signature.parameters
 
     def plain(*args: Any, **named: Any) -> Any:
+        """Run the unconverted file, taking and returning what a saved folder does."""
         if len(args) == 1 and isinstance(args[0], Mapping):
             return plain(**args[0], **named)
         given = dict(zip((each.name for each in parameters), args, strict=False)) | named
@@ -123,7 +128,7 @@ def checked_file(question: Question, advice: Advice, setting: Setting, fast: Any
         }
         if not all(each.fits(feeds[each.name].shape) for each in parameters):
             raise ValueError(f"the model does not take shapes {[x.shape for x in feeds.values()]}")
-        results = [_like(result, next(iter(given.values()))) for result in run(feeds)]
+        results = [_as_callers_type(result, next(iter(given.values()))) for result in run(feeds)]
         return results if len(results) > 1 else results[0]
 
     judge = _Judge(
@@ -134,6 +139,7 @@ def checked_file(question: Question, advice: Advice, setting: Setting, fast: Any
 
 
 def _plain_function(work: Network, own: OnnxRunner) -> Callable[[dict[str, Any]], Sequence[Any]]:
+    """Return a function that runs the unconverted ONNX file, in the best runtime that is installed."""
     for name in filter(find_spec, _FILE_RUNTIMES):
         runner = LIBRARIES[name].runner(work, own.device)
         assert isinstance(runner, OnnxRunner)
@@ -146,8 +152,8 @@ def _plain_function(work: Network, own: OnnxRunner) -> Callable[[dict[str, Any]]
     return lambda feeds: evaluator.run(None, feeds)
 
 
-def _like(result: Any, given: Any) -> Any:
-    """Return a tensor to a caller who gave tensors, as a saved folder does."""
+def _as_callers_type(result: Any, given: Any) -> Any:
+    """Return the result as a tensor if the caller gave tensors, as a saved folder does."""
     if not hasattr(given, "detach"):
         return result
     tensor = sys.modules["torch"].as_tensor(result, device=given.device)

@@ -20,7 +20,7 @@ from precadvisor.runners.base import Library, Quirks, Run, TrialInputs
 from precadvisor.runners.locate import locate_package
 from precadvisor.runners.network import NetworkRunner
 from precadvisor.runners.nvidia import ordinal
-from precadvisor.runners.onnx_runners import CompilingRunner, run_of
+from precadvisor.runners.onnx_runners import CompilingRunner, make_run
 from precadvisor.runners.rule import Outcome, Verdict, rule, unsupported
 from precadvisor.runners.templates import Snippet
 
@@ -35,10 +35,12 @@ _SILENT_FP16 = (
 
 
 def last_release(device: Device) -> LastRelease | None:
+    """Return the last TensorRT release that supports the GPU, or None if the newest one does."""
     return last_tensorrt(device.compute_capability) if device.compute_capability else None
 
 
 def _cpp_string(text: str) -> str:
+    """Return the text as a C++ string literal, with any unusual byte escaped."""
     plain = frozenset(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789 ._-/:")
     return '"' + "".join(chr(byte) if byte in plain else f"\\{byte:03o}" for byte in os.fsencode(text)) + '"'
 
@@ -141,20 +143,22 @@ def tensorrt_decoding(runner: NetworkRunner, outcome: Outcome) -> Verdict | None
 
 
 def engine_verdict(engine: Any) -> str | None:
-    """What `inspect` says of the engine's layers."""
+    """Return the headline of `precadvisor inspect` for the engine's layers, or None if it cannot tell."""
     import tensorrt
 
     from precadvisor.artifacts import inspect
     from precadvisor.runners.scratch import temporary_folder
 
     layers = engine.create_engine_inspector().get_engine_information(tensorrt.LayerInformationFormat.JSON)
-    with temporary_folder() as folder, suppress(Error):  # The time stands without it.
+    with temporary_folder() as folder, suppress(Error):  # The timing is valid without it.
         (path := folder / "layers.json").write_text(layers, encoding="utf-8")
         return inspect(path).headline
     return None
 
 
 class _Runner(CompilingRunner):
+    """Builds a TensorRT engine with the snippet's own steps, and times it."""
+
     precisions = ("fp32", "tf32", "fp16", "bf16", "int8", "fp8")
     languages = ("python", "cpp")
     candidate_rules = (tensorrt_fallback, tensorrt_new_type, tensorrt_converter)
@@ -167,7 +171,7 @@ class _Runner(CompilingRunner):
     )
 
     def settings(self) -> Sequence[Setting]:
-        """A file that is already narrow runs in its own types, whatever the flags."""
+        """Return every precision for an FP32 model. A narrower file runs only in its own types."""
         return super().settings() if self.workload.model.stored_in == "fp32" else [self.default()]
 
     def default(self) -> Setting:
@@ -181,7 +185,7 @@ class _Runner(CompilingRunner):
         return setting.precision == "fp8" or not last_release(self.device)
 
     def missing_package(self, setting: Setting) -> str | None:
-        """Return what the steps need besides TensorRT, unless it is known to be installed."""
+        """Return the package that the steps need besides TensorRT, unless it is known to be installed."""
         if self._may_convert(setting) and (setting.precision == "fp8" or not self.older_than("11")):
             package = "ModelOpt"
         elif self.calibrates(setting):
@@ -202,7 +206,7 @@ class _Runner(CompilingRunner):
         return self.source_key(setting, data), self.workload.operand_shapes, self.device.name
 
     def build(self, setting: Setting, operands: Sequence[Any], folder: Path) -> None:
-        """Through the snippet, so that what is advised is what is timed. It works in the current folder."""
+        """Build the engine by running the snippet in the folder, so that what is advised is what is timed."""
         import numpy as np
 
         sizes = {each.name: each.sizes for each in self.fixed_signature.parameters}
@@ -224,13 +228,13 @@ class _Runner(CompilingRunner):
             raise Error(str(stop)) from None
         finally:
             os.chdir(before)
-        for file in folder.iterdir():  # The samples have served.
+        for file in folder.iterdir():  # Only the engine is kept.
             if file.is_file() and file.suffix != ".engine":
                 file.unlink()
 
     def prepare(self, setting: Setting, given: TrialInputs) -> Run:
-        call = self.started(setting, given)
-        run = run_of(call, self.feeds(given.operands), self.fixed_signature)
+        call = self.start_saved_code(setting, given)
+        run = make_run(call, self.feeds(given.operands), self.fixed_signature)
         run = run._replace(remark=engine_verdict(call.engine))
         return run._replace(call=call.launch, checked_call=run.call) if given.data_on == "device" else run
 
@@ -239,7 +243,7 @@ class _Runner(CompilingRunner):
 
         graph = onnx.load(self.source, "protobuf", load_external_data=False).graph
         values = {"ordinal": ordinal(self.device), "output_names": repr([each.name for each in graph.output])}
-        self.fixed_signature.write_runner(folder, self.library, **values)
+        self.fixed_signature.write_runner(folder, self.library, (), **values)
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
         flag, change = (

@@ -13,7 +13,7 @@ from precadvisor.core.setting import Option, Setting
 from precadvisor.runners.base import Library, Run, TrialInputs
 from precadvisor.runners.locate import locate_package
 from precadvisor.runners.network import NetworkRunner
-from precadvisor.runners.onnx_runners import CompilingRunner, run_of
+from precadvisor.runners.onnx_runners import CompilingRunner, make_run
 from precadvisor.runners.rule import Outcome, Verdict, rule
 from precadvisor.runners.templates import Snippet
 
@@ -22,12 +22,15 @@ _LEAST_BUILD_SECONDS, _SECONDS_PER_LAYER = 5, 0.2
 
 
 class Schedules(Option):
+    """The option for schedules that were tuned on the device, in place of the stock ones."""
+
     TUNED = "tuned"
 
 
 def target_for(device: Device) -> CompilerTarget:
+    """Return the TVM target and the compiler flags for the device."""
     if device.compute_capability:
-        arch, host = "sm_" + device.compute_capability.replace(".", ""), _module_host(device)
+        arch, host = "sm_" + device.compute_capability.replace(".", ""), _jetson_cpu_target(device)
         target = {"kind": "cuda", "arch": arch, **({"host": host.tvm} if host else {})}
         return CompilerTarget(
             target, f"nvcc: -arch={arch}" + (f"; gcc and clang: {host.flags}" if host else "")
@@ -40,8 +43,8 @@ def target_for(device: Device) -> CompilerTarget:
     return known._replace(flags=f"gcc and clang: {known.flags}")
 
 
-def _module_host(gpu: Device) -> CompilerTarget | None:
-    """The CPU of a Jetson, which its compute capability gives away."""
+def _jetson_cpu_target(gpu: Device) -> CompilerTarget | None:
+    """Return the target of a Jetson's CPU, which its compute capability identifies, or else None."""
     from precadvisor.catalog.facts.cpus import known_chips, known_cores
     from precadvisor.catalog.facts.gpus import products
 
@@ -76,6 +79,8 @@ def tvm_fp16(runner: NetworkRunner, outcome: Outcome) -> Verdict | None:
 
 
 class _Runner(CompilingRunner):
+    """Compiles a model with TVM's Relax, and times it on a CPU."""
+
     template = "tvm_build"
     answer_rules = (tvm_target, tvm_fp16)
 
@@ -95,7 +100,7 @@ class _Runner(CompilingRunner):
         return self.source_key(setting, data), self.workload.operand_shapes, target_for(self.device).tvm
 
     def build(self, setting: Setting, operands: Sequence[Any], folder: Path) -> None:
-        """Through the snippet, so that what is advised is what is timed."""
+        """Compile the model by running the snippet, so that what is advised is what is timed."""
         program: dict[str, Any] = {}
         exec(str(self.snippet(setting, "python")), program)
         shapes = [
@@ -104,8 +109,8 @@ class _Runner(CompilingRunner):
         program["build"](self.source, shapes).export_library(str(folder / _FILE))
 
     def prepare(self, setting: Setting, given: TrialInputs) -> Run:
-        call = self.started(setting, given)
-        return run_of(call, self.feeds(given.operands), self.fixed_signature)
+        call = self.start_saved_code(setting, given)
+        return make_run(call, self.feeds(given.operands), self.fixed_signature)
 
     def write_runner(self, setting: Setting, folder: Path) -> None:
         self.fixed_signature.write_runner(folder, self.library, file=repr(_FILE), used=repr(self.used_inputs))
@@ -116,7 +121,7 @@ class _Runner(CompilingRunner):
     def snippet(self, setting: Setting, language: str) -> Snippet:
         target, snippet = target_for(self.device), super().snippet(setting, language)
         shapes = self.workload.operand_shapes
-        return self.naming_the_file(
+        return self.with_model_path(
             snippet.adding(target=json.dumps(target.tvm), flags=target.flags, shapes=shapes)
         )
 

@@ -1,4 +1,4 @@
-"""What NumPy, SciPy, CuPy and torch do alike. Each says only how it views our arrays."""
+"""Runners for the array libraries: NumPy, SciPy, CuPy and torch."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -29,20 +29,25 @@ NUMPY_TYPES = TypeNames(
 
 
 class ArrayRunner(OperationRunner[W]):
+    """A runner whose routine takes and returns an array library's own arrays."""
+
     alias: ClassVar[str] = "np"
     adapter: ClassVar[type[ArrayAdapter]] = ArrayAdapter
 
     def shapes_for(self, casts: Sequence[Cast]) -> Sequence[Shape]:
-        """Of the operands before their casts, for the routine to get them as it likes."""
+        """Return the shapes in which the routine takes the operands, given each operand's cast."""
         return [cast.shape[:-1] if cast.old.complex else cast.shape for cast in casts]
 
     def view(self, array: Array) -> Any:
+        """Return one of our arrays as the library's own, without a copy where possible."""
         return to_numpy(array)
 
     def run(self, setting: Setting, call: Any) -> Run:
+        """Return the `Run` for a call, with the conversion of its result back to one of our arrays."""
         return Run(call, from_numpy)
 
     def prepare(self, setting: Setting, given: TrialInputs) -> Run:
+        """Bind the routine to a trial's arrays, with the casts and checks that a caller would pay for."""
         adapter, routine = self.adapter(), self.routine(setting, given.memory, given.build)
         arrays = given.operands[0].precision
         conversion, views = self.conversion(setting, routine, arrays), []
@@ -62,12 +67,13 @@ class ArrayRunner(OperationRunner[W]):
         return self.run(setting, call)
 
     def cast_line(self, names: str, setting: Setting) -> str:
-        """Code that converts the variables, each named by one letter."""
+        """Return a line of code that casts variables to the setting's type. Each letter is a variable."""
         types = COMPLEX_TYPES if self.workload.complex_input else {}
         dtype = types.get(setting.precision) or PRECISIONS[setting.precision].type_name
         return f"{', '.join(names)} = {', '.join(self.cast_code(name, dtype) for name in names)}"
 
     def cast_code(self, name: str, dtype: str) -> str:
+        """Return the expression that casts a variable to the dtype."""
         return f'{name}.astype("{dtype}")'
 
     def snippet(self, setting: Setting, language: str) -> Snippet:
@@ -77,10 +83,13 @@ class ArrayRunner(OperationRunner[W]):
 
 
 class FftRunner(OperationRunner[Fft]):
+    """The base class for FFT runners."""
+
     family = "fft"
 
     @property
     def function_name(self) -> str:
+        """NumPy's name for the forward transform."""
         return "rfftn" if self.workload.real else "fftn"
 
     def applies_norm(self, setting: Setting) -> bool:
@@ -103,23 +112,29 @@ class FftRunner(OperationRunner[Fft]):
 
 
 class ArrayFft(FftRunner, ArrayRunner[Fft]):
+    """An FFT through a module that has the interface of `numpy.fft`."""
+
     takes_real_signal: ClassVar[bool] = True
 
     @property
     def module(self) -> str:
+        """The name of the library's FFT module."""
         return f"{self.library}.fft"
 
     def keywords(self, setting: Setting) -> dict[str, object]:
+        """Return the keyword arguments of the transform, other than `norm`."""
         return {"axes": self.workload.axes}
 
     def applies_norm(self, setting: Setting) -> bool:
         return setting.precision in COMPLEX_TYPES
 
     def _all_keywords(self, setting: Setting) -> dict[str, object]:
+        """Return the keyword arguments of the transform, with `norm` where the library applies it."""
         normalises = self.workload.norm_power and self.applies_norm(setting)
         return self.keywords(setting) | ({"norm": self.workload.norm} if normalises else {})
 
     def transform(self, name: str, setting: Setting) -> Callable[..., Any]:
+        """Return the FFT module's function of that name, with its keyword arguments bound."""
         return partial(getattr(import_module(self.module), name), **self._all_keywords(setting))
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
@@ -137,6 +152,8 @@ class ArrayFft(FftRunner, ArrayRunner[Fft]):
 
 
 class ArrayGemm(ArrayRunner[Gemm]):
+    """A matrix product through the `@` operator."""
+
     family = "gemm"
     precisions: ClassVar[tuple[str, ...]] = ("fp64", "fp32", "fp16")
     template = "array_gemm"
@@ -152,6 +169,8 @@ class ArrayGemm(ArrayRunner[Gemm]):
 
 
 class ArrayElementwise(ArrayRunner[Elementwise]):
+    """An elementwise sum through the `+` operator."""
+
     family = "elementwise"
     precisions: ClassVar[tuple[str, ...]] = ("fp64", "fp32", "fp16")
     template = "array_elementwise"
@@ -164,11 +183,15 @@ class ArrayElementwise(ArrayRunner[Elementwise]):
 
 
 class ArrayFilter(ImageFilterRunner, ArrayRunner[Conv2d]):
+    """An image filter on arrays that have no channel axis."""
+
     def shapes_for(self, casts: Sequence[Cast]) -> Sequence[Shape]:
         return [(shape[0], *shape[2:]) for shape in self.workload.operand_shapes]
 
 
 class NdimageFilter(ArrayFilter):
+    """An image filter through a module that has the interface of `scipy.ndimage`."""
+
     template = "ndimage_filter"
     module: ClassVar[str]
 

@@ -1,4 +1,4 @@
-"""What a library's file provides: where it is, what it offers, how to build and run it, and its snippet."""
+"""The interface of a library: where it is, what it offers, how to build and run it, and its snippet."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -20,7 +20,7 @@ from precadvisor.workloads.base import W, Workload
 
 
 class TrialInputs(NamedTuple):
-    """What a runner is given to run one setting."""
+    """The operands, memory and build that a runner needs to run one setting."""
 
     operands: Sequence[Any]  # An operation's are Arrays. A model's are (name or None, NumPy array).
     memory: Memory
@@ -29,6 +29,8 @@ class TrialInputs(NamedTuple):
 
 
 class Run(NamedTuple):
+    """A setting that is ready to be timed and checked."""
+
     call: Callable[[], Any]  # What is timed: one warm call.
     # Turns a result into an operation's row-major Array, or a model's list of NumPy arrays. It is not timed.
     output: Callable[[Any], Any]
@@ -38,89 +40,103 @@ class Run(NamedTuple):
     checked_call: Callable[[], Any] | None = None  # Gives the result to check, where `call` does not.
     evaluate: Callable[[Sequence[Any]], Any] | None = None  # A model's result for other operands.
     first_overflow: Callable[[], str | None] = lambda: None  # Names the first step that is not finite.
-    gradients: Callable[[], Any] = lambda: None  # Of a training step, as one NumPy array.
+    gradients: Callable[[], Any] = lambda: None  # A training step's gradients, as one NumPy array.
     remark: str | None = None  # What the library says that it really runs.
 
 
 class Runner(Generic[W]):
-    """One library's way to run one workload on one device. Heavy imports belong inside its methods."""
+    """The base class for running one workload with one library on one device.
+
+    `OperationRunner` and `NetworkRunner` extend it. Heavy imports belong inside its methods.
+    """
 
     family: ClassVar[str]
     precisions: ClassVar[tuple[str, ...]] = ("fp64", "fp32")
-    template: ClassVar[str]  # In snippets/, without its ending.
+    template: ClassVar[str]  # The file in snippets/, without its extensions.
     languages: ClassVar[tuple[str, ...]] = ("python",)
     candidate_rules: ClassVar[tuple[Rule, ...]] = ()  # Each takes the runner and one of its settings.
-    answer_rules: ClassVar[tuple[Rule, ...]] = ()  # With the outcome, if the library is asked for or picked.
+    answer_rules: ClassVar[tuple[Rule, ...]] = ()  # Each takes the runner and the `Outcome`.
 
     def __init__(self, library: str, workload: W, device: Device) -> None:
         self.library, self.workload, self.device = library, workload, device
         self.on_accelerator = backend_of(device).accelerator
-        self.version: str | None = None  # The installed one. Only the advice knows it, and no worker.
+        self.version: str | None = None  # The installed version. It is not set in a worker.
 
     def older_than(self, version: str) -> bool:
-        """A release that is not known is taken to be the newest."""
+        """Return whether the installed version is older than this one. An unknown version is not."""
         installed = version_numbers(self.version or "")
         return bool(installed) and installed < version_numbers(version)
 
     @classmethod
     def handles(cls, workload: W) -> bool:
-        """False for a form of the workload that the library has nothing to do with."""
+        """Return whether the library supports this form of the workload at all."""
         return True
 
     def setting(self, precision: str, *options: Option | None) -> Setting:
+        """Return this library's setting with that precision and those options. None is skipped."""
         return Setting(self.library, precision, tuple(filter(None, options)))
 
     def settings(self) -> Sequence[Setting]:
-        """What the library has an interface for. Rules then say what the device or shape rules out."""
+        """Return every setting that the library offers. Rules then drop those that cannot work here."""
         return [self.setting(precision) for precision in self.precisions]
 
     def default(self) -> Setting:
-        """What a user gets by doing nothing."""
+        """Return the setting that a user gets without asking for any."""
         return self.setting("fp32")
 
     def references(self) -> Sequence[Setting]:
-        """Settings that can run, and whose output can stand for the truth."""
+        """Return the settings that are accurate enough for the others to be compared with."""
         return [setting for setting in self.settings() if setting.precision == "fp64"]
 
     def can_try(self, setting: Setting) -> bool:
-        """False where there is advice to give, but no way to run it."""
+        """Return whether a trial can run the setting. If not, it is only estimated."""
         return True
 
     def needs_trial(self, setting: Setting) -> bool:
-        """True for a setting that only a trial can show to work, so that no estimate promises it."""
+        """Return whether only a trial can show that the setting works, so that it is never just estimated."""
         return False
 
     def is_plain_cast(self, setting: Setting) -> bool:
-        """Whether a caller gets this setting by changing the type of its arrays, and nothing else."""
+        """Return whether a caller gets this setting by changing the type of its arrays, and nothing else."""
         if setting.precision in ("fp32", "tf32"):
             return setting == self.default()
         return setting.options == self.default().options and setting.precision not in QUANTISED
 
     def expected_error(self, setting: Setting) -> float:
+        """Return the relative error to assume for the setting where none was measured."""
         return self.workload.expected_error(setting.precision)
 
     @property
     def safe_max_abs(self) -> float:
-        """The largest input magnitude with which its FP16 cannot overflow."""
+        """The largest input magnitude that cannot overflow in this library's FP16."""
         return self.workload.safe_max_abs
 
     def build_key(self, setting: Setting, data: object) -> object:
-        """What a build depends on, as JSON; `data` stands for the operands. None if there is none to make."""
+        """Return all that the setting's build depends on, as JSON, or None if it needs no build.
+
+        `data` identifies the operands.
+        """
         return None
 
     def build(self, setting: Setting, operands: Sequence[Any], folder: Path) -> None:
-        """Fills the folder, which is kept. A direct library gets no operands unless it searches."""
+        """Compile or convert the setting into the folder, which is cached.
+
+        A model gets the calls to calibrate on as `operands`. A direct library gets none unless it searches.
+        """
 
     def prepare(self, setting: Setting, given: TrialInputs) -> Run:
         """Return the call that a trial times, bound to the trial's operands."""
         raise NotImplementedError
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
-        """The few lines that matter, for the short answer. Empty where they would not be few."""
+        """Return a few lines of code that apply the setting, or none if it would take more than a few."""
         return ()
 
     def snippet(self, setting: Setting, language: str) -> Snippet:
-        """The template gets the workload's parameters, and as tags the setting and the device's kind."""
+        """Return a complete program that runs the setting.
+
+        The template gets the workload's parameters as values, and the setting and the device's kind as tags.
+        """
         stored = stored_as(setting.precision)
         values = self.workload.to_dict() | {
             "shape": self.workload.shape,
@@ -135,18 +151,18 @@ class Runner(Generic[W]):
 
 
 class Quirks(NamedTuple):
-    """What the general rules need to know of a library."""
+    """The peculiarities of a library that the general rules need to know."""
 
     promotes_float16: bool = False  # Its FFT takes float16, and silently widens it.
     ignores_half_hardware: bool = False
     calls_cudnn: bool = False
     int8_falls_back: bool = False  # It does not refuse INT8 on a GPU that lacks it.
-    int8_multiple: int = 4  # Of N and K in a product, on a GPU.
+    int8_multiple: int = 4  # On a GPU, an INT8 product's N and K must be multiples of this.
     int8_rows_above: int = 0
 
 
 class TypeNames(NamedTuple):
-    """For `Advice.dtype`: the names of an array library's types, by precision."""
+    """The names of an array library's dtypes by precision, for `Advice.dtype`."""
 
     module: str
     real: Mapping[str, str]
@@ -154,13 +170,15 @@ class TypeNames(NamedTuple):
 
 
 class Applier(NamedTuple):
-    """For `Advice.apply`."""
+    """A library's functions behind `Advice.apply`."""
 
-    can_apply: Callable[[Setting, bool], bool]  # Given whether a trial has built it.
-    apply: Callable[[Any, Setting, str | None, bool], Any]  # Given the device's id, and whether it trains.
+    can_apply: Callable[[Setting, bool], bool]  # Takes the setting, and whether a trial has built it.
+    apply: Callable[[Any, Setting, str | None, bool], Any]  # Takes (model, setting, device, training).
 
 
 class Library(NamedTuple):
+    """A library that can be advised on: how to find and install it, and its runners."""
+
     name: str
     title: str
     kinds: tuple[str, ...]
@@ -170,16 +188,18 @@ class Library(NamedTuple):
     direct: bool = False  # Called through its C interface, so trying it needs no slow import.
     heavy: bool = False  # Installing it takes hundreds of megabytes.
     release: Callable[[], None] = lambda: None  # Gives back device memory that the library has pooled.
-    sees: Callable[[Device], bool] = lambda device: True  # False for one of its kinds that it cannot reach.
+    sees: Callable[[Device], bool] = lambda device: True  # Whether it can use this device of its `kinds`.
     quirks: Quirks = Quirks()
     array_types: TypeNames | None = None
     adapter: type[ArrayAdapter] | None = None  # If callers may hand over its arrays.
     applier: Applier | None = None
 
     def offers(self, workload: Workload) -> bool:
+        """Return whether any of the library's runners supports the workload."""
         return any(runner.family == workload.family and runner.handles(workload) for runner in self.runners)
 
     def runner(self, workload: Workload, device: Device) -> Runner[Any]:
+        """Return a new runner for the workload on the device."""
         kinds = [runner for runner in self.runners if runner.family == workload.family]
         kind = next((runner for runner in kinds if runner.handles(workload)), kinds[0])
         return kind(self.name, workload, device)

@@ -1,6 +1,6 @@
-"""Keeps what libraries compile or convert, a folder for each build. The least recently used go first.
+"""The cache of what libraries compile or convert, a folder for each build.
 
-For files that are not kept, `scratch.py` has `temporary_folder` and `draft_folder`.
+The least recently used builds are removed first. For files that are not kept, see `scratch.py`.
 """
 
 import os
@@ -25,12 +25,14 @@ _SECONDS_FILE = ".seconds"  # Written last, so a folder without it is unfinished
 
 
 class Build(NamedTuple):
+    """A finished build."""
+
     folder: Path
     seconds: float  # How long it took to make.
 
 
 class NoRoom(Error):
-    """A build would fill the disk."""
+    """The error for a build that would fill the disk."""
 
 
 def check_room(folder: Path, size: int) -> None:
@@ -42,20 +44,24 @@ def check_room(folder: Path, size: int) -> None:
         )
 
 
-def _home() -> Path:
+def _builds_folder() -> Path:
     return store_directory() / "builds"
 
 
 def build_name(library_version: str | None, setting: Setting, key: object) -> str:
+    """Return the name of a build's folder, a hash of everything that the build depends on."""
     return digest(__version__, library_version, setting, key)
 
 
 @contextmanager
 def kept_or_temporary(name: str | None, make: Callable[[Path], None]) -> Iterator[Path]:
-    """For a process without the right to measure, which leaves the kept builds as they are."""
+    """Yield the cached build of that name, or else a temporary one that `make` fills.
+
+    The cache is not changed, so this needs no measuring lock. A name of None means that there is no build.
+    """
     if name is None:
         yield Path()
-    elif kept := _kept(_home() / name):
+    elif kept := _cached_build(_builds_folder() / name):
         yield kept.folder
     else:
         with temporary_folder() as folder:
@@ -64,13 +70,14 @@ def kept_or_temporary(name: str | None, make: Callable[[Path], None]) -> Iterato
 
 
 def is_kept(name: str) -> bool:
-    return _kept(_home() / name) is not None
+    """Return whether the cache holds a finished build of that name."""
+    return _cached_build(_builds_folder() / name) is not None
 
 
 def kept_builds() -> dict[Path, int]:
-    """The bytes in each folder, most recently used first."""
+    """Return the size in bytes of each cached build, by folder, most recently used first."""
     with suppress(OSError):
-        folders = sorted(_home().iterdir(), key=os.path.getmtime, reverse=True)
+        folders = sorted(_builds_folder().iterdir(), key=os.path.getmtime, reverse=True)
         return {
             folder: sum(map(os.path.getsize, filter(Path.is_file, folder.rglob("*")))) for folder in folders
         }
@@ -78,7 +85,7 @@ def kept_builds() -> dict[Path, int]:
 
 
 def trim_builds() -> None:
-    """Remove the unfinished builds and those beyond the cap. The caller must hold the right to measure."""
+    """Remove unfinished builds and those beyond the size limit. The caller must hold the measuring lock."""
     total = 0
     for folder, size in kept_builds().items():
         if total + size > LARGEST_BYTES or not os.path.exists(folder / _SECONDS_FILE):
@@ -88,37 +95,41 @@ def trim_builds() -> None:
 
 
 def clear_builds() -> None:
+    """Remove every cached build, and the temporary folders of dead processes."""
     sweep()
-    shutil.rmtree(_home(), ignore_errors=True)
+    shutil.rmtree(_builds_folder(), ignore_errors=True)
     if kept_builds():
-        raise Error(f"the builds in {_home()} cannot be removed")
+        raise Error(f"the builds in {_builds_folder()} cannot be removed")
 
 
 class Builds:
-    """Used while holding the right to measure, so no other question builds at the same time."""
+    """One question's access to the cache. It holds the measuring lock, so nobody else builds meanwhile."""
 
     def __init__(self, *, made_after: float = 0) -> None:
-        """Older builds are made again."""
+        """Treat builds from before the timestamp `made_after` as missing."""
         self._made_after = made_after
         self._used: dict[str, Build] = {}
         self._temporary = ExitStack()
 
     def get(self, key: str, make: Callable[[Path], None]) -> Build:
+        """Return the cached build of that name, calling `make` to fill its folder if there is none."""
         if key not in self._used:
             try:
-                kept = _kept(_home() / key, self._made_after)
-                self._used[key] = kept or _made(_home() / key, make)
+                kept = _cached_build(_builds_folder() / key, self._made_after)
+                self._used[key] = kept or _make_build(_builds_folder() / key, make)
             except OSError:  # A store that is full or read-only costs only the keeping.
-                self._used[key] = _made(self._temporary.enter_context(temporary_folder()), make)
+                self._used[key] = _make_build(self._temporary.enter_context(temporary_folder()), make)
         return self._used[key]
 
     def close(self) -> None:
+        """Remove the temporary builds, and trim the cache to its size limit."""
         self._temporary.close()
         if self._used:
             trim_builds()
 
 
-def _kept(folder: Path, made_after: float = 0) -> Build | None:
+def _cached_build(folder: Path, made_after: float = 0) -> Build | None:
+    """Return the folder's build if it is finished and new enough, and mark it as recently used."""
     with suppress(OSError):  # A read-only store still serves.
         os.utime(folder)
     with suppress(OSError, ValueError):
@@ -127,7 +138,8 @@ def _kept(folder: Path, made_after: float = 0) -> Build | None:
     return None
 
 
-def _made(folder: Path, make: Callable[[Path], None]) -> Build:
+def _make_build(folder: Path, make: Callable[[Path], None]) -> Build:
+    """Have `make` fill the folder afresh, and time it. A build that fails leaves nothing."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(mode=0o700, parents=True)  # A converted model holds the user's weights.
     start = time.perf_counter()

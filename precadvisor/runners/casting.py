@@ -16,7 +16,7 @@ _FACTOR_BYTES = 8
 
 
 class Cast(NamedTuple):
-    """What becomes of one operand on its way in, or of the output on its way out."""
+    """The conversion of one operand on its way into a routine, or of the output on its way out."""
 
     shape: Shape  # With a last axis of two for complex values.
     old: ArrayType
@@ -25,11 +25,12 @@ class Cast(NamedTuple):
 
     @property
     def changes_values(self) -> bool:
+        """Whether it rounds or scales, and does not only reinterpret the array."""
         return self.old.precision != self.new.precision or self.factor != 1
 
 
 class Conversion(NamedTuple):
-    """Everything between the caller's arrays and a routine's own."""
+    """All the casts and scaling between the caller's arrays and a routine's own."""
 
     operands: Sequence[Cast]
     output: Cast
@@ -37,7 +38,7 @@ class Conversion(NamedTuple):
 
 
 def casting_arrays(routine: Routine, adapter: ArrayAdapter, conversion: Conversion) -> Routine:
-    """Wrap a routine that takes the adapter's arrays."""
+    """Return the routine with the conversion around it, for one that takes an array library's arrays."""
     casts, output, scaling = conversion
     if not scaling and all(cast.old == cast.new and cast.factor == 1 for cast in (*casts, output)):
         return routine
@@ -46,7 +47,7 @@ def casting_arrays(routine: Routine, adapter: ArrayAdapter, conversion: Conversi
     def call(*arrays: Any) -> Any:
         factors: Sequence[Any] = no_scaling
         last: Any = constant
-        if scaling and (steps := _steps(adapter, arrays, casts[0], scaling)):
+        if scaling and (steps := _scale_divisors(adapter, arrays, casts[0], scaling)):
             factors = [1 / step for step in steps]
             last = math.prod(steps[:1] if scaling.shared else steps) * output.factor
         inputs = zip(arrays, casts, factors, strict=True)
@@ -56,8 +57,11 @@ def casting_arrays(routine: Routine, adapter: ArrayAdapter, conversion: Conversi
     return routine._replace(call=call, output_precision=output.new.precision)
 
 
-def _steps(adapter: ArrayAdapter, arrays: Sequence[Any], cast: Cast, scaling: Scaling) -> list[Any]:
-    """Return what to divide each array by, as scalars on its device, so that nothing waits for a GPU."""
+def _scale_divisors(adapter: ArrayAdapter, arrays: Sequence[Any], cast: Cast, scaling: Scaling) -> list[Any]:
+    """Return what to divide each array by, or an empty list if they need no scaling.
+
+    The divisors are scalars on the arrays' device, so that nothing waits for a GPU.
+    """
     xp, on_host = adapter.xp, adapter.place(arrays[0]) == HOST
     if (
         on_host
@@ -78,7 +82,10 @@ def _steps(adapter: ArrayAdapter, arrays: Sequence[Any], cast: Cast, scaling: Sc
 
 
 def casting_addresses(routine: Routine, memory: Memory, conversion: Conversion) -> Routine:
-    """Wrap a routine that takes addresses. Its own copies, and the scale factors, lie in the workspace."""
+    """Return the routine with the conversion around it, for one that takes addresses.
+
+    The converted copies and the scale factors go in the workspace, which grows to hold them.
+    """
     casts, output, scaling = conversion
     if not scaling and not any(cast.changes_values for cast in (*casts, output)):
         return routine

@@ -17,10 +17,10 @@ from precadvisor.runners.operation import OperationRunner
 
 _LONGEST_INTERVAL = 1024  # Calls. Without a limit, a long run would be checked ever more rarely.
 _MOST_HISTORIES = 1024
-# In powers of two: how far a verdict reaches around the magnitudes that were checked.
+# In powers of two: how far a comparison's result holds around the magnitudes that were checked.
 _PASS_MARGIN, _MISS_MARGIN, _MERGE_DISTANCE = 1 / 3, 1.0, 1.0
 # Reading a few values from a GPU takes up to 0.1 ms, which should be a small part of the call.
-_LEAST_SECONDS_FOR_A_LOOK = 1e-3
+_LEAST_SECONDS_TO_READ_VALUES = 1e-3
 _SMALLEST, _LARGEST = 5e-324, 1.7e308
 
 Magnitudes = Sequence[float]
@@ -28,7 +28,7 @@ Arrays = Sequence[tuple[ArrayAdapter, Any]]
 
 
 class Guard(Enum):
-    """What is looked at on every call, to decide whether it needs a check."""
+    """What the wrapper inspects on every call, to decide whether the call needs a comparison."""
 
     FULL = "the arguments' magnitudes, and whether the result is finite; on a GPU this waits for the result"
     MAGNITUDES = "the arguments' magnitudes; on a GPU this waits for earlier work"
@@ -37,7 +37,7 @@ class Guard(Enum):
 
 
 def _leaves(value: object) -> Iterator[object]:
-    """Yields what nested tuples, lists, mappings and dataclasses hold, in order."""
+    """Yield the values inside nested tuples, lists, mappings and dataclasses, in order."""
     if isinstance(value, Mapping):
         value = tuple(value.items())
     elif is_dataclass(value):
@@ -50,10 +50,12 @@ def _leaves(value: object) -> Iterator[object]:
 
 
 def _arrays_in(value: object) -> Arrays:
+    """Return the arrays inside a nested value, each with its adapter."""
     return [(adapter, leaf) for leaf in _leaves(value) if (adapter := adapter_of(leaf))]
 
 
 def _floating(arrays: Arrays) -> Arrays:
+    """Return the arrays that are floating-point and not empty."""
     return [(adapter, x) for adapter, x in arrays if adapter.is_floating(x) and 0 not in x.shape]
 
 
@@ -67,7 +69,10 @@ def worst_error(result: object, reference: object) -> float:
 
 
 def _magnitudes(arrays: Arrays) -> Magnitudes:
-    """Return the logarithms of each array's size and offset, from a sample of its values."""
+    """Return two numbers for each array: log2 of its largest value, and of that over its range.
+
+    Both come from a sample of its values.
+    """
     found = []
     for adapter, x in _floating(arrays):
         least, largest = adapter.sampled_range(x)
@@ -78,7 +83,7 @@ def _magnitudes(arrays: Arrays) -> Magnitudes:
     return found
 
 
-def _peak(result: object) -> float:
+def _non_finite_part(result: object) -> float:
     """Return 0 for a result that is finite, and otherwise infinity or NaN."""
     peaks = [float(adapter.largest(x)) for adapter, x in _floating(_arrays_in(result))]
     return sum(peak for peak in peaks if not math.isfinite(peak))
@@ -91,22 +96,22 @@ def _stack_level_of_caller() -> int:
 
 
 def guard_for(runner: OperationRunner[Any], setting: Setting, arrays: str, call_seconds: float = 0) -> Guard:
-    """Return the guard that a single operation needs, on arrays that are more accurate than its setting."""
+    """Return the guard for an operation whose setting is less accurate than the caller's type, `arrays`."""
     if not runner.workload.scale_free:
         return Guard.MAGNITUDES if runner.is_range_safe(setting, arrays) else Guard.FULL
     # Its range is safe and its error does not depend on the scale, so only a new offset can show.
-    affordable = not runner.on_accelerator or call_seconds > _LEAST_SECONDS_FOR_A_LOOK
+    affordable = not runner.on_accelerator or call_seconds > _LEAST_SECONDS_TO_READ_VALUES
     return Guard.UNLESS_BUSY if affordable else Guard.NONE
 
 
 def with_cost_of(guard: Guard, call: Callable[[], Any], arguments: object) -> Callable[[], Any]:
-    """Add to a call the work that the guard does each time, so that a trial can time it."""
+    """Return the call with the guard's per-call work added, so that a trial times that too."""
 
     def guarded() -> Any:
         _magnitudes(_arrays_in(arguments))
         result = call()
         if guard is Guard.FULL:
-            _peak(result)
+            _non_finite_part(result)
         return result
 
     return call if guard is Guard.NONE else guarded
@@ -114,46 +119,52 @@ def with_cost_of(guard: Guard, call: Callable[[], Any], arguments: object) -> Ca
 
 @dataclass
 class _Region:
-    """A range for each of the magnitudes."""
+    """A box in the space of magnitudes: a lower and an upper limit for each."""
 
     low: Magnitudes
     high: Magnitudes
 
     @classmethod
     def around(cls, point: Magnitudes, margin: float) -> "_Region":
+        """Return the box that reaches `margin` to each side of the point."""
         return cls([value - margin for value in point], [value + margin for value in point])
 
     def holds(self, point: Magnitudes, margin: float = 0) -> bool:
+        """Return whether the point is inside the box, or within `margin` of it."""
         limits = zip(self.low, point, self.high, strict=True)
         return all(low - margin <= value <= high + margin for low, value, high in limits)
 
     def extend(self, other: "_Region") -> None:
+        """Grow the box to cover the other one."""
         self.low, self.high = list(map(min, self.low, other.low)), list(map(max, self.high, other.high))
 
 
 @dataclass
 class _History:
-    """What the checks have shown for calls with the same types, shapes and scalars."""
+    """The results of the comparisons so far, for calls with the same types, shapes and scalars."""
 
     passed: list[_Region] = field(default_factory=list)
     missed: list[_Region] = field(default_factory=list)
-    unreliable: bool = False  # It missed where it had passed, so magnitudes do not tell the two apart.
+    unreliable: bool = False  # It failed at magnitudes where it had passed, so they predict nothing.
     gives_infinity: bool = False  # The accurate version does too, as for masked logits.
     calls: int = 0
     next_check: int = 1
 
     def has_missed(self, point: Magnitudes | None) -> bool:
+        """Return whether the fast version failed a comparison at these magnitudes. None means at any."""
         return self.unreliable or any(point is None or region.holds(point) for region in self.missed)
 
     def has_passed(self, point: Magnitudes | None) -> bool:
+        """Return whether the fast version passed a comparison at these magnitudes. None means at any."""
         return any(point is None or region.holds(point) for region in self.passed)
 
     def is_due(self) -> bool:
-        """Count a call, and say whether its regular check has come."""
+        """Count a call, and return whether its periodic comparison is due."""
         self.calls += 1
         return self.calls >= self.next_check
 
     def add_pass(self, point: Magnitudes, margin: float) -> None:
+        """Record that the fast version was accurate at these magnitudes."""
         region = _Region.around(point, margin)
         if near := next((each for each in self.passed if each.holds(point, _MERGE_DISTANCE)), None):
             near.extend(region)
@@ -163,10 +174,13 @@ class _History:
             self.schedule_check()
 
     def schedule_check(self) -> None:
+        """Set the next periodic comparison, at an interval that doubles each time."""
         self.next_check = self.calls + min(self.calls, _LONGEST_INTERVAL)
 
     def add_miss(self, point: Magnitudes) -> None:
-        self.unreliable |= self.has_passed(point)
+        """Record that the fast version was wrong at these magnitudes."""
+        if self.has_passed(point):
+            self.unreliable = True
         self.missed.append(_Region.around(point, _MISS_MARGIN))
 
 
@@ -212,16 +226,16 @@ class Checked:
             result = self.fast(*args, **kwargs)
         except Exception as error:
             reference = self.accurate(*args, **kwargs)  # Where the call itself is wrong, this raises too.
-            self._missed(history, _magnitudes(arrays), f"failed ({describe_exception(error)})")
+            self._record_miss(history, _magnitudes(arrays), f"failed ({describe_exception(error)})")
             return reference
-        peak = _peak(result) if self._guard is Guard.FULL else 0
+        peak = _non_finite_part(result) if self._guard is Guard.FULL else 0
         expected = peak == 0 or (peak == math.inf and history.gives_infinity)
         if expected and not due and history.has_passed(point):
             return result
         return self._compare(history, point or _magnitudes(arrays), result, self.accurate(*args, **kwargs))
 
     def for_one_signature(self) -> Callable[..., Any]:
-        """Return a quicker call, for a caller who always gives arrays of the same types and shapes."""
+        """Return a callable with less overhead, for a caller whose arrays never change in type or shape."""
         if self._guard is not Guard.NONE:
             return self
         fast, histories = self.fast, self._histories
@@ -236,6 +250,7 @@ class Checked:
         return call
 
     def _history_of(self, arguments: object) -> tuple[_History, Arrays]:
+        """Return the history of calls like this one, and the arrays among its arguments."""
         key: list[Hashable] = [self._state()]
         arrays = []
         for leaf in _leaves(arguments):
@@ -253,25 +268,28 @@ class Checked:
         return history, arrays
 
     def _reads_magnitudes(self, arrays: Arrays) -> bool:
+        """Return whether the guard reads the magnitudes of these arrays on an ordinary call."""
         if self._guard is Guard.UNLESS_BUSY:
             return all(adapter.is_idle(x) for adapter, x in arrays)
         return self._guard is not Guard.NONE
 
     def _compare(self, history: _History, point: Magnitudes, result: Any, reference: Any) -> Any:
-        """Record the verdict, and return the result to hand back."""
+        """Compare the two results and record the outcome. Return the fast one only if it is accurate."""
         error = self._error(result, reference)
         if not error <= self._tolerance:  # NaN misses too.
             problem = f"had an error of {error:.1e}, over the tolerance of {self._tolerance:g}"
-            self._missed(history, point, problem if math.isfinite(error) else "gave infinity or NaN")
+            self._record_miss(history, point, problem if math.isfinite(error) else "gave infinity or NaN")
             return reference
-        gives_infinity = self._guard is Guard.FULL and _peak(reference) == math.inf
+        gives_infinity = self._guard is Guard.FULL and _non_finite_part(reference) == math.inf
         with self._lock:
-            history.gives_infinity |= gives_infinity
-            # A narrow pass says nothing of slightly larger values.
+            if gives_infinity:
+                history.gives_infinity = True
+            # An error near the tolerance says nothing about slightly larger values.
             history.add_pass(point, _PASS_MARGIN if error <= self._tolerance / 2 else 0)
         return result
 
-    def _missed(self, history: _History, point: Magnitudes, problem: str) -> None:
+    def _record_miss(self, history: _History, point: Magnitudes, problem: str) -> None:
+        """Record that the fast version was wrong, and warn the first time."""
         with self._lock:
             history.add_miss(point)
             warned, self._warned = self._warned, True

@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 
 
 def locate_package(module: str, *distributions: str) -> Installation | None:
-    """`distributions` are the names that the module is installed under, if not its own."""
+    """Return a Python package's version and path without importing it, or None if it is not installed.
+
+    `distributions` are other names that it may be installed under.
+    """
     from importlib import metadata, util
 
     spec = util.find_spec(module)
@@ -31,12 +34,14 @@ def locate_package(module: str, *distributions: str) -> Installation | None:
 
 
 class _AbsentError(OSError):
+    """The error for a shared library that is not on this machine."""
+
     pass
 
 
 @cache
 def load_nvidia(name: str) -> "CDLL":
-    """Raises OSError if the library is not on this machine, or does not load."""
+    """Load one of NVIDIA's shared libraries, or raise OSError if it is missing or does not load."""
     import ctypes
     from ctypes.util import find_library
 
@@ -55,7 +60,10 @@ def load_nvidia(name: str) -> "CDLL":
 
 
 def _find_file(name: str) -> str | None:
-    """pathfinder calls a library not found when it lacks a dependency, or is damaged and on the path."""
+    """Search pip's NVIDIA wheels and LD_LIBRARY_PATH for a shared library.
+
+    pathfinder reports a library as not found if it lacks a dependency, or is damaged and on the path.
+    """
     import glob
     import site
 
@@ -66,7 +74,10 @@ def _find_file(name: str) -> str | None:
 
 
 def locate_nvidia(name: str, read_version: Callable[["CDLL"], Iterable[int]]) -> Installation | None:
-    """None if it is not there. One that is there and does not load raises the loader's error."""
+    """Return the version and path of one of NVIDIA's shared libraries, or None if it is missing.
+
+    One that is present and does not load raises the loader's error.
+    """
     try:
         library = load_nvidia(name)
     except (ImportError, _AbsentError):
@@ -75,7 +86,7 @@ def locate_nvidia(name: str, read_version: Callable[["CDLL"], Iterable[int]]) ->
 
 
 def version_properties(function: str, library: "CDLL") -> list[int]:
-    """The major, minor and patch numbers, from a library's GetProperty function."""
+    """Return a library's major, minor and patch version, by calling its GetProperty function."""
     import ctypes
 
     numbers = [ctypes.c_int() for _ in range(3)]

@@ -14,6 +14,8 @@ _FLOATS = ("fp64", "fp32", "tf32", "fp16", "bf16")
 
 
 class Layout(Option):
+    """How the operands lie in memory."""
+
     PADDED = "padded"
     NCHW = "nchw"
     NHWC = "nhwc"
@@ -24,6 +26,7 @@ def is_channels_last(setting: Setting) -> bool:
 
 
 def gpu_gemm_settings(runner: OperationRunner[Gemm]) -> list[Setting]:
+    """Return a product's settings on a GPU, with padded variants where tensor cores need alignment."""
     gemm, tensor = runner.workload, tensor_precisions(runner.device)
     plain = [runner.setting(precision) for precision in (*_FLOATS, *(EIGHT_BIT if gemm.batch == 1 else ()))]
     worth_padding = [p for p in ("tf32", "fp16", "bf16") if p in tensor and not gemm.aligned(p)]
@@ -31,6 +34,8 @@ def gpu_gemm_settings(runner: OperationRunner[Gemm]) -> list[Setting]:
 
 
 class ConvolutionRunner(OperationRunner[Conv2d]):
+    """The base class for multi-channel convolutions, in either memory layout."""
+
     family = "conv2d"
 
     def settings(self) -> Sequence[Setting]:
@@ -41,13 +46,13 @@ class ConvolutionRunner(OperationRunner[Conv2d]):
         return [self.setting(p, layout) for p in precisions for layout in layouts[: 1 if p == "fp64" else 2]]
 
     def default(self) -> Setting:
-        """cuDNN uses TF32 unless told not to."""
+        """Return TF32 where the GPU has it, as cuDNN uses that by default, and otherwise FP32."""
         precision = "tf32" if "tf32" in tensor_precisions(self.device) else "fp32"
         return next(setting for setting in self.settings() if setting.precision == precision)
 
     @property
     def crop(self) -> str:
-        """The index that drops an even kernel's spare row and column, as code."""
+        """The code of the slice that drops the extra row and column of an even kernel."""
         *_, rows, columns = self.workload.output_shape
         return f"[..., :{rows}, :{columns}]" if self.workload.needs_cropping else ""
 

@@ -1,4 +1,4 @@
-"""What the libraries that run whole networks share."""
+"""The base class for running a whole model."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -9,11 +9,11 @@ from precadvisor.core.setting import Option, Setting
 from precadvisor.runners.base import Runner, TrialInputs
 from precadvisor.workloads.network import Network
 
-Arguments = list[tuple[str | None, Any]]  # Of one call: each one's name, if it has one, and its NumPy array.
+Arguments = list[tuple[str | None, Any]]  # One call's (name or None, NumPy array) pairs.
 
 
 class Quantisation(Option):
-    """How 8-bit activations get their scales."""
+    """How a quantised model's activations get their scales, if they are quantised at all."""
 
     STATIC = "static"
     DYNAMIC = "dynamic"
@@ -21,11 +21,11 @@ class Quantisation(Option):
 
 
 class NetworkRunner(Runner[Network]):
-    """By itself, a library that is advised on and never tried. Its `build` gets the calls to calibrate on."""
+    """A runner for a whole model. Unless a subclass overrides `can_try`, it is only estimated."""
 
     family = "network"
-    obstacle: str | None = None  # Why the library does not try a model that it could.
-    runs_in_place = False  # Whether it has a `function`. Otherwise that comes from a saved folder.
+    obstacle: str | None = None  # Why this model is not tried, such as its size.
+    runs_in_place = False  # Whether it implements `function`. If not, a saved folder supplies that.
     exported: Path | None = None  # In a worker, the folder that `export` or `copy_file` filled.
 
     @classmethod
@@ -66,27 +66,31 @@ class NetworkRunner(Runner[Network]):
         return False
 
     def quantisation(self, setting: Setting) -> Quantisation:
+        """Return how the setting would quantise activations. Static is the default."""
         return next((way for way in Quantisation if way in setting.options), Quantisation.STATIC)
 
     def calibrates(self, setting: Setting) -> bool:
+        """Return whether building the setting needs sample inputs, to calibrate its scales on."""
         narrowed = setting.precision in QUANTISED and setting.precision != self.workload.model.stored_in
         return narrowed and self.quantisation(setting) is Quantisation.STATIC
 
     @property
     def tf32_if_present(self) -> str:
+        """The precision "tf32" if the device has it, and otherwise "fp32"."""
         return "tf32" if "tf32" in self.device.tensor_precisions else "fp32"
 
     @property
     def onnx_path(self) -> str:
-        """For a snippet: the user's file, or where to export the model to."""
+        """The path that a snippet reads: the user's ONNX file, or where they should export the model to."""
         return self.workload.model.path or "model.onnx"
 
     @property
     def handover_lines(self) -> Sequence[str]:
+        """The usage lines for a setting that is easiest to get from `Advice.function`."""
         return ['fast = advice.function()  # To ship it without precadvisor: advice.save("build/fast")']
 
     def export(self, arguments: Arguments, folder: Path) -> None:
-        """Writes the model as ONNX, with its signature, for the libraries that need that."""
+        """Write the model to the folder as ONNX, with its signature, for the libraries that need that."""
         raise NotImplementedError
 
     @property
@@ -95,9 +99,11 @@ class NetworkRunner(Runner[Network]):
         return False
 
     def copy_file(self, folder: Path) -> None:
+        """Write a copy of the ONNX file that this library can read to the folder."""
         raise NotImplementedError
 
     def function(self, setting: Setting) -> Any:
+        """Return the model in the setting as a callable, for a library that `runs_in_place`."""
         raise NotImplementedError
 
     def plain_function(self) -> Callable[[dict[str, Any]], Sequence[Any]]:
@@ -113,5 +119,5 @@ class NetworkRunner(Runner[Network]):
             record_outputs(folder, list(given.operands))
 
     def write_files(self, setting: Setting, given: TrialInputs, folder: Path) -> None:
-        """Write what `prepare` would run, and its run.py."""
+        """Write the model that `prepare` would run to the folder, with its run.py."""
         raise NotImplementedError

@@ -9,6 +9,8 @@ from precadvisor.core.errors import Error
 
 
 class CudaType(NamedTuple):
+    """The codes and names of one precision in CUDA's libraries."""
+
     real: int  # cudaDataType, from library_types.h
     complex: int | None
     suffix: str  # Of CUDA_R_ and CUDA_C_.
@@ -34,23 +36,26 @@ CUBLAS_STATUSES = {
 
 
 class LibraryError(Error):
-    """A library refused the work."""
+    """The error for a call that a library refused."""
 
 
 def check(status: int, call: str, names: Mapping[int, str]) -> None:
-    """`names` holds the library's status codes. One that ends in ALLOC_FAILED means no memory."""
+    """Raise `LibraryError` for a nonzero status, or `MemoryError` if it means that memory ran out.
+
+    `names` holds the names of the library's status codes.
+    """
     if status:
         name = names.get(status, f"status {status}")
         raise (MemoryError if name.endswith("ALLOC_FAILED") else LibraryError)(f"{call} returned {name}")
 
 
 def ordinal(device: Device) -> int:
-    """The device's number for a snippet. One that is only named would be the user's first."""
+    """Return the device's CUDA index, or 0 for a GPU that is not on this machine."""
     return device.ordinal if has_cuda(device) and device.id.startswith("cuda:") else 0
 
 
 class CudaView:
-    """Lends one of our arrays to torch or CuPy as bytes, without a copy."""
+    """One of our GPU arrays as bytes, which torch or CuPy can take without a copy."""
 
     def __init__(self, array: Array) -> None:
         self._array = array

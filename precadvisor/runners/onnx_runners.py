@@ -1,9 +1,9 @@
-"""What the libraries that take an ONNX file share. A torch module reaches them through one export."""
+"""Base classes for the libraries that take an ONNX file. A torch module is exported once for all of them."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from precadvisor.core.devices import has_fast
 from precadvisor.core.errors import Error
@@ -12,14 +12,21 @@ from precadvisor.runners.base import Run, TrialInputs
 from precadvisor.runners.network import Arguments, NetworkRunner
 from precadvisor.runners.templates import Snippet
 
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+    from precadvisor.runners.signature import Signature
+
 MODEL_FILE = "model.onnx"
-_LARGEST_IN_ONE_FILE = 4e8  # Weights. Protobuf stops at 2 GB.
+_LARGEST_IN_ONE_FILE = 4e8  # A number of weights. Protobuf stops at 2 GB.
 SMALLEST_EXTERNAL_BYTES = 1024  # Smaller tensors may be shapes, which must stay in the graph.
 
 Feeds = dict[str, Any]
 
 
 class OnnxRunner(NetworkRunner):
+    """A runner whose library reads the model from an ONNX file."""
+
     @property
     def needs_export(self) -> bool:
         return self.workload.model.path is None
@@ -35,8 +42,8 @@ class OnnxRunner(NetworkRunner):
 
         self.save_onnx(load_with_weights(self.source), folder / MODEL_FILE)
 
-    def naming_the_file(self, snippet: Snippet) -> Snippet:
-        """Add the model's path, and have the snippet copy weights that are behind a link."""
+    def with_model_path(self, snippet: Snippet) -> Snippet:
+        """Return the snippet with the model's path, and with code to copy weights that are behind a link."""
         linked = self.needs_copy and not self.exported
         values = {"path": repr(self.onnx_path), "weight_files": repr(list(self.workload.model.weight_files))}
         return snippet.adding(*(["linked"] if linked else []), **values)
@@ -47,25 +54,30 @@ class OnnxRunner(NetworkRunner):
 
     @property
     def source(self) -> Path:
+        """The ONNX file to read: the export or the copy if there is one, and otherwise the user's own."""
         return self.exported / MODEL_FILE if self.exported else Path(self.workload.model.path or "")
 
     def source_key(self, setting: Setting, data: object) -> object:
-        """For `build_key`. An export's folder is named after all that it depends on."""
+        """Return the part of a build's key that identifies the model and its calibration data.
+
+        An export's folder is named after everything that the export depends on.
+        """
         origin = self.exported.name if self.exported else self.workload.model.digest
         return origin, self.calibrates(setting) and data, self.seven_bits
 
     @property
     def threads(self) -> int:
-        """Runtimes count the host's cores, and overshoot a container's quota. 0 leaves it to them."""
+        """The number of threads for checks on the host, within a container's quota. 0 means any."""
         return int(min(self.device.threads or 0, self.device.cores or 2**16))
 
     @property
     def seven_bits(self) -> bool:
-        """Without VNNI, x86 adds pairs of products in 16 bits, and saturates on weights of eight."""
+        """Whether INT8 weights must keep to seven bits, as x86 without VNNI saturates on eight."""
         return self.device.architecture == "x86_64" and not has_fast(self.device, "int8")
 
     @cached_property
-    def signature(self) -> Any:
+    def signature(self) -> "Signature":
+        """The model's inputs and outputs, from the export or from the ONNX file."""
         import onnx
 
         from precadvisor.runners.signature import Parameter, Signature
@@ -83,44 +95,49 @@ class OnnxRunner(NetworkRunner):
         return Signature(parameters, len(parameters), outputs)
 
     def feeds(self, arguments: Arguments | Sequence[Any]) -> Feeds:
-        feeds: Feeds | None = self.signature.feeds(list(arguments))
+        """Return a call's arguments by input name, or raise `Error` if the graph refuses their sizes."""
+        feeds = self.signature.feeds(list(arguments))
         if feeds is None:
             raise Error("its ONNX form does not take an input of this size")
         return feeds
 
     def calibration(self, calls: Sequence[Arguments]) -> list[Feeds]:
+        """Return the inputs to calibrate on: those of the calls whose sizes the graph takes."""
         from precadvisor.runners.signature import ON_VALUES
 
-        if ON_VALUES in self.signature.verdicts:
+        if ON_VALUES in self.signature.branch_checks:
             raise Error("the module branches on values, which calibrated ranges would clip first")
         return list(filter(None, map(self.signature.feeds, calls)))
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
-        """A module would have to be exported by hand, so the short way is ours."""
+        """Point to `Advice.function` for a torch module, which would otherwise need exporting by hand."""
         return self.handover_lines if self.workload.model.origin == "module" and self.version else ()
 
-    def save_onnx(self, model: Any, path: Path) -> None:
+    def save_onnx(self, model: "ModelProto", path: Path) -> None:
+        """Save an ONNX model, with its weights in a second file if they are too large for one."""
         import onnx
 
         # onnx.save's own option for this fails if the working directory has a file of that name.
-        for tensor in (
-            model.graph.initializer if self.workload.model.parameters > _LARGEST_IN_ONE_FILE else ()
-        ):
+        too_large = self.workload.model.parameters > _LARGEST_IN_ONE_FILE
+        for tensor in model.graph.initializer if too_large else ():
             if len(tensor.raw_data) >= SMALLEST_EXTERNAL_BYTES:
                 onnx.external_data_helper.set_external_data(tensor, f"{path.name}.data")
         onnx.save(model, path)
 
 
 class CompilingRunner(OnnxRunner):
-    """For a library that compiles for one size. Its trial runs the very code of its saved folder."""
+    """A runner whose library compiles for fixed input sizes. Its trial runs the saved folder's run.py."""
 
     @property
     def needs_copy(self) -> bool:
-        """An export's tests of its sizes are needless at one size, and a compiler may not read them."""
+        """Whether a copy is needed, such as one without the export's checks of its input sizes.
+
+        At fixed sizes those checks are needless, and a compiler may not support them.
+        """
         from precadvisor.runners.signature import ON_SIZES, Signature
 
         if self.exported and self.needs_export:
-            return ON_SIZES in Signature.read(self.exported).verdicts
+            return ON_SIZES in Signature.read(self.exported).branch_checks
         return super().needs_copy
 
     def copy_file(self, folder: Path) -> None:
@@ -131,12 +148,13 @@ class CompilingRunner(OnnxRunner):
         model = load_with_weights(self.source)
         if self.needs_export:
             signature = Signature.read(self.source.parent)
-            signature._replace(verdicts=signature.verdicts[:-1]).write(folder)
+            signature._replace(branch_checks=signature.branch_checks[:-1]).write(folder)
             drop_last_output(model.graph)
         self.save_onnx(model, folder / MODEL_FILE)
 
     @cached_property
     def used_inputs(self) -> list[str]:
+        """The names of the inputs that the graph has. An export drops any that nothing reads."""
         import onnx
 
         graph = onnx.load(self.source, "protobuf", load_external_data=False).graph
@@ -144,11 +162,13 @@ class CompilingRunner(OnnxRunner):
         return [given.name for given in graph.input if given.name in own]
 
     @cached_property
-    def fixed_signature(self) -> Any:
+    def fixed_signature(self) -> "Signature":
+        """The signature with every open size fixed at the workload's."""
         shapes = zip(self.workload.model.inputs, self.workload.operand_shapes, strict=True)
         return self.signature.fixed_at([(given.name, shape) for given, shape in shapes])
 
     def write_runner(self, setting: Setting, folder: Path) -> None:
+        """Write the setting's run.py to the folder."""
         raise NotImplementedError
 
     def write_files(self, setting: Setting, given: TrialInputs, folder: Path) -> None:
@@ -157,7 +177,8 @@ class CompilingRunner(OnnxRunner):
         copy_build(given.build, folder)
         self.write_runner(setting, folder)
 
-    def started(self, setting: Setting, given: TrialInputs) -> Any:
+    def start_saved_code(self, setting: Setting, given: TrialInputs) -> Any:
+        """Load the build through the run.py that would be saved with it, and return its callable."""
         import tempfile
 
         from precadvisor.runners.saved import folder_code
@@ -165,19 +186,21 @@ class CompilingRunner(OnnxRunner):
         with tempfile.TemporaryDirectory() as folder:  # The build's own may be read-only.
             self.write_runner(setting, Path(folder))
             code = folder_code(Path(folder))
-        code.FOLDER = given.build
+        vars(code)["FOLDER"] = given.build
         return code.start()
 
 
-def run_of(call: Callable[[Feeds], Sequence[Any]], feeds: Feeds, signature: Any) -> Run:
+def make_run(call: Callable[[Feeds], Sequence[Any]], feeds: Feeds, signature: "Signature") -> Run:
+    """Return the `Run` for a function that takes a model's inputs by name. It is timed on `feeds`."""
+
     def evaluate(arguments: Sequence[Any]) -> Sequence[Any] | None:
-        """Give None for an input that the build does not cover, as `function` runs the original for it."""
+        """Return the outputs for other arguments, or None if the build does not cover them."""
         others = signature.feeds(list(arguments))
         results = others and call(others)
         return results if results and signature.covers(results) else None
 
-    return Run(lambda: call(feeds), _floats, evaluate=evaluate)
+    return Run(lambda: call(feeds), _floating_arrays, evaluate=evaluate)
 
 
-def _floats(outputs: Sequence[Any]) -> list[Any]:
+def _floating_arrays(outputs: Sequence[Any]) -> list[Any]:
     return [values for values in outputs if hasattr(values, "dtype") and values.dtype.kind == "f"]

@@ -1,4 +1,4 @@
-"""A setting made ready for any arrays. Trials time it, and `Advice.function` hands it over."""
+"""An operation that is ready to run on any arrays. Trials time it, and `Advice.function` hands it over."""
 
 import math
 from collections.abc import Callable
@@ -11,24 +11,25 @@ _ALIGNMENT = 256
 
 
 class Routine(NamedTuple):
-    """If the runner has a `adapter`, `call` takes that library's arrays and returns a new one.
+    """The callable that runs one operation in one setting, and what a caller must know about it.
 
-    Otherwise it is `call(stream, workspace, output, *operands)`, with the stream and each address as an int.
-    Those arrays are dense, and aligned to `OPERAND_ALIGNMENT` bytes. It only launches, and leaves the
-    operands as they are.
+    If the runner has an `adapter`, `call` takes that library's arrays and returns a new one. Otherwise it is
+    `call(stream, workspace, output, *operands)`, with the stream and each address as an int. Those arrays are
+    dense, and aligned to `OPERAND_ALIGNMENT` bytes. It only launches the work, and does not change the
+    operands.
     """
 
     call: Callable[..., Any]
     scale: float = 1  # The output is this times the result, which for an FFT has the norm "backward".
     inverse: "Callable[[], Routine] | None" = None  # Made only when it is first needed.
-    output_precision: str | None = None  # If not that of the operands.
+    output_precision: str | None = None  # Set if it differs from the operands' precision.
     workspace_bytes: int = 0  # Each stream's starts as zeros, and nothing else writes to it.
-    channels_last: bool = False  # Of the operands and the output.
-    output_shape: Shape | None = None  # If larger than the workload's, which is its first rows and columns.
+    channels_last: bool = False  # The memory format of the operands and the output.
+    output_shape: Shape | None = None  # Set if the output is larger than the result, and needs cropping.
     # For a product that packs its second operand: given that, it returns the product as a call on the first.
     with_weights: Callable[[Any], Callable[[Any], Any]] | None = None
 
 
 def aligned(size: int) -> int:
-    """Rounds up a part of a workspace, so that the next part is aligned."""
+    """Round up the size of one part of a workspace, so that the next part is aligned."""
     return math.ceil(size / _ALIGNMENT) * _ALIGNMENT

@@ -10,28 +10,35 @@ OUR_METHOD = "our method: see docs/measuring.md"
 
 
 class Verdict(NamedTuple):
+    """What a rule has to say about a candidate or an answer."""
+
     message: str
     severity: str = "info"
     status: str | None = None  # What the candidate's status becomes.
-    fix: str | None = None  # In place of the rule's general one.
+    fix: str | None = None  # Replaces the rule's usual fix.
     scale: float | None = None
 
 
 def unsupported(message: str, fix: str | None = None) -> Verdict:
+    """Return a verdict that rules a candidate out because it cannot run."""
     return Verdict(message, "error", "unsupported", fix)
 
 
 def inaccurate(message: str, fix: str | None = None, scale: float | None = None) -> Verdict:
+    """Return a verdict that rules a candidate out because its error is too large."""
     return Verdict(message, "error", "inaccurate", fix, scale)
 
 
 class Outcome(NamedTuple):
+    """The assessed candidates and the pick, as the rules about a whole answer see them."""
+
     candidates: Sequence[Candidate]
     contenders: Sequence[Candidate]
     best: Candidate | None
     baseline: Candidate | None
 
     def fastest(self, precision: str, library: str | None = None) -> Candidate | None:
+        """Return the fastest candidate in a precision, from one library or from any."""
         timed = [c for c in self.candidates if c.seconds and c.precision == precision]
         own = [candidate for candidate in timed if library in (None, candidate.library)]
         return min(own, key=lambda candidate: candidate.seconds or 0, default=None)
@@ -41,6 +48,8 @@ Check = Callable[..., Verdict | None]
 
 
 class Rule(NamedTuple):
+    """A check that can add a finding, with its id, its source and its usual fix."""
+
     id: str
     families: tuple[str, ...]  # Empty for every workload.
     fix: str | None
@@ -49,9 +58,11 @@ class Rule(NamedTuple):
 
     @property
     def explanation(self) -> str:
+        """The docstring of the rule's function, on one line."""
         return " ".join((self.check.__doc__ or "").split())
 
     def finding(self, verdict: Verdict) -> Finding:
+        """Return the finding that reports one of this rule's verdicts."""
         return Finding(self.id, verdict.severity, verdict.message, verdict.fix or self.fix)
 
     def to_dict(self) -> dict[str, Any]:
@@ -65,5 +76,5 @@ class Rule(NamedTuple):
 
 
 def rule(id: str, *families: str, source: str, fix: str | None = None) -> Callable[[Check], Rule]:
-    """For a library's own rule, which its runner lists."""
+    """Return a decorator that makes a function into a library's own rule, which its runner must list."""
     return lambda check: Rule(id, families, fix, source, check)

@@ -1,4 +1,4 @@
-"""A saved folder: the result's files, run.py, whose `load()` needs no precadvisor, and advice.json."""
+"""Writes and reads saved folders: the model's files, advice.json, and a run.py that needs no precadvisor."""
 
 import json
 import os
@@ -18,8 +18,8 @@ _OUTPUTS_FILE = ".outputs.npz"
 
 
 def unused_folder(folder: object) -> Path:
-    """Raises `BadInput` unless the folder is new or empty."""
-    path = _path(folder)
+    """Return the folder's absolute path, or raise `BadInput` unless it is new or empty."""
+    path = _absolute_path(folder)
     try:
         if os.path.lexists(path) and not (path.is_dir() and next(path.iterdir(), None) is None):
             raise BadInput(f"{quote(str(folder))} already exists, and nothing is saved over other files")
@@ -29,7 +29,10 @@ def unused_folder(folder: object) -> Path:
 
 
 def write_folder(folder: object, advice: Mapping[str, Any], fill: Callable[[Path], None]) -> Path:
-    """Through a hidden draft beside it, so that the folder is whole or absent."""
+    """Create a saved folder with the advice and the files that `fill` writes, and return its path.
+
+    It is written as a hidden draft and then renamed, so that the folder is either whole or absent.
+    """
     path = unused_folder(folder)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -47,11 +50,13 @@ def write_folder(folder: object, advice: Mapping[str, Any], fill: Callable[[Path
 
 
 def copy_build(build: Path, folder: Path) -> None:
+    """Copy a build's files into a folder, except for the hidden ones."""
     shutil.copytree(build, folder, ignore=shutil.ignore_patterns(".*"), dirs_exist_ok=True)
 
 
 def read_advice(folder: object) -> tuple[Path, dict[str, Any]]:
-    path, name = _path(folder), quote(str(folder))
+    """Return a saved folder's path and the content of its advice.json, or raise `BadInput`."""
+    path, name = _absolute_path(folder), quote(str(folder))
     try:
         advice = json.loads((path / ADVICE_FILE).read_bytes())
         version = int(advice["format_version"])
@@ -64,8 +69,8 @@ def read_advice(folder: object) -> tuple[Path, dict[str, Any]]:
     return path, advice
 
 
-def folder_code(path: Path) -> Any:
-    """Its run.py as a module. Unlike an import, this leaves no bytecode there."""
+def folder_code(path: Path) -> types.ModuleType:
+    """Execute a folder's run.py, and return it as a module. Unlike an import, this writes no bytecode."""
     module = types.ModuleType("run")
     module.__file__ = str(path / RUN_FILE)
     exec(compile((path / RUN_FILE).read_bytes(), module.__file__, "exec"), vars(module))
@@ -73,6 +78,7 @@ def folder_code(path: Path) -> Any:
 
 
 def run_folder(path: Path) -> Any:
+    """Return the function that a folder's run.py loads, or raise `NoAnswer` if it cannot run here."""
     try:
         return folder_code(path).load()
     except Exception as error:
@@ -92,6 +98,7 @@ def arrays_in(result: object) -> Iterator[Any]:
 
 
 def call_with(function: Callable[..., Any], arguments: Sequence[tuple[str | None, Any]]) -> Any:
+    """Call a function with (name, value) pairs as its arguments. Those named None are positional."""
     return function(*(x for name, x in arguments if not name), **{name: x for name, x in arguments if name})
 
 
@@ -103,6 +110,7 @@ def record_outputs(folder: Path, arguments: Sequence[tuple[str | None, Any]]) ->
 
 
 def take_outputs(folder: Path) -> list[Any] | None:
+    """Return and delete the outputs that `record_outputs` left in the folder, or None if there are none."""
     import numpy as np
 
     if not (folder / _OUTPUTS_FILE).exists():
@@ -113,7 +121,8 @@ def take_outputs(folder: Path) -> list[Any] | None:
     return outputs
 
 
-def _path(folder: object) -> Path:
+def _absolute_path(folder: object) -> Path:
+    """Return the real path of a folder that the user named, or raise `BadInput`."""
     text = os.fsdecode(folder) if isinstance(folder, str | os.PathLike) else ""
     if not text.strip() or "\0" in text:
         raise BadInput(f"the folder must be a path, not {quote(folder)}")

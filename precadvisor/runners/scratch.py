@@ -42,6 +42,10 @@ def sweep() -> None:
 
 @contextmanager
 def _owned_folder(parent: Path, prefix: str, drafts_in: Path | None = None) -> Iterator[Path]:
+    """Yield a new folder that is locked while in use, and removed afterwards.
+
+    `drafts_in` names another folder that a later sweep must also search.
+    """
     _sweep(parent, prefix)
     folder, owner = Path(tempfile.mkdtemp(prefix=prefix, dir=parent)).absolute(), os.getpid()
     lock = ExitStack()
@@ -58,6 +62,7 @@ def _owned_folder(parent: Path, prefix: str, drafts_in: Path | None = None) -> I
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
+    """Hold the folder's lock, or raise `sqlite3.Error` if another process holds it."""
     with closing(sqlite3.connect(folder / _LOCK, timeout=0, check_same_thread=False)) as lock:
         lock.execute("PRAGMA journal_mode = OFF")
         lock.execute("BEGIN EXCLUSIVE")
@@ -65,7 +70,7 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 def _remove(folder: Path, lock: ExitStack) -> None:
-    """Remove the content first, so that a removal that is cut short is finished by a later sweep."""
+    """Remove a folder and release its lock. The content goes first, so that a sweep can finish the job."""
     with lock:  # Windows cannot remove the lock's file while it is open.
         shutil.rmtree(folder / _CONTENT, ignore_errors=True)
     if not os.path.lexists(folder / _CONTENT):
@@ -73,6 +78,7 @@ def _remove(folder: Path, lock: ExitStack) -> None:
 
 
 def _sweep(parent: Path, prefix: str) -> None:
+    """Remove this user's folders in `parent` that have the prefix, and whose owner has died."""
     for folder in parent.glob(f"{prefix}*"):
         with suppress(OSError, ValueError, sqlite3.Error), ExitStack() as lock:
             if folder.is_symlink() or (hasattr(os, "getuid") and folder.stat().st_uid != os.getuid()):

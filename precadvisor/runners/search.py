@@ -14,19 +14,23 @@ from precadvisor.runners.routine import Routine
 
 _K = TypeVar("_K")
 
-MOST_KERNELS = 10  # From the top of the library's own ranking. torch.backends.cudnn.benchmark tries as many.
+MOST_KERNELS = 10  # The best in the library's own ranking. torch's cudnn.benchmark tries as many.
 # After one call, a kernel this far behind the fastest gets no more. The seconds allow for that call's noise.
 _HOPELESS_RATIO, _NOISE_SECONDS = 1.3, 2e-5
 _BURST_SECONDS = 4e-4
 
 
 def search_key(runner: OperationRunner[Any]) -> object:
+    """Return what the result of a kernel search depends on: the workload and the GPU model."""
     device = runner.device
     return runner.workload.to_dict(), device.name, device.sm_count
 
 
 def fastest(runner: OperationRunner[Any], setting: Setting, routines: Mapping[_K, Routine]) -> _K:
-    """The routines take addresses, and differ only in their kernel. The device must be otherwise idle."""
+    """Time the routines on random data, and return the key of the fastest.
+
+    They must take addresses, and differ only in their kernel. The device must be otherwise idle.
+    """
     from precadvisor.backends.sampler import TimedCall, sample, wall_clock_burst
 
     if len(routines) == 1:
@@ -45,7 +49,7 @@ def fastest(runner: OperationRunner[Any], setting: Setting, routines: Mapping[_K
     for key, routine in fitting.items():
         bursts[key] = wall_clock_burst(partial(routine.call, 0, *addresses), memory.synchronize)
         with suppress(LibraryError):  # A kernel that is refused only loses.
-            bursts[key](1)  # Loads it.
+            bursts[key](1)  # The first call loads the kernel.
             seconds[key] = bursts[key](1)
     if not seconds:
         return next(iter(routines))  # Its trial reports the refusal.

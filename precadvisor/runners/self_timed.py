@@ -1,4 +1,4 @@
-"""A runtime that is a set of programs, which time and judge a language model themselves."""
+"""The base class for a runtime whose own programs time a language model and measure its error."""
 
 from pathlib import Path
 
@@ -11,28 +11,28 @@ DECODED_TOKENS = 16  # In each timed call of decoding.
 
 
 class SelfTimedRunner(NetworkRunner):
-    """Its default setting is the model as it comes, which the others are judged against."""
+    """A runner that calls external programs. Errors are measured against its default setting."""
 
-    most_sequences = 2**31  # That it runs at once. The rest of a batch waits its turn.
+    most_sequences = 2**31  # The most that it runs at once. The rest of a batch waits its turn.
     installation: Installation | None = None
-    longest_context: int | None = None  # The room that the answer states for the pick, for each sequence.
+    longest_context: int | None = None  # The tokens that fit in memory for each sequence, with the pick.
 
     def build_guess(self, setting: Setting) -> float:
-        """Seconds."""
+        """Return a guess at the seconds that building the setting takes."""
         raise NotImplementedError
 
     def time_calls(self, setting: Setting, build: Path, part: Network, repeats: int) -> list[float]:
-        """Return the seconds of each of so many warm calls of that part of the workload."""
+        """Run a part of the workload `repeats` times after a warm-up, and return the seconds of each call."""
         raise NotImplementedError
 
     def handicap(self) -> str | None:
-        """What makes this build of the programs slower than others, if that is known."""
+        """Return a warning if this build of the programs is known to be slower than others."""
         return None
 
     def save_reference(self, text: Path, tokens: int, folder: Path) -> None:
-        """Keeps the default setting's output over up to so many tokens of the text."""
+        """Save the default setting's output for up to `tokens` tokens of the text to the folder."""
         raise NotImplementedError
 
     def errors(self, setting: Setting, build: Path, reference: Path) -> dict[str, float]:
-        """By metric."""
+        """Return the setting's errors against the saved reference, by metric name."""
         raise NotImplementedError

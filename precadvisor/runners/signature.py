@@ -1,4 +1,4 @@
-"""What a model takes and returns, so that another runtime can stand in for it."""
+"""A model's inputs and outputs, so that another runtime can stand in for the original."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -11,40 +11,46 @@ from precadvisor.runners.saved import RUN_FILE
 from precadvisor.runners.templates import render
 
 _FILE = "signature.json"
-ON_VALUES, ON_SIZES = "values", "sizes"  # What a verdict tests. They come in this order.
+ON_VALUES, ON_SIZES = "values", "sizes"  # The kinds of branch check, in the order of the graph's outputs.
 
 
 class Parameter(NamedTuple):
+    """One input of a model."""
+
     name: str
     dtype: str
     sizes: list[int | None]  # None where any size will do.
 
     def fits(self, shape: tuple[int, ...]) -> bool:
+        """Return whether the input accepts an array of this shape."""
         same = (size in (None, given) for size, given in zip(self.sizes, shape, strict=False))
         return len(shape) == len(self.sizes) and all(same)
 
 
 class Signature(NamedTuple):
+    """The inputs of an exported model, and how to arrange its outputs as the original does."""
+
     parameters: list[Parameter]
     positional: int  # How many of them may be given without their names.
-    # An output's place, or a kind of container and its items. A "value" is returned as it is.
+    # An output's index, or [kind of container, its items]. A "value" is returned as it is.
     outputs: Any
-    result_type: str = "float32"  # Of floating-point tensors, for a caller who gave tensors.
+    result_type: str = "float32"  # The dtype of floating-point results, for a caller who gave tensors.
     # The graph's last outputs. Each holds a 0 if the input would take another branch of the module's code.
-    verdicts: Sequence[str] = ()
+    branch_checks: Sequence[str] = ()
 
     def covers(self, results: Sequence[Any]) -> bool:
-        return all(verdict.all() for verdict in results[len(results) - len(self.verdicts) :])
+        """Return whether the graph's outputs show that the input took the branches that were exported."""
+        return all(check.all() for check in results[len(results) - len(self.branch_checks) :])
 
     def feeds(self, arguments: Arguments) -> dict[str, Any] | None:
-        """By name and in the model's types, or None if their sizes do not fit."""
+        """Return a call's arguments by input name and in the model's types, or None if a size is wrong."""
         given = {name or own.name: x for (name, x), own in zip(arguments, self.parameters, strict=True)}
         if not all(own.fits(given[own.name].shape) for own in self.parameters):
             return None
         return {own.name: given[own.name].astype(own.dtype, copy=False) for own in self.parameters}
 
     def fixed_at(self, shapes: list[tuple[str | None, tuple[int, ...]]]) -> "Signature":
-        """Its open sizes take those of the shapes, which are named as arguments are."""
+        """Return the signature with its open sizes fixed at these shapes, given as (name or None, shape)."""
         given = {name or own.name: shape for (name, shape), own in zip(shapes, self.parameters, strict=False)}
         fixed = [
             own._replace(sizes=[size or given[own.name][axis] for axis, size in enumerate(own.sizes)])
@@ -61,12 +67,12 @@ class Signature(NamedTuple):
         return Signature([Parameter(*each) for each in parameters], *rest)
 
     def write_runner(self, folder: Path, library: str, tags: Iterable[str] = (), **values: object) -> None:
-        """The library's part is its template of that name, which defines `start`."""
+        """Write the folder's run.py. The template `saved_<library>.py` gives its `start` function."""
         inputs = {name: (dtype, tuple(sizes)) for name, dtype, sizes in self.parameters}
         text = render(
             "saved_model.py",
             when=[library, *tags],
-            branch_checks=len(self.verdicts),
+            branch_checks=len(self.branch_checks),
             library=library,
             inputs=pformat(inputs, width=100, sort_dicts=False),
             outputs=pformat(self.outputs, width=100, sort_dicts=False),

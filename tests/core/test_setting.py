@@ -2,12 +2,12 @@ from precadvisor.catalog.targets import resolve_name
 from precadvisor.core.precisions import PRECISIONS, Precision, accuracy_rank
 from precadvisor.core.setting import Setting
 from precadvisor.estimates.roofline import arithmetic_path
-from precadvisor.libraries.torch.variants import Way
+from precadvisor.libraries.torch.variants import TorchOption
 from precadvisor.workloads.gemm import Gemm
 
 
 def test_a_setting_from_a_file_equals_the_typed_one():
-    typed = Setting("torch", "fp16", (Way.AUTOCAST, Way.CUDA_GRAPH))
+    typed = Setting("torch", "fp16", (TorchOption.AUTOCAST, TorchOption.CUDA_GRAPH))
     assert {typed: 1}[Setting.parse(**typed.to_dict())] == 1
     assert str(typed) == "torch fp16 (autocast+cuda_graph)"
     assert Setting.parse("torch", "fp16", "of+a later release").variant == "of+a later release"

@@ -59,7 +59,7 @@ def gguf_needed(runner: "_Runner", outcome: Outcome) -> Verdict | None:
 )
 def build_without_avx2(runner: "_Runner", outcome: Outcome) -> Verdict | None:
     """A build of llama.cpp for the oldest x86 processors is several times slower, and ranks the schemes
-    otherwise. Its times are still what you would get from it."""
+    differently. Its times are still what you would get from it."""
     remarks = (finding.message for candidate in outcome.candidates for finding in candidate.findings)
     return Verdict(_LACKS_AVX2, "warning") if _LACKS_AVX2 in remarks else None
 
@@ -91,6 +91,8 @@ def llama_cpp_slots(runner: "_Runner", outcome: Outcome) -> Verdict | None:
 
 
 class _Runner(SelfTimedRunner):
+    """Times a GGUF file with llama.cpp's programs, and writes the commands that make and serve one."""
+
     most_sequences = 256
     languages = ("python", "cpp")  # Its snippet is a command, whatever the caller's language.
     runs_in_place = True
@@ -103,15 +105,18 @@ class _Runner(SelfTimedRunner):
 
     @property
     def file(self) -> str | None:
+        """The path of the user's GGUF file, or None if the model was given in another form."""
         structure = self.workload.structure
         return structure.path if structure and structure.in_gguf else None
 
     @property
     def too_old(self) -> bool:
+        """Whether the installed build lacks the flags that a trial needs."""
         return bool(self.installation and self.installation.too_old)
 
     @property
     def needs_original(self) -> bool:
+        """Whether llama.cpp cannot convert the checkpoint's scheme, and so needs its 16-bit original."""
         given = self.workload.structure and self.workload.structure.scheme
         return bool(given and not given.converts)
 
@@ -152,7 +157,10 @@ class _Runner(SelfTimedRunner):
         return self.workload.model.parameters / rate / threads(self.device)
 
     def slow_build_seconds(self, setting: Setting) -> float:
-        """Count a copy in the other 16-bit type as slow: it is as large as the file, and seldom gains."""
+        """Return the build time of a copy in the other 16-bit type, and 0 for any other setting.
+
+        Such a copy is as large as the file, and is seldom faster.
+        """
         recast = setting.precision in HALVES and self.workload.model.stored_in in HALVES
         return self.build_guess(setting) if recast and not self.workload.comes_in(setting) else 0
 
@@ -161,22 +169,24 @@ class _Runner(SelfTimedRunner):
 
         assert self.workload.structure
         check_room(folder, self.workload.structure.stored_bytes(self.workload.bits(setting)))
-        quantise(str(self.file), self._model(setting, folder), str(setting.variant), self.device)
+        quantise(str(self.file), self._gguf_path(setting, folder), str(setting.variant), self.device)
 
     def write(self, setting: Setting, given: TrialInputs, folder: Path) -> None:
         raise Error("its snippet makes the GGUF file, which is all that there is to ship")
 
-    def _model(self, setting: Setting, build: Path) -> Path:
+    def _gguf_path(self, setting: Setting, build: Path) -> Path:
+        """Return the GGUF file of the setting: the user's own, or the one in the build."""
         return Path(str(self.file)) if self.workload.comes_in(setting) else build / "model.gguf"
 
     @property
     def _flags(self) -> list[str]:
+        """The flags that put llama.cpp's work on this device."""
         return placement(self.device, self.installation)
 
     def time_calls(self, setting: Setting, build: Path, part: Network, repeats: int) -> list[float]:
         from precadvisor.libraries.llama_cpp.programs import time_calls
 
-        model, tokens = self._model(setting, build), part.shape[0]
+        model, tokens = self._gguf_path(setting, build), part.shape[0]
         return time_calls(model, self._flags, tokens, part.batch, decoding=part.decoding, repeats=repeats)
 
     def handicap(self) -> str | None:
@@ -192,7 +202,7 @@ class _Runner(SelfTimedRunner):
     def errors(self, setting: Setting, build: Path, reference: Path) -> dict[str, float]:
         from precadvisor.libraries.llama_cpp.programs import compare_logits
 
-        return compare_logits(self._model(setting, build), self._flags, reference / "logits")
+        return compare_logits(self._gguf_path(setting, build), self._flags, reference / "logits")
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
         if not self.file:
@@ -203,9 +213,10 @@ class _Runner(SelfTimedRunner):
         return Snippet("llama_cpp.sh", [self.workload.model.origin], {"commands": self._commands(setting)})
 
     def _commands(self, setting: Setting) -> list[str]:
+        """Return the shell commands that make the setting's GGUF file, if needed, and serve it."""
         network, scheme = self.workload, str(setting.variant)
         assert network.structure
-        given, naming = _typed(network.structure.path), _unused_name("model", f"model-{scheme}.gguf")
+        given, naming = _shell_quoted(network.structure.path), _unused_name("model", f"model-{scheme}.gguf")
         if self.file and network.comes_in(setting):
             return self._serving(given or "MODEL_FILE")
         if self.file:
@@ -240,7 +251,8 @@ def _unused_name(variable: str, name: str) -> str:
     return f'{variable}={name}; while [ -e "${variable}" ]; do {variable}=new-${variable}; done'
 
 
-def _typed(path: str | None) -> str | None:
+def _shell_quoted(path: str | None) -> str | None:
+    """Return the path quoted for the shell, or None if it is missing or not printable."""
     return shlex.quote(path) if path and path.isprintable() else None
 
 

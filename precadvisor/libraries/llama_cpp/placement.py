@@ -12,15 +12,17 @@ ALL_LAYERS = "999"
 
 
 def threads(device: Device) -> int:
+    """Return the number of CPU threads for llama.cpp to use on the device."""
     return _known_threads(device) or os.cpu_count() or 1
 
 
 def _known_threads(device: Device) -> int:
-    """Return one for each core, as llama.cpp chooses, but within this process's share. 0 if unknown."""
+    """Return one thread for each core, as llama.cpp chooses, within this process's limit. 0 is unknown."""
     return int(min(filter(None, (device.cores, device.threads)), default=0))
 
 
 def placement(device: Device, installation: Installation | None) -> list[str]:
+    """Return the command-line flags that make llama.cpp run on the device."""
     if not backend_of(device).accelerator:
         count = _known_threads(device)
         return ["-dev", "none", "-ngl", "0", *(["-t", str(count)] if count else [])]
@@ -28,7 +30,7 @@ def placement(device: Device, installation: Installation | None) -> list[str]:
         return ["-sm", "layer", "-ngl", ALL_LAYERS]
     known = installation.accelerators if installation else ()
     listed = [(name, text) for kind, name, text in known if kind == device.kind]
-    if not listed:  # Its name depends on the build. Unasked, llama.cpp spreads the model over every GPU.
+    if not listed:  # Its name depends on the build. By default llama.cpp spreads the model over every GPU.
         index = ordinal(device)
         return ["-sm", "none", *(["-mg", str(index)] if index else []), "-ngl", ALL_LAYERS]
     if device.kind not in OTHER_GPU_KINDS:

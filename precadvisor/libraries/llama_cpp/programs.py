@@ -22,6 +22,7 @@ CHUNK_TOKENS = 256  # The second half of each chunk is judged.
 
 
 def _run(program: str, *arguments: object) -> str:
+    """Run one of llama.cpp's programs and return all that it prints, or raise `Error` if it fails."""
     # These variables stand for flags, and would change what is measured or printed.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
     done = subprocess.run(
@@ -34,18 +35,18 @@ def _run(program: str, *arguments: object) -> str:
         creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
     )
     if done.returncode:
-        raise Error(f"{program}: {_complaint(done.stderr) or f'exit status {done.returncode}'}")
+        raise Error(f"{program}: {_first_error(done.stderr) or f'exit status {done.returncode}'}")
     return f"{done.stdout}\n{done.stderr}"
 
 
-def _complaint(log: str) -> str | None:
-    """The first is the cause, and the rest follow from it."""
+def _first_error(log: str) -> str | None:
+    """Return the first error message in a log, if any. Later ones only follow from it."""
     found = re.search(r"(?im)^.*(\berror\b|failed to|you need at least|GGML_ASSERT).*$", log)
     return found and re.sub(r"^([\d.]+ [EW] )?(\w+: +)*", "", found[0].strip())
 
 
 def _accelerators() -> list[tuple[str, str, str]]:
-    """The kind, llama.cpp's name and the description of each."""
+    """Return the kind, llama.cpp's name and the description of each GPU that the build can use."""
     listed = re.findall(r"(?m)^ +([A-Za-z]+\d*): (.*) \([1-9]\d* MiB", _run("llama-bench", "--list-devices"))
     return [
         (
@@ -58,6 +59,7 @@ def _accelerators() -> list[tuple[str, str, str]]:
 
 
 def locate() -> Installation | None:
+    """Find llama.cpp's programs on the PATH, and return their version and the devices that they support."""
     if not all(map(shutil.which, _NEEDED)):
         return None
     found = re.search(r"version: (\S+) \((.{1,40})\)", _run("llama-perplexity", "--version"))
@@ -65,7 +67,7 @@ def locate() -> Installation | None:
     try:
         accelerators = _accelerators()
     except Error as error:
-        if "--list-devices" not in str(error):  # A build that lacks the flag names it in its complaint.
+        if "--list-devices" not in str(error):  # A build that lacks the flag names it in its error message.
             raise
         return Installation(version, path, ("cpu", "gpu", *OTHER_GPU_KINDS), too_old=True)
     kinds = dict.fromkeys(["cpu", *(kind for kind, _, _ in accelerators)])
@@ -73,7 +75,7 @@ def locate() -> Installation | None:
 
 
 def lacks_avx2(model: Path, flags: Sequence[object], device: Device) -> bool:
-    """Whether the CPU has it, and the build does not use it. Only a program that loads a model says so."""
+    """Return whether the CPU has AVX2 and the build does not use it. Only loading a model shows that."""
     if "avx2" not in device.flags:
         return False
     with suppress(Error):  # The text is too short to judge, so it stops there.
@@ -82,13 +84,14 @@ def lacks_avx2(model: Path, flags: Sequence[object], device: Device) -> bool:
 
 
 def quantise(source: str, target: Path, scheme: str, device: Device) -> None:
+    """Write a copy of a GGUF file in another quantisation scheme."""
     _run("llama-quantize", "--allow-requantize", source, target, scheme, threads(device))
 
 
 def time_calls(
     model: Path, flags: Sequence[object], tokens: int, batch: int, *, decoding: bool, repeats: int
 ) -> list[float]:
-    """Seconds for one token of each sequence at that depth, or for that prompt."""
+    """Return the seconds of each repeat: of decoding one token after `tokens`, or of a prompt that long."""
     if batch > 1:
         sizes = [
             "-npp",
@@ -112,26 +115,30 @@ def time_calls(
 
 
 def _perplexity(model: Path, wanted: str, *arguments: object) -> re.Match[str]:
-    """It may end before its log is written out, and it ends well even when it refuses the text."""
+    """Run llama-perplexity, and return the match of the pattern `wanted` in its output.
+
+    It may exit before its log is written, so it is retried. It exits with 0 even if it refuses the text.
+    """
     sizes = ["-c", CHUNK_TOKENS, "-b", CHUNK_TOKENS, "--no-warmup"]
     for _ in range(_ATTEMPTS):
         printed = _run("llama-perplexity", "-m", model, *sizes, *arguments)
         if found := re.search(wanted, printed):
             return found
-        if complaint := _complaint(printed):
-            raise Error(f"llama-perplexity: {complaint}")
+        if message := _first_error(printed):
+            raise Error(f"llama-perplexity: {message}")
     raise Error("llama-perplexity printed no result")
 
 
 def save_logits(model: Path, flags: Sequence[object], text: Path, chunks: int, logits: Path) -> None:
-    flags = flags[:2] if ALL_LAYERS in flags else flags  # The widest weights may not all fit the GPU.
+    """Save the model's logits for the first chunks of a text, for `compare_logits`."""
+    flags = flags[:2] if ALL_LAYERS in flags else flags  # The original weights may not all fit the GPU.
     _perplexity(
         model, r"over \d+ chunks", *flags, "-f", text, "--chunks", chunks, "--kl-divergence-base", logits
     )
 
 
 def compare_logits(model: Path, flags: Sequence[object], logits: Path) -> dict[str, float]:
-    """By metric. They are NaN where the model's output is."""
+    """Return the model's `kl` and `top1` errors against saved logits. They are NaN if its output is."""
     # The last chunk's row has the totals: perplexity, its ratio, KL, the change in probability, and top1.
     last_row = r"(?m)^ *\d+" + r" +(\S+) ± +\S+(?: %)?" * 5 + r"\s+====== Perplexity"
     found = _perplexity(model, last_row, *flags, "--kl-divergence", "--kl-divergence-base", logits)

@@ -135,7 +135,7 @@ class _Runner(OnnxRunner):
             "dtype": repr(model.inputs[0].dtype),
         }
         tags = [converted, setting.variant or "", model.origin, *true_tags(seven_bits=self.seven_bits)]
-        return self.naming_the_file(Snippet("onnxruntime_run.py", tags, values))
+        return self.with_model_path(Snippet("onnxruntime_run.py", tags, values))
 
 
 def _locate() -> Installation | None:

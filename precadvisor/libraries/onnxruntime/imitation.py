@@ -1,4 +1,4 @@
-"""Runs a graph on a CPU with the results of true FP16 arithmetic, which the CPU provider does not give."""
+"""Simulates true FP16 arithmetic on a CPU, where ONNX Runtime would compute in FP32."""
 
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -13,11 +13,12 @@ from precadvisor.libraries.onnxruntime.sessions import host_session
 
 
 def widened(feeds: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the inputs with any FP16 array cast to FP32."""
     return {name: x.astype("float32") if x.dtype == np.float16 else x for name, x in feeds.items()}
 
 
 def imitation_of(path: Path, threads: int) -> Callable[[Mapping[str, Any]], Any]:
-    """Of a file with FP16 nodes. It is made at the first call."""
+    """Return a function that runs an FP16 file with each node rounded to FP16. It loads on first use."""
 
     @cache
     def session() -> Any:

@@ -25,14 +25,15 @@ _MASKS_FROM = 1e30  # A mask is near its type's limit on purpose.
 _INT8_LIMIT = 63  # With all eight bits, sums of pairs saturate on CPUs without VNNI.
 
 
-def convert(model: Any, setting: Setting) -> Any:
+def convert(model: onnx.ModelProto, setting: Setting) -> onnx.ModelProto:
+    """Return the model in the setting's precision, with the nodes in its overrides left in FP32."""
     graph = MixedGraph(model)
     nodes = graph.lowerable(setting.precision)
     return graph.model({name: setting.precision for name in nodes if name not in dict(setting.overrides)})
 
 
-def _sort(graph: Any) -> None:
-    """Into running order. Converters append their casts at the end, and runtimes put up with it."""
+def _sort_nodes(graph: onnx.GraphProto) -> None:
+    """Sort the nodes topologically, in place. Converters append their casts, and runtimes allow that."""
     makers = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
     earlier = [{makers[name] for name in names_read(node) if name in makers} for node in graph.node]
     if any(max(sources, default=-1) >= index for index, sources in enumerate(earlier)):
@@ -41,8 +42,8 @@ def _sort(graph: Any) -> None:
         graph.node.extend(nodes)
 
 
-def _widen(graph: Any) -> None:
-    """From FP16 to FP32, in place."""
+def _widen(graph: onnx.GraphProto) -> None:
+    """Change every FP16 tensor and type in the graph to FP32, in place."""
     attributes = [attribute for node in graph.node for attribute in node.attribute]
     for tensor in (*graph.initializer, *(attribute.t for attribute in attributes)):
         if tensor.data_type == _HALF:
@@ -60,14 +61,16 @@ def _widen(graph: Any) -> None:
 
 
 class MixedGraph:
-    def __init__(self, model: Any) -> None:
-        """It takes the model over. Each node gets a name of its own, and what is in FP16 is widened."""
+    """An ONNX model from which versions with any mix of FP32, FP16 and INT8 nodes can be written."""
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        """Analyse the model, and change it in place: each node gets a unique name, and FP16 becomes FP32."""
         self._model = model = onnx.inliner.inline_local_functions(model) if model.functions else model
         graph, names = model.graph, Counter(node.name for node in model.graph.node)
         for index, node in enumerate(graph.node):
             if not node.name or names[node.name] > 1:
                 node.name = f"{node.name or node.op_type}_{index}"
-        _sort(graph)
+        _sort_nodes(graph)
         types = {
             name: value.dtype
             for step in Walk(model).steps
@@ -75,7 +78,7 @@ class MixedGraph:
                 [*step.node.input, *step.node.output], [*step.inputs, *step.outputs], strict=False
             )
         }
-        self.halves = {name for name, dtype in types.items() if dtype == _HALF}  # As the file has them.
+        self.halves = {name for name, dtype in types.items() if dtype == _HALF}  # FP16 in the file.
         self.floats = {name for name, dtype in types.items() if dtype in (_FLOAT, _HALF)}
         _widen(graph)
         self._constants = {tensor.name: tensor for tensor in graph.initializer}
@@ -84,7 +87,7 @@ class MixedGraph:
                 self._constants[node.output[0]] = node.attribute[0].t
         self.inputs = [info for info in graph.input if info.name not in self._constants]
         self._opset = next((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), 0)
-        self._lowered: dict[tuple[str, str], list[Any]] = {}
+        self._lowered: dict[tuple[str, str], list[TensorProto]] = {}
         # What depends on shapes alone stays as it is: rounding it would go wrong only at other sizes.
         live, self.nodes = {info.name for info in self.inputs}, {}
         for node in graph.node:
@@ -95,13 +98,15 @@ class MixedGraph:
 
     @property
     def halved(self) -> list[str]:
-        """The nodes that the file has in FP16."""
+        """The names of the nodes that are FP16 in the original file."""
         return [name for name in self.lowerable("fp16") if self.halves.intersection(self.nodes[name].output)]
 
     def constant(self, name: str) -> Any:
+        """Return a constant tensor as a NumPy array, or None if the name is not a constant's."""
         return numpy_helper.to_array(self._constants[name]) if name in self._constants else None
 
     def lowerable(self, precision: str) -> list[str]:
+        """Return the names of the nodes that can run in the precision."""
         if precision == "int8":
             products = (
                 node for node in self.nodes.values() if node.op_type == "MatMul" and self._opset >= 11
@@ -113,8 +118,8 @@ class MixedGraph:
             name for name, node in self.nodes.items() if precision == "fp16" and self._half_places(node)[1]
         ]
 
-    def _half_places(self, node: Any) -> tuple[list[int], list[int]]:
-        """Those of its inputs and of its outputs that are FP16 when it runs in FP16."""
+    def _half_places(self, node: onnx.NodeProto) -> tuple[list[int], list[int]]:
+        """Return the positions of the node's inputs and of its outputs that are FP16 when it runs in FP16."""
         with suppress(onnx.defs.SchemaError):
             schema = onnx.defs.get_schema(node.op_type, self._opset, node.domain.replace("ai.onnx", ""))
             open_types = {
@@ -137,16 +142,17 @@ class MixedGraph:
 
     def model(
         self, precisions: Mapping[str, str], *, imitated: bool = False, also: Iterable[str] = ()
-    ) -> Any:
-        """`precisions` has the nodes that leave FP32, and `also` more tensors to give as outputs.
+    ) -> onnx.ModelProto:
+        """Return a new model with the nodes in `precisions` in those types, and the others in FP32.
 
-        An imitated FP16 node computes in FP32, with what it takes and gives rounded to FP16, as a GPU's does.
+        `also` names further tensors to output. With `imitated`, an FP16 node computes in FP32 and its inputs
+        and outputs are rounded to FP16, as on a GPU.
         """
         old, writer = self._model.graph, _Writer(self, imitated)
         narrow_ends = set() if imitated else self.halves
         for info in self.inputs:
             if info.name in narrow_ends:
-                writer.take_half(info.name)
+                writer.mark_half(info.name)
         for node in old.node:
             if precisions.get(node.name) == "int8":
                 writer.add_int8(node)
@@ -154,10 +160,10 @@ class MixedGraph:
                 writer.add_half(node, *self._half_places(node))
             elif not (node.output and node.output[0] in self._constants):
                 writer.add_wide(node)
-        outputs = [writer.give(info, half=info.name in narrow_ends) for info in old.output]
+        outputs = [writer.add_output(info, half=info.name in narrow_ends) for info in old.output]
         extra = [name for name in also if name not in {info.name for info in old.output}]
         outputs += [onnx.ValueInfoProto(name=writer.wide(name)) for name in extra]
-        inputs = [_typed(info, _HALF) if info.name in narrow_ends else info for info in self.inputs]
+        inputs = [_with_type(info, _HALF) if info.name in narrow_ends else info for info in self.inputs]
         new = onnx.ModelProto(
             ir_version=max(self._model.ir_version, 4), opset_import=self._model.opset_import
         )
@@ -170,8 +176,8 @@ class MixedGraph:
         _swap_names(new.graph, {info.name for info in (*self.inputs, *old.output)} & narrow_ends)
         return new
 
-    def stored(self, name: str, form: str) -> list[Any]:
-        """A constant's tensors in "fp32", "fp16", "rounded" or "int8". Empty if it is no constant."""
+    def stored(self, name: str, form: str) -> list[TensorProto]:
+        """Return a constant's tensors in the form "fp32", "fp16", "rounded" or "int8", or [] for others."""
         if name in self._constants and (name, form) not in self._lowered:
             values = self.constant(name)
             if form == "int8":
@@ -187,15 +193,16 @@ class MixedGraph:
         return self._lowered.get((name, form), [])
 
 
-def _typed(info: Any, dtype: int) -> Any:
+def _with_type(info: onnx.ValueInfoProto, dtype: int) -> onnx.ValueInfoProto:
+    """Return a copy of a graph input or output with another element type."""
     new = onnx.ValueInfoProto()
     new.CopyFrom(info)
     new.type.tensor_type.elem_type = dtype
     return new
 
 
-def _swap_names(graph: Any, ends: set[str]) -> None:
-    """A file whose inputs and outputs are FP16 keeps their names for that form."""
+def _swap_names(graph: onnx.GraphProto, ends: set[str]) -> None:
+    """Give the FP16 inputs and outputs in `ends` their original names back, in place."""
     swap = {name: f"{name}:fp32" for name in ends} | {f"{name}:fp16": name for name in ends}
     for node in graph.node if ends else ():
         node.input[:], node.output[:] = (
@@ -206,73 +213,86 @@ def _swap_names(graph: Any, ends: set[str]) -> None:
 
 
 class _Writer:
+    """Collects the nodes and weights of a mixed graph, adding each cast once, where it is first needed."""
+
     def __init__(self, graph: MixedGraph, imitated: bool) -> None:
         self._graph, self._imitated = graph, imitated
-        self.nodes: list[Any] = []
-        self.weights: dict[str, Any] = {}
+        self.nodes: list[onnx.NodeProto] = []
+        self.weights: dict[str, TensorProto] = {}
         self._only_half: set[str] = set()
         self._made: set[str] = set()
 
     def _add(self, operator: str, inputs: list[str], *outputs: str, **attributes: Any) -> str:
+        """Add a node unless its first output already exists, and return that output's name."""
         if outputs[0] not in self._made:
             self._made.add(outputs[0])
             self.nodes.append(helper.make_node(operator, inputs, outputs, f"to {outputs[0]}", **attributes))
         return outputs[0]
 
-    def _stored(self, name: str, form: str) -> list[str]:
+    def _add_constant(self, name: str, form: str) -> list[str]:
+        """Add a constant to the weights in that form, and return its tensors' names, or [] for others."""
         tensors = self._graph.stored(name, form)
         self.weights |= {tensor.name: tensor for tensor in tensors}
         return [tensor.name for tensor in tensors]
 
-    def take_half(self, name: str) -> None:
+    def mark_half(self, name: str) -> None:
+        """Note that a tensor exists only in FP16, so that reading it in FP32 needs a cast."""
         self._only_half.add(name)
         self._made.add(f"{name}:fp16")
 
     def wide(self, name: str) -> str:
-        self._stored(name, "fp32")
+        """Return the name of a tensor's FP32 form, adding a cast if needed."""
+        self._add_constant(name, "fp32")
         return self._add("Cast", [f"{name}:fp16"], name, to=_FLOAT) if name in self._only_half else name
 
     def _half(self, name: str) -> str:
-        if stored := self._stored(name, "rounded" if self._imitated else "fp16"):
+        """Return the name of a tensor's FP16 form, adding a cast if needed."""
+        if stored := self._add_constant(name, "rounded" if self._imitated else "fp16"):
             return stored[0]
         if self._imitated and name in self._only_half:
             return self.wide(name)
         half = self._add("Cast", [name], f"{name}:fp16", to=_HALF)
         return self._add("Cast", [half], f"{name}:rounded", to=_FLOAT) if self._imitated else half
 
-    def give(self, info: Any, *, half: bool) -> Any:
+    def add_output(self, info: onnx.ValueInfoProto, *, half: bool) -> onnx.ValueInfoProto:
+        """Make sure that a graph output exists in FP16 or in FP32, and return its description."""
         (self._half if half else self.wide)(info.name)
-        return _typed(info, _HALF) if half else info
+        return _with_type(info, _HALF) if half else info
 
-    def _add_like(self, node: Any, inputs: list[str], outputs: Iterable[str]) -> None:
+    def _add_like(self, node: onnx.NodeProto, inputs: list[str], outputs: Iterable[str]) -> None:
+        """Add a copy of the node with other inputs and outputs."""
         self.nodes.append(new := onnx.NodeProto())
         new.CopyFrom(node)
         new.input[:], new.output[:] = inputs, outputs
 
-    def add_wide(self, node: Any) -> None:
+    def add_wide(self, node: onnx.NodeProto) -> None:
+        """Add a node that runs in FP32."""
         if node.op_type in _SHAPE_READERS and node.input[0] in self._only_half:
             return self._add_like(node, [self._half(node.input[0])], node.output)
         for name in names_read(node):
             self.wide(name)
         return self.nodes.append(node)
 
-    def add_half(self, node: Any, inputs: list[int], outputs: list[int]) -> None:
+    def add_half(self, node: onnx.NodeProto, inputs: list[int], outputs: list[int]) -> None:
+        """Add a node that runs in FP16, given the positions of its FP16 inputs and outputs."""
         given = [
             self._half(name) if place in inputs else self.wide(name) for place, name in enumerate(node.input)
         ]
         ending = ":exact" if self._imitated else ":fp16"
         self._add_like(
-            node, given, [name + ending * (place in outputs) for place, name in enumerate(node.output)]
+            node,
+            given,
+            [name + ending if place in outputs else name for place, name in enumerate(node.output)],
         )
         for name in (node.output[place] for place in outputs):
             if self._imitated:
                 self._add("Cast", [name + ending], f"{name}:fp16", to=_HALF)
-            self.take_half(name)
+            self.mark_half(name)
 
-    def add_int8(self, node: Any) -> None:
-        """As ONNX Runtime's dynamic quantisation writes it, which that runtime fuses into one kernel."""
+    def add_int8(self, node: onnx.NodeProto) -> None:
+        """Add a MatMul in INT8, in the pattern of ONNX Runtime's dynamic quantisation, which it fuses."""
         given, result = self.wide(node.input[0]), node.output[0]
-        weights, scales = self._stored(node.input[1], "int8")
+        weights, scales = self._add_constant(node.input[1], "int8")
         values, scale, zero = (f"{given}:{part}" for part in ("uint8", "scale", "zero"))
         self._add("DynamicQuantizeLinear", [given], values, scale, zero)
         self.nodes.append(

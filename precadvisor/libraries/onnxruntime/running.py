@@ -19,7 +19,7 @@ from precadvisor.libraries.onnxruntime.sessions import (
 )
 from precadvisor.runners.base import Run, TrialInputs
 from precadvisor.runners.nvidia import ordinal
-from precadvisor.runners.onnx_runners import Feeds, OnnxRunner, run_of
+from precadvisor.runners.onnx_runners import Feeds, OnnxRunner, make_run
 
 _MASK_MAGNITUDE = 1e30  # Attention masks are near the type's limit on purpose, and the converter clamps them.
 
@@ -30,7 +30,7 @@ def prepare_run(
     """Open the file as a saved folder does, and return the call that the trial times."""
     function = SessionFunction(path, providers)
     feeds = function.used_inputs(runner.feeds(given.operands))
-    run = run_of(function, feeds, runner.signature)
+    run = make_run(function, feeds, runner.signature)
     if runner.on_accelerator and given.data_on == "device":
         run = run._replace(call=_call_on_gpu(function, feeds, ordinal(runner.device)), checked_call=run.call)
     elif (

@@ -25,7 +25,7 @@ from precadvisor.libraries.openvino.running import (
 from precadvisor.runners.base import Library, Run, TrialInputs
 from precadvisor.runners.locate import locate_package
 from precadvisor.runners.network import NetworkRunner, Quantisation
-from precadvisor.runners.onnx_runners import Feeds, OnnxRunner, run_of
+from precadvisor.runners.onnx_runners import Feeds, OnnxRunner, make_run
 from precadvisor.runners.rule import Verdict, rule, unsupported
 from precadvisor.runners.templates import Snippet, true_tags
 
@@ -35,8 +35,8 @@ _QUANTISING_SECONDS = 20
 _GPU_KIND = "intel-gpu"
 
 
-class Around(Option):
-    """The type of the layers that INT8 leaves out, if it is not FP32."""
+class UnquantisedType(Option):
+    """The type of the layers that stay out of INT8, if it is not FP32."""
 
     BF16 = "bf16"
 
@@ -59,7 +59,7 @@ def _locate() -> Installation | None:
 @rule("openvino-real-types", "network", source="OpenVINO's guide to its CPU device")
 def real_types(runner: NetworkRunner, setting: Setting) -> Verdict | None:
     """OpenVINO takes a precision as a hint. Without the instructions it runs another type and says nothing,
-    and unasked it uses BF16 where the CPU has that. So the type is always stated, and checked in a trial."""
+    and by default it uses BF16 if the CPU has it. So the type is always stated, and checked in a trial."""
     if setting.precision in ("fp16", "bf16") and not has_fast(runner.device, setting.precision):
         return unsupported(f"Asked for {setting.precision} on this device, OpenVINO would run another type.")
     return None
@@ -82,7 +82,7 @@ class _Runner(OnnxRunner):
         types = [name for name in _TYPES if name != "bf16" or not self.on_accelerator]
         # With AVX-512 alone it emulates BF16, which can still pay between layers of INT8.
         has_bf16 = has_fast(self.device, "bf16") or "avx512bw" in self.device.flags
-        around = (None, Around.BF16) if "bf16" in types and has_bf16 else (None,)
+        around = (None, UnquantisedType.BF16) if "bf16" in types and has_bf16 else (None,)
         if self.workload.model.stored_in == "int8":
             return [self.setting("int8", option) for option in around]
         quantised = [self.setting("int8", Quantisation.STATIC, option) for option in around]
@@ -98,7 +98,7 @@ class _Runner(OnnxRunner):
         return super().can_try(setting) and (not self.calibrates(setting) or bool(find_spec("nncf")))
 
     def needs_trial(self, setting: Setting) -> bool:
-        return Around.BF16 in setting.options and not has_fast(self.device, "bf16")
+        return UnquantisedType.BF16 in setting.options and not has_fast(self.device, "bf16")
 
     def slow_build_seconds(self, setting: Setting) -> float:
         return _QUANTISING_SECONDS if self.calibrates(setting) else 0
@@ -136,7 +136,7 @@ class _Runner(OnnxRunner):
         function = ModelFunction(file, self._shapes(given), device, hint)
         if (actual := function.compiled.get_property(PRECISION_HINT).get_type_name()) != hint:
             raise Error(f"asked for {hint}, it would run {actual} on this device")
-        return run_of(function, self.feeds(given.operands), self.signature)
+        return make_run(function, self.feeds(given.operands), self.signature)
 
     def plain_function(self) -> Callable[[Feeds], Sequence[Any]]:
         from precadvisor.artifacts.onnx_weights import load_with_weights
@@ -173,7 +173,7 @@ class _Runner(OnnxRunner):
         """Return OpenVINO's name for the floating-point type. In INT8, that of the unquantised layers."""
         if setting.precision in _TYPES:
             return _TYPES[setting.precision]
-        if Around.BF16 in setting.options:
+        if UnquantisedType.BF16 in setting.options:
             return "bf16"
         return "f16" if self.on_accelerator else "f32"
 
@@ -211,7 +211,7 @@ class _Runner(OnnxRunner):
             transformer=not self.workload.convolutional,
             card=self._on_card,
         )
-        return self.naming_the_file(Snippet("openvino_run.py", [self.workload.model.origin, *tags], values))
+        return self.with_model_path(Snippet("openvino_run.py", [self.workload.model.origin, *tags], values))
 
 
 LIBRARY = Library(

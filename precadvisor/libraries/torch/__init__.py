@@ -16,7 +16,7 @@ from precadvisor.libraries.torch.operations import (
     FftRunner,
     GemmRunner,
 )
-from precadvisor.libraries.torch.tensors import release, sees
+from precadvisor.libraries.torch.tensors import can_use, release
 from precadvisor.libraries.torch.variants import can_apply
 from precadvisor.runners.array_runners import NUMPY_TYPES
 from precadvisor.runners.base import (
@@ -29,6 +29,7 @@ from precadvisor.runners.locate import locate_package
 
 
 def _locate() -> Installation | None:
+    """Find torch, and the kinds of device that its build supports."""
     from precadvisor.backends.webgpu.torch_devices import kinds_of_torch
 
     found = locate_package("torch")
@@ -42,7 +43,7 @@ LIBRARY = Library(
     heavy=True,
     locate=_locate,
     release=release,
-    sees=sees,
+    sees=can_use,
     install_command=partial(install_command, "torch"),
     runners=(
         FftRunner,

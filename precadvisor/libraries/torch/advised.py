@@ -16,7 +16,7 @@ from precadvisor.libraries.torch.forward import Casts, ForwardPass, convert_copy
 from precadvisor.libraries.torch.masks import mask_dropper
 from precadvisor.libraries.torch.mixed import mix
 from precadvisor.libraries.torch.tf32 import use_tf32_backward
-from precadvisor.libraries.torch.variants import QUANTISERS, Way, quantiser_keywords, uses_torchao
+from precadvisor.libraries.torch.variants import QUANTISERS, TorchOption, quantiser_keywords, uses_torchao
 from precadvisor.runners.templates import Snippet
 from precadvisor.workloads.models.torch_copies import convert_in_place
 
@@ -54,8 +54,8 @@ class AdvisedModule(torch.nn.Module):  # type: ignore[misc]
         precision, options, quantised = setting.precision, setting.options, uses_torchao(setting)
         self._setting, self._for_training, self._copies_inputs = setting, training, False
         self._dtype = _dtype_beside_quantised(module, device) if quantised else _dtype(precision)
-        weight_type = torch.float32 if Way.AUTOCAST in options else self._dtype
-        self._casts = Casts(weight_type, float_type(module), Way.CHANNELS_LAST in options)
+        weight_type = torch.float32 if TorchOption.AUTOCAST in options else self._dtype
+        self._casts = Casts(weight_type, float_type(module), TorchOption.CHANNELS_LAST in options)
         if training:
             self.module = convert_in_place(module, partial(self._casts.convert, device=device, copy=False))
         else:
@@ -66,9 +66,9 @@ class AdvisedModule(torch.nn.Module):  # type: ignore[misc]
         if quantised:
             from torchao import quantization
 
-            config = getattr(quantization, QUANTISERS[precision, Way.TORCHAO not in options])
+            config = getattr(quantization, QUANTISERS[precision, TorchOption.TORCHAO not in options])
             quantization.quantize_(self.module, config(**quantiser_keywords(precision)))
-        if Way.COMPILED in options and getattr(self.module, "generation_config", None):
+        if TorchOption.COMPILED in options and getattr(self.module, "generation_config", None):
             self.module.generation_config.cache_implementation = "static"  # `generate` then compiles.
         self._dropping_masks = mask_dropper(module)
         self._make_forward_passes()

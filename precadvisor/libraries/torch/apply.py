@@ -9,6 +9,7 @@ from precadvisor.core.units import describe_exception
 
 
 def convert(module: Any, setting: Setting, device: str | None, training: bool) -> Any:
+    """Return the module in the setting, for `Advice.apply`. A device that is not here is ignored."""
     torch = sys.modules.get("torch")
     if not (torch and isinstance(module, torch.nn.Module)):
         raise BadInput(f"apply takes a torch.nn.Module, not a {type(module).__name__}")

@@ -1,7 +1,7 @@
 """Keeps track of the decisions that a module's Python code makes while it is traced.
 
 A trace holds only the branch that was taken. So wherever a size or a value of the input leaves the graph, as
-in `if x.max() > 2` or `range(x.shape[1])`, the graph gets a test that it is still the same.
+in `if x.max() > 2` or `range(x.shape[1])`, the graph gets a check that it is still the same.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from precadvisor.core.errors import Error
 from precadvisor.runners.signature import ON_SIZES, ON_VALUES
 
-# What a tensor depends on, of the inputs. With the last, even its size depends on their values.
+# What a tensor depends on: nothing, the inputs' sizes, their values, or their values even for its size.
 _CONSTANT, _SIZES, _VALUES, _SIZED_BY_VALUES = range(4)
 # Operators whose result is sized by values, with the position of the first operand for which that holds.
 _SIZING_OPERAND = {
@@ -33,16 +33,16 @@ _COMPARISONS: dict[str, Callable[..., Any]] = {
 
 
 class Branches(TorchFunctionMode):  # type: ignore[misc]
-    """Active during a trace. Afterwards `verdicts` gives the tensors that say whether its tests pass."""
+    """A torch function mode that records a traced module's decisions, as checks in the graph."""
 
-    def __init__(self, inputs: Sequence[Any]) -> None:
+    def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
         super().__init__()
         self._depends = {torch._C._get_value_trace(x).unique(): _VALUES for x in inputs}
-        self._tests: dict[str, list[Any]] = {ON_VALUES: [], ON_SIZES: []}
+        self._checks: dict[str, list[torch.Tensor]] = {ON_VALUES: [], ON_SIZES: []}
 
-    def verdicts(self) -> dict[str, Any]:
-        """For each kind of decision that was made, return a tensor with a 1 for each test that passes."""
-        return {kind: torch.cat(tests) for kind, tests in self._tests.items() if tests}
+    def checks(self) -> dict[str, torch.Tensor]:
+        """Return a tensor for each kind of decision that was made, with a 1 for each check that passes."""
+        return {kind: torch.cat(tests) for kind, tests in self._checks.items() if tests}
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
@@ -58,25 +58,28 @@ class Branches(TorchFunctionMode):  # type: ignore[misc]
             return args[0].detach()  # A trace would take `.data` for a constant.
         return function(*args, **kwargs)
 
-    def _decide(self, condition: Any) -> bool:
+    def _decide(self, condition: torch.Tensor) -> bool:
+        """Return the truth of a tensor, and add a check that later inputs give the same."""
         taken = bool(condition)
         if (source := self._source(condition)) != _CONSTANT:
-            self._add(source, condition.bool().to(torch.int32), int(taken))
+            self._add_check(source, condition.bool().to(torch.int32), int(taken))
         return taken
 
-    def _freeze(self, tensor: Any) -> None:
+    def _freeze(self, tensor: torch.Tensor) -> None:
+        """Add a check that a tensor which Python code reads keeps its value. A float input raises `Error`."""
         source = self._source(tensor)
         if source == _CONSTANT:
             return
         if source >= _VALUES and (tensor.is_floating_point() or tensor.is_complex()):
             raise Error("its Python code reads values that depend on the input, which an export would freeze")
-        self._add(source, tensor, tensor.tolist())
+        self._add_check(source, tensor, tensor.tolist())
 
-    def _add(self, source: int, tensor: Any, wanted: Any) -> None:
+    def _add_check(self, source: int, tensor: torch.Tensor, wanted: Any) -> None:
+        """Add a check to the graph that the tensor equals `wanted`."""
         test = tensor == torch.tensor(wanted, dtype=tensor.dtype)
-        self._tests[ON_SIZES if source == _SIZES else ON_VALUES].append(test.to(torch.int32).reshape(-1))
+        self._checks[ON_SIZES if source == _SIZES else ON_VALUES].append(test.to(torch.int32).reshape(-1))
 
-    def _source(self, tensor: Any) -> int:
+    def _source(self, tensor: object) -> int:
         """Return what the tensor depends on, by following the trace back from it."""
         if not torch.is_tensor(tensor):
             return _CONSTANT
@@ -95,6 +98,7 @@ class Branches(TorchFunctionMode):  # type: ignore[misc]
 
 
 def _result_source(operator: str, operands: list[int]) -> int:
+    """Return what an operator's result depends on, given what each of its operands depends on."""
     source = max(operands, default=_CONSTANT)
     if operator in _SIZE_READERS:
         return source if source == _SIZED_BY_VALUES else min(source, _SIZES)

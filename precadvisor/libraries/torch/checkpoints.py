@@ -8,7 +8,7 @@ from precadvisor.core.devices import has_cuda
 from precadvisor.core.setting import Setting
 from precadvisor.core.units import version_numbers
 from precadvisor.libraries.torch.networks import TorchNetworkRunner
-from precadvisor.libraries.torch.variants import Way
+from precadvisor.libraries.torch.variants import TorchOption
 from precadvisor.runners.network import Quantisation
 from precadvisor.runners.rule import Outcome, Verdict, rule
 from precadvisor.runners.templates import Snippet
@@ -25,7 +25,7 @@ def needs_vllm(runner: "QuantisedCheckpointRunner", outcome: Outcome) -> Verdict
 
 
 class QuantisedCheckpointRunner(TorchNetworkRunner):
-    """It is only estimated, as its kernels are in packages of their own. The snippet uses vLLM."""
+    """A runner for a checkpoint that is already quantised. It is only estimated; its snippet uses vLLM."""
 
     answer_rules = (*TorchNetworkRunner.answer_rules, needs_vllm)
 
@@ -35,22 +35,31 @@ class QuantisedCheckpointRunner(TorchNetworkRunner):
 
     @property
     def _scheme(self) -> Scheme:
+        """The checkpoint's quantisation scheme."""
         assert self.workload.structure
         assert self.workload.structure.scheme
         return self.workload.structure.scheme
 
-    def _has(self, lowest: str | None) -> bool:
+    def _meets_capability(self, lowest: str | None) -> bool:
+        """Return whether the GPU has that compute capability, or on another maker's the scheme's type."""
         if capability := self.device.capability:
             return bool(lowest and capability >= version_numbers(lowest))
         return self.on_accelerator and self._scheme.precision in self.device.tensor_precisions
 
     def settings(self) -> Sequence[Setting]:
-        return [self.default()] if self._scheme.form == "hub" and self._has(self._scheme.runs_from) else []
+        return (
+            [self.default()]
+            if self._scheme.form == "hub" and self._meets_capability(self._scheme.runs_from)
+            else []
+        )
 
     def default(self) -> Setting:
         scheme = self._scheme
-        unpacked = not (scheme.computes_from and self._has(scheme.computes_from))
-        options = [scheme.name, *[Quantisation.WEIGHT_ONLY] * unpacked, *[Way.COMPILED] * (not scheme.slow)]
+        options: list[str] = [scheme.name]
+        if not (scheme.computes_from and self._meets_capability(scheme.computes_from)):
+            options.append(Quantisation.WEIGHT_ONLY)
+        if not scheme.slow:
+            options.append(TorchOption.COMPILED)
         return Setting(self.library, scheme.precision, tuple(options))
 
     def can_try(self, setting: Setting) -> bool:

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from itertools import count
-from typing import Any
 
 import torch
 
 _WARM_UP_CALLS = 3  # A compiled step records its CUDA graph only after a warm-up.
 
 
-def eager_step(module: Any, context: Any) -> Callable[[], None]:
+def eager_step(module: torch.nn.Module, context: torch.Tensor) -> Callable[[], None]:
+    """Fill a KV cache with the context, and return a call that decodes one token and then drops it."""
     cache, token = module(context, use_cache=True).past_key_values, context[:, -1:]
 
     def step() -> None:
@@ -19,8 +19,11 @@ def eager_step(module: Any, context: Any) -> Callable[[], None]:
     return step
 
 
-def compiled_step(model: Any, context: Any) -> Callable[[], Any]:
-    """As `generate` makes it with a static cache: the prompt runs eagerly, and the step is compiled."""
+def compiled_step(model: torch.nn.Module, context: torch.Tensor) -> Callable[[], torch.Tensor]:
+    """Fill a static KV cache with the context, and return a compiled call that decodes one token.
+
+    This is how `generate` works with a static cache: the prompt runs eagerly, and the step is compiled.
+    """
     import transformers
 
     context = context.to(model.device)
@@ -30,7 +33,7 @@ def compiled_step(model: Any, context: Any) -> Callable[[], Any]:
         model(context, past_key_values=cache, use_cache=True, logits_to_keep=1)
     call, token = model.get_compiled_call(None), context[:, -1:].clone()
 
-    def step() -> Any:
+    def step() -> torch.Tensor:
         if next(places) % size == 0:  # A step reads the whole of a static cache, however full it is.
             cache.reset()
         with torch.no_grad():

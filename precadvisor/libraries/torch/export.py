@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from precadvisor.core.errors import Error
 from precadvisor.libraries.torch.branches import Branches
@@ -20,37 +21,38 @@ from precadvisor.runners.signature import Parameter, Signature
 
 _OPSET = 17  # The first with LayerNormalization, and one that all the runtimes read.
 _AXES = ("batch", "length")
-_SAME_BRANCH_ERROR = 1e-2  # Of one module, run eagerly and as a program. Another branch is far further off.
+_SAME_BRANCH_ERROR = 1e-2  # Between a module and its exported program. Another branch differs far more.
 
 
 class _Flat(torch.nn.Module):  # type: ignore[misc]
-    """Takes and returns plain tensors, as both exporters need."""
+    """A wrapper that takes and returns a flat tuple of tensors, as both exporters need."""
 
-    def __init__(self, module: Any, names: list[str | None]) -> None:
+    def __init__(self, module: torch.nn.Module, names: list[str | None]) -> None:
         super().__init__()
         self.module, self.names = module, names
-        self.verdicts: list[str] = []  # Those that the last trace ended with.
+        self.branch_checks: list[str] = []  # The kinds of check that the last trace added as outputs.
         self.eval()
 
-    def call(self, tensors: Any, results: list[Any]) -> Any:
+    def call(self, tensors: Any, results: list[torch.Tensor]) -> Any:
+        """Call the module, append its tensors to `results`, and return the structure that held them."""
         named = list(zip(self.names, tensors, strict=True))
         args, kwargs = [x for name, x in named if not name], {name: x for name, x in named if name}
         return _structure(self.module(*args, **kwargs), results)
 
-    def forward(self, *tensors: Any) -> tuple[Any, ...]:
-        results: list[Any] = []
+    def forward(self, *tensors: Any) -> tuple[torch.Tensor, ...]:
+        results: list[torch.Tensor] = []
         if not torch.jit.is_tracing():
             self.call(tensors, results)
             return tuple(results)
         with Branches(tensors) as branches:
             self.call(tensors, results)
-        verdicts = branches.verdicts()
-        self.verdicts = list(verdicts)
-        return *results, *verdicts.values()
+        branch_checks = branches.checks()
+        self.branch_checks = list(branch_checks)
+        return *results, *branch_checks.values()
 
 
-def _structure(value: Any, tensors: list[Any]) -> Any:
-    """In the form of `Signature.outputs`. Its tensors are added to the list."""
+def _structure(value: Any, tensors: list[torch.Tensor]) -> Any:
+    """Return a result's structure in the form of `Signature.outputs`, and append its tensors to the list."""
     kind = type(value)
     if torch.is_tensor(value):
         tensors.append(value)
@@ -62,13 +64,17 @@ def _structure(value: Any, tensors: list[Any]) -> Any:
         return ["list" if isinstance(value, list) else "tuple", [_structure(v, tensors) for v in value]]
     if isinstance(value, int | float | str | None):
         return ["value", value]
-    cure = "; set its config's use_cache to False" * ("Cache" in kind.__name__)
-    raise Error(f"it returns a {kind.__name__}, which an exported model cannot{cure}")
+    hint = "; set its config's use_cache to False" if "Cache" in kind.__name__ else ""
+    raise Error(f"it returns a {kind.__name__}, which an exported model cannot{hint}")
 
 
 class Export:
-    def __init__(self, module: Any, original: Any, arguments: Arguments, device: str) -> None:
-        """`original` gives the parameters' names and the type of the results."""
+    """Exports a module for one sample call, leaving the batch and length open where that is safe."""
+
+    def __init__(
+        self, module: torch.nn.Module, original: torch.nn.Module, arguments: Arguments, device: str
+    ) -> None:
+        """Prepare to export `module`. `original` gives the names of the arguments and the result's type."""
         accepted = inspect.signature(original.forward).parameters.values()
         order = [each.name for each in accepted if each.kind is each.POSITIONAL_OR_KEYWORD]
         names = [
@@ -85,20 +91,26 @@ class Export:
         self._result_type = str(next(floats, torch.float32)).removeprefix("torch.")
 
     def as_onnx(self, folder: Path) -> None:
-        """A trace can fix a size unseen. So an axis is open only if a trace at another size is the same."""
+        """Write the ONNX file and its signature to the folder.
+
+        A trace can fix a size silently, so an axis stays open only if a trace at another size is the same.
+        """
         torch.backends.mha.set_fastpath_enabled(False)  # The exporter does not know those fused operators.
         for open_axes, example in self._attempts():
             if not open_axes:
                 self._trace(example, 0, folder)
             elif not self._same_at_other_sizes(open_axes, folder):
                 continue
-            signature = self._signature(open_axes, example)._replace(verdicts=self._flat.verdicts)
-            if not signature.verdicts or self._takes_the_samples_branches(signature, example):
+            signature = self._signature(open_axes, example)._replace(branch_checks=self._flat.branch_checks)
+            if not signature.branch_checks or self._takes_the_samples_branches(signature, example):
                 return signature.write(folder)
         raise Error("its Python code takes other branches each time that it runs")
 
     def as_program(self, path: Path) -> Signature:
-        """torch.export proves which sizes its program is right for, and the program refuses the others."""
+        """Save the module with torch.export, and return its signature.
+
+        torch.export proves which sizes the program is right for, and the program refuses the others.
+        """
         failure: Exception = Error("its exported program does not give the module's own results")
         for open_axes, example in self._attempts():
             try:
@@ -112,9 +124,10 @@ class Export:
             raise Error("its Python code branches on the input's values, so use function() or apply()")
         raise failure
 
-    def _program(self, example: tuple[Any, ...], open_axes: int) -> Any:
+    def _program(self, example: tuple[torch.Tensor, ...], open_axes: int) -> torch.export.ExportedProgram:
+        """Export the module with the first `open_axes` axes of its inputs left dynamic."""
         shapes = tuple(
-            dict.fromkeys(self._open(x, open_axes), torch.export.Dim.DYNAMIC) for x in self._values
+            dict.fromkeys(self._open_axes_of(x, open_axes), torch.export.Dim.DYNAMIC) for x in self._values
         )
         # Without this, a condition such as `length % 8 == 0` may go unchecked when the program runs.
         checks = {"prefer_deferred_runtime_asserts_over_guards": True}
@@ -128,8 +141,11 @@ class Export:
         return program
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
-    def _agrees(self, program: Any, open_axes: int) -> bool:
-        """Compare on the sample, and at sizes of 1, where torch.export assumes the branch of larger ones."""
+    def _agrees(self, program: torch.nn.Module, open_axes: int) -> bool:
+        """Return whether the program gives the module's results, on the sample and with open sizes cut to 1.
+
+        torch.export assumes that a size of 1 takes the same branch as larger ones.
+        """
         for count in range(open_axes + 1):
             for ones in combinations(range(open_axes), count):
                 try:
@@ -143,8 +159,8 @@ class Export:
                     return False
         return True
 
-    def _takes_the_samples_branches(self, signature: Signature, example: tuple[Any, ...]) -> bool:
-        """The example is smaller than the sample, so the module may have decided otherwise."""
+    def _takes_the_samples_branches(self, signature: Signature, example: tuple[torch.Tensor, ...]) -> bool:
+        """Return whether the sample takes the same branches as the smaller example that was traced."""
         with suppress(Exception), warnings.catch_warnings(), torch.no_grad():
             warnings.simplefilter("ignore")
             traced = torch.jit.trace(self._flat, tuple(x.clone() for x in example), check_trace=False)
@@ -152,26 +168,27 @@ class Export:
                 return signature.covers(traced(*self._sample()))
         return False
 
-    def _attempts(self) -> Iterator[tuple[int, tuple[Any, ...]]]:
+    def _attempts(self) -> Iterator[tuple[int, tuple[torch.Tensor, ...]]]:
         """Yield how many axes are open and the example to export with. The last is the sample as it is."""
-        for open_axes in self._choices():
+        for open_axes in self._open_axis_counts():
             yield open_axes, self._example(open_axes)
         if not all(map(torch.equal, self._sample(), self._example(0))):
             yield 0, self._sample()
 
-    def _sample(self, open_axes: int = 0, ones: tuple[int, ...] = ()) -> tuple[Any, ...]:
+    def _sample(self, open_axes: int = 0, ones: tuple[int, ...] = ()) -> tuple[torch.Tensor, ...]:
         """Return the sample as tensors, cut to a size of 1 along some of the open axes."""
         tensors = []
         for whole in self._values:
-            cut = tuple(slice(1 if axis in ones else None) for axis in self._open(whole, open_axes))
+            cut = tuple(slice(1 if axis in ones else None) for axis in self._open_axes_of(whole, open_axes))
             tensors.append(self._tensor(whole[cut]))
         return tuple(tensors)
 
-    def _tensor(self, values: Any) -> Any:
-        return torch.from_numpy(values.astype(_fed_as(values), order="C")).to(self._device)
+    def _tensor(self, values: NDArray[Any]) -> torch.Tensor:
+        """Return a NumPy array as a tensor on the device, in the type that the export takes."""
+        return torch.from_numpy(values.astype(_input_dtype(values), order="C")).to(self._device)
 
-    def _choices(self) -> Iterator[int]:
-        """How many leading axes might be open, most first. Images keep their size."""
+    def _open_axis_counts(self) -> Iterator[int]:
+        """Yield the numbers of leading axes that might stay open, largest first. Images keep their size."""
         first = self._values[0]
         for open_axes in (2, 1) if first.ndim in (2, 3) and first.shape[1] > 2 else (1,):
             with suppress(Exception), torch.no_grad():
@@ -179,16 +196,18 @@ class Export:
                 yield open_axes
         yield 0
 
-    def _open(self, values: Any, open_axes: int) -> list[int]:
+    def _open_axes_of(self, values: NDArray[Any], open_axes: int) -> list[int]:
+        """Return those of the first `open_axes` axes that this input shares with the first input."""
         first = self._values[0].shape
         return [axis for axis in range(open_axes) if values.shape[: axis + 1] == first[: axis + 1]]
 
-    def _example(self, open_axes: int, *, other: bool = False) -> tuple[Any, ...]:
+    def _example(self, open_axes: int, *, other: bool = False) -> tuple[torch.Tensor, ...]:
+        """Return small inputs to trace with. With `other`, their open sizes are different."""
         tensors = []
         for name, whole in zip(self._names, self._values, strict=True):
-            values, axes = whole.copy(), self._open(whole, open_axes)
+            values, axes = whole.copy(), self._open_axes_of(whole, open_axes)
             if 0 in axes:  # A small batch traces quickly, but a batch of one would be taken as fixed.
-                values = values[np.arange(2 + other) % len(values)]
+                values = values[np.arange(3 if other else 2) % len(values)]
             if 1 in axes and other:
                 values = values[:, :-1].copy()
             if "mask" in name.lower() and values.ndim == 2 and values.all():
@@ -196,20 +215,22 @@ class Export:
             tensors.append(self._tensor(values))
         return tuple(tensors)
 
-    def _signature(self, open_axes: int, example: tuple[Any, ...]) -> Signature:
+    def _signature(self, open_axes: int, example: tuple[torch.Tensor, ...]) -> Signature:
+        """Return the signature of an export with that many open axes."""
         with torch.no_grad():
             outputs = self._flat.call(example, [])
         parameters = [
             Parameter(
                 name,
-                _fed_as(x),
-                [None if i in self._open(x, open_axes) else n for i, n in enumerate(x.shape)],
+                _input_dtype(x),
+                [None if i in self._open_axes_of(x, open_axes) else n for i, n in enumerate(x.shape)],
             )
             for name, x in zip(self._names, self._values, strict=True)
         ]
         return Signature(parameters, self._positional, outputs, self._result_type)
 
     def _same_at_other_sizes(self, open_axes: int, folder: Path) -> bool:
+        """Trace the module into the folder, and return whether other sizes give the same graph."""
         (check := folder / "check").mkdir()
         try:
             other = self._trace(self._example(open_axes, other=True), open_axes, check)
@@ -217,11 +238,12 @@ class Export:
             shutil.rmtree(check)
         return self._trace(self._example(open_axes), open_axes, folder) == other
 
-    def _trace(self, example: tuple[Any, ...], open_axes: int, folder: Path) -> list[bytes]:
+    def _trace(self, example: tuple[torch.Tensor, ...], open_axes: int, folder: Path) -> list[bytes]:
+        """Write the module to the folder as ONNX, and return its serialised nodes, for comparing."""
         import onnx
 
         axes = {
-            name: {axis: _AXES[axis] for axis in self._open(values, open_axes)}
+            name: {axis: _AXES[axis] for axis in self._open_axes_of(values, open_axes)}
             for name, values in zip(self._names, self._values, strict=True)
         }
         with warnings.catch_warnings(), torch.no_grad():
@@ -239,12 +261,14 @@ class Export:
         return [node.SerializeToString() for node in graph.node]
 
 
-def _is_close(found: Any, wanted: Any) -> bool:
+def _is_close(found: torch.Tensor, wanted: torch.Tensor) -> bool:
+    """Return whether two tensors are close enough to have come from the same branch."""
     if found.shape != wanted.shape:
         return False
     found, wanted = (x.cpu().double().nan_to_num(0, 0, 0) for x in (found, wanted))
     return bool((found - wanted).norm() <= _SAME_BRANCH_ERROR * wanted.norm())
 
 
-def _fed_as(values: Any) -> str:
+def _input_dtype(values: NDArray[Any]) -> str:
+    """Return the dtype in which an export takes this array: float32 for any floating-point one."""
     return "float32" if values.dtype.kind == "f" else str(values.dtype)

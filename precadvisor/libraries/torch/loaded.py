@@ -18,29 +18,30 @@ from precadvisor.core.units import printable
 from precadvisor.libraries.torch.advised import AdvisedModule
 from precadvisor.libraries.torch.decoding import compiled_step, eager_step
 from precadvisor.libraries.torch.tensors import device_name, use_device
-from precadvisor.libraries.torch.variants import Way, is_compiled
+from precadvisor.libraries.torch.variants import TorchOption, is_compiled
 from precadvisor.runners.base import Run, TrialInputs
 from precadvisor.runners.network import Arguments
+from precadvisor.runners.signature import Signature
 from precadvisor.workloads.models.torch_copies import copy_module
 from precadvisor.workloads.network import Network
 
 _LOSS_SCALES = (2**16, 2**12, 2**8, 2**4, 1)
-_MOST_GRADIENTS = 2**22  # Of more, an even selection is compared.
+_MOST_GRADIENTS = 2**22  # If there are more, evenly spaced ones are compared.
 
 
-def _from_torchvision(name: str, network: Network) -> Any:
+def _from_torchvision(name: str, network: Network) -> torch.nn.Module:
     import torchvision
 
     return torchvision.models.get_model(name, weights=None)
 
 
-def _from_timm(name: str, network: Network) -> Any:
+def _from_timm(name: str, network: Network) -> torch.nn.Module:
     import timm
 
     return timm.create_model(name, pretrained=False)
 
 
-def _from_transformers(config: str, network: Network) -> Any:
+def _from_transformers(config: str, network: Network) -> torch.nn.Module:
     os.environ["HF_HUB_OFFLINE"] = "1"
     import transformers
 
@@ -49,11 +50,11 @@ def _from_transformers(config: str, network: Network) -> Any:
     return builder.from_config(settings).float()
 
 
-def _from_pickle(pickled: bytes, network: Network) -> Any:
+def _from_pickle(pickled: bytes, network: Network) -> torch.nn.Module:
     return pickle.loads(pickled)  # Made by the caller's own process, from its own module.
 
 
-_BUILDERS: dict[str, Callable[[Any, Network], Any]] = {
+_BUILDERS: dict[str, Callable[[Any, Network], torch.nn.Module]] = {
     "torchvision": _from_torchvision,
     "timm": _from_timm,
     "transformers": _from_transformers,
@@ -61,20 +62,25 @@ _BUILDERS: dict[str, Callable[[Any, Network], Any]] = {
 }
 
 
-def _floats(outputs: Any) -> list[Any]:
+def _floats(outputs: object) -> list[torch.Tensor]:
+    """Return the floating-point tensors in a nested result."""
     return [leaf for leaf in tree_leaves(outputs) if torch.is_tensor(leaf) and leaf.is_floating_point()]
 
 
 def _arguments(operands: Sequence[Any], device: str) -> tuple[list[Any], dict[str, Any]]:
+    """Return (name, array) pairs as positional and keyword arguments, in tensors on the device."""
     tensors = [(name, torch.from_numpy(values).to(device)) for name, values in operands]
     return [x for name, x in tensors if name is None], {name: x for name, x in tensors if name is not None}
 
 
-def _on_host(tensors: list[Any]) -> list[Any]:
+def _as_fp64_arrays(tensors: list[torch.Tensor]) -> list[Any]:
+    """Return the tensors as FP64 NumPy arrays."""
     return [tensor.cpu().double().numpy() for tensor in tensors]
 
 
 class LoadedModule:
+    """A model built or unpickled in a worker, which can be run, exported and saved in any setting."""
+
     def __init__(self, network: Network, device: Device) -> None:
         assert network.model.recipe is not None
         use_device(device)
@@ -86,10 +92,12 @@ class LoadedModule:
         self._module.to(self._device)
 
     def run(self, setting: Setting, given: TrialInputs) -> Run:
+        """Return the call that a trial times: a forward pass, a training step or a decoding step."""
         module, home = self._advised(setting), "cpu" if given.data_on == "host" else self._device
         args, kwargs = _arguments(given.operands, home)
 
         def one_pass(args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
+            """Return the floating-point outputs of one forward pass in eval mode."""
             was_training = module.training
             with torch.no_grad():  # Without dropout, so that settings can be compared.
                 results = _floats(module.eval()(*args, **kwargs))
@@ -106,12 +114,15 @@ class LoadedModule:
         elif self._network.generating:  # Only a prompt's last token needs logits.
             call = partial(module, *args, **kwargs | {"use_cache": True, "logits_to_keep": 1})
         first_overflow = partial(self._first_overflow, setting, args, kwargs)
-        run = Run(call, _on_host, checked_call=partial(one_pass, args, kwargs), first_overflow=first_overflow)
+        run = Run(
+            call, _as_fp64_arrays, checked_call=partial(one_pass, args, kwargs), first_overflow=first_overflow
+        )
         if self._network.training:
             run = run._replace(gradients=partial(_gradients, module, args, kwargs, setting.precision))
         return run._replace(evaluate=lambda others: one_pass(*_arguments(others, home)))
 
     def export(self, arguments: Arguments, folder: Path) -> None:
+        """Write an FP32 copy of the module to the folder as ONNX."""
         from precadvisor.libraries.torch.export import Export
 
         plain = copy_module(
@@ -119,21 +130,28 @@ class LoadedModule:
         )
         Export(plain, self._module, arguments, "cpu").as_onnx(folder)
 
-    def save(self, setting: Setting, arguments: Arguments, path: Path) -> Any:
-        """Gives its signature. Compiling and graphs are left to the saved code."""
+    def save(self, setting: Setting, arguments: Arguments, path: Path) -> Signature:
+        """Save the module in the setting with torch.export, and return its signature.
+
+        Compiling and capturing graphs are left to run.py.
+        """
         from precadvisor.libraries.torch.export import Export
 
         module = self._advised(setting)
         module.run_eagerly()
         return Export(module, self._module, arguments, self._device).as_program(path)
 
-    def _advised(self, setting: Setting) -> Any:
+    def _advised(self, setting: Setting) -> torch.nn.Module:
+        """Return the module in the setting, leaving the loaded one unchanged."""
         training = self._network.training  # That converts its module in place, and rivals share this one.
         return AdvisedModule(
             copy_module(self._module, torch.clone) if training else self._module, setting, None, training
         )
 
-    def _training_step(self, module: Any, forward: Callable[[], Any], setting: Setting) -> Callable[[], None]:
+    def _training_step(
+        self, module: AdvisedModule, forward: Callable[[], Any], setting: Setting
+    ) -> Callable[[], None]:
+        """Return a call that does one forward pass, backward pass and AdamW step."""
         weights = [weight for weight in module.parameters() if weight.requires_grad]
         if not weights:
             raise Error("the module has no weight to train")
@@ -153,26 +171,32 @@ class LoadedModule:
         return step
 
     def _first_overflow(self, setting: Setting, args: list[Any], kwargs: dict[str, Any]) -> str | None:
-        """Hooks fire innermost first, so the first to see infinity or NaN is on the layer that made it."""
-        module = self._advised(setting._replace(options=tuple({Way.AUTOCAST} & set(setting.options))))
+        """Return the first layer whose output holds infinity or NaN in the setting, if any.
+
+        Hooks fire innermost first, so the first one to see such a value is on the layer that made it.
+        """
+        module = self._advised(setting._replace(options=tuple({TorchOption.AUTOCAST} & set(setting.options))))
         found: list[str] = []
 
-        def look(name: str, layer: Any, inputs: Any, output: Any) -> None:
+        def check_output(name: str, layer: torch.nn.Module, inputs: Any, output: Any) -> None:
             # Attention masks hold minus infinity on purpose, so only a layer with weights is blamed for it.
             faulty = (x.isnan() | (x.isinf() if layer._parameters else x.isposinf()) for x in _floats(output))
             if not found and any(fault.any() for fault in faulty):
                 found.append(printable(f"{name or 'the model itself'} ({type(layer).__name__})")[:120])
 
         for name, layer in module.module.named_modules():
-            layer.register_forward_hook(partial(look, name))
+            layer.register_forward_hook(partial(check_output, name))
         with torch.no_grad():
             module.eval()(*args, **kwargs)
         return found[0] if found else None
 
 
-def _gradients(module: Any, args: list[Any], kwargs: dict[str, Any], precision: str) -> Any:
-    """Of a fixed random mix of the outputs, as their plain mean has no gradient behind a norm. FP16 gets the
-    largest loss scale that stays finite, as it would from a GradScaler."""
+def _gradients(module: AdvisedModule, args: list[Any], kwargs: dict[str, Any], precision: str) -> Any:
+    """Return the weights' gradients as one NumPy array, for a fixed random mix of the outputs.
+
+    A plain mean would have no gradient behind a normalisation. FP16 gets the largest loss scale that stays
+    finite, as it would from a GradScaler.
+    """
     weights = [weight for weight in module.parameters() if weight.requires_grad]
     module.eval()  # Without dropout, so that settings can be compared.
     for scale in _LOSS_SCALES if precision == "fp16" else (1,):

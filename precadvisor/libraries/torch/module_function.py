@@ -10,7 +10,7 @@ from precadvisor.runners.checked import Checked, Guard
 
 
 class ModuleFunction:
-    """Calls the fast version of a module, checked if asked, and has that version's attributes."""
+    """A callable that runs the fast version of a module, and has that version's attributes."""
 
     def __init__(self, fast: Any, method: str = "forward") -> None:
         self._fast = self._plain = fast
@@ -20,7 +20,7 @@ class ModuleFunction:
         self._checked: Callable[..., Any] = self._plain
 
     def check(self, original: UsersModule, setting: Setting, tolerance: float, **how: Any) -> None:
-        """Have calls compared with the user's module from now on. The keywords are those of `Checked`."""
+        """Compare calls with the user's module from now on. The keywords are those of `Checked`."""
         original.serve_as_reference(setting)
         original.watch()
         how.setdefault("accurate", original)

@@ -14,10 +14,10 @@ from precadvisor.core.precisions import EIGHT_BIT, HALVES, PRECISIONS, QUANTISED
 from precadvisor.core.setting import Setting
 from precadvisor.core.units import version_numbers
 from precadvisor.libraries.torch.apply import convert
-from precadvisor.libraries.torch.tensors import device_name, sees, torch_build
+from precadvisor.libraries.torch.tensors import can_use, device_name, torch_build
 from precadvisor.libraries.torch.variants import (
     QUANTISERS,
-    Way,
+    TorchOption,
     is_compiled,
     quantiser_keywords,
     uses_torchao,
@@ -43,7 +43,7 @@ _HALF_INSTRUCTIONS = {  # As torch.cpu.get_capabilities names them.
 def cuda_graph(runner: NetworkRunner, setting: Setting) -> Verdict | None:
     """A CUDA graph replays a whole pass with one launch. Not every model can be captured, so it is listed
     only where a trial can show that it works."""
-    if Way.CUDA_GRAPH not in setting.options:
+    if TorchOption.CUDA_GRAPH not in setting.options:
         return None
     return Verdict("A graph is captured for each input shape, and Python code in the model runs only then.")
 
@@ -61,6 +61,8 @@ def compile_capability(runner: NetworkRunner, setting: Setting) -> Verdict | Non
 
 
 class TorchNetworkRunner(NetworkRunner):
+    """Runs a whole model in PyTorch."""
+
     runs_in_place = True
     candidate_rules = (
         torch_build,
@@ -82,93 +84,103 @@ class TorchNetworkRunner(NetworkRunner):
     def settings(self) -> Sequence[Setting]:
         network = self.workload
         on_nvidia = has_cuda(self.device)
-        # Elsewhere TF32 is only for products.
+        # Other makers' GPUs use TF32 only for matrix products.
         has_tf32 = on_nvidia or (self.tf32_if_present == "tf32" and not network.convolutional)
         wide = ("fp32", "tf32") if has_tf32 else ("fp32",)
-        # Training keeps FP32 weights. In inference autocast comes last, as a plain cast is faster.
-        casts = (
-            (Way.AUTOCAST,) if network.training else (None,) if network.generating else (None, Way.AUTOCAST)
-        )
+        casts: tuple[TorchOption | None, ...] = (None, TorchOption.AUTOCAST)  # A plain cast is faster.
+        if network.training:  # It keeps FP32 weights.
+            casts = (TorchOption.AUTOCAST,)
+        elif network.generating:
+            casts = (None,)
         types = [*product(wide, [None]), *((half, cast) for cast in casts for half in HALVES)]
-        layouts = (None, Way.CHANNELS_LAST) if network.convolutional else (None,)
+        layouts = (None, TorchOption.CHANNELS_LAST) if network.convolutional else (None,)
         graphs = (
-            (None, Way.CUDA_GRAPH) if on_nvidia and not (network.training or network.generating) else (None,)
+            (None, TorchOption.CUDA_GRAPH)
+            if on_nvidia and not (network.training or network.generating)
+            else (None,)
         )
         eager = [
             self.setting(*kind, layout, graph) for kind, layout, graph in product(types, layouts, graphs)
         ]
-        compiled = self._compiled_settings() if self.device.kind in _WITH_TRITON else []
-        return eager + self._tried_compiled(graphs) + compiled
+        compiled = self._triton_settings() if self.device.kind in _WITH_TRITON else []
+        return eager + self._compiled_settings_for_trial(graphs) + compiled
 
-    def _tried_compiled(self, graphs: Sequence[Way | None]) -> list[Setting]:
-        """Those that are listed only where a trial can settle them."""
+    def _compiled_settings_for_trial(self, graphs: Sequence[TorchOption | None]) -> list[Setting]:
+        """Return the compiled inference settings, which are listed only where a trial can run them."""
         network = self.workload
         if network.training or network.generating:
             return []
-        layout = Way.CHANNELS_LAST if network.convolutional else None
+        layout = TorchOption.CHANNELS_LAST if network.convolutional else None
         types = [
             p
             for p in ("fp32", "tf32", *HALVES)
             if has_fast(self.device, p) and (p != "tf32" or has_cuda(self.device))
         ]
-        compiled = [self.setting(p, layout, graph, Way.COMPILED) for p, graph in product(types, graphs)]
-        return compiled + [self.setting("int8", Way.TORCHAO)] * (
-            not (self.on_accelerator or network.convolutional)
-        )
+        compiled = [
+            self.setting(p, layout, graph, TorchOption.COMPILED) for p, graph in product(types, graphs)
+        ]
+        if not (self.on_accelerator or network.convolutional):
+            compiled.append(self.setting("int8", TorchOption.TORCHAO))
+        return compiled
 
-    def _compiled_settings(self) -> list[Setting]:
+    def _triton_settings(self) -> list[Setting]:
+        """Return the quantised and the decoding settings that need torch.compile's GPU kernels."""
         if self.workload.convolutional:
             return []
         if self.workload.training:
-            return [self.setting("fp8", Way.AUTOCAST, Way.TORCHAO)]
+            return [self.setting("fp8", TorchOption.AUTOCAST, TorchOption.TORCHAO)]
         # A stand-in cannot tell whether the user's own decoder compiles.
         if not self.workload.decoding or self.workload.model.origin == "typical":
-            return [self.setting(precision, Way.TORCHAO) for precision in EIGHT_BIT]
-        compiled = [self.setting(precision, Way.COMPILED) for precision in ("fp32", *HALVES)]
+            return [self.setting(precision, TorchOption.TORCHAO) for precision in EIGHT_BIT]
+        compiled = [self.setting(precision, TorchOption.COMPILED) for precision in ("fp32", *HALVES)]
         narrow = (
             (*EIGHT_BIT, "int4") if has_cuda(self.device) and has_fast(self.device, "bf16") else EIGHT_BIT
         )
-        return [*compiled, *(self.setting(p, Quantisation.WEIGHT_ONLY, Way.COMPILED) for p in narrow)]
+        return [*compiled, *(self.setting(p, Quantisation.WEIGHT_ONLY, TorchOption.COMPILED) for p in narrow)]
 
     def default(self) -> Setting:
-        """TF32 is on for convolutions, and off for products."""
+        """Return torch's own default, in which TF32 is on for convolutions and off for matrix products."""
         in_cudnn = self.workload.convolutional and has_cuda(self.device)
         return self.setting(self.tf32_if_present if in_cudnn else "fp32")
 
     def references(self) -> Sequence[Setting]:
-        """Some models have FP32 written into their code, and fail in FP64."""
+        """Return FP64, and then FP32 for the models that have FP32 written into their code."""
         return [self.setting("fp64"), self.setting("fp32")] if self.can_try(self.default()) else []
 
     def can_try(self, setting: Setting) -> bool:
         network = self.workload
         if is_compiled(setting) and (
-            network.training or (network.generating and Way.TORCHAO in setting.options)
+            network.training or (network.generating and TorchOption.TORCHAO in setting.options)
         ):
             return False
         present = not uses_torchao(setting) or find_spec("torchao")
-        return bool(self.workload.model.recipe and present) and sees(self.device) and not self.obstacle
+        return bool(self.workload.model.recipe and present) and can_use(self.device) and not self.obstacle
 
     def needs_trial(self, setting: Setting) -> bool:
         on_host = is_compiled(setting) and not self.on_accelerator
-        return Way.CUDA_GRAPH in setting.options or self.is_refinement(setting) or on_host
+        return TorchOption.CUDA_GRAPH in setting.options or self.is_refinement(setting) or on_host
 
     def is_refinement(self, setting: Setting) -> bool:
-        return Way.COMPILED in setting.options and not self.workload.generating
+        return TorchOption.COMPILED in setting.options and not self.workload.generating
 
     def compiles_when_called(self, setting: Setting) -> bool:
         return is_compiled(setting)
 
     def build_of(self, setting: Setting) -> Setting:
-        return setting._replace(options=tuple(way for way in setting.options if way != Way.CUDA_GRAPH))
+        return setting._replace(
+            options=tuple(each for each in setting.options if each != TorchOption.CUDA_GRAPH)
+        )
 
     def slow_build_seconds(self, setting: Setting) -> float:
-        return _COMPILING_SECONDS * is_compiled(setting)
+        return _COMPILING_SECONDS if is_compiled(setting) else 0
 
     def is_plain_cast(self, setting: Setting) -> bool:
         return not setting.options and (setting.precision in HALVES or setting == self.default())
 
     def quantisation(self, setting: Setting) -> Quantisation:
-        return Quantisation.DYNAMIC if Way.TORCHAO in setting.options else super().quantisation(setting)
+        return (
+            Quantisation.DYNAMIC if TorchOption.TORCHAO in setting.options else super().quantisation(setting)
+        )
 
     def load(self) -> None:
         from precadvisor.libraries.torch.loaded import LoadedModule
@@ -206,15 +218,16 @@ class TorchNetworkRunner(NetworkRunner):
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
         values, options = self.snippet(setting, language).values, setting.options
-        if Way.CUDA_GRAPH in options and is_compiled(setting):
+        if TorchOption.CUDA_GRAPH in options and is_compiled(setting):
             return self.handover_lines
-        if Way.CUDA_GRAPH in options:
+        if TorchOption.CUDA_GRAPH in options:
             return [
                 f'fast = precadvisor.recommend("{self.workload.name}", model=model, sample=x).apply(model)'
             ]
         device, dtype = f'"{values["device"]}"', f"torch.{values['dtype']}"
-        arguments = [device, "torch.float32" if Way.AUTOCAST in options else dtype]
-        arguments += ["memory_format=torch.channels_last"] * (Way.CHANNELS_LAST in options)
+        arguments = [device, "torch.float32" if TorchOption.AUTOCAST in options else dtype]
+        if TorchOption.CHANNELS_LAST in options:
+            arguments.append("memory_format=torch.channels_last")
         lines = [f"model = model.to({', '.join(arguments)})"]
         if setting.precision == "tf32":
             lines.append("torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True")
@@ -226,11 +239,11 @@ class TorchNetworkRunner(NetworkRunner):
             lines.append(
                 f"torchao.quantization.quantize_(model, torchao.quantization.{values['quantiser']}())"
             )
-        if Way.COMPILED in options and self.workload.generating:
+        if TorchOption.COMPILED in options and self.workload.generating:
             lines.append('model.generation_config.cache_implementation = "static"  # generate then compiles')
         elif is_compiled(setting):
             lines.append("model = torch.compile(model)")
-        if Way.AUTOCAST in options:
+        if TorchOption.AUTOCAST in options:
             lines += [f'with torch.autocast("{values["kind"]}", {dtype}):', "    y = model(x)"]
         return lines
 

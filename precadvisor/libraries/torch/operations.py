@@ -5,7 +5,6 @@ import operator
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from precadvisor.backends.memory import Memory
 from precadvisor.catalog.facts.architectures import first_capability
@@ -20,7 +19,7 @@ from precadvisor.runners.array_runners import ArrayElementwise, ArrayFft, ArrayG
 from precadvisor.runners.matrix_options import ConvolutionRunner, Layout, gpu_gemm_settings
 from precadvisor.runners.routine import Routine
 from precadvisor.runners.rule import Verdict, rule, unsupported
-from precadvisor.runners.templates import Snippet
+from precadvisor.runners.templates import Snippet, true_tags
 
 _FLOATS = ("fp64", "fp32", "fp16", "bf16")
 # What else torch multiplies on other makers' GPUs, if their matrix units have it.
@@ -45,13 +44,15 @@ _KERNEL_NAMES: dict[str, tuple[str, str]] = {
 
 
 class FftRunner(OnTorch, ArrayFft):
+    """Runs an FFT with `torch.fft`."""
+
     template = "torch_fft"
     wraps = "cufft"
     candidate_rules = (torch_build, *HALF_RULES)
 
     def settings(self) -> Sequence[Setting]:
         has_half = self.on_nvidia or (self.on_rocm and self.workload.power_of_two)
-        return [*super().settings(), *[self.setting("fp16")] * has_half]
+        return [*super().settings(), self.setting("fp16")] if has_half else super().settings()
 
     def keywords(self, setting: Setting) -> dict[str, object]:
         return {"dim": self.workload.axes}
@@ -60,7 +61,7 @@ class FftRunner(OnTorch, ArrayFft):
         routine, fft = super().routine(setting, memory, build), self.workload
         if setting.precision != "fp16":
             return routine
-        # Left undivided: torch would divide in FP16, where 1/N may be zero.
+        # The inverse is left unnormalised: torch would divide in FP16, where 1/N may be zero.
         inverse = partial(self.transform(f"i{self.function_name}", setting), s=fft.shape, norm="forward")
         return routine._replace(inverse=lambda: Routine(inverse, scale=fft.points))
 
@@ -87,17 +88,18 @@ def int4_product(runner: "GemmRunner", setting: Setting) -> Verdict | None:
 
 
 class GemmRunner(OnTorch, ArrayGemm):
+    """Runs a matrix product in PyTorch, including its 8-bit and 4-bit kernels."""
+
     precisions = _FLOATS
     template = "torch_gemm"
     wraps = "cublas"
     candidate_rules = (torch_build, int4_product)
 
     def settings(self) -> Sequence[Setting]:
-        single = self.workload.batch == 1
-        if self.on_nvidia:
-            return [*gpu_gemm_settings(self), *[self.setting("int4")] * single]
-        if not self.on_accelerator:
-            return [*super().settings(), *[self.setting("int8"), self.setting("int4")] * single]
+        if self.on_nvidia or not self.on_accelerator:
+            usual = gpu_gemm_settings(self) if self.on_nvidia else super().settings()
+            unbatched_only = ("int4",) if self.on_nvidia else ("int8", "int4")
+            return [*usual, *map(self.setting, unbatched_only)] if self.workload.batch == 1 else usual
         beyond_floats = _ON_MATRIX_UNITS.get(self.device.kind, ())
         offered = {*_FLOATS, *(p for p in beyond_floats if p in self.device.tensor_precisions)}
         return [setting for setting in gpu_gemm_settings(self) if setting.precision in offered]
@@ -109,7 +111,7 @@ class GemmRunner(OnTorch, ArrayGemm):
         return setting.precision != "int4"
 
     def _has_own_fp8(self, setting: Setting) -> bool:
-        """The MI300's FP8 has another bias than that of our arrays."""
+        """Return whether the setting uses the MI300's FP8, whose exponent bias differs from that of ours."""
         return setting.precision == "fp8" and bool(self.device.features.get("fp8_fnuz"))
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
@@ -122,14 +124,14 @@ class GemmRunner(OnTorch, ArrayGemm):
         precision, (_, n, k) = setting.precision, self.workload.shape
         _, wide, deep = self.workload.padded(precision).shape
 
-        def padded(a: Any, b: Any) -> Any:
+        def padded(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
             left = pad(a, (0, deep - k)) if deep > k else a
             return (left @ pad(b, (0, wide - n, 0, deep - k)))[..., :n].contiguous()
 
-        def int8(a: Any, b: Any) -> Any:
+        def int8(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
             return torch._int_mm(a.contiguous(), b.t().contiguous().t() if a.is_cuda else b.contiguous())
 
-        def fp8(one: Any, a: Any, b: Any) -> Any:
+        def fp8(one: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
             return torch._scaled_mm(
                 a.contiguous(), b.t().contiguous().t(), one, one, out_dtype=torch.bfloat16
             )
@@ -153,18 +155,20 @@ class GemmRunner(OnTorch, ArrayGemm):
         _, wide, deep = self.workload.padded(setting.precision).shape
         stack, snippet = "batch, " if self.workload.batch > 1 else "", super().snippet(setting, language)
         fp8 = {"dtype": "float8_e4m3fnuz", "largest": 240} if self._has_own_fp8(setting) else {"largest": 448}
-        tags = ["stacked"] * bool(stack) + ["gpu"] * self.on_rocm
+        tags = true_tags(stacked=stack, gpu=self.on_rocm)
         group = library_limit("torch_int4")["group"]
         return snippet.adding(*tags, stack=stack, wide=wide, deep=deep, group=group, **fp8)
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
         if setting.options or setting.precision in QUANTISED:
             return ()
-        switch = ["torch.backends.cuda.matmul.allow_tf32 = True"] * (setting.precision == "tf32")
+        switch = ["torch.backends.cuda.matmul.allow_tf32 = True"] if setting.precision == "tf32" else []
         return *switch, *super().usage(setting, language)
 
 
 class ConvRunner(OnTorch, ConvolutionRunner):
+    """Runs a 2-D convolution in PyTorch."""
+
     template = "torch_conv"
     wraps = "cudnn"
 
@@ -177,17 +181,17 @@ class ConvRunner(OnTorch, ConvolutionRunner):
         )
 
     def searches(self, setting: Setting) -> bool:
-        """On ROCm, cuDNN's switch makes MIOpen search."""
+        """Return whether `cudnn.benchmark` has an effect. On ROCm it makes MIOpen search."""
         return self.on_nvidia or self.on_rocm
 
     def snippet(self, setting: Setting, language: str) -> Snippet:
-        return super().snippet(setting, language).adding(*["searches"] * self.searches(setting))
+        return super().snippet(setting, language).adding(*true_tags(searches=self.searches(setting)))
 
     def workspace(self, setting: Setting) -> int:
         # Where oneDNN has no kernel, the CPU unfolds every window into a matrix.
         unfolds = not self.on_accelerator and setting.precision != "fp32"
         windows = math.prod(self.workload.output_shape) // self.workload.out_channels
-        return unfolds * PRECISIONS[setting.precision].bytes_for(windows * self.workload.terms)
+        return PRECISIONS[setting.precision].bytes_for(windows * self.workload.terms) if unfolds else 0
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
         import torch
@@ -198,12 +202,12 @@ class ConvRunner(OnTorch, ConvolutionRunner):
         # cudnn.benchmark, cudnn.deterministic, cudnn.enabled and cudnn.allow_tf32.
         switches = True, False, True, setting.precision == "tf32"
 
-        def convolve(x: Any, w: Any) -> Any:
+        def convolve(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
             return torch._convolution(x, w, None, *geometry, *switches)
 
         *_, rows, columns = conv.output_shape
 
-        def cropped(x: Any, w: Any) -> Any:
+        def cropped(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
             return convolve(x, w)[..., :rows, :columns]
 
         return Routine(
@@ -223,6 +227,8 @@ class ConvRunner(OnTorch, ConvolutionRunner):
 
 
 class ElementwiseRunner(OnTorch, ArrayElementwise):
+    """Runs an elementwise sum in PyTorch."""
+
     precisions = _FLOATS
     template = "torch_elementwise"
 
@@ -255,6 +261,8 @@ def attention_back_end(runner: "AttentionRunner", setting: Setting) -> Verdict |
 
 
 class AttentionRunner(OnTorch):
+    """Runs `scaled_dot_product_attention`, with each of its fused kernels on NVIDIA's GPUs."""
+
     family = "attention"
     precisions = _FLOATS
     template = "torch_attention"
@@ -271,6 +279,7 @@ class AttentionRunner(OnTorch):
 
     @property
     def cudnn_head_size(self) -> int:
+        """The largest head size that cuDNN's attention may take on this GPU."""
         limit = library_limit("cudnn_attention")
         large = self.device.compute_capability in limit["large_on"]
         return int(limit["large_head_size" if large else "head_size"])
@@ -280,7 +289,7 @@ class AttentionRunner(OnTorch):
         return Kernel.CUDNN in setting.options and certain < self.workload.shape[1] <= self.cudnn_head_size
 
     def is_plain_cast(self, setting: Setting) -> bool:
-        """Left alone, torch takes the first kernel in its order that can do the work."""
+        """Return whether torch picks the setting's kernel by default: the first in its order that works."""
         if not setting.options:
             return True
         preferred, order = library_limit("cudnn_attention_preferred"), [Kernel.FLASH, Kernel.EFFICIENT]
@@ -292,7 +301,7 @@ class AttentionRunner(OnTorch):
         return setting == next(able, None)
 
     def workspace(self, setting: Setting) -> int:
-        # Without a fused kernel the scores are stored, a few times over. NVIDIA's lack only FP64.
+        # Without a fused kernel the scores are stored, a few times over. On NVIDIA's GPUs only FP64 has none.
         scores: int = self.workload.batch * self.workload.heads * self.workload.shape[0] ** 2
         if not self.on_accelerator or (self.on_nvidia and setting.precision != "fp64"):
             return 0
@@ -311,8 +320,8 @@ class AttentionRunner(OnTorch):
             if kernel not in setting.options
         ]
 
-        def with_one_kernel(*operands: Any) -> Any:
-            """As under sdpa_kernel, which takes longer than a short sequence does."""
+        def with_one_kernel(*operands: torch.Tensor) -> torch.Tensor:
+            """Run with the other kernels off. `sdpa_kernel` would take longer than a short sequence does."""
             switches = [switch for is_on, switch in rivals if is_on()]
             try:
                 for switch in switches:

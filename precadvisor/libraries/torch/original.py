@@ -23,9 +23,9 @@ _NARROW_TYPES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 
 class UsersModule:
-    """Runs the module where the user keeps it, so no second copy is put on a GPU.
+    """A callable that runs the user's own module where they keep it, so no second copy goes on a GPU.
 
-    It does not keep the module alive. Once the user lets go of it, a copy on the host stands in.
+    It does not keep the module alive. Once the user drops it, a copy on the host stands in.
     """
 
     def __init__(self, pickled: bytes, original: Original | None = None, method: str = "forward") -> None:
@@ -36,11 +36,13 @@ class UsersModule:
 
     @classmethod
     def of(cls, model: Model) -> "UsersModule":
+        """Return the module behind a model that was given as a `torch.nn.Module`."""
         assert model.recipe is not None
         assert isinstance(model.recipe.argument, bytes)
         return cls(model.recipe.argument, model.original)
 
-    def get(self) -> Any:
+    def get(self) -> torch.nn.Module:
+        """Return the user's module if it is still alive, and otherwise the copy on the host."""
         if (module := self._original.get()) is not None:
             return module
         if self._on_host is None:
@@ -49,10 +51,14 @@ class UsersModule:
 
     @property
     def precision(self) -> str:
+        """The precision of the module's weights: "fp16", "bf16" or "fp32"."""
         return _NARROW_TYPES.get(getattr(_first_float(self.get()), "dtype", None), "fp32")
 
     def serve_as_reference(self, setting: Setting) -> None:
-        """Compute in FP32 if the setting widens a 16-bit module, whose own result may be the wrong one."""
+        """Make a 16-bit module compute in FP32 as the reference, if the setting changes its types.
+
+        Otherwise its own result could be the less accurate of the two.
+        """
         own = self.precision
         changed = bool(setting.overrides) or setting.precision not in (own, *QUANTISED)
         self._widened = own in HALVES and changed
@@ -64,6 +70,7 @@ class UsersModule:
             weakref.finalize(module, self._watched.clear)  # It holds the module's tensors.
 
     def state(self) -> Hashable:
+        """Return a value that changes whenever the watched module is edited."""
         return tuple(watched.state() for watched in self._watched)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -72,7 +79,9 @@ class UsersModule:
         module = _widened_copy(module) if self._widened else module
         weight = _first_float(module)
 
-        def placed(tensor: Any) -> Any:  # It is a copy, as the module may change its arguments.
+        def placed(
+            tensor: torch.Tensor,
+        ) -> torch.Tensor:  # It is a copy, as the module may change its arguments.
             dtype = weight.dtype if weight is not None and tensor.is_floating_point() else None
             return tensor.to(getattr(weight, "device", tensor.device), dtype, copy=True)
 
@@ -90,25 +99,29 @@ class UsersModule:
 
 
 class _Watched:
-    """What can be seen to change at little cost: tensors, submodules, hooks, attributes and globals."""
+    """Detects edits to a module cheaply: to its tensors, submodules, hooks, attributes and globals."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: torch.nn.Module) -> None:
         parts = list(module.modules())
         tables = [
             table for part in parts for table in (part._modules, part._parameters, part._buffers) if table
         ]
         slots = [(table, name) for table in tables for name in table]
-        slots += [(vars(part), name) for part in parts for name in _settings_of(part)]
+        slots += [(vars(part), name) for part in parts for name in _watched_attributes(part)]
         self._hooks = [hooks for part in parts for hooks in (part._forward_pre_hooks, part._forward_hooks)]
         slots += Content(module, hashes_tensors=False).globals
         values = {id(value): value for space, name in slots if torch.is_tensor(value := space[name])}
         self._follow(slots, [tensor for tensor in values.values() if not tensor.is_inference()])
 
-    def _follow(self, slots: list[tuple[dict[str, Any], str]], tensors: list[Any]) -> None:
-        """Keep them in one tuple, as other threads read it, and in the form that `map` is quickest with."""
+    def _follow(self, slots: list[tuple[dict[str, Any], str]], tensors: list[torch.Tensor]) -> None:
+        """Set the (dict, key) slots and the tensors to watch.
+
+        They go in one tuple, as other threads read it, and in the form that is quickest with `map`.
+        """
         self._followed = [space for space, _ in slots], [name for _, name in slots], tensors
 
     def state(self) -> int:
+        """Return a hash of the identities and versions of everything that is watched."""
         spaces, names, tensors = self._followed
         return hash((*map(id, map(dict.get, spaces, names)), *map(_VERSION, tensors), *map(len, self._hooks)))
 
@@ -126,35 +139,43 @@ class _Watched:
             )
 
 
-def _settings_of(part: Any) -> list[str]:
-    """Return the public attributes. A library's whole numbers are sizes, which change with its tensors."""
+def _watched_attributes(part: torch.nn.Module) -> list[str]:
+    """Return the names of a layer's public attributes.
+
+    The integers of torch's and transformers' own layers are left out: they are sizes, which change only with
+    the tensors.
+    """
     stock = type(part).__module__.startswith(("torch.", "transformers."))
     names = (name for name, value in vars(part).items() if not (stock and type(value) is int))
     return [name for name in names if name[0] != "_" and name != "training"]
 
 
-def _first_float(module: Any) -> Any:
+def _first_float(module: torch.nn.Module) -> Any:
+    """Return the module's first floating-point parameter or buffer, or None."""
     tensors = (tensor for group in (module.parameters(), module.buffers()) for tensor in group)
     return next((tensor for tensor in tensors if tensor.is_floating_point()), None)
 
 
-def _moved(tensor: Any, device: Any, float_type: Any) -> Any:
+def _moved(
+    tensor: torch.Tensor, device: torch.device | str | None, float_type: torch.dtype | None
+) -> torch.Tensor:
+    """Return the tensor on the device, and in `float_type` if it is floating-point."""
     return tensor.to(device, float_type if tensor.is_floating_point() else None)
 
 
-def _widened_copy(module: Any) -> Any:
-    """Return an FP32 copy for one call. It is beside the module, or on the host if there is no room."""
+def _widened_copy(module: torch.nn.Module) -> torch.nn.Module:
+    """Return an FP32 copy for one call, on the module's device, or on the host if there is no room."""
     with suppress(torch.cuda.OutOfMemoryError):
         return copy_module(module, lambda tensor: _moved(tensor, None, torch.float32))
     return copy_module(module, lambda tensor: _moved(tensor, "cpu", torch.float32))
 
 
-def _in_eval_mode(module: Any) -> Any:
-    """Return the module, or a twin that shares its tensors, so that the user's own stays in training mode."""
+def _in_eval_mode(module: torch.nn.Module) -> torch.nn.Module:
+    """Return the module in eval mode. One that is training gets a twin that shares its tensors."""
     if not any(part.training for part in module.modules()):
         return module
 
-    def twin(part: Any) -> Any:
+    def twin(part: torch.nn.Module) -> torch.nn.Module:
         new = object.__new__(type(part))
         vars(new).update(vars(part), _compiled_call_impl=None)
         new._modules = {name: None if inner is None else twin(inner) for name, inner in part._modules.items()}
@@ -164,12 +185,12 @@ def _in_eval_mode(module: Any) -> Any:
 
 
 def with_tensors(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call a function of tensors. A caller who gives NumPy arrays gets NumPy arrays."""
+    """Call a function that takes tensors. A caller who gives NumPy arrays gets NumPy arrays back."""
     if not any(isinstance(leaf, np.ndarray) for leaf in tree_leaves((args, kwargs))):
         return function(*args, **kwargs)
     args, kwargs = tree_map_only(np.ndarray, lambda x: torch.from_numpy(x.copy()), (args, kwargs))
 
-    def as_array(tensor: Any) -> Any:
+    def as_array(tensor: torch.Tensor) -> Any:
         return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).cpu().numpy()
 
     return tree_map_only(torch.Tensor, as_array, function(*args, **kwargs))

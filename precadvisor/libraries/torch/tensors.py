@@ -1,4 +1,4 @@
-"""Views between our arrays and torch's tensors."""
+"""What PyTorch's runners share: device names, and views between our arrays and torch's tensors."""
 
 import sys
 from functools import partial
@@ -20,23 +20,25 @@ _USUAL_NAMES = {"cpu": "cpu", "intel-gpu": "xpu:0", "apple-gpu": "mps"}
 
 
 def device_name(device: Device) -> str:
+    """Return torch's name for the device, such as "cuda:0"."""
     return device.torch_device or _USUAL_NAMES.get(device.kind, f"cuda:{ordinal(device)}")
 
 
-def sees(device: Device) -> bool:
-    """Whether the installed torch, if built for the device's kind, can use this very device."""
+def can_use(device: Device) -> bool:
+    """Return whether torch, if it is built for the device's kind, can use this particular device."""
     return device.kind not in OTHER_GPU_KINDS or device.torch_device is not None
 
 
 @rule("torch-build", source="PyTorch's installation guide (https://pytorch.org/get-started/locally/)")
 def torch_build(runner: Runner[Any], setting: Setting) -> Verdict | None:
     """PyTorch has builds for the GPUs of NVIDIA, AMD, Intel and Apple, and for no others."""
-    if runner.device.kind != "other-gpu" or sees(runner.device):
+    if runner.device.kind != "other-gpu" or can_use(runner.device):
         return None
     return unsupported("PyTorch has no build for this GPU.", "Ask with --device cpu.")
 
 
 def use_device(device: Device) -> None:
+    """Make the GPU torch's current device, or on a CPU limit torch to the threads that it may use."""
     import torch
 
     if isinstance(device, Cpu):
@@ -47,6 +49,7 @@ def use_device(device: Device) -> None:
 
 
 def release() -> None:
+    """Free the device memory that torch has cached, if torch has been imported."""
     if torch := sys.modules.get("torch"):
         torch.cuda.empty_cache()
         if hasattr(torch, "xpu"):
@@ -56,6 +59,7 @@ def release() -> None:
 
 
 def from_torch(tensor: Any, *, to_host: bool = False) -> Array:
+    """Return a tensor as one of our arrays, with complex values as pairs."""
     import torch
 
     tensor = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).contiguous()
@@ -64,12 +68,14 @@ def from_torch(tensor: Any, *, to_host: bool = False) -> Array:
 
 
 class OnTorch(ArrayRunner[Any]):
+    """The base class for PyTorch's operation runners."""
+
     adapter = TorchAdapter
     candidate_rules: ClassVar[tuple[Rule, ...]] = (torch_build,)
 
     @property
     def on_nvidia(self) -> bool:
-        """Only there do a trial's arrays lie on the GPU, and do the options of NVIDIA's libraries apply."""
+        """Whether the GPU is NVIDIA's. Only then are a trial's own arrays on the GPU."""
         return self.device.kind == "gpu"
 
     @property
@@ -78,11 +84,11 @@ class OnTorch(ArrayRunner[Any]):
 
     @property
     def has_fp64(self) -> bool:
-        """Without it, the FP64 reference is worked out on the host."""
+        """Whether the device has FP64. Without it, the reference is computed on the host."""
         return not lacks(self.device, "fp64")
 
     def can_try(self, setting: Setting) -> bool:
-        return sees(self.device) and (self.has_fp64 or setting.precision != "fp64")
+        return can_use(self.device) and (self.has_fp64 or setting.precision != "fp64")
 
     def given_as(self, setting: Setting) -> str:
         given = super().given_as(setting)

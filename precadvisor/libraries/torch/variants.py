@@ -7,7 +7,9 @@ from precadvisor.runners.locate import locate_package
 from precadvisor.runners.network import Quantisation
 
 
-class Way(Option):
+class TorchOption(Option):
+    """An option for running a whole module."""
+
     AUTOCAST = "autocast"
     CHANNELS_LAST = "channels_last"
     CUDA_GRAPH = "cuda_graph"
@@ -37,15 +39,19 @@ def quantiser_keywords(precision: str) -> dict[str, str]:
 
 
 def uses_torchao(setting: Setting) -> bool:
-    return bool({Way.TORCHAO, Quantisation.WEIGHT_ONLY} & set(setting.options))
+    return bool({TorchOption.TORCHAO, Quantisation.WEIGHT_ONLY} & set(setting.options))
 
 
 def is_compiled(setting: Setting) -> bool:
-    return bool({Way.COMPILED, Way.TORCHAO} & set(setting.options))
+    """Return whether the setting runs through torch.compile."""
+    return bool({TorchOption.COMPILED, TorchOption.TORCHAO} & set(setting.options))
 
 
 def can_apply(setting: Setting, built: bool) -> bool:
-    """Not every model compiles, so only a trial shows that this one does."""
-    known = set(setting.options) <= {*Way, Quantisation.WEIGHT_ONLY}
+    """Return whether `Advice.apply` supports the setting.
+
+    Not every model compiles, so a compiled setting needs `built`: that a trial has shown it to work.
+    """
+    known = set(setting.options) <= {*TorchOption, Quantisation.WEIGHT_ONLY}
     floating = setting.precision in ("fp32", "tf32", "fp16", "bf16")
     return known and (floating or uses_torchao(setting)) and (built or not is_compiled(setting))
