@@ -57,7 +57,7 @@ class BackendFor(Generic[DeviceT]):
     typical_ops_per_second: ClassVar[float] = 5e12
     typical_bandwidth: ClassVar[float] = 2e11
 
-    def is_worth_asking(self) -> bool:
+    def may_have_devices(self) -> bool:
         """Return whether the machine may have such a device, from a quick check without a worker."""
         return True
 

@@ -204,10 +204,6 @@ def is_graphics_card(device: Device) -> bool:
     return is_gpu(device) and not (device.integrated or device.mig)
 
 
-def tensor_precisions(device: Device) -> tuple[str, ...]:
-    return device.tensor_precisions
-
-
 def lacks(device: Device, precision: str) -> bool:
     """Return whether the device is known to have no instruction for the precision, however slow."""
     feature = {"fp64": "fp64", "fp16": "fp16_arithmetic", "bf16": "bf16", "int8": "int8_dot"}[precision]

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from precadvisor.core.devices import tensor_precisions
 from precadvisor.core.precisions import EIGHT_BIT
 from precadvisor.core.setting import Option, Setting
 from precadvisor.runners.operation import OperationRunner
@@ -27,7 +26,7 @@ def is_channels_last(setting: Setting) -> bool:
 
 def gpu_gemm_settings(runner: OperationRunner[Gemm]) -> list[Setting]:
     """Return a product's settings on a GPU, with padded variants where tensor cores need alignment."""
-    gemm, tensor = runner.workload, tensor_precisions(runner.device)
+    gemm, tensor = runner.workload, runner.device.tensor_precisions
     plain = [runner.setting(precision) for precision in (*_FLOATS, *(EIGHT_BIT if gemm.batch == 1 else ()))]
     worth_padding = [p for p in ("tf32", "fp16", "bf16") if p in tensor and not gemm.aligned(p)]
     return plain + [runner.setting(precision, Layout.PADDED) for precision in worth_padding]
@@ -47,7 +46,7 @@ class ConvolutionRunner(OperationRunner[Conv2d]):
 
     def default(self) -> Setting:
         """Return TF32 where the GPU has it, as cuDNN uses that by default, and otherwise FP32."""
-        precision = "tf32" if "tf32" in tensor_precisions(self.device) else "fp32"
+        precision = "tf32" if "tf32" in self.device.tensor_precisions else "fp32"
         return next(setting for setting in self.settings() if setting.precision == precision)
 
     @property

@@ -22,7 +22,7 @@ _ACCELERATORS = [backend for backend in dict.fromkeys(BACKENDS.values()) if back
 def find_devices(machine: Machine, *kinds: str) -> list[Device]:
     """Return all devices of the back ends for those kinds. The back ends are asked in parallel."""
     backends = dict.fromkeys(BACKENDS[kind] for kind in kinds)
-    asked = [backend for backend in backends if backend.is_worth_asking()]
+    asked = [backend for backend in backends if backend.may_have_devices()]
     _detect(machine, [backend.kind for backend in asked])
     return [device for backend in asked for device in _numbered(machine, backend)]
 
@@ -89,7 +89,7 @@ def _automatic(machine: Machine, libraries: Collection[str]) -> Device:
     Failing that, return one that is worth installing a library for, or else the CPU.
     """
     kinds = {kind for name in libraries for kind in LIBRARIES[name].kinds}
-    backends = [b for b in _ACCELERATORS if {b.kind, *b.more_kinds} & kinds and b.is_worth_asking()]
+    backends = [b for b in _ACCELERATORS if {b.kind, *b.more_kinds} & kinds and b.may_have_devices()]
     unusable = []
     for backend, device in _devices_of(machine, backends):
         if device.kind in kinds:

@@ -33,7 +33,7 @@ class CudaBackend(BackendFor[Gpu]):
         "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE",
     )
 
-    def is_worth_asking(self) -> bool:
+    def may_have_devices(self) -> bool:
         """Return True unless the user has handed NVIDIA's GPUs to the WebGPU back end."""
         return "nvidia" not in asked_for()
 

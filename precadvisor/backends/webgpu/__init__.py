@@ -34,7 +34,7 @@ class WebGpuBackend(BackendFor[Gpu]):
     detection_fix = "Run vulkaninfo, and import torch. If one hangs or fails too, reinstall the GPU's driver."
     speed_variables = ("HSA_OVERRIDE_GFX_VERSION", "HIPBLASLT_ALLOW_TF32", "PYTORCH_TUNABLEOP_ENABLED")
 
-    def is_worth_asking(self) -> bool:
+    def may_have_devices(self) -> bool:
         return bool(asked_for()) or may_have_other_gpus()
 
     def claims(self, name: str) -> bool:

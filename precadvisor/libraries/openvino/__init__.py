@@ -51,7 +51,7 @@ def _intel_gpus() -> dict[str, str]:
 def _locate() -> Installation | None:
     """Find OpenVINO, and start it to see whether it has the OpenCL driver that Intel's GPUs need."""
     found = locate_package("openvino")
-    if found and BACKENDS[_GPU_KIND].is_worth_asking() and _intel_gpus():
+    if found and BACKENDS[_GPU_KIND].may_have_devices() and _intel_gpus():
         return found._replace(kinds=("cpu", _GPU_KIND))
     return found
 
