@@ -120,6 +120,8 @@ def load(folder: str | os.PathLike[str]) -> Any:
     try:
         kind = WORKLOADS.get(advice["workload"]["name"])
         saved = SavedOperation.read(path, advice) if kind and not kind.is_model else None
+    except BadInput as error:
+        raise BadInput(f"the {ADVICE_FILE} of {quote(str(folder))} is damaged: {error}") from None
     except (LookupError, TypeError, ValueError, AttributeError, OSError):
         raise BadInput(f"the {ADVICE_FILE} of {quote(str(folder))} is damaged") from None
     if saved is None:

@@ -13,6 +13,7 @@ _ROOT = _PACKAGE if (_PACKAGE / "database").is_dir() else _PACKAGE.parent
 DATABASE = _ROOT / "database"
 PROBES = _ROOT / "probes"
 NOWHERE = Path(os.devnull)  # Nothing exists, or can be made, below it.
+_XDG_DEFAULTS = {"cache": "~/.cache", "config": "~/.config", "data": "~/.local/share"}
 
 
 def user_directory(kind: str, variable: str = "") -> Path:
@@ -20,6 +21,9 @@ def user_directory(kind: str, variable: str = "") -> Path:
     with suppress(RuntimeError):  # The user has no home folder.
         if chosen := os.environ.get(variable):
             return Path(chosen).expanduser()
+        if sys.platform == "linux":  # platformdirs would give the same, but adds 7% to a stored answer.
+            base = os.environ.get(f"XDG_{kind.upper()}_HOME", "")
+            return Path(base if os.path.isabs(base) else _XDG_DEFAULTS[kind], "precadvisor").expanduser()
         import platformdirs
 
         folder: Path = getattr(platformdirs, f"user_{kind}_path")("precadvisor", appauthor=False)

@@ -90,6 +90,8 @@ print(precadvisor.recommend("gemm", shape="64x64x64", libraries="numpy").best.se
         "subprocess",
         "torch",
     } & set(second)
+    if sys.platform == "linux":  # Elsewhere platformdirs may import them.
+        assert not {"shutil", "tempfile"} & set(second)
     assert not {"numpy", "cuda", "pynvml", "llvmlite"} & set(first)
 
 

@@ -61,6 +61,7 @@ def test_advice_for_a_device_elsewhere_is_not_saved(tmp_path):
         (None, "no saved folder"),
         ("[1", "damaged"),
         ('{"format_version": 1}', "damaged"),
+        ('{"format_version": 1, "workload": {"name": "gemm"}}', "damaged: tolerance is missing"),
         ('{"format_version": 2}', "later release"),
     ],
 )

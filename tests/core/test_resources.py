@@ -1,6 +1,7 @@
 import sys
 from pathlib import Path
 
+import platformdirs
 import pytest
 
 from precadvisor.core.resources import NOWHERE, user_directory
@@ -16,6 +17,7 @@ def test_only_an_absolute_xdg_variable_moves_the_users_folders(monkeypatch, kind
     monkeypatch.setenv("HOME", "/home/me")
     monkeypatch.setenv(f"XDG_{kind.upper()}_HOME", value)
     assert user_directory(kind) == Path("/else" if "else" in value else f"/home/me/{usual}", "precadvisor")
+    assert user_directory(kind) == getattr(platformdirs, f"user_{kind}_path")("precadvisor")
 
 
 @pytest.mark.parametrize(("value", "folder"), [("", NOWHERE), ("/else", Path("/else/precadvisor"))])

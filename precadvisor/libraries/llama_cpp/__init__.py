@@ -15,7 +15,6 @@ from precadvisor.core.setting import Setting
 from precadvisor.core.trial import Installation
 from precadvisor.libraries.llama_cpp.placement import placement, threads
 from precadvisor.runners.base import Library, Quirks, TrialInputs
-from precadvisor.runners.builds import check_room
 from precadvisor.runners.rule import Outcome, Verdict, rule
 from precadvisor.runners.self_timed import SelfTimedRunner
 from precadvisor.runners.templates import Snippet
@@ -168,6 +167,8 @@ class _Runner(SelfTimedRunner):
         from precadvisor.libraries.llama_cpp.programs import quantise
 
         assert self.workload.structure
+        from precadvisor.runners.builds import check_room
+
         check_room(folder, self.workload.structure.stored_bytes(self.workload.bits(setting)))
         quantise(str(self.file), self._gguf_path(setting, folder), str(setting.variant), self.device)
 
