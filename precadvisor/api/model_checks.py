@@ -17,8 +17,8 @@ from precadvisor.libraries import LIBRARIES
 from precadvisor.runners.checked import Checked
 from precadvisor.runners.onnx_runners import OnnxRunner
 from precadvisor.runners.saved import arrays_in, call_with
+from precadvisor.trials.masks import token_masks
 from precadvisor.trials.metrics import Compared, error_of
-from precadvisor.trials.model_data import masks_in
 from precadvisor.workloads.arguments import make_arguments
 from precadvisor.workloads.metric import Metric
 from precadvisor.workloads.network import Network
@@ -43,7 +43,7 @@ class _Judge:
     def accurate(self, *args: Any, **kwargs: Any) -> Any:
         """Call the accurate version, and remember the call's masks for `error`."""
         named = {**args[0], **kwargs} if len(args) == 1 and isinstance(args[0], Mapping) else kwargs
-        self._call.masks = list(arrays_in(masks_in(list(named.items()))))
+        self._call.masks = token_masks(named.items())
         return self._accurate(*args, **kwargs)
 
     def error(self, result: object, reference: object) -> float:

@@ -12,7 +12,7 @@ import numpy as np
 from precadvisor.core.errors import Error
 from precadvisor.core.setting import Setting
 from precadvisor.core.trial import PlannedTrial, Trial
-from precadvisor.runners.network import Arguments, NetworkRunner
+from precadvisor.runners.network import NetworkRunner
 from precadvisor.trials.data import TrialData
 from precadvisor.trials.masks import token_masks
 from precadvisor.trials.metrics import Compared, error_of, judge
@@ -141,10 +141,6 @@ class ModelData(TrialData):
             layer = started.run.first_overflow() if wrong and setting.precision == "fp16" else None
         gradient_error = _gradient_error(truth.gradients, started) if trial.finite else None
         return trial._replace(overflow_layer=layer, gradient_error=gradient_error)
-
-
-def masks_in(arguments: Arguments) -> list[Any]:
-    return token_masks(arguments)
 
 
 def _gradient_error(truth: Any, started: Started) -> float | None:
