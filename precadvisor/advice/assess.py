@@ -1,4 +1,4 @@
-"""Turns each setting into a candidate: the best evidence for its time and error, then the rules' verdict."""
+"""Turns each setting into a candidate, with the best evidence for its time and error, and its findings."""
 
 import math
 from dataclasses import replace
@@ -15,15 +15,16 @@ from precadvisor.estimates.ranges import SCALED
 from precadvisor.libraries import LIBRARIES
 from precadvisor.workloads.metric import TEXT_METRICS, Metric
 
-_ROUNDING_SHARE = 0.4  # Of the unit roundoff: the L2 error of rounding a result once.
+_ROUNDING_SHARE = 0.4  # The L2 error of rounding a result once, as a fraction of the unit roundoff.
 
 
 def is_unsupported(case: Case, setting: Setting) -> bool:
-    return _bare(case, setting).status == "unsupported"
+    """Return whether the library or a rule says that the setting cannot run."""
+    return _without_figures(case, setting).status == "unsupported"
 
 
-def _bare(case: Case, setting: Setting) -> Candidate:
-    """The candidate with no figures, and the rules' refusals if there are any."""
+def _without_figures(case: Case, setting: Setting) -> Candidate:
+    """Build a candidate with no time or error, marked unsupported if a rule says so."""
     from_tune = setting in (case.question.original, *case.question.proposed)
     status = "ok" if from_tune or case.runners.offer(setting) else "unsupported"
     candidate = Candidate(
@@ -39,42 +40,45 @@ def _bare(case: Case, setting: Setting) -> Candidate:
 
 
 def assess(case: Case, setting: Setting) -> Candidate:
-    candidate, trial = _bare(case, setting), case.evidence_for(setting)
+    """Build a setting's candidate: its time, its error and the rules' findings."""
+    candidate, trial = _without_figures(case, setting), case.evidence_for(setting)
     if candidate.status == "unsupported":
         return candidate
     if case.fit:
         candidate = replace(candidate, memory_bytes=case.fit.needed(setting))
     if trial and trial.failure and trial.failure != OUT_OF_MEMORY:
-        return review(case, replace(candidate, status="failed", evidence=_grade(case)), trial)
+        return review(case, replace(candidate, status="failed", evidence=_trial_evidence(case)), trial)
     return review(case, _with_error(case, _with_time(case, candidate, setting, trial), trial), trial)
 
 
-def against(case: Case, candidate: Candidate, baseline: Candidate | None) -> Candidate:
-    """Add the candidate's speed over the baseline's."""
+def with_speedup(case: Case, candidate: Candidate, baseline: Candidate | None) -> Candidate:
+    """Return the candidate with its speed-up over the baseline filled in."""
     if not (baseline and baseline.seconds and candidate.seconds):
         return candidate
     speedup = baseline.seconds / candidate.seconds
     return replace(candidate, speedup=speedup, speedup_range=speedup_range(case, candidate, baseline))
 
 
-def _grade(case: Case) -> str:
+def _trial_evidence(case: Case) -> str:
+    """Return "measured" for trials on this machine, or "recorded" for those from a saved profile."""
     return "recorded" if case.elsewhere else "measured"
 
 
 def _with_time(case: Case, candidate: Candidate, setting: Setting, trial: Trial | None) -> Candidate:
+    """Fill in the candidate's time, from its trial, from that of the library it wraps, or by estimate."""
     if trial is None or trial.seconds is None:
-        return _estimated(candidate, _estimate(case, setting))
+        return _with_estimate(candidate, _estimate(case, setting))
     if not case.trial_of(setting) and (inner := case.runners.wrapped(setting)):
-        source = f"the {_grade(case)} time of {LIBRARIES[inner.library].title}, {WRAPPER}"
-        inner_time = Estimate(trial.seconds, _grade(case), source)
-        return _estimated(candidate, case.estimator.through(setting, inner, inner_time))
+        source = f"the {_trial_evidence(case)} time of {LIBRARIES[inner.library].title}, {WRAPPER}"
+        inner_time = Estimate(trial.seconds, _trial_evidence(case), source)
+        return _with_estimate(candidate, case.estimator.through(setting, inner, inner_time))
     candidate = replace(candidate, build_seconds=trial.build_seconds)
     if trial.part:
         source = f"scaled from a trial of {trial.part}"
-        return _estimated(candidate, Estimate(trial.seconds, "estimated", source, SCALED))
+        return _with_estimate(candidate, Estimate(trial.seconds, "estimated", source, SCALED))
     return replace(
         candidate,
-        evidence=_grade(case),
+        evidence=_trial_evidence(case),
         source="the device's saved profile" if case.elsewhere else None,
         seconds=trial.seconds,
         spread=trial.spread,
@@ -84,7 +88,7 @@ def _with_time(case: Case, candidate: Candidate, setting: Setting, trial: Trial 
 
 
 def _estimate(case: Case, setting: Setting) -> Estimate:
-    """A GGUF file's schemes share one build of the programs, so a trial of one corrects the others."""
+    """Estimate a setting's time. For a GGUF file, a trial of any one scheme calibrates the others."""
     found = case.estimate(setting)
     timed = next(((other, trial.seconds) for other, trial in case.trials.items() if trial.seconds), None)
     if not (timed and case.fit and case.fit.structure.in_gguf):
@@ -93,7 +97,8 @@ def _estimate(case: Case, setting: Setting) -> Estimate:
     return found._replace(seconds=seconds, source=f"{found.source}, scaled by the trial of {timed[0]}")
 
 
-def _estimated(candidate: Candidate, found: Estimate) -> Candidate:
+def _with_estimate(candidate: Candidate, found: Estimate) -> Candidate:
+    """Fill in the candidate's time from an estimate."""
     return replace(
         candidate,
         seconds=found.seconds,
@@ -104,15 +109,16 @@ def _estimated(candidate: Candidate, found: Estimate) -> Candidate:
 
 
 def _with_error(case: Case, candidate: Candidate, trial: Trial | None) -> Candidate:
+    """Fill in the candidate's error, from its trial or by prediction, and its safe input range."""
     workload, timed = case.workload, case.timed_as(setting_of(candidate))
     if workload.fp16_range_known and case.runners.operation(candidate.library).given_as(timed) == "fp16":
         candidate = replace(candidate, safe_max_abs=case.runners[candidate.library].safe_max_abs)
     error: float | None
     if trial and (trial.error is not None or not trial.finite):
         error, data = trial.error, "sample" if case.question.sample else "synthetic"
-        evidence = _grade(case) if case.trial(candidate) else "estimated"
+        evidence = _trial_evidence(case) if case.trial(candidate) else "estimated"
     else:  # FP64 is the reference, so its own error can only be estimated.
-        error, evidence, data = _foreseen_error(case, setting_of(candidate)), "estimated", "synthetic"
+        error, evidence, data = _predicted_error(case, setting_of(candidate)), "estimated", "synthetic"
         if error is None:
             return candidate
     noise_floor = 20 * math.log10(error) if error and workload.zero_frequency_period else None
@@ -121,8 +127,11 @@ def _with_error(case: Case, candidate: Candidate, trial: Trial | None) -> Candid
     )
 
 
-def _foreseen_error(case: Case, setting: Setting) -> float | None:
-    """An L2 error can be worked out, and a language model's schemes have published figures."""
+def _predicted_error(case: Case, setting: Setting) -> float | None:
+    """Predict a setting's error without a trial, or return None if the metric does not allow that.
+
+    An L2 error can be calculated, and a language model's schemes have published figures.
+    """
     metric = case.question.judged_by
     if metric == Metric():
         cast_from = case.timed_as(setting).cast_from

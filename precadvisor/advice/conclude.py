@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import cast
 
 from precadvisor.advice.answer import Advice, Handover
-from precadvisor.advice.assess import against, assess
+from precadvisor.advice.assess import assess, with_speedup
 from precadvisor.advice.case import Case
 from precadvisor.advice.casts import best_casts
 from precadvisor.advice.choose import choose, contenders
@@ -31,10 +31,12 @@ def conclude(
     """Assess every setting, choose the best, and build the answer with its findings and code."""
     default = case.baseline()
     baseline = default and assess(case, default)
-    candidates = sorted((against(case, assess(case, s), baseline) for s in case.settings()), key=_table_order)
+    candidates = sorted(
+        (with_speedup(case, assess(case, s), baseline) for s in case.settings()), key=_table_order
+    )
     competing = in_ordinary_layout(candidates) if case.question.dtype else candidates
     best = choose(case, competing)
-    baseline = baseline and against(case, baseline, baseline)
+    baseline = baseline and with_speedup(case, baseline, baseline)
     outcome = Outcome(candidates, contenders(case.question, competing), best, baseline)
     findings = (*explain(case, outcome), *findings)
     if best and case.fit and isinstance(server := case.runners[best.library], SelfTimedRunner):

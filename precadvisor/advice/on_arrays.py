@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from precadvisor.advice.assess import against, assess
+from precadvisor.advice.assess import assess, with_speedup
 from precadvisor.advice.case import Case
 from precadvisor.advice.choose import choose, contenders, wants_quantised
 from precadvisor.core.precisions import FOUR_BIT, PRECISIONS, QUANTISED, WIDE, stored_as
@@ -93,9 +93,9 @@ def _answer_for_dtype(case: Case, stored: Sequence[Candidate]) -> OnArrays:
     settings = dict.fromkeys([*map(setting_of, (*own, *narrower)), *filter(None, [plain])])
     assessed = {setting: assess(case, setting) for setting in settings}
     baseline = assessed[plain] if plain else None
-    candidates = [against(case, candidate, baseline) for candidate in assessed.values()]
+    candidates = [with_speedup(case, candidate, baseline) for candidate in assessed.values()]
     best = choose(case, in_ordinary_layout(candidates))
-    return _build_on_arrays(case, candidates, best, baseline and against(case, baseline, baseline))
+    return _build_on_arrays(case, candidates, best, baseline and with_speedup(case, baseline, baseline))
 
 
 def _build_on_arrays(

@@ -20,16 +20,22 @@ _LONGEST_SHARE, _HOPELESS_RATIO, _HOPELESS_SECONDS = 0.5, 5, 0.5
 
 
 def _untried(case: Case) -> list[Setting]:
-    """What the effort asks to have tried. It needs no estimates, so that a stored answer is quick."""
+    """Return the settings that still need a trial at this effort, in the order to run them.
+
+    It makes no estimates, so that a stored answer is quick.
+    """
     settings = case.settings_with_baseline()
     # The baseline of `tune` may be in a library that the user has ruled out.
     libraries = [*(library.name for library in case.libraries), *LIBRARIES]
-    wanted = [s for s in settings if case.can_try(s) and not _settled(case, s) and _worth_trying(case, s)]
+    wanted = [
+        s for s in settings if case.can_try(s) and not _has_enough_trials(case, s) and _worth_trying(case, s)
+    ]
     # Within a library FP64 goes last: by then it is known to have lost, and gets less time.
     return sorted(wanted, key=lambda s: (libraries.index(s.library), s.precision == "fp64"))
 
 
 def plan_trials(case: Case) -> list[PlannedTrial]:
+    """Return the trials to run: those that are still needed and should finish in time."""
     if not (untried := _untried(case)):
         return []
     failed = {s for s in case.settings() if (trial := case.trial_of(s)) and trial.failure}
@@ -45,7 +51,7 @@ def plan_trials(case: Case) -> list[PlannedTrial]:
 
 
 def plan_references(case: Case) -> list[PlannedTrial]:
-    """What the installed libraries can run as a reference. Each one's fastest comes first."""
+    """Return the settings that could compute the reference result, each library's fastest first."""
     references = []
     for library in libraries_for(case.workload, case.device.kind):
         settings = case.runners[library.name].references() if case.can_measure(library.name) else ()
@@ -54,7 +60,8 @@ def plan_references(case: Case) -> list[PlannedTrial]:
     return references
 
 
-def _settled(case: Case, setting: Setting) -> bool:
+def _has_enough_trials(case: Case, setting: Setting) -> bool:
+    """Return whether the setting's stored trial is good enough for this effort and timeout."""
     trial, question = case.trial_of(setting), case.question
     if trial is None or (trial.seconds is None and trial.part_reason != "time"):
         return trial is not None
@@ -63,7 +70,10 @@ def _settled(case: Case, setting: Setting) -> bool:
 
 
 def _affordable(case: Case, plan: PlannedTrial, times: Mapping[Setting, float]) -> bool:
-    """Judged by estimates alone, so that asking again does not change the verdict and start a trial."""
+    """Return whether a trial is worth its expected time.
+
+    Only estimates are used, so that asking again gives the same verdict and starts no new trial.
+    """
     question, setting, workload = case.question, plan.setting, case.workload
     least_seconds = plan.expected_seconds * workload.part(0).operations / workload.operations
     if least_seconds > _LONGEST_SHARE * question.timeout:
@@ -80,6 +90,7 @@ def _affordable(case: Case, plan: PlannedTrial, times: Mapping[Setting, float]) 
 
 
 def _worth_trying(case: Case, setting: Setting) -> bool:
+    """Return whether the setting can run and could win, or the effort asks to try it anyway."""
     question = case.question
     if is_unsupported(case, setting) or not case.suits_arrays(setting):
         return False
@@ -95,6 +106,7 @@ def _worth_trying(case: Case, setting: Setting) -> bool:
 
 
 def _timed_through_its_library(case: Case, setting: Setting) -> bool:
+    """Return whether the setting only wraps another library, whose trial can stand in for it."""
     inner = case.runners.wrapped(setting)
     if inner is None or not case.installed(inner.library) or inner not in case.settings():
         return False

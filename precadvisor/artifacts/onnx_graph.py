@@ -31,7 +31,7 @@ def load_model(stream: BinaryIO) -> onnx.ModelProto:
     return model
 
 
-class Walk:
+class GraphWalk:
     """A flat list of a model's nodes (`steps`), with subgraphs and called functions expanded in place.
 
     Given the inputs' shapes, it also infers every tensor's shape, and follows one branch of each `If`.

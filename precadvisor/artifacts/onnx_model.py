@@ -17,7 +17,7 @@ from precadvisor.artifacts.inspection import (
     percent,
     shares,
 )
-from precadvisor.artifacts.onnx_graph import Walk, load_model
+from precadvisor.artifacts.onnx_graph import GraphWalk, load_model
 from precadvisor.artifacts.onnx_hazards import hazards
 from precadvisor.artifacts.onnx_inference import Value
 from precadvisor.artifacts.onnx_types import BETWEEN_QDQ, WEIGHT_ONLY, layers_of
@@ -36,7 +36,7 @@ _RUNTIME_DECIDES = Finding(
 
 def inspect_onnx(stream: BinaryIO) -> Inspection:
     """Report the precisions that an ONNX model's nodes compute in."""
-    walk = Walk(model := load_model(stream))
+    walk = GraphWalk(model := load_model(stream))
     layers = layers_of(walk.steps)
     working = [layer for layer in layers if layer.role in ARITHMETIC]
     # Exporters write one normalisation as a dozen cheap nodes, which would outnumber the costly ones.

@@ -80,6 +80,7 @@ class OnCupy(ArrayRunner[Any]):
     adapter = CupyAdapter
 
     def view(self, array: Array) -> Any:
+        """Wrap a trial's array as a CuPy array, without copying it."""
         import cupy
         import ml_dtypes
 
@@ -88,9 +89,11 @@ class OnCupy(ArrayRunner[Any]):
         return cupy.asarray(CudaView(array)).view(dtype).reshape(array.shape)
 
     def run(self, setting: Setting, call: Any) -> Run:
+        """Wrap a call that returns a CuPy array, for a trial to time."""
         return Run(call, _from_cupy)
 
     def cast_line(self, names: str, setting: Setting) -> str:
+        """Return the line of code that casts these arrays, noting that bf16 needs ml_dtypes."""
         return super().cast_line(names, setting) + (
             "  # needs ml_dtypes" if setting.precision == "bf16" else ""
         )
@@ -113,6 +116,7 @@ class _Fft(OnCupy, ArrayFft):
         return [*super().settings(), self.setting("fp16", Pairs.INTERLEAVED)]
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
+        """Build the FFT routine: cupy.fft's, or a direct cuFFT plan for FP16 pairs."""
         if Pairs.INTERLEAVED not in setting.options:
             return super().routine(setting, memory, build)
         return self._on_pairs(forward=True)._replace(inverse=partial(self._on_pairs, forward=False))
@@ -139,6 +143,7 @@ class _Fft(OnCupy, ArrayFft):
             )
 
         def call(x: Any) -> Any:
+            """Transform `x` into a new float16 array, on the current stream."""
             # A transform to real values overwrites its input, and every one needs whole pairs aligned.
             intact = (forward or not fft.real) and x.flags.c_contiguous and x.data.ptr % 4 == 0
             output = cupy.empty(shape, "float16")

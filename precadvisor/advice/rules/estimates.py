@@ -19,10 +19,10 @@ def speedup_range(case: Case, candidate: Candidate, other: Candidate) -> Span | 
     settings = setting_of(candidate), setting_of(other)
     if not (spans and candidate.seconds and other.seconds) or settings[0] == settings[1]:
         return None
-    doubt = math.hypot(*(math.log(high / low) / 2 for low, high in spans))
+    log_width = math.hypot(*(math.log(high / low) / 2 for low, high in spans))
     if not any((trial := case.evidence_for(setting)) and trial.seconds for setting in settings):
-        doubt = min(doubt, case.estimator.ratio_uncertainty(*settings) or doubt)
-    return span(other.seconds / candidate.seconds, doubt)
+        log_width = min(log_width, case.estimator.ratio_uncertainty(*settings) or log_width)
+    return span(other.seconds / candidate.seconds, log_width)
 
 
 def _trial_command(case: Case, *candidates: Candidate) -> str:
@@ -58,7 +58,7 @@ def _trial_command(case: Case, *candidates: Candidate) -> str:
 @answer_rule("too-close-to-call", source=OUR_METHOD)
 def too_close_to_call(case: Case, outcome: Outcome) -> Verdict | None:
     """Where the range of one setting's speed over another's includes 1, the estimates cannot tell which is
-    faster. The pick follows the usual rules of choice all the same, and a trial on the device settles it."""
+    faster. The pick still follows the usual rules of choice. Only a trial on the device can decide."""
     best = outcome.best
     if not (best and best.seconds_range) or any(trial.seconds for trial in case.trials.values()):
         return None

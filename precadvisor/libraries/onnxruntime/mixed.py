@@ -15,7 +15,7 @@ import onnx
 import onnx.inliner
 from onnx import TensorProto, helper, numpy_helper
 
-from precadvisor.artifacts.onnx_graph import Walk, names_read, subgraphs
+from precadvisor.artifacts.onnx_graph import GraphWalk, names_read, subgraphs
 from precadvisor.core.precisions import FP16_MAX
 from precadvisor.core.setting import Setting
 
@@ -73,7 +73,7 @@ class MixedGraph:
         _sort_nodes(graph)
         types = {
             name: value.dtype
-            for step in Walk(model).steps
+            for step in GraphWalk(model).steps
             for name, value in zip(
                 [*step.node.input, *step.node.output], [*step.inputs, *step.outputs], strict=False
             )

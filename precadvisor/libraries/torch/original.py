@@ -14,7 +14,7 @@ from precadvisor.core.precisions import HALVES, QUANTISED
 from precadvisor.core.setting import Setting
 from precadvisor.libraries.torch.tf32 import using_tf32
 from precadvisor.workloads.models.base import Model, Original
-from precadvisor.workloads.models.torch_content import Content
+from precadvisor.workloads.models.torch_content import ModuleHash
 from precadvisor.workloads.models.torch_copies import copy_module
 from precadvisor.workloads.pickling import unpickled
 
@@ -109,7 +109,7 @@ class _Watched:
         slots = [(table, name) for table in tables for name in table]
         slots += [(vars(part), name) for part in parts for name in _watched_attributes(part)]
         self._hooks = [hooks for part in parts for hooks in (part._forward_pre_hooks, part._forward_hooks)]
-        slots += Content(module, hashes_tensors=False).globals
+        slots += ModuleHash(module, hashes_tensors=False).globals
         values = {id(value): value for space, name in slots if torch.is_tensor(value := space[name])}
         self._follow(slots, [tensor for tensor in values.values() if not tensor.is_inference()])
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from onnx import TensorProto, helper
 
 from precadvisor.artifacts.files import open_file
-from precadvisor.artifacts.onnx_graph import Walk, load_model
+from precadvisor.artifacts.onnx_graph import GraphWalk, load_model
 from precadvisor.artifacts.onnx_inference import Node, Value, declared, stored
 from precadvisor.artifacts.onnx_weights import weight_locations
 from precadvisor.core.errors import BadInput
@@ -62,7 +62,7 @@ def read_onnx(path: Path, use: ModelUse) -> Model:
     sizes: Counter[str] = Counter()
     for weight in weights.values():
         sizes[_STORED.get(_DTYPES.get(weight.dtype, ""), "fp32")] += weight.elements
-    walk = Walk(model, shapes)
+    walk = GraphWalk(model, shapes)
     # With Q/DQ nodes the weights may be stored wide, and be quantised only when the runtime loads them.
     quantisers = [step for step in walk.steps if step.operator == "QuantizeLinear"]
     quantised = [_DTYPES.get(value.dtype, "") for step in quantisers for value in step.outputs]
@@ -126,7 +126,7 @@ def _item_shape(wanted: Shape, usual: Shape) -> Shape:
     return tuple(size if size >= 0 else other for size, other in zip(wanted, open_sizes, strict=True))
 
 
-def _layers(walk: Walk, batch: int) -> Iterator[LayerWork]:
+def _layers(walk: GraphWalk, batch: int) -> Iterator[LayerWork]:
     """Yield the work of each node that depends on the inputs. A runtime precomputes the others."""
     varying = set(walk.inputs)
     for step in walk.steps:

@@ -19,7 +19,7 @@ _ATOMS = (type(None), bool, int, float, complex, str, type(...), range)
 _NOT_CONTENT = ("training", "_compiled_call_impl", "_abc_impl")
 
 
-class Content:
+class ModuleHash:
     """A hash (`digest`) of a torch module, including the user's helpers and globals that its code names."""
 
     def __init__(self, module: torch.nn.Module, *, hashes_tensors: bool = True) -> None:

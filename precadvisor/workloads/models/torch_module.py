@@ -18,7 +18,7 @@ from precadvisor.workloads.models.base import (
     Original,
     Recipe,
 )
-from precadvisor.workloads.models.torch_content import Content
+from precadvisor.workloads.models.torch_content import ModuleHash
 from precadvisor.workloads.models.torch_copies import copy_module
 from precadvisor.workloads.models.torch_layers import layers_of
 from precadvisor.workloads.models.transformer import transformer_model
@@ -39,7 +39,7 @@ def module_model(module: torch.nn.Module, use: ModelUse) -> Model:
         trained_in="bf16" if has_bf16 else model.trained_in,
     )
     try:
-        content = Content(module)
+        content = ModuleHash(module)
         recipe = Recipe("cloudpickle", _pickled_on_host(module, content.homes))
         return model._replace(digest=content.digest, recipe=recipe, obstacle=None, original=Original(module))
     except Exception as error:  # A module can hold anything, from a lock to an open file.
