@@ -1,12 +1,11 @@
-"""How trials go, whatever the workload: rivals are started and checked one by one, then timed in turn."""
+"""Runs trials in a worker: starts and checks each setting, then times them all in turn."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
-from typing import NamedTuple
 
 from precadvisor.backends import backend_of
-from precadvisor.backends.sampler import TimedCall, sample, wall_clock_burst
+from precadvisor.backends.sampler import wall_clock_burst
 from precadvisor.core.precisions import QUANTISED
 from precadvisor.core.setting import Setting
 from precadvisor.core.trial import PlannedTrial, Trial, failed_trial
@@ -15,16 +14,11 @@ from precadvisor.libraries import LIBRARIES
 from precadvisor.trials.data import TrialData
 from precadvisor.trials.request import TrialRequest
 from precadvisor.trials.starter import Starter
+from precadvisor.trials.timing import LOSER_RATIO, OPERATION_SAMPLING, PROGRAM_SAMPLING, Rival, Timer
 from precadvisor.workloads.base import Workload
 
-_LOSER_RATIO = 3  # This much slower than the best so far, a candidate's exact time decides nothing.
-_BEHIND_RATIO = 1.5
 # The longest call that a loser gets: in seconds for a part, and as a share of the timeout for a whole model.
 _LOSER_PART_SECONDS, _LOSER_SHARE = 0.25, 1 / 300
-_SLOW_CALL_SECONDS = 0.05
-_LEAST_SAMPLES = 5
-_NOISY_EFFORT = 5  # Times the usual budget.
-_DOUBTFUL_SPREAD = 0.5
 _CALLS_PER_TRIAL = 6  # The first, the check and the samples.
 _STARTING_SHARE = 0.75  # Of the time, after which those that have started are timed.
 # A call expected to take longer starts with a part that takes about this long. On the host, emulation can
@@ -32,15 +26,8 @@ _STARTING_SHARE = 0.75  # Of the time, after which those that have started are t
 _HOST_PILOT_SECONDS, _ACCELERATOR_PILOT_SECONDS = 0.005, 0.1
 
 
-class _Rival(NamedTuple):
-    setting: Setting
-    trial: Trial  # With the time of one rough call.
-    growth: float  # The whole workload over the part that runs.
-    burst: Callable[[int], float]
-    copy_burst: Callable[[int], float] | None
-
-
 def _data_for(request: TrialRequest, starter: Starter) -> TrialData:
+    """Return the trial data for a model or for a single operation."""
     if request.question.workload.is_model:
         from precadvisor.trials.model_data import ModelData
 
@@ -50,11 +37,8 @@ def _data_for(request: TrialRequest, starter: Starter) -> TrialData:
     return OperationData(request, starter)
 
 
-def noise(setting: Setting, spread: float | None) -> str | None:
-    return f"the times of {setting} varied by {spread:.0%}" if (spread or 0) > _DOUBTFUL_SPREAD else None
-
-
 class Bench:
+    """Makes the trials of one request, within its time."""
     def __init__(self, request: TrialRequest) -> None:
         self._request, self._question = request, request.question
         self._end, self._fastest = time.monotonic() + request.seconds, request.rival_seconds
@@ -65,8 +49,11 @@ class Bench:
         self._starter.preload()
 
     def run(self) -> Iterator[tuple[Setting, Trial | None]]:
-        """Yields (setting, None) on starting each, so that a crash can be blamed on it."""
-        plans, rivals = self._request.plans, list[_Rival]()
+        """Yield each setting with its trial: first a provisional one, then the final one.
+
+        It yields (setting, None) before starting a setting, so that a crash can be blamed on it.
+        """
+        plans, rivals = self._request.plans, list[Rival]()
         with closing(self._starter.builds):
             for done, plan in enumerate(plans):
                 late = self._seconds_left < (1 - _STARTING_SHARE) * self._request.seconds
@@ -80,10 +67,15 @@ class Bench:
     def _seconds_left(self) -> float:
         return max(self._end - time.monotonic(), 0)
 
-    def _is_loser(self, seconds: float) -> bool:
-        return not self._blank.thorough and seconds > _LOSER_RATIO * self._fastest
+    @property
+    def _timer(self) -> Timer:
+        """The timing policy, given the fastest accurate time so far."""
+        sampling = PROGRAM_SAMPLING if self._question.workload.is_model else OPERATION_SAMPLING
+        effort, synchronize = self._question.effort, self._data.memory.synchronize
+        return Timer(sampling, effort, self._fastest, self._end, synchronize, self._watch.disturbance)
 
-    def _admit(self, plan: PlannedTrial, share: float, rivals: list[_Rival]) -> Trial:
+    def _admit(self, plan: PlannedTrial, share: float, rivals: list[Rival]) -> Trial:
+        """Start a setting and add it to the rivals. Return its provisional trial, or why it did not run."""
         try:
             if untried := self._untried(plan):
                 return untried
@@ -96,6 +88,7 @@ class Bench:
         return trial._replace(provisional=True)
 
     def _untried(self, plan: PlannedTrial) -> Trial | None:
+        """Return a trial that says why the setting is skipped, or None if it should run."""
         part, _ = self._data.largest_part(plan.setting)
         try:
             self._starter.load(plan.setting.library, part)
@@ -103,19 +96,20 @@ class Bench:
             return self._blank._replace(untried=f"the worker could not load it ({describe_exception(error)})")
         call_seconds = plan.expected_seconds * part.operations / self._question.workload.operations
         longest = max(self._seconds_left, 1) / 3
-        if plan.expected_seconds > _LOSER_RATIO * self._fastest and not self._question.precisions:
+        if plan.expected_seconds > LOSER_RATIO * self._fastest and not self._question.precisions:
             longest = min(longest, _LOSER_SHARE * self._question.timeout)
         if self._data.one_size and call_seconds > longest:
             why = f"a call should take {format_seconds(call_seconds)}, too long to wait for"
             return self._blank._replace(untried=why, part_reason="time")
         return None
 
-    def _start_sized(self, plan: PlannedTrial, longest_call: float) -> _Rival:
-        """Starts small, and grows the part as far as its true speed allows."""
+    def _start_sized(self, plan: PlannedTrial, longest_call: float) -> Rival:
+        """Start a setting on a small part of the work, and grow the part as far as its speed allows."""
         _ = self._data.reference  # Computed first, while the most memory is free.
         whole, (largest, limit) = self._question.workload, self._data.largest_part(plan.setting)
 
         def lasting(seconds: float, whole_seconds: float) -> Workload:
+            """Return the largest part that fits the memory, and should take at most `seconds`."""
             parts = [largest] if self._data.one_size else [whole.part(seconds / whole_seconds), largest]
             return min(parts, key=lambda part: part.operations)
 
@@ -124,14 +118,15 @@ class Bench:
         while True:
             rival = self._start(plan.setting, part, limit if part == largest else "time")
             seconds = rival.trial.seconds or 0
-            hopeless = self._is_loser(seconds) and not self._question.sample
+            hopeless = self._timer.is_loser(seconds) and not self._question.sample
             larger = lasting(min(longest_call, _LOSER_PART_SECONDS) if hopeless else longest_call, seconds)
             if larger.operations <= part.operations * (1 if larger == largest else 4):
                 return rival
             del rival  # Its memory is needed.
             part = larger
 
-    def _start(self, setting: Setting, part: Workload, limit: str) -> _Rival:
+    def _start(self, setting: Setting, part: Workload, limit: str) -> Rival:
+        """Run a setting once on a part of the work, measure its error, and take a rough time."""
         started = self._starter.start(setting, part, self._data.operands(setting, part))
         trial = self._data.judge(self._blank, setting, part, started)
         trial = trial._replace(build_seconds=started.build_seconds, memory_bytes=started.memory_bytes)
@@ -149,46 +144,13 @@ class Bench:
             trial = trial._replace(first_call_seconds=started.first_call_seconds)
         else:
             trial = trial._replace(part=part.describe(), part_reason=limit)
-        return _Rival(setting, trial, growth, burst, copy_burst)
+        return Rival(setting, trial, burst, growth, copy_burst)
 
-    def _finish(self, rivals: list[_Rival]) -> Iterator[tuple[Setting, Trial]]:
-        yield from self._time(rivals)
+    def _finish(self, rivals: list[Rival]) -> Iterator[tuple[Setting, Trial]]:
+        """Time the rivals, yield their final trials, and free their memory."""
+        for index, trial in self._timer.time_rivals(rivals):
+            yield rivals[index].setting, trial
         libraries = {rival.setting.library for rival in rivals}
         rivals.clear()
         for name in libraries:
             LIBRARIES[name].release()
-
-    def _time(self, rivals: list[_Rival]) -> Iterator[tuple[Setting, Trial]]:
-        share = self._seconds_left / max(len(rivals), 1)
-        budgets = [min(self._data.sampling_seconds[self._effort_for(rival)], share / 2) for rival in rivals]
-        subjects = [
-            TimedCall(
-                burst, budget, self._least_samples(rival, share), min(_NOISY_EFFORT * budget, share / 2)
-            )
-            for rival, budget in zip(rivals, budgets, strict=True)
-            for burst in (rival.burst, rival.copy_burst)
-            if burst
-        ]
-        timings = iter(sample(subjects, self._data.burst_seconds))
-        disturbance = self._watch.disturbance()
-        for rival in rivals:
-            timing = next(timings)
-            copy_seconds = next(timings).seconds * rival.growth if rival.copy_burst else None
-            seconds = timing.seconds * rival.growth + (copy_seconds or 0)
-            trial = rival.trial._replace(seconds=seconds, spread=timing.spread, copy_seconds=copy_seconds)
-            yield (
-                rival.setting,
-                trial._replace(disturbance=disturbance or noise(rival.setting, timing.spread)),
-            )
-
-    def _effort_for(self, rival: _Rival) -> str:
-        """More samples would not bring back a model's setting that is far behind."""
-        behind = (rival.trial.seconds or 0) > _BEHIND_RATIO * self._fastest
-        return "quick" if behind and self._question.workload.is_model else self._question.effort
-
-    def _least_samples(self, rival: _Rival, share: float) -> int:
-        seconds, samples = rival.trial.seconds or 0, self._data.slow_call_samples
-        call_seconds = seconds / rival.growth
-        if call_seconds <= _SLOW_CALL_SECONDS:
-            return _LEAST_SAMPLES
-        return 1 if self._is_loser(seconds) or (samples + 1) * call_seconds > share else samples

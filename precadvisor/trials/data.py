@@ -1,12 +1,11 @@
 """The interface through which the bench gets a workload's operands and measures each output's error."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, ClassVar
 
-from precadvisor.backends.sampler import BURST_SECONDS
 from precadvisor.core.setting import Setting
 from precadvisor.core.trial import PlannedTrial, Trial
 from precadvisor.trials.request import TrialRequest
@@ -17,9 +16,6 @@ from precadvisor.workloads.base import Workload
 class TrialData(ABC):
     """The operands, the reference output and the error measure for the trials of one request."""
 
-    sampling_seconds: ClassVar[Mapping[str, float]]  # For each rival, by effort.
-    burst_seconds: ClassVar[float] = BURST_SECONDS
-    slow_call_samples: ClassVar[int]
     one_size: ClassVar[bool]  # Whether every setting must run the same part, to be compared.
 
     def __init__(self, request: TrialRequest, starter: Starter) -> None:

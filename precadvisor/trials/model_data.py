@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,9 +41,6 @@ class _Truth(NamedTuple):
 class ModelData(TrialData):
     """Makes a model's arguments, and judges each setting on all the user's samples."""
 
-    sampling_seconds = MappingProxyType({"quick": 0.2, "thorough": 1.0})
-    burst_seconds = 0.02  # Several calls, so that launching overlaps the GPU's work as it does for a caller.
-    slow_call_samples = 5
     one_size = True
 
     def __init__(self, request: TrialRequest, starter: Starter) -> None:

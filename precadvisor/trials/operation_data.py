@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from types import MappingProxyType
 from typing import Any
 
 from precadvisor.backends.arrays import Array
@@ -22,8 +21,6 @@ _SYNTHETIC_SECONDS = 0.05
 
 
 class OperationData(TrialData):
-    sampling_seconds = MappingProxyType({"quick": 0.06, "thorough": 0.5})
-    slow_call_samples = 3
     one_size = False  # A part's output is a prefix of the whole's.
 
     @cached_property

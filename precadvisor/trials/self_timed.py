@@ -22,8 +22,8 @@ from precadvisor.estimates.language import conditions_of, modelled_seconds
 from precadvisor.libraries import Runners
 from precadvisor.runners.builds import Build, Builds, NoRoom, build_name, is_kept
 from precadvisor.runners.self_timed import DECODED_TOKENS, SelfTimedRunner
-from precadvisor.trials.bench import noise
 from precadvisor.trials.request import TrialRequest
+from precadvisor.trials.timing import noise
 from precadvisor.workloads.network import Network
 
 _REPEATS = {"quick": 3, "thorough": 7}

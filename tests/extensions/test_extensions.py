@@ -42,8 +42,8 @@ def extended(tmp_path_factory):
         "_MODULES = (",
         "_MODULES = (toy, ",
     )
-    with (package / "trials" / "bench.py").open("a") as bench:  # A busy test machine must keep its trials.
-        bench.write("_DOUBTFUL_SPREAD = float('inf')\n")
+    with (package / "trials" / "timing.py").open("a") as file:  # A busy test machine must keep its trials.
+        file.write("_UNRELIABLE_SPREAD = float('inf')\n")
     return root
 
 

@@ -24,33 +24,36 @@ _probes: dict[str, Probe] = {}
 
 
 def detect(kind: str) -> Iterator[Device | Finding]:
+    """Yield the devices of one kind, and any findings about them."""
     yield from BACKENDS[kind].detect()
 
 
 def locate(name: str) -> Iterator[Installation | None]:
+    """Yield a library's installation, or None."""
     from precadvisor.libraries import LIBRARIES
 
     yield LIBRARIES[name].locate()
 
 
 def import_package(module: str) -> Iterator[None]:
-    """Shows whether a package that is installed also loads."""
+    """Import a package, to show whether it loads."""
     import_module(module)
     yield None
 
 
 def is_busy(device: Device) -> Iterator[bool]:
+    """Yield whether other programs are using the device."""
     yield not backend_of(device).is_idle(device)
 
 
 def prepare_probe(device: Device) -> Iterator[None]:
-    """Compiles the microkernels. Unlike timing them, that can overlap with other work."""
+    """Compile the microkernels. Unlike timing them, that can overlap with other work."""
     _probes[device.id] = backend_of(device).open_probe(device)
     yield None
 
 
 def probe(device: Device) -> Iterator[Device | Finding]:
-    """Yields the device again each time that it gains figures."""
+    """Run the microkernels, and yield the device again each time that it gains figures."""
     backend = backend_of(device)
     compiled = _probes.get(device.id) or backend.open_probe(device)
     watch = backend.open_watch(device)
@@ -61,6 +64,7 @@ def probe(device: Device) -> Iterator[Device | Finding]:
 
 
 def run_trials(request: TrialRequest) -> Iterator[tuple[Setting, Trial | None]]:
+    """Make the requested trials, and yield each setting with its result."""
     from precadvisor.trials.bench import Bench
     from precadvisor.trials.self_timed import self_timed_bench
 
@@ -68,7 +72,7 @@ def run_trials(request: TrialRequest) -> Iterator[tuple[Setting, Trial | None]]:
 
 
 def export_model(request: TrialRequest) -> Iterator[str | None]:
-    """Makes what the libraries share: the reference, and then the ONNX file. Yields why that failed."""
+    """Make what the libraries share: the reference outputs and the ONNX file. Yield why, if that fails."""
     from precadvisor.trials.model_data import ModelData
     from precadvisor.trials.starter import Starter
 
@@ -80,7 +84,7 @@ def export_model(request: TrialRequest) -> Iterator[str | None]:
 
 
 def build_models(request: TrialRequest) -> Iterator[tuple[Setting, float]]:
-    """Builds ahead of the trials, which meet any fault again and report it. Yields each one's seconds."""
+    """Make builds ahead of their trials, and yield the seconds of each. The trials report any failure."""
     from precadvisor.runners.network import NetworkRunner
     from precadvisor.trials.model_data import ModelData
     from precadvisor.trials.starter import Starter
@@ -98,12 +102,14 @@ def build_models(request: TrialRequest) -> Iterator[tuple[Setting, float]]:
 
 
 def tune(request: TuningRequest) -> Iterator[object]:
+    """Search for a target's precisions, and yield progress and reports."""
     from precadvisor.trials.tuning import tune
 
     yield from tune(request)
 
 
 def write_model(request: TrialRequest, folder: Path) -> Iterator[None]:
+    """Write a model's pick into a folder, in its runtime's own format."""
     from precadvisor.runners.network import NetworkRunner
     from precadvisor.trials.starter import Starter
     from precadvisor.workloads.arguments import make_arguments
