@@ -4,6 +4,7 @@ Only the names in `__all__` are public. They load on first use, so importing the
 """
 
 import gc
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -57,11 +58,17 @@ if not TYPE_CHECKING:
 
     def _import_without_gc(module):
         """Import a module with the garbage collector paused: it would only rescan the new classes."""
+        if module in sys.modules:
+            return import_module(module)
         was_enabled = gc.isenabled()
         gc.disable()
         try:
             return import_module(module)
         finally:
+            if not gc.get_freeze_count():  # The caller's own frozen objects must stay frozen.
+                # This moves the new objects to the oldest generation, so the next collection skips them.
+                gc.freeze()
+                gc.unfreeze()
             if was_enabled:
                 gc.enable()
 
