@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from precadvisor.core.errors import BadInput
 from precadvisor.core.memo import memoised
 from precadvisor.core.reading import read_bytes
-from precadvisor.core.resources import user_directory
+from precadvisor.core.user_files import user_directory
 
 _SYSTEM_FILE = Path("/etc/precadvisor/config.toml")
 LARGEST_BYTES = 2**20

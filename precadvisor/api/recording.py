@@ -12,8 +12,8 @@ from precadvisor.catalog.gpu_description import GpuDescription
 from precadvisor.core.devices import LIVE_FIELDS, Device, has_cuda
 from precadvisor.core.digest import digest
 from precadvisor.core.errors import BadInput, Error
-from precadvisor.core.resources import replace_file
 from precadvisor.core.results import DISTURBED, Profile
+from precadvisor.core.user_files import replace_file
 from precadvisor.workloads import WORKLOADS
 
 _UNRECORDED_FIELDS = ("uuid", *LIVE_FIELDS)

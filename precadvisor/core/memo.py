@@ -7,7 +7,7 @@ from typing import Any
 
 from precadvisor.core.digest import digest
 from precadvisor.core.reading import parse_json, read_system_file
-from precadvisor.core.resources import replace_file, store_directory
+from precadvisor.core.user_files import replace_file, store_directory
 from precadvisor.core.version import __version__
 
 

@@ -1,44 +1,19 @@
-"""Locates the package's data folders and the user's folders, and reads and writes files in them."""
+"""Locates and reads the data that ships with the package."""
 
 import os
 import sys
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
+
+from precadvisor.core.memo import memoised
+from precadvisor.core.user_files import store_file
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel holds probes/ and database/ inside the package; a checkout has them beside it.
 _ROOT = _PACKAGE if (_PACKAGE / "database").is_dir() else _PACKAGE.parent
 DATABASE = _ROOT / "database"
 PROBES = _ROOT / "probes"
-NOWHERE = Path(os.devnull)  # Nothing exists, or can be made, below it.
-_XDG_DEFAULTS = {"cache": "~/.cache", "config": "~/.config", "data": "~/.local/share"}
-
-
-def user_directory(kind: str, variable: str = "") -> Path:
-    """Return the user's "cache", "config" or "data" folder, or the one that `variable` names."""
-    with suppress(RuntimeError):  # The user has no home folder.
-        if chosen := os.environ.get(variable):
-            return Path(chosen).expanduser()
-        if sys.platform == "linux":  # platformdirs would give the same, but adds 7% to a stored answer.
-            base = os.environ.get(f"XDG_{kind.upper()}_HOME", "")
-            return Path(base if os.path.isabs(base) else _XDG_DEFAULTS[kind], "precadvisor").expanduser()
-        import platformdirs
-
-        folder: Path = getattr(platformdirs, f"user_{kind}_path")("precadvisor", appauthor=False)
-        return folder.expanduser()
-    return NOWHERE
-
-
-def store_directory() -> Path:
-    """Return the folder of the stored measurements and builds."""
-    return user_directory("cache", "PRECADVISOR_CACHE_DIR")
-
-
-def store_file() -> Path:
-    """Return the path of the store's SQLite file."""
-    return store_directory() / "store.sqlite"
 
 
 @cache
@@ -47,8 +22,6 @@ def read_toml(path: Path) -> dict[str, Any]:
 
     Where there is a store, they are kept beside it as JSON, since tomllib would slow every stored answer.
     """
-    from precadvisor.core.memo import memoised
-
     text = path.read_text(encoding="utf-8")
     if not os.path.exists(store_file()):
         return _parse_toml(text)
@@ -63,15 +36,3 @@ def _parse_toml(text: str) -> dict[str, Any]:
         import tomli as tomllib
 
     return tomllib.loads(text)
-
-
-def replace_file(path: Path, text: str) -> None:
-    """Write a text file atomically, so that no reader ever sees half of it."""
-    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-    try:
-        with draft.open("x", encoding="utf-8", newline="\n") as file:
-            file.write(text)
-        os.replace(draft, path)
-    finally:
-        with suppress(OSError):
-            draft.unlink()

@@ -9,7 +9,7 @@ from precadvisor.advice.answer import Advice
 from precadvisor.api.question import parse_question
 from precadvisor.core.errors import BadInput
 from precadvisor.core.precisions import PRECISIONS
-from precadvisor.core.resources import replace_file
+from precadvisor.core.user_files import replace_file
 from precadvisor.workloads.question import Question
 
 _PREFIX = "feature.node.kubernetes.io/precadvisor."

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from precadvisor.core.digest import digest
 from precadvisor.core.errors import Error
-from precadvisor.core.resources import store_directory
 from precadvisor.core.setting import Setting
 from precadvisor.core.units import format_bytes
+from precadvisor.core.user_files import store_directory
 from precadvisor.core.version import __version__
 from precadvisor.runners.scratch import sweep, temporary_folder
 

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 from precadvisor.core.devices import Device
 from precadvisor.core.errors import Error
-from precadvisor.core.resources import NOWHERE, store_file
 from precadvisor.core.restore import restore
 from precadvisor.core.results import Finding
 from precadvisor.core.trial import Trial
 from precadvisor.core.units import tidy_message
+from precadvisor.core.user_files import NOWHERE, store_file
 
 FORMAT_VERSION = 1
 PASSING = "passing-"  # The prefix of the kinds of entry that are only kept for a short time.

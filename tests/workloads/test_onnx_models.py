@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from precadvisor.core.errors import BadInput
-from precadvisor.core.resources import store_directory
+from precadvisor.core.user_files import store_directory
 from precadvisor.workloads.models.base import ModelUse, total_operations
 from precadvisor.workloads.models.onnx_file import onnx_model
 

@@ -16,10 +16,11 @@ from precadvisor.core.digest import digest
 from precadvisor.core.errors import BadInput
 from precadvisor.core.memo import memoised
 from precadvisor.core.reading import parse_json, read_text
-from precadvisor.core.resources import DATABASE, user_directory
+from precadvisor.core.resources import DATABASE
 from precadvisor.core.restore import restore
 from precadvisor.core.setting import Setting
 from precadvisor.core.units import printable
+from precadvisor.core.user_files import user_directory
 
 FORMAT_VERSION = 1
 LARGEST_BYTES = 64 * 2**20

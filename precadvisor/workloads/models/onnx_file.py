@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from precadvisor.core.digest import digest
-from precadvisor.core.resources import replace_file, store_directory
+from precadvisor.core.user_files import replace_file, store_directory
 from precadvisor.core.version import __version__
 from precadvisor.workloads.models.base import Input, LayerWork, Model, ModelUse, Recipe
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import platformdirs
 import pytest
 
-from precadvisor.core.resources import NOWHERE, user_directory
+from precadvisor.core.user_files import NOWHERE, user_directory
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems have other folders")
 
