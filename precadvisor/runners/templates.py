@@ -44,7 +44,9 @@ class Snippet(NamedTuple):
 
     def execute(self) -> dict[str, Any]:
         """Run the code in this process, where it can import from precadvisor, and return its globals."""
-        names: dict[str, Any] = {"__name__": __name__}
+        names: dict[
+            str, Any
+        ] = {}  # With a `__name__`, torch.compile would look its globals up in that module.
         exec(compile(_fill_in(*self), self.template, "exec"), names)
         return names
 

@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+import pickle
 import shutil
 import symtable
 import sys
@@ -178,6 +179,20 @@ def test_a_torch_snippet_keeps_the_modules_of_a_mixed_setting_wide():
     run = names["prepare"](net, x)
     assert [layer.weight.dtype for layer in run.function] == [torch.bfloat16, torch.float32]
     torch.testing.assert_close(run(x), net(x), atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "setting", [Setting("torch", "bf16", ("autocast",)), Setting("torch", "fp32")], ids=str
+)
+def test_an_applied_module_can_be_pickled_and_compiled_by_its_user(setting):
+    require_module("torch")
+    import torch
+
+    from precadvisor.libraries.torch.apply import convert
+
+    applied, x = convert(torch.nn.Linear(4, 4), setting, "cpu", False), torch.ones(2, 4)
+    for other in pickle.loads(pickle.dumps(applied)), torch.compile(applied, backend="eager"):
+        torch.testing.assert_close(other(x), applied(x))
 
 
 def test_a_folder_of_the_last_release_still_loads(tmp_path):
