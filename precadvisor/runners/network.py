@@ -7,9 +7,7 @@ from typing import Any
 from precadvisor.core.precisions import QUANTISED
 from precadvisor.core.setting import Option, Setting
 from precadvisor.runners.base import Runner, TrialInputs
-from precadvisor.workloads.network import Network
-
-Arguments = list[tuple[str | None, Any]]  # One call's (name or None, NumPy array) pairs.
+from precadvisor.workloads.network import Arguments, Network
 
 
 class Quantisation(Option):

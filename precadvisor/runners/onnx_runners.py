@@ -9,8 +9,9 @@ from precadvisor.core.devices import has_fast
 from precadvisor.core.errors import Error
 from precadvisor.core.setting import Setting
 from precadvisor.runners.base import Run, TrialInputs
-from precadvisor.runners.network import Arguments, NetworkRunner
+from precadvisor.runners.network import NetworkRunner
 from precadvisor.runners.templates import Snippet
+from precadvisor.workloads.network import Arguments
 
 if TYPE_CHECKING:
     from onnx import ModelProto

@@ -6,9 +6,9 @@ from pathlib import Path
 from pprint import pformat
 from typing import Any, NamedTuple
 
-from precadvisor.runners.network import Arguments
 from precadvisor.runners.saved import RUN_FILE
 from precadvisor.runners.templates import render
+from precadvisor.workloads.network import Arguments
 
 _FILE = "signature.json"
 ON_VALUES, ON_SIZES = "values", "sizes"  # The kinds of branch check, in the order of the graph's outputs.

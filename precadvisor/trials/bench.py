@@ -39,6 +39,7 @@ def _data_for(request: TrialRequest, starter: Starter) -> TrialData:
 
 class Bench:
     """Makes the trials of one request, within its time."""
+
     def __init__(self, request: TrialRequest) -> None:
         self._request, self._question = request, request.question
         self._end, self._fastest = time.monotonic() + request.seconds, request.rival_seconds

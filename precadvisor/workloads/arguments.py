@@ -6,13 +6,10 @@ from typing import Any
 import numpy as np
 
 from precadvisor.workloads.models.base import Input
-from precadvisor.workloads.network import Network
+from precadvisor.workloads.network import Arguments, Network
 from precadvisor.workloads.question import Question
 from precadvisor.workloads.sample import Sample
 
-Arguments = list[
-    tuple[str | None, Any]
-]  # One call's arguments: each one's name, if any, and its NumPy array.
 _MOST_CALIBRATING = 32  # Samples. More would lengthen the build, and barely move the ranges.
 
 

@@ -15,6 +15,9 @@ from precadvisor.core.units import format_shape
 from precadvisor.workloads.base import Shape, Workload
 from precadvisor.workloads.text import TEXT
 
+# The arguments of one call of a model: each one's name, if it has one, and its NumPy array.
+Arguments = list[tuple[str | None, Any]]
+
 if TYPE_CHECKING:
     from precadvisor.catalog.facts.checkpoints import Scheme
     from precadvisor.workloads.models.base import Model

@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 
 from precadvisor.core.errors import Error
 from precadvisor.libraries.torch.branches import Branches
-from precadvisor.runners.network import Arguments
 from precadvisor.runners.onnx_runners import MODEL_FILE
 from precadvisor.runners.signature import Parameter, Signature
+from precadvisor.workloads.network import Arguments
 
 _OPSET = 17  # The first with LayerNormalization, and one that all the runtimes read.
 _AXES = ("batch", "length")

@@ -20,10 +20,9 @@ from precadvisor.libraries.torch.decoding import compiled_step, eager_step
 from precadvisor.libraries.torch.tensors import device_name, use_device
 from precadvisor.libraries.torch.variants import TorchOption, is_compiled
 from precadvisor.runners.base import Run, TrialInputs
-from precadvisor.runners.network import Arguments
 from precadvisor.runners.signature import Signature
 from precadvisor.workloads.models.torch_copies import copy_module
-from precadvisor.workloads.network import Network
+from precadvisor.workloads.network import Arguments, Network
 
 _LOSS_SCALES = (2**16, 2**12, 2**8, 2**4, 1)
 _MOST_GRADIENTS = 2**22  # If there are more, evenly spaced ones are compared.

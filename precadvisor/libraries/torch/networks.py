@@ -23,10 +23,10 @@ from precadvisor.libraries.torch.variants import (
     uses_torchao,
 )
 from precadvisor.runners.base import Run, TrialInputs
-from precadvisor.runners.network import Arguments, NetworkRunner, Quantisation
+from precadvisor.runners.network import NetworkRunner, Quantisation
 from precadvisor.runners.rule import Verdict, rule, unsupported
 from precadvisor.runners.templates import Snippet, true_tags
-from precadvisor.workloads.network import Network
+from precadvisor.workloads.network import Arguments, Network
 
 # Beyond these, filling a model with random weights would use up a question's time.
 _MOST_RANDOM_WEIGHTS = (4e8, 1e10)  # On the host, and on an accelerator.
