@@ -156,8 +156,11 @@ def test_the_example_files_are_valid():
     [config] = blocks(DOCS / "install.md", "toml")
     standing = check_config(config.encode())["workloads"]
     assert [read_question(plain).workload.name for plain in standing] == ["fft2d", "cnn"]
-    [product] = [block for block in blocks(DOCS / "devices.md", "json") if "compute_capability" in block]
-    assert Product.model_validate_json(product).name == "A40"
+    [products] = [block for block in blocks(DOCS / "devices.md", "json") if "compute_capability" in block]
+    assert [Product.model_validate_json(row).name for row in products.splitlines()] == [
+        "A40",
+        "AMD Radeon RX 9070",
+    ]
 
 
 def _anchors(page):

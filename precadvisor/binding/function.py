@@ -27,7 +27,7 @@ from precadvisor.runners.routine import Routine
 from precadvisor.workloads.base import Workload
 
 # Finding a library takes milliseconds, and one that this process has loaded does not change.
-_located: dict[Callable[[], Installation | None], Installation] = {}
+_located: dict[tuple[Callable[[], Installation | None], str], Installation] = {}
 
 
 class _Routines:
@@ -62,10 +62,10 @@ class _Routines:
         runner = library.runner(work, device)
         if not isinstance(runner, OperationRunner):
             raise NoAnswer(f"{library.title} cannot be returned as a function. The snippet has its code.")
-        installation = _located.get(library.locate) or library.locate()
+        installation = _located.get((library.locate, device.kind)) or library.locate()
         if installation is None or device.kind not in installation.kinds:
             raise NoAnswer(f"{library.title} is not installed: {install_hint(library, device, installation)}")
-        _located[library.locate] = installation
+        _located[library.locate, device.kind] = installation
         key = runner.build_key(setting, (work.to_dict(), []))
         name = None if key is None else build_name(installation.version, setting, key)
         entered = backend_of(device).entered(device)

@@ -39,7 +39,10 @@ def tune(
         typer.Option("--precision", metavar="NAME", help="Lower to these, even if it is slower; repeatable."),
     ] = None,
     timeout: Annotated[
-        str | None, typer.Option(metavar="SECONDS", help="Then the best answer so far. Default 300.")
+        str | None,
+        typer.Option(
+            metavar="SECONDS", help="Stop after this long, with the best answer so far. Default 300."
+        ),
     ] = None,
     refresh: Annotated[bool, typer.Option("--refresh", help="Measure again, whatever is stored.")] = False,
     save: Annotated[

@@ -14,7 +14,7 @@ def user_directory(kind: str, variable: str = "") -> Path:
     with suppress(RuntimeError):  # The user has no home folder.
         if chosen := os.environ.get(variable):
             return Path(chosen).expanduser()
-        if sys.platform == "linux":  # platformdirs would give the same, but adds 7% to a stored answer.
+        if sys.platform == "linux":  # platformdirs would give the same, but it slows a stored answer.
             base = os.environ.get(f"XDG_{kind.upper()}_HOME", "")
             return Path(base if os.path.isabs(base) else _XDG_DEFAULTS[kind], "precadvisor").expanduser()
         import platformdirs

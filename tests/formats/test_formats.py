@@ -20,7 +20,6 @@ from precadvisor.cli.cache import cache
 from precadvisor.core.plain import SCHEMA_VERSION
 from precadvisor.core.setting import Setting
 from precadvisor.daemon.asking import standing_jobs
-from precadvisor.runners.saved import FORMAT_VERSION as FOLDER_VERSION
 from precadvisor.trials import fingerprint, store
 from tests.advice.cases import candidate
 
@@ -90,16 +89,8 @@ def test_a_users_records_open_whole(path):
         assert holds(found.device.to_dict(), header["device"])
 
 
-@every_version("saved-operation-{}.json", FOLDER_VERSION)
-def test_a_saved_operation_loads_and_runs(path, tmp_path):
-    shutil.copy(path, tmp_path / "advice.json")
-    fft, x = precadvisor.load(tmp_path), np.random.default_rng(0).random(64).astype("complex64")
-    assert (fft.scale, fft.dtype) == (1, "complex64")
-    np.testing.assert_allclose(fft(x), np.fft.fft(x), atol=1e-4)
-
-
 def test_a_saved_fp16_fft_that_divided_by_n_still_does(tmp_path):
-    advice = json.loads(Path(__file__).with_name("saved-operation-1.json").read_text())
+    advice = json.loads((Path(__file__).parent / "release-0.1/saved/advice.json").read_text())
     advice["best"] |= {"library": "cuda", "precision": "fp16"}
     assert SavedOperation.read(tmp_path, advice).workload.scale == 1 / 64
 

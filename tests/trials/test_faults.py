@@ -10,7 +10,7 @@ from precadvisor.backends.sampler import Timing
 from precadvisor.core.errors import WorkerError
 from precadvisor.core.setting import Setting
 from precadvisor.core.trial import OUT_OF_MEMORY, PlannedTrial, Trial
-from precadvisor.trials import bench, dispatch, log
+from precadvisor.trials import bench, dispatch, log, timing
 from precadvisor.trials.request import TrialRequest
 from precadvisor.trials.worker.pool import Workers
 from tests.fakes.packages import WORKING, write_scipy
@@ -163,8 +163,8 @@ def test_a_worker_that_is_killed_from_outside_is_no_failure_of_the_library(fake_
     assert ask("scipy").best.evidence == "measured"
 
 
-def test_a_trial_whose_times_stay_noisy_is_doubted(monkeypatch):
-    monkeypatch.setattr(bench, "sample", lambda subjects, _: [Timing(1e-3, 1.2)] * len(subjects))
+def test_a_trial_whose_times_stay_noisy_is_marked_unreliable(monkeypatch):
+    monkeypatch.setattr(timing, "sample", lambda subjects, _: [Timing(1e-3, 1.2)] * len(subjects))
     monkeypatch.setattr("precadvisor.backends.cpu.state.CpuWatch.disturbance", lambda watch: None)
     trial = run_bench(parse_question("fft1d", shape=64), seconds=60)
     assert trial.disturbance == "the times of numpy fp32 varied by 120%"

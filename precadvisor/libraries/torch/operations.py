@@ -142,7 +142,7 @@ class GemmRunner(OnTorch, ArrayGemm):
         if precision == "int8":
             return Routine(int8, output_precision="int32")
         if self._has_own_fp8(setting):
-            raise NoAnswer("This GPU's fp8 cannot be handed over as a function. The snippet has its code.")
+            raise NoAnswer("This GPU's fp8 cannot be returned as a function. The snippet has its code.")
         if precision == "fp8":
             one = torch.tensor(1.0, dtype=torch.float32, device=device_name(self.device))
             return Routine(partial(fp8, one), output_precision="bf16")
