@@ -154,15 +154,15 @@ def test_torch_is_tried_on_the_cpu_and_its_snippet_runs_in_a_fresh_process():
 
 @pytest.mark.gpu
 def test_an_image_overflows_the_half_fft_and_the_scale_cures_it():
-    half = candidate(precadvisor.recommend("fft2d", sample=IMAGE), "cufft fp16")
+    half = candidate(precadvisor.recommend("fft2d", sample=IMAGE, dtype="fp16"), "cufft fp16")
     assert (half.status, "overflow" in rules_of(half)) == ("inaccurate", True)
-    scaled = candidate(precadvisor.recommend("fft2d", sample=IMAGE * half.scale), "cufft fp16")
+    scaled = candidate(precadvisor.recommend("fft2d", sample=IMAGE * half.scale, dtype="fp16"), "cufft fp16")
     assert (scaled.status, scaled.error_data, scaled.error < 1e-2) == ("ok", "sample", True)
 
 
 @pytest.mark.gpu
 def test_a_mean_of_1000_ruins_bf16_although_its_zero_frequency_bin_is_right():
-    advice = precadvisor.recommend("fft2d", sample=1000 + RNG.standard_normal((512, 512)))
+    advice = precadvisor.recommend("fft2d", sample=1000 + RNG.standard_normal((512, 512)), tolerance=0.01)
     assert [candidate(advice, f"cufft {p}").status for p in ("fp32", "bf16")] == ["ok", "inaccurate"]
     assert advice.precision != "bf16"
 

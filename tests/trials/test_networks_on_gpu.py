@@ -17,6 +17,12 @@ REPLAY = torch.cuda.CUDAGraph.replay
 PATIENT = {"device": "cuda:0", "timeout": 200, "libraries": "torch"}
 
 
+def require_gpu_build(library):
+    found = LIBRARIES[library].locate()
+    if not (found and "gpu" in found.kinds):
+        pytest.skip(f"needs a GPU build of {library}")
+
+
 def small_cnn():
     nn = torch.nn
     layers = [
@@ -163,9 +169,7 @@ def test_a_torchao_snippet_keeps_the_output(precision):
 
 @pytest.mark.parametrize("data_on", ["device", "host"])
 def test_onnx_runtime_is_tried_and_its_overflow_located(data_on, tmp_path):
-    found = LIBRARIES["onnxruntime"].locate()
-    if not (found and "gpu" in found.kinds):
-        pytest.skip("needs onnxruntime-gpu")
+    require_gpu_build("onnxruntime")
     save_cnn(tmp_path / "loud.onnx", loudness=90000)
     sample = np.random.default_rng(0).random((2, 3, 8, 8))
     advice = precadvisor.recommend(
@@ -228,7 +232,7 @@ def test_an_fp16_module_that_overflows_is_checked_in_fp32_without_keeping_that_c
 
 @pytest.mark.parametrize("library", ["torch", "onnxruntime"])
 def test_a_saved_gpu_folder_refuses_another_branch_and_leaves_tf32_alone(library, tmp_path):
-    pytest.importorskip(library)
+    require_gpu_build(library)
 
     class Cropping(torch.nn.Linear):
         def forward(self, x):
