@@ -46,14 +46,17 @@ class Case:
 
     @property
     def on_accelerator(self) -> bool:
+        """Whether the device is an accelerator such as a GPU, and not the host's CPU."""
         return backend_of(self.device).accelerator
 
     @cached_property
     def runners(self) -> Runners:
+        """Each library's runner for this workload and device."""
         return Runners(self.workload, self.device, self.installations)
 
     @cached_property
     def estimator(self) -> Estimator:
+        """The source of estimated times. A language model gets a `LanguageEstimator`."""
         if self._language_model:
             from precadvisor.estimates.language import LanguageEstimator
 

@@ -48,6 +48,7 @@ class Reason(NamedTuple):
     essential: bool = False  # It is never left out to save room.
 
     def __str__(self) -> str:
+        """Return the text, with "Warning:" in front if it is a warning."""
         return f"Warning: {self.text}" if self.warning else self.text
 
 

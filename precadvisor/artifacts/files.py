@@ -43,10 +43,12 @@ def open_file(path: FilePath) -> Iterator[BinaryIO]:
 
 
 def size_of(stream: BinaryIO) -> int:
+    """Return the stream's length in bytes, which leaves its position at the end."""
     return stream.seek(0, os.SEEK_END)
 
 
 def read_at(stream: BinaryIO, offset: int, count: int) -> bytes:
+    """Seek to `offset`, and read up to `count` bytes."""
     stream.seek(offset)
     return stream.read(count)
 

@@ -38,6 +38,7 @@ class GraphWalk:
     """
 
     def __init__(self, model: onnx.ModelProto, shapes: Mapping[str, tuple[int, ...]] | None = None) -> None:
+        """Walk the whole graph, after checking that it stays within the size limit when expanded."""
         self.steps: list[Node] = []
         self.weights: list[Value] = []
         self._sized = shapes is not None

@@ -46,6 +46,7 @@ class Value:
     contents: Any = None  # An array, if it is small and the same in every run.
 
     def __post_init__(self) -> None:
+        """Raise `BadInput` if the tensor has too many dimensions or elements."""
         if len(self.shape or ()) > MOST_DIMENSIONS:
             raise BadInput(f"a tensor has more dimensions than the limit of {MOST_DIMENSIONS}")
         if math.prod(size for size in self.shape or () if size > 0) >= MOST_ELEMENTS:

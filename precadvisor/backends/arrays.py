@@ -33,10 +33,12 @@ class Array(NamedTuple):
 
     @property
     def size(self) -> int:
+        """The number of values."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """The number of bytes that the values take in their precision."""
         return 4 * self.size if self.precision == "int32" else PRECISIONS[self.precision].bytes_for(self.size)
 
 

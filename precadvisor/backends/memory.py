@@ -37,6 +37,7 @@ class Differences(NamedTuple):
 
     @property
     def finite(self) -> bool:
+        """Whether none of the figures is infinite or NaN."""
         return all(map(math.isfinite, self))
 
     @property
@@ -101,10 +102,12 @@ class Memory(ABC):
         """Return how many bytes a trial may allocate."""
 
     @abstractmethod
-    def empty(self, shape: Shape, precision: str) -> Array: ...
+    def empty(self, shape: Shape, precision: str) -> Array:
+        """Allocate an array on the device whose values are unspecified."""
 
     @abstractmethod
-    def zeros(self, shape: Shape, precision: str) -> Array: ...
+    def zeros(self, shape: Shape, precision: str) -> Array:
+        """Allocate an array on the device that is filled with zeros."""
 
     @abstractmethod
     def normal(self, shape: Shape, seed: int) -> Array:

@@ -75,6 +75,7 @@ class _Series:
     """The samples of one call, and the number of repeats that fills a burst."""
 
     def __init__(self, subject: TimedCall, burst_seconds: float) -> None:
+        """Time ever longer bursts of calls, until one nearly fills `burst_seconds`."""
         self.subject, self.repeats = subject, 1
         took = self.spent = subject.burst(1)
         while took < burst_seconds * 0.7:

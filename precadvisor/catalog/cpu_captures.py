@@ -18,6 +18,7 @@ class Fields:
     """The `key: value` lines of a text, in order. Keys are in lower case."""
 
     def __init__(self, text: str) -> None:
+        """Parse the text into `pairs`, joining a list of CPU flags that wraps over several lines."""
         entries: list[tuple[str, list[str]]] = []
         in_flags = False
         for line in text.split("\n"):

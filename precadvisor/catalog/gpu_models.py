@@ -78,6 +78,7 @@ def _peaks(product: Product, rates: Rates) -> tuple[Peak, ...]:
 
 
 def _tensor_precisions(rates: Rates) -> tuple[str, ...]:
+    """Return the precisions that have a tensor-core rate, in the standard order."""
     return tuple(precision for precision in PRECISIONS if precision in rates.matrix)
 
 

@@ -34,12 +34,15 @@ class Plain:
     """
 
     def __eq__(self, other: object) -> bool:
+        """Return whether the other object has the same class and equal fields."""
         return vars(self) == vars(other) if type(other) is type(self) else NotImplemented
 
     def __hash__(self: Any) -> int:
+        """Hash the fields, apart from those declared with `hash=False`."""
         return hash(tuple(getattr(self, field.name) for field in fields(self) if field.hash is not False))
 
     def __repr__(self) -> str:
+        """Return the class name with every field and its value."""
         listed = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
         return f"{type(self).__name__}({listed})"
 
@@ -65,7 +68,9 @@ class Headlined(Document):
     headline: str
 
     def __str__(self) -> str:
+        """Return the headline."""
         return self.headline
 
     def __repr__(self) -> str:
+        """Return the class name and the headline."""
         return f"<{type(self).__name__}: {self.headline}>"

@@ -25,7 +25,8 @@ _TERMINAL_CODE = r"\x1b\[[0-9;?]{0,40}[A-Za-z]|\x1b\][^\x07\x1b\n]{0,400}\x07"
 class Source(Protocol):
     """A binary file, pipe or HTTP response."""
 
-    def read(self, size: int, /) -> bytes | None: ...
+    def read(self, size: int, /) -> bytes | None:
+        """Return up to `size` bytes, or none at the end of the data."""
 
 
 class Decoded(NamedTuple):

@@ -30,6 +30,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def _parse_toml(text: str) -> dict[str, Any]:
+    """Parse TOML with tomllib, or with tomli before Python 3.11."""
     if sys.version_info >= (3, 11):
         import tomllib
     else:

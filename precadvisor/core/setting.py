@@ -8,6 +8,7 @@ class Option(str, Enum):
     """The base class of each library's options. A member equals its name as a string."""
 
     def __str__(self) -> str:
+        """Return the option's value, without the name of its class."""
         return str(self.value)
 
 
@@ -37,6 +38,7 @@ class Setting(NamedTuple):
         return {**plain, "overrides": dict(self.overrides)} if self.overrides else {**plain}
 
     def __str__(self) -> str:
+        """Return the library and precision, with any options, overrides and cast in parentheses."""
         details = filter(None, [self.variant, *(f"{step} in {other}" for step, other in self.overrides)])
         details = filter(None, [*details, self.cast_from and f"on {self.cast_from} arrays"])
         return f"{self.library} {self.precision} ({', '.join(details)})".removesuffix(" ()")

@@ -17,10 +17,12 @@ def _with_prefix(value: float, steps: Iterable[tuple[float, str]]) -> str:
 
 
 def format_seconds(seconds: float) -> str:
+    """Format a duration in s, ms, µs or ns, whichever suits its size."""
     return _with_prefix(seconds, [(1, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns")])
 
 
 def format_bytes(count: float) -> str:
+    """Format a size in decimal units, from kB to TB."""
     return _with_prefix(count, [(1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")])
 
 
@@ -34,6 +36,7 @@ def format_seconds_range(span: tuple[float, float] | None) -> str:
 
 
 def format_rate(ops_per_second: float) -> str:
+    """Format operations per second in Mop/s, Gop/s or Top/s."""
     return _with_prefix(ops_per_second, [(1e12, "Top/s"), (1e9, "Gop/s"), (1e6, "Mop/s")])
 
 
@@ -52,6 +55,7 @@ def format_magnitude(value: float) -> str:
 
 
 def format_shape(shape: Iterable[int]) -> str:
+    """Format a shape as in "1024×768"."""
     return "×".join(map(str, shape))
 
 

@@ -28,6 +28,7 @@ class Answers:
     """Runs the jobs behind requests. Equal requests share one job, and stored answers are cached briefly."""
 
     def __init__(self, jobs: JobQueue) -> None:
+        """Create the thread pool that reads stored answers, and let half of the connections wait for jobs."""
         self._jobs = jobs
         self._reader = ThreadPoolExecutor(1, "reader")
         self._pending: dict[Hashable, asyncio.Task[bytes]] = {}

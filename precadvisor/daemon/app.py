@@ -150,6 +150,7 @@ def _job_in_query(request: Request) -> QueuedJob:
 
 
 def _json_response(body: bytes) -> Response:
+    """Wrap bytes that are already JSON in an HTTP response."""
     return Response(body, media_type="application/json")
 
 

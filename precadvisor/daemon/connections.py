@@ -35,6 +35,7 @@ class Connection(H11Protocol):
     _deadlines: ClassVar[dict["Connection", asyncio.TimerHandle]] = {}  # The longest wait comes first.
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        """Start the idle timer. If too many connections are open, close the one idle for longest."""
         super().connection_made(transport)
         self._update_timer()
         if len(self.connections) > (most := most_connections()):
@@ -42,23 +43,28 @@ class Connection(H11Protocol):
             next(iter(self._deadlines))._drop()
 
     def connection_lost(self, exc: Exception | None) -> None:
+        """Clean up the closed connection, and cancel its idle timer."""
         super().connection_lost(exc)
         self._stop_timer()
 
     def data_received(self, data: bytes) -> None:
+        """Parse the bytes, then run or stop the idle timer according to whose turn it is."""
         super().data_received(data)
         self._update_timer()
 
     def on_response_complete(self) -> None:
+        """Restart the idle timer for the client's next request."""
         super().on_response_complete()
         self._stop_timer()
         self._update_timer()
 
     def pause_writing(self) -> None:
+        """Pause writing and run the idle timer, as the client has stopped reading."""
         super().pause_writing()
         self._update_timer()
 
     def resume_writing(self) -> None:
+        """Resume writing, and stop the idle timer if a response is still under way."""
         super().resume_writing()
         self._update_timer()
 
@@ -71,6 +77,7 @@ class Connection(H11Protocol):
             self._deadlines[self] = self.loop.call_later(REQUEST_SECONDS, self._drop)
 
     def _stop_timer(self) -> None:
+        """Cancel this connection's idle deadline, if it has one."""
         if deadline := self._deadlines.pop(self, None):
             deadline.cancel()
 
@@ -93,10 +100,12 @@ class TlsConnection(Connection):
         self._early: bytes | None = b""  # What was decrypted before `start_tls` returned. None after that.
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        """Register the connection, and start its TLS handshake in a task."""
         super().connection_made(transport)
         self._handshake = self.loop.create_task(self._start_tls())
 
     def data_received(self, data: bytes) -> None:
+        """Parse the bytes, or buffer them if the handshake has not yet completed."""
         if self._early is None:
             super().data_received(data)
         else:
@@ -131,6 +140,7 @@ class RareRepeats(logging.Filter):
         self._logged: dict[object, float] = {}
 
     def filter(self, record: logging.LogRecord) -> bool:
+        """Return False if the same message and exception type were logged in the last ten minutes."""
         now = time.monotonic()
         self._logged = {kind: then for kind, then in self._logged.items() if now - then < _REPEAT_SECONDS}
         kind = str(record.msg).partition("\n")[0], record.exc_info and record.exc_info[0]

@@ -51,6 +51,7 @@ class JobQueue:
     """A queue of jobs, and the thread that runs them one at a time."""
 
     def __init__(self, after_job: Callable[[], None]) -> None:
+        """Start the thread that runs the jobs. It calls `after_job` after each that succeeds."""
         self.recent: dict[tuple[str, str, str], Entry] = {}
         self.current: QueuedJob | None = None
         self.failures = 0

@@ -35,6 +35,7 @@ class _StatusCollector(Collector):
         self._service, self._requests = service, requests
 
     def collect(self) -> Iterator[Metric]:
+        """Yield the service's status metrics, and the counts of worker failures and HTTP requests."""
         yield from status_metrics(self._service.status())
         failures = self._service.jobs.failures
         yield CounterMetricFamily("precadvisor_worker_failures", "Workers that crashed or overran.", failures)

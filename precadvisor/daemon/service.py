@@ -65,6 +65,7 @@ class Service:
     """
 
     def __init__(self, standing: Sequence[QueuedJob], labels_file: Path | None) -> None:
+        """Start the job queue, with no devices, measurements or advice known yet."""
         self.jobs = JobQueue(after_job=self._read_history)
         self._standing, self._labels_file = standing, labels_file
         self._survey = _Survey()

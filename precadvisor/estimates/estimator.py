@@ -68,6 +68,7 @@ class Estimator:
     """The source of estimated times for one workload on one device."""
 
     def __init__(self, runners: Runners, records: Iterable[Record], data_on: str) -> None:
+        """Find the records of similar workloads, and decide how much the roofline weighs against them."""
         self._runners, self._workload, self._device = runners, runners.workload, runners.device
         self._neighbours = find_neighbours(self._workload, self._device, records)
         self._overlapped = backend_of(self._device).accelerator

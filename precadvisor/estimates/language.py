@@ -42,6 +42,7 @@ class LanguageEstimator(Estimator):
     """An `Estimator` that uses the figures in language_runtimes.toml for the runtimes listed there."""
 
     def estimate(self, setting: Setting) -> Estimate:
+        """Estimate the time from the runtime's figures, or as usual if it has a record or no figures."""
         network, figures = self._workload, speed(conditions_of(setting, self._device))
         if not (figures and isinstance(network, Network)) or self._recorded(setting):
             return super().estimate(setting)
@@ -56,6 +57,7 @@ class LanguageEstimator(Estimator):
         return Estimate(seconds, "estimated", source, Uncertainty(uncertainty, uncertainty / 2))
 
     def has_records(self, library: str) -> bool:
+        """Return whether the estimates for the library rest on real timings that cover this batch size."""
         figures = speed(conditions_of(Setting(library, "fp16"), self._device))
         if figures is None:
             return super().has_records(library)

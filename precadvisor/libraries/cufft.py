@@ -44,6 +44,7 @@ class _Plan:
     """A cuFFT plan for one direction, whose workspace the caller provides."""
 
     def __init__(self, fft: Fft, precision: str, direction: int = _FORWARD) -> None:
+        """Create the plan with cufftXtMakePlanMany, and note the size of the workspace that it needs."""
         from ctypes import byref, c_int, c_longlong, c_size_t, c_void_p
 
         self._cufft, self._handle, self._direction = load_nvidia("cufft"), c_int(), direction
@@ -79,6 +80,7 @@ class _Plan:
             check(status, "cufftXtExec", _STATUSES)
 
     def __del__(self) -> None:
+        """Destroy the cuFFT plan, if it was created."""
         if hasattr(self, "_handle"):
             self._cufft.cufftDestroy(self._handle)
 
@@ -176,6 +178,7 @@ class _Runner(FftRunner):
         )
 
     def snippet(self, setting: Setting, language: str) -> Snippet:
+        """Return the program for the setting, with the plan's sizes and cuFFT's data types filled in."""
         workload, types, snippet = (
             self.workload,
             CUDA_TYPES[setting.precision],

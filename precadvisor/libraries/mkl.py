@@ -26,6 +26,7 @@ class _Fft(ArrayFft):
 
     @property
     def module(self) -> str:
+        """The name of MKL's FFT module."""
         return "mkl_fft"
 
     def keywords(self, setting: Setting) -> dict[str, object]:

@@ -115,6 +115,7 @@ class FilterRunner(ImageFilterRunner):
         return Routine(call, workspace_bytes=taps_bytes + framed[1] * framed_pitch)
 
     def snippet(self, setting: Setting, language: str) -> Snippet:
+        """Return the program for the setting, with NPP's filter function for the precision."""
         snippet, parity = super().snippet(setting, language), "odd" if self.workload.kernel % 2 else "even"
         return snippet.adding("npp", parity, function=_FUNCTIONS[setting.precision])
 

@@ -91,6 +91,7 @@ def tensorrt_modelopt(runner: "_Runner", outcome: Outcome) -> Verdict | None:
 
 
 def _how_to_install(package: str, device: Device) -> str:
+    """Return the command that installs ModelOpt, or else CuPy for the device."""
     return modelopt_command() if package == "ModelOpt" else install_command("cupy", device)
 
 
@@ -175,6 +176,7 @@ class _Runner(CompilingRunner):
         return super().settings() if self.workload.model.stored_in == "fp32" else [self.default()]
 
     def default(self) -> Setting:
+        """Return the model's stored precision, with TF32 for FP32 where the GPU has it."""
         stored = self.workload.model.stored_in
         return self.setting(self.tf32_if_present if stored == "fp32" else stored)
 
@@ -196,13 +198,16 @@ class _Runner(CompilingRunner):
         return None if self.version and (sys.modules.get(module) or find_spec(module)) else package
 
     def can_try(self, setting: Setting) -> bool:
+        """Return whether the model can be run, TensorRT is new enough and no needed package is missing."""
         usable = not (self.older_than(_OLDEST_TRIED) or (self.version and self.missing_package(setting)))
         return usable and super().can_try(setting)
 
     def slow_build_seconds(self, setting: Setting) -> float:
+        """Return a fixed guess at the time that building an engine takes."""
         return _BUILD_SECONDS
 
     def build_key(self, setting: Setting, data: object) -> object:
+        """Return what an engine depends on: the model, its input shapes and the GPU model."""
         return self.source_key(setting, data), self.workload.operand_shapes, self.device.name
 
     def build(self, setting: Setting, operands: Sequence[Any], folder: Path) -> None:
@@ -233,12 +238,14 @@ class _Runner(CompilingRunner):
                 file.unlink()
 
     def prepare(self, setting: Setting, given: TrialInputs) -> Run:
+        """Load the engine and bind it to the trial's inputs. Data on the GPU is timed without copies."""
         call = self.start_saved_code(setting, given)
         run = make_run(call, self.feeds(given.operands), self.fixed_signature)
         run = run._replace(remark=engine_verdict(call.engine))
         return run._replace(call=call.launch, checked_call=run.call) if given.data_on == "device" else run
 
     def write_runner(self, setting: Setting, folder: Path) -> None:
+        """Write the run.py that loads the engine, with the GPU's number and the model's output names."""
         import onnx
 
         graph = onnx.load(self.source, "protobuf", load_external_data=False).graph
@@ -246,6 +253,7 @@ class _Runner(CompilingRunner):
         self.fixed_signature.write_runner(folder, self.library, (), **values)
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
+        """Return the line that sets or clears the precision's builder flag, or none if no flag is enough."""
         flag, change = (
             ("TF32", "clear") if setting.precision == "fp32" else (setting.precision.upper(), "set")
         )
@@ -257,6 +265,7 @@ class _Runner(CompilingRunner):
         return [f"config.{change}_flag(tensorrt.BuilderFlag.{flag})"]
 
     def snippet(self, setting: Setting, language: str) -> Snippet:
+        """Return a Python or C++ program that builds an engine in the setting from the ONNX file."""
         shapes = str([list(shape) for shape in self.workload.operand_shapes])
         values = {
             "precision": setting.precision,

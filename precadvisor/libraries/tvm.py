@@ -85,18 +85,22 @@ class _Runner(CompilingRunner):
     answer_rules = (tvm_target, tvm_fp16)
 
     def settings(self) -> Sequence[Setting]:
+        """Return FP32 and FP16, each with stock and with tuned schedules."""
         return [self.setting(p, option) for p in ("fp32", "fp16") for option in (None, Schedules.TUNED)]
 
     def can_try(self, setting: Setting) -> bool:
+        """Return whether the setting has stock schedules, for a runnable FP32 model on a CPU."""
         stock = not setting.options and self.workload.model.stored_in == "fp32"
         return stock and not self.on_accelerator and super().can_try(setting)
 
     def slow_build_seconds(self, setting: Setting) -> float:
+        """Return a guess at the compile time, which grows with the number of layers."""
         return _LEAST_BUILD_SECONDS + _SECONDS_PER_LAYER * sum(
             each.repeats for each in self.workload.model.layers
         )
 
     def build_key(self, setting: Setting, data: object) -> object:
+        """Return what the compiled model depends on: its source, input shapes and TVM target."""
         return self.source_key(setting, data), self.workload.operand_shapes, target_for(self.device).tvm
 
     def build(self, setting: Setting, operands: Sequence[Any], folder: Path) -> None:
@@ -109,16 +113,20 @@ class _Runner(CompilingRunner):
         program["build"](self.source, shapes).export_library(str(folder / _FILE))
 
     def prepare(self, setting: Setting, given: TrialInputs) -> Run:
+        """Load the compiled model through its run.py, and bind it to the trial's inputs."""
         call = self.start_saved_code(setting, given)
         return make_run(call, self.feeds(given.operands), self.fixed_signature)
 
     def write_runner(self, setting: Setting, folder: Path) -> None:
+        """Write the run.py that loads the compiled model, with the names of the inputs that it uses."""
         self.fixed_signature.write_runner(folder, self.library, file=repr(_FILE), used=repr(self.used_inputs))
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
+        """Return the line that creates TVM's target for the device."""
         return [f"target = tvm.target.Target({json.dumps(target_for(self.device).tvm)})"]
 
     def snippet(self, setting: Setting, language: str) -> Snippet:
+        """Return a program that compiles the model, with the device's target and input shapes filled in."""
         target, snippet = target_for(self.device), super().snippet(setting, language)
         shapes = self.workload.operand_shapes
         return self.with_model_path(

@@ -45,9 +45,11 @@ class _Runner(cupy.OnCupy, ArrayFft):
 
     @classmethod
     def handles(cls, workload: Fft) -> bool:
+        """Return whether the FFT's input is complex."""
         return not workload.real
 
     def applies_norm(self, setting: Setting) -> bool:
+        """Return False, as normalising takes a separate pass."""
         return False
 
     def references(self) -> Sequence[Setting]:

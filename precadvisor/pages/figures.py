@@ -17,6 +17,7 @@ class LogScale(NamedTuple):
     end: float
 
     def __call__(self, value: float) -> float:
+        """Return the value's position on the scale, from 0 at `start` to 100 at `end`."""
         return 100 * math.log(value / self.start) / math.log(self.end / self.start)
 
     def powers(self, base: int, most: int) -> list[float]:

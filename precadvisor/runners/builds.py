@@ -45,6 +45,7 @@ def check_room(folder: Path, size: int) -> None:
 
 
 def _builds_folder() -> Path:
+    """Return the folder of cached builds, inside the store's directory."""
     return store_directory() / "builds"
 
 

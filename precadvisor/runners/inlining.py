@@ -91,6 +91,7 @@ class _Bundle:
 
 
 def _defined_names(statement: ast.stmt) -> list[str]:
+    """Return the names that a function, class or assignment statement defines."""
     if isinstance(statement, ast.FunctionDef | ast.ClassDef):
         return [statement.name]
     targets = statement.targets if isinstance(statement, ast.Assign) else ()
@@ -138,4 +139,5 @@ def _annotations(tree: ast.AST) -> Iterator[tuple[bytes, ast.expr]]:
 
 
 def _position(annotation: tuple[bytes, ast.expr]) -> tuple[int, int]:
+    """Return the line and column at which an annotation starts, as a sort key."""
     return annotation[1].lineno, annotation[1].col_offset

@@ -58,6 +58,7 @@ class CudaView:
     """One of our GPU arrays as bytes, which torch or CuPy can take without a copy."""
 
     def __init__(self, array: Array) -> None:
+        """Describe the array's bytes through `__cuda_array_interface__`, and keep the array alive."""
         self._array = array
         self.__cuda_array_interface__ = {
             "shape": (array.nbytes,),

@@ -66,6 +66,7 @@ class Rule(NamedTuple):
         return Finding(self.id, verdict.severity, verdict.message, verdict.fix or self.fix)
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the rule's id, workloads, explanation, fix and source, as JSON values."""
         return {
             "id": self.id,
             "workloads": list(self.families),

@@ -59,10 +59,12 @@ class Signature(NamedTuple):
         return self._replace(parameters=fixed)
 
     def write(self, folder: Path) -> None:
+        """Save the signature as a JSON file in the folder."""
         (folder / _FILE).write_text(json.dumps(self), encoding="utf-8")
 
     @staticmethod
     def read(folder: Path) -> "Signature":
+        """Load the signature that `write` saved in the folder."""
         parameters, *rest = json.loads((folder / _FILE).read_bytes())
         return Signature([Parameter(*each) for each in parameters], *rest)
 

@@ -22,6 +22,7 @@ def render(name: str, /, *, when: Iterable[str] = (), **values: object) -> str:
 
 
 def _fill_in(name: str, tags: Iterable[str], values: Mapping[str, object]) -> str:
+    """Render the named Jinja template with the values. In it, `when.TAG` is true for each tag given."""
     when = defaultdict(bool, dict.fromkeys(tags, True))
     return render_template(_FOLDER / f"{name}.tmpl", when=when, **values)
 
@@ -51,4 +52,5 @@ class Snippet(NamedTuple):
         return names
 
     def __str__(self) -> str:
+        """Render the template into the program's text."""
         return render(self.template, when=self.tags, **self.values)

@@ -41,6 +41,7 @@ class Bench:
     """Makes the trials of one request, within its time."""
 
     def __init__(self, request: TrialRequest) -> None:
+        """Start the deadline and the device's watch, set up the data, and preload the libraries."""
         self._request, self._question = request, request.question
         self._end, self._fastest = time.monotonic() + request.seconds, request.rival_seconds
         self._blank = Trial(thorough=self._question.effort == "thorough", timeout=self._question.timeout)
@@ -66,6 +67,7 @@ class Bench:
 
     @property
     def _seconds_left(self) -> float:
+        """The time until the request's deadline, or 0 once it has passed."""
         return max(self._end - time.monotonic(), 0)
 
     @property

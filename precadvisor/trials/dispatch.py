@@ -35,6 +35,7 @@ class Dispatcher:
     """Runs the trials of one question in workers. A schedule decides the groups and their order."""
 
     def __init__(self, log: TrialLog) -> None:
+        """Set up the runners. If the question asks for a refresh, earlier builds will not be reused."""
         self.log, self._workers, self._device = log, log.machine.workers, log.device
         self.runners = Runners(log.question.workload, log.device, log.installations)
         self.references: Sequence[PlannedTrial] = ()  # The settings that errors can be measured against.
@@ -102,6 +103,7 @@ class Dispatcher:
             plans = [plan for plan in plans if plan.setting not in (*finished, *suspects)]
 
     def _start(self, plans: list[PlannedTrial], share: float) -> Iterator[tuple[Setting, Trial | None]]:
+        """Start the planned trials in the worker for this kind of device."""
         request = self.request(plans, share)
         return self._workers.start(self._device.kind, "run_trials", request, device=self._device)
 
@@ -116,6 +118,7 @@ class Dispatcher:
         return [plan for plan in usable if plan.setting.library == usable[0].setting.library]
 
     def _worker_of(self, plan: PlannedTrial) -> str:
+        """Return the worker in which the planned trial was started."""
         return self._turns[plan].worker
 
     def _close_rivals(self) -> list[PlannedTrial]:

@@ -76,6 +76,7 @@ def device_identity(device: Device) -> str:
 
 
 def _absolute(path: str) -> str | None:
+    """Return the absolute path, or None if the working directory cannot be read."""
     try:
         return os.path.abspath(path)
     except OSError:  # The working directory has been deleted.

@@ -95,6 +95,7 @@ class TrialLog:
         return min(times, default=math.inf)
 
     def _key(self, setting: Setting) -> tuple[str, str, str]:
+        """Return the store's key for the setting's trial: the device, and a digest of its conditions."""
         return "trial", self._scope, digest(self._conditions(setting))
 
     def _conditions(self, setting: Setting) -> dict[str, Any]:

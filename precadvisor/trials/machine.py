@@ -41,6 +41,7 @@ class Machine:
         progress: Progress | None = None,
         policy: Policy | None = None,
     ) -> None:
+        """Set up the store and the workers, start the deadline, and take the machine's fingerprint."""
         self._policy = policy = policy or Policy()
         self.store = Store(lambda: self.workers.seconds_left)
         self.workers = Workers(self.store, timeout, progress, policy.on_failure, policy.store_only)
@@ -56,6 +57,7 @@ class Machine:
 
     @property
     def findings(self) -> tuple[Finding, ...]:
+        """The findings so far without repeats, and any problem with the store."""
         return tuple(dict.fromkeys([*self._findings, *filter(None, [self.store.problem])]))
 
     def next_question(self, timeout: float) -> None:
@@ -66,6 +68,7 @@ class Machine:
         self.withdraw(_INCOMPLETE)
 
     def close(self) -> None:
+        """Stop the workers and close the store."""
         self.workers.close()
         self.store.close()
 

@@ -25,6 +25,7 @@ class PeakMemory:
         self.bytes = 0
 
     def __enter__(self) -> "PeakMemory":
+        """Release unused memory, take the baseline reading, and start polling in a thread."""
         gc.collect()
         with suppress(AttributeError, OSError, TypeError):  # glibc keeps what a rival has freed.
             ctypes.CDLL(None).malloc_trim(0)
@@ -33,10 +34,12 @@ class PeakMemory:
         return self
 
     def __exit__(self, *error: object) -> None:
+        """Stop polling, and wait for the last reading."""
         self._done.set()
         self._thread.join()
 
     def _watch(self) -> None:
+        """Poll the memory in use until told to stop, keeping its largest growth in `bytes`."""
         finished = False
         while not finished:
             finished = self._done.wait(_INTERVAL_SECONDS)

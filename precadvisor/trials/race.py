@@ -58,9 +58,11 @@ class Race:
             self._run_group(group, self._weight(group) / self._weight(remaining))
 
     def _runner(self, plan: PlannedTrial) -> NetworkRunner:
+        """Return the model runner of the planned trial's library."""
         return self._dispatcher.runners.model(plan.setting.library)
 
     def _slow_build_seconds(self, plan: PlannedTrial) -> float:
+        """Return the runner's guess at the planned trial's build time, or 0 if it is quick."""
         return self._runner(plan).slow_build_seconds(plan.setting)
 
     def _weight(self, plans: Sequence[PlannedTrial]) -> float:
@@ -168,6 +170,7 @@ class Race:
                     workers.dismiss(name)
 
     def _most_parallel_builds(self) -> int:
+        """Return how many builds can run at once, given the host's cores and the device's memory."""
         cores = select_device(self._machine, HOST.kind).threads or 0
         bytes_each = _COPIES_PER_BUILD * self._log.question.workload.memory("fp32")
         return int(min(cores // _CORES_PER_BUILD, (self._device.memory_bytes or 0) // bytes_each))

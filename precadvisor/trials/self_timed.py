@@ -37,6 +37,7 @@ class SelfTimedBench:
     """Makes the trials of one request by running a runtime's own benchmark programs."""
 
     def __init__(self, request: TrialRequest, runner: SelfTimedRunner) -> None:
+        """Start the request's deadline, and open the cache of builds."""
         self._request, self._question, self._runner = request, request.question, runner
         self._end = time.monotonic() + request.seconds
         self._blank = Trial(thorough=self._question.effort == "thorough", timeout=self._question.timeout)
@@ -123,6 +124,7 @@ class SelfTimedBench:
 
     @property
     def _seconds_left(self) -> float:
+        """The time until the request's deadline, or 0 once it has passed."""
         return max(self._end - time.monotonic(), 0)
 
     def _modelled(self, network: Network, setting: Setting) -> float:

@@ -71,6 +71,7 @@ class Store:
     """
 
     def __init__(self, seconds_left: Callable[[], float] = lambda: math.inf) -> None:
+        """Work out the store's path. The database is not opened until it is needed."""
         self.path = store_file()
         self.problem: Finding | None = None
         self._seconds_left = seconds_left
@@ -78,6 +79,7 @@ class Store:
         self._opened: int | None = None  # Which file was at the path.
 
     def close(self) -> None:
+        """Close the SQLite connection, if one was opened."""
         if self._db:
             self._db.close()
 
@@ -130,6 +132,7 @@ class Store:
         return min(max(self._seconds_left() / 2, _LEAST_WAIT), _MOST_WAIT)
 
     def _make_folder(self) -> None:
+        """Create the store's folder, or raise `_UnusableError` if there is no home folder."""
         if self.path.parent == NOWHERE:
             raise _UnusableError("there is no home folder")
         self.path.parent.mkdir(parents=True, exist_ok=True)

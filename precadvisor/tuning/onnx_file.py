@@ -42,6 +42,7 @@ class TunableOnnx(TunableModel):
     kind, library = "onnx", LIBRARY.name
 
     def __init__(self, request: TuningRequest, calls: Sequence[SampleCall]) -> None:
+        """Load and validate the model, check that it is repeatable, and record each tensor's range."""
         super().__init__(request)
         self._path = os.fsdecode(request.target)
         self.name = printable(os.path.basename(self._path))

@@ -53,6 +53,7 @@ class TunableModule(TunableModel):
         calls: Sequence[SampleCall],
         synchronize: Callable[[], None],
     ) -> None:
+        """Check that the module is repeatable, and run the samples to find its layers and their ranges."""
         super().__init__(request)
         self._module, self._method, self.calls, self._synchronize = module.eval(), method, calls, synchronize
         self._place = backend_of(request.device).place(request.device) if request.is_local else HOST.kind
@@ -128,6 +129,7 @@ class TunableModule(TunableModel):
         self.ranges, self.texts = ranges, texts
 
     def synchronize(self) -> None:
+        """Wait for the work that the module launched on its device."""
         self._synchronize()
 
     def _run_reference(self, sample: int) -> Outputs:

@@ -25,6 +25,7 @@ class Conv2d(SumOfProducts):
     groups: int = 1
 
     def __post_init__(self) -> None:
+        """Raise `BadInput` unless `groups` divides both numbers of channels."""
         if self.in_channels % self.groups or self.out_channels % self.groups:
             raise BadInput(
                 f"groups ({self.groups}) must divide both in-channels ({self.in_channels}) "
@@ -60,10 +61,12 @@ class Conv2d(SumOfProducts):
 
     @property
     def channels_per_group(self) -> int:
+        """The number of input channels that each filter reads."""
         return self.in_channels // self.groups
 
     @property
     def uses_matrix_units(self) -> bool:
+        """Whether each filter reads several channels, which a depthwise convolution does not."""
         return self.channels_per_group > 1
 
     @property
@@ -73,15 +76,18 @@ class Conv2d(SumOfProducts):
 
     @property
     def operand_shapes(self) -> tuple[Shape, ...]:
+        """The shapes of the input, N×C×H×W, and of the weights, O×I×K×K."""
         weights = (self.out_channels, self.channels_per_group, self.kernel, self.kernel)
         return (self.batch, self.in_channels, *self.shape), weights
 
     @property
     def output_shape(self) -> Shape:
+        """N×O×H×W, with the height and width divided by the stride and rounded up."""
         return self.batch, self.out_channels, *(math.ceil(size / self.stride) for size in self.shape)
 
     @classmethod
     def parameters_of_sample(cls, shapes: Sequence[Shape]) -> dict[str, Any]:
+        """Infer the size, batch and channels from the image, and the kernel and groups from any weights."""
         if any(not 2 <= len(shape) <= 4 for shape in shapes):
             raise BadInput("a conv2d sample is H×W, C×H×W or N×C×H×W, and its weights are K×K or O×I×K×K")
         batch, channels, height, width = (1, 1, *shapes[0])[-4:]
@@ -96,6 +102,7 @@ class Conv2d(SumOfProducts):
         return implied | {"out_channels": outputs, "kernel": rows, "groups": channels // inputs}
 
     def describe(self) -> str:
+        """Name the workload and its size, with its kernel, channels, stride and groups."""
         details = [super().describe(), f"kernel {self.kernel}"]
         if not self.is_image_filter:
             details.append(f"{self.in_channels} to {self.out_channels} channels")

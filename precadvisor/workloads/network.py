@@ -79,26 +79,32 @@ class Network(Workload):
 
     @property
     def operations(self) -> float:
+        """The operations of all layers over the batch, tripled for training."""
         forward = self.batch * sum(layer.operations * layer.repeats for layer in self.model.layers)
         return max(forward, self.batch) * (3 if self.training else 1)
 
     @property
     def operand_shapes(self) -> tuple[Shape, ...]:
+        """The shape of each of the model's inputs, with the batch in front."""
         return tuple((self.batch, *given.shape) for given in self.model.inputs)
 
     @property
     def output_shape(self) -> Shape:
+        """The batch by the number of values that the last layer puts out."""
         return self.batch, math.ceil(self.model.layers[-1].outputs) if self.model.layers else 1
 
     @property
     def uses_matrix_units(self) -> bool:
+        """True, as a model's work is taken to be mostly matrix products and convolutions."""
         return True
 
     @property
     def safe_max_abs(self) -> float:
+        """FP16's largest value, as no tighter bound is known for a whole model."""
         return FP16_MAX
 
     def largest_output(self, max_abs: float) -> float:
+        """Return infinity, as a model's outputs have no known bound."""
         return math.inf
 
     def fp16_scale(self, input_max: float, output_max: float) -> None:
@@ -220,6 +226,7 @@ class Network(Workload):
         return self if self.model.fixed_batch else super().part(fraction)
 
     def describe(self) -> str:
+        """Name the workload and the model, with its input size, its batch and whether it trains."""
         size = format_shape(self.shape)
         if len(self.shape) == 1:
             tokens = "1 token" if size == "1" else f"{size} tokens"
@@ -233,6 +240,7 @@ class Network(Workload):
         return ", ".join(filter(None, parts))
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the parameters as JSON values, with the model's name and digest."""
         return super().to_dict() | {"model": self.model.name, "model_digest": self.model.digest}
 
 

@@ -102,4 +102,5 @@ class Sweep(Headlined):
     findings: tuple[Finding, ...]
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the fields as JSON values, apart from `subject`."""
         return {name: value for name, value in super().to_dict().items() if name != "subject"}

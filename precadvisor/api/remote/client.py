@@ -34,10 +34,11 @@ _GRACE_SECONDS = 10.0
 LARGEST_REPLY = 32 * 2**20
 
 
-class Daemon:
+class DaemonClient:
     """A client for the daemon at one URL."""
 
     def __init__(self, url: str) -> None:
+        """Validate the URL, and decide whether its host may be sent the token. Nothing is sent yet."""
         self.url = url.rstrip("/")
         self.findings: tuple[Finding, ...] = ()  # From its status.
         self._devices: dict[str, Device] = {}

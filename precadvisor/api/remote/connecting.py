@@ -12,16 +12,16 @@ from precadvisor.core.results import Finding, Profile
 from precadvisor.workloads.question import Question
 
 if TYPE_CHECKING:
-    from precadvisor.api.remote.client import Daemon
+    from precadvisor.api.remote.client import DaemonClient
 
 _T = TypeVar("_T")
 
 
-def connect(url: str) -> Daemon:
+def connect(url: str) -> DaemonClient:
     """Return a client for the daemon at a URL. Nothing is sent yet."""
-    from precadvisor.api.remote.client import Daemon
+    from precadvisor.api.remote.client import DaemonClient
 
-    return Daemon(url)
+    return DaemonClient(url)
 
 
 class OwnDaemon:
@@ -31,6 +31,7 @@ class OwnDaemon:
     """
 
     def __init__(self) -> None:
+        """Read the URL from the environment, without connecting."""
         self._url = os.environ.get("PRECADVISOR_URL", "").strip()
         self.findings: tuple[Finding, ...] = ()
 
@@ -42,7 +43,7 @@ class OwnDaemon:
         """Return a new profile from the daemon, or None if it cannot be asked."""
         return self._try(lambda daemon: daemon.probe(device))
 
-    def _try(self, ask: Callable[[Daemon], _T]) -> _T | None:
+    def _try(self, ask: Callable[[DaemonClient], _T]) -> _T | None:
         """Call `ask` with the daemon. If that is unavailable, record a finding and return None."""
         if not self._url or self.findings:  # One that has failed is not waited for again.
             return None

@@ -53,6 +53,7 @@ def port_of(url: SplitResult) -> int:
 
 
 def is_loopback(host: str) -> bool:
+    """Return whether the host is "localhost" or a loopback address. No name is resolved."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

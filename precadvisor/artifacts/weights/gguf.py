@@ -84,6 +84,7 @@ def _part_suffix(number: int, count: int) -> str:
 
 
 def _read_file(path: Path) -> Gguf:
+    """Open a GGUF file and parse its header."""
     with open_file(path) as stream:
         return read_gguf(stream)
 
@@ -104,6 +105,7 @@ class _Header:
     """A parser that moves forward through the bytes of a GGUF header."""
 
     def __init__(self, data: mmap.mmap) -> None:
+        """Start just after the magic bytes."""
         self._data, self._position, self._string_count = data, len(GGUF_MAGIC), 0
 
     def read(self, size: int) -> Gguf:
@@ -152,6 +154,7 @@ class _Header:
         return None
 
     def _skip_strings(self, count: int) -> None:
+        """Move past `count` length-prefixed strings. Raise `BadInput` if the file has too many."""
         self._string_count += count
         if self._string_count > MOST_VALUES:
             raise BadInput(f"it is over the limit of {MOST_VALUES:,} strings, or is damaged")

@@ -38,38 +38,46 @@ class CpuBackend(BackendFor[Cpu]):
     typical_bandwidth = 1e10
 
     def claims(self, name: str) -> bool:
+        """Return whether the name is "cpu"."""
         return name == self.kind
 
     def facts(self, device: Cpu) -> Sequence[object]:
+        """Return the number of usable threads as a phrase, if it is known."""
         return [device.threads and f"{device.threads} usable threads"]
 
     def read_state(self, device: Cpu) -> tuple[Device, dict[str, Any]]:
+        """Return the CPU unchanged, with its live readings from the operating system."""
         from precadvisor.backends.cpu.state import readings
 
         return device, readings()
 
     def is_idle(self, device: Cpu) -> bool:
+        """Watch the CPU for a moment, and return whether other programs left it free."""
         watch = self.open_watch(device)
         time.sleep(_WATCH_SECONDS)
         return watch.disturbance() is None
 
     def detect(self) -> Iterator[Device | Finding]:
+        """Yield this machine's CPU, and then a finding if /proc cannot be read."""
         from precadvisor.backends.cpu.detect import detect_cpu, unreadable_proc_findings
 
         yield detect_cpu()
         yield from unreadable_proc_findings()
 
     def open_probe(self, device: Cpu) -> Probe:
+        """Compile the CPU's microkernels with LLVM, and return the probe that times them."""
         from precadvisor.backends.cpu.probe import CpuProbe
 
         return CpuProbe(device)
 
     def open_memory(self, device: Cpu) -> Memory:
+        """Return a `Memory` that keeps its arrays in NumPy."""
         from precadvisor.backends.cpu.memory import HostMemory
 
         return HostMemory(device)
 
     def open_watch(self, device: Cpu) -> Watch:
+        """Start watching other programs' CPU time. If that cannot be read, the watch reports nothing."""
         from precadvisor.backends.cpu.state import CpuWatch
 
         try:

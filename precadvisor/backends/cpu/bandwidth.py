@@ -25,6 +25,7 @@ class MemoryTest:
     """A buffer, and the kernels that time reading it."""
 
     def __init__(self, jit: Jit, kernels: MemoryKernels, cpu: Cpu) -> None:
+        """Allocate a buffer that grows with the thread count, up to an eighth of main memory."""
         size = max(kernels.mebibytes << 20, (cpu.threads or 1) * _LEAST_BYTES_PER_THREAD)
         if cpu.memory_bytes:
             size = min(size, cpu.memory_bytes // 8)

@@ -25,6 +25,7 @@ class KernelCheck:
     """Random input for one kernel, and a check of its output."""
 
     def __init__(self, kernel: Kernel) -> None:
+        """Draw seeded random operands and starting sums, and pack them into `input`."""
         self._kernel, self._random = kernel, random.Random(0)
         self._width, a_count, b_count = (
             1 + sum((loop[0] - 1) * loop[column] for loop in kernel.loops) for column in (1, 2, 3)

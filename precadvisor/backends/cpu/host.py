@@ -28,6 +28,7 @@ class Host:
         return narrow.get(machine, machine) if struct.calcsize("P") == 4 else machine
 
     def read(self, path: str) -> str:
+        """Return the text of a system file, such as one in /proc or /sys."""
         return read_system_file(path)
 
     def sysctl(self) -> str:
@@ -90,6 +91,7 @@ class Host:
         return os.cpu_count() or 1
 
     def memory_bytes(self) -> int | None:
+        """Return the size of physical memory from sysconf or psutil, or None if neither can tell."""
         # Unlike psutil, sysconf needs no /proc.
         with suppress(AttributeError, OSError, ValueError):
             return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

@@ -26,6 +26,7 @@ class Jit:
     """A JIT compiler whose code lives as long as it does. It runs no optimiser, so loops stay as written."""
 
     def __init__(self) -> None:
+        """Initialise LLVM for this CPU, and create an empty MCJIT engine."""
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         llvm.initialize_native_asmparser()
@@ -50,6 +51,7 @@ class Buffer:
     """Zeroed memory that starts on a page."""
 
     def __init__(self, size: int) -> None:
+        """Map `size` bytes of anonymous memory, asking for huge pages if it is large enough."""
         if hasattr(mmap, "MAP_PRIVATE"):
             self.data = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)  # Shared memory gets no huge pages.
         else:

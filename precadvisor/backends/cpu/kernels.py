@@ -57,6 +57,7 @@ def _manifest(architecture: str | None) -> dict[str, Any]:
 
 
 def all_kernels(architecture: str | None) -> list[Kernel]:
+    """Return every microkernel in the manifest for this CPU architecture."""
     return [
         Kernel(**{"operands": entry["precision"], "sums": entry["precision"]} | entry)
         for entry in _manifest(architecture)["kernel"]

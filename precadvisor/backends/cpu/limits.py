@@ -32,6 +32,7 @@ def memory_limit(read: ReadFile) -> int | None:
 
 
 def _is_number(text: str) -> bool:
+    """Return whether the text is an unsigned integer of at most 20 digits."""
     return text.isdecimal() and len(text) <= 20
 
 

@@ -61,27 +61,34 @@ class HostMemory(Memory):
         self.device = device
 
     def free_bytes(self) -> int:
+        """Return how much main memory a trial may use: half of what is free."""
         return host_free_bytes(self.device.memory_bytes)
 
     def used_bytes(self) -> int:
+        """Return this process's resident set size."""
         import psutil
 
         return int(psutil.Process().memory_info().rss)
 
     def empty(self, shape: Shape, precision: str) -> Array:
+        """Allocate an uninitialised array in host memory."""
         values = np.empty(shape, STORAGE_TYPES[precision])
         return Array(shape, precision, values.ctypes.data, values)
 
     def zeros(self, shape: Shape, precision: str) -> Array:
+        """Allocate an array of zeros in host memory."""
         return from_numpy(np.zeros(shape, STORAGE_TYPES[precision]))
 
     def normal(self, shape: Shape, seed: int) -> Array:
+        """Return seeded standard normal FP32 values from NumPy's default generator."""
         return from_numpy(np.random.default_rng(seed).standard_normal(shape, dtype=np.float32))
 
     def upload(self, values: NDArray[Any]) -> Array:
+        """Wrap a NumPy array as an `Array`, which stays in host memory."""
         return from_numpy(values)
 
     def cast(self, source: Array, precision: str, scale: float) -> Array:
+        """Return a new array of source × scale, rounded to the precision in chunks with NumPy."""
         target = self.empty(source.shape, precision)
         old, new = to_numpy(source).reshape(-1), to_numpy(target).reshape(-1)
         with np.errstate(all="ignore"):
@@ -91,6 +98,7 @@ class HostMemory(Memory):
         return target
 
     def compare(self, output: Array, reference: Array, scale: float, period: int) -> Differences:
+        """Sum the squares of the error of output × scale and of the reference, in chunks with NumPy."""
         count = min(output.size, reference.size)
         got, wanted = (to_numpy(array).reshape(-1)[:count] for array in (output, reference))
         sums, largest = np.zeros(4), 0.0

@@ -49,6 +49,7 @@ class _CompiledKernel:
     """A compiled kernel with its input."""
 
     def __init__(self, kernel: Kernel, jit: Jit) -> None:
+        """Put the kernel's random test input in a buffer, and prepare a call on it."""
         self.kernel, self._check = kernel, KernelCheck(kernel)
         self._input = Buffer(len(self._check.input))
         self._input.data[:] = self._check.input
@@ -71,6 +72,7 @@ class _CompiledKernel:
         return team.run(self.call, repeats * _CHUNKS_PER_CALL * team.threads)
 
     def operations_per_call(self, team: Team) -> int:
+        """Return the arithmetic operations that all of the team's threads do in one timed call."""
         return self.kernel.operations * self.call.size * _CHUNKS_PER_CALL * team.threads
 
 
@@ -83,6 +85,7 @@ class CpuProbe:
         kernels: Sequence[Kernel] | None = None,
         allow_tiles: Callable[[], bool] = request_tiles,
     ) -> None:
+        """Compile the CPU's microkernels with LLVM, and keep a finding for each that fails."""
         self._cpu, self._threads, self._allow_tiles = cpu, cpu.threads or 1, allow_tiles
         self._memory = memory_kernels_for(cpu)
         self._compiled: list[_CompiledKernel] = []

@@ -44,11 +44,13 @@ class CpuWatch(Watch):
     """A `Watch` for CPU time that other programs use during a measurement."""
 
     def __init__(self, cpu: Cpu) -> None:
+        """Note the time, and the CPU time that the whole system and we have used so far."""
         self._threads = cpu.threads
         self._busy, _ = _busy_seconds()
         self._own, self._start = _own_seconds(), time.monotonic()
 
     def disturbance(self) -> str | None:
+        """Describe other programs' CPU load since the start. Return None if it is low, or too soon to say."""
         busy, processors = _busy_seconds()
         span = time.monotonic() - self._start
         if span < _SHORTEST_SPAN:

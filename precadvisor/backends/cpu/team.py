@@ -35,6 +35,7 @@ class Team:
     """The threads that run a kernel together: the caller, and the helpers that `start_team` starts."""
 
     def __init__(self, jit: Jit, threads: int = 1) -> None:
+        """Allocate each thread's output and the board that they share. No thread is started."""
         self.threads = threads
         self.outputs = Buffer(threads * OUTPUT_BYTES)
         self.board = Board()

@@ -66,6 +66,7 @@ class CudaBackend(BackendFor[Gpu]):
         ]
 
     def versions(self, device: Gpu) -> dict[str, str | None]:
+        """Return the versions of the driver, CUDA and JetPack, by name."""
         return {"driver": device.driver_version, "CUDA": device.cuda_version, "JetPack": device.jetpack}
 
     def busy(self, device: Gpu) -> str | None:
@@ -75,12 +76,14 @@ class CudaBackend(BackendFor[Gpu]):
         return gpu_busy(device)
 
     def read_state(self, device: Gpu) -> tuple[Device, dict[str, Any]]:
+        """Read the GPU's current state, and return the updated GPU with its live readings by name."""
         from precadvisor.backends.cuda.state import gpu_state
 
         now = gpu_state(device)
         return now, {name: getattr(now, name) for name in LIVE_FIELDS}
 
     def count(self) -> int | None:
+        """Return the number of GPUs that NVML reports, or None if it cannot say."""
         from precadvisor.backends.cuda import nvml
 
         count: int | None = nvml.ask("nvmlDeviceGetCount")
@@ -95,16 +98,19 @@ class CudaBackend(BackendFor[Gpu]):
             driver.activate(int(device_id.removeprefix("cuda:")))
 
     def is_idle(self, device: Gpu) -> bool:
+        """Return whether the GPU is free, and throttled by nothing but its power cap."""
         from precadvisor.backends.cuda.rivals import is_idle
 
         return is_idle(device)
 
     def is_unusable(self, error: Exception) -> bool:
+        """Return whether the error comes from the CUDA driver, or says that it is missing or broken."""
         from precadvisor.backends.cuda.route import BrokenDriverError, CudaError, NoDriverError
 
         return isinstance(error, BrokenDriverError | CudaError | NoDriverError)
 
     def detect(self) -> Iterator[Device | Finding]:
+        """Yield the GPUs that the CUDA driver lists, and a finding for each problem."""
         from precadvisor.backends.cuda.detect import detect_gpus
 
         return detect_gpus()
@@ -116,16 +122,19 @@ class CudaBackend(BackendFor[Gpu]):
         return CurrentDevice(open_driver(), device.ordinal)
 
     def open_probe(self, device: Gpu) -> Probe:
+        """Load the PTX microkernels on the GPU, and return the probe that times them."""
         from precadvisor.backends.cuda.probe import GpuProbe
 
         return GpuProbe(device)
 
     def open_memory(self, device: Gpu) -> Memory:
+        """Return a `Memory` that keeps its arrays on the GPU, through the CUDA driver."""
         from precadvisor.backends.cuda.memory import GpuMemory
 
         return GpuMemory(device)
 
     def open_watch(self, device: Gpu) -> Watch:
+        """Start watching the GPU for throttling and other processes. If that fails, nothing is reported."""
         from precadvisor.backends.cuda.rivals import GpuWatch
 
         try:

@@ -20,6 +20,7 @@ class BindingsRoute:
     name = "cuda-bindings"
 
     def __init__(self, driver_version: int) -> None:
+        """Import cuda-bindings and initialise the driver, unless they need a newer one."""
         # 13.x bindings pass cuInit on a 12.x driver and fail later, on entry points that it lacks.
         if bindings_release() > driver_version // 1000:
             raise ImportError(f"cuda-bindings {bindings_release()} needs a newer driver")
@@ -29,6 +30,7 @@ class BindingsRoute:
         driver.cuInit(0)
 
     def call(self, function: str, *inputs: object) -> tuple[Any, ...]:
+        """Call a driver function through cuda-bindings, and return its status and then its outputs."""
         if function == "cuDeviceGetAttribute":
             inputs = (self._api.CUdevice_attribute(inputs[0]), inputs[1])
         elif function == "cuFuncSetAttribute":
@@ -39,6 +41,7 @@ class BindingsRoute:
         return int(status), *(getattr(output, "bytes", output) for output in outputs)
 
     def prepare_launch(self, kernel: Handle, sizes: Sequence[int], arguments: int) -> Callable[[int], int]:
+        """Return a callable that runs cuLaunchKernel on a given stream, and returns the status."""
         launch_kernel = partial(self._api.cuLaunchKernel, kernel, *sizes)
 
         def launch(stream: int) -> int:
@@ -50,6 +53,7 @@ class BindingsRoute:
     def prepare_row_copy(
         self, target_pitch: int, source_pitch: int, row_bytes: int, rows: int
     ) -> Callable[[int, int, int], int]:
+        """Return a callable that runs cuMemcpy2DAsync within a GPU, given a stream, target and source."""
         copy_2d, layout = self._api.cuMemcpy2DAsync, self._api.CUDA_MEMCPY2D()
         layout.dstMemoryType = layout.srcMemoryType = self._api.CUmemorytype.CU_MEMORYTYPE_DEVICE
         layout.dstPitch, layout.srcPitch = target_pitch, source_pitch
@@ -63,5 +67,6 @@ class BindingsRoute:
         return copy
 
     def prepare_context_switch(self, context: Handle) -> tuple[Callable[[], int], Callable[[], object]]:
+        """Return two callables, which push and pop the CUDA context for the calling thread."""
         push = self._api.cuCtxPushCurrent
         return lambda: push(context)[0], self._api.cuCtxPopCurrent

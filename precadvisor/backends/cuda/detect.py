@@ -125,6 +125,7 @@ def _optional(driver: Driver, ordinal: int, attribute: _Attribute) -> int | None
 
 
 def _hertz(kilohertz: int | None) -> float | None:
+    """Convert kilohertz to hertz. Zero or None means unknown, and gives None."""
     return kilohertz * 1e3 if kilohertz else None
 
 

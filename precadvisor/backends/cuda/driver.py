@@ -27,6 +27,7 @@ class Launch:
         *arguments: KernelArgument,
         shared_bytes: int = 0,
     ) -> None:
+        """Pack the grid, the block and pointers to the arguments for cuLaunchKernel."""
         self._arguments = arguments  # The table below points into these.
         self._table = (c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
         sizes = *(*grid, 1, 1)[:3], *(*block, 1, 1)[:3], shared_bytes
@@ -51,6 +52,7 @@ class Driver:
     """
 
     def __init__(self, *, use_bindings: bool = True) -> None:
+        """Load and initialise the driver through ctypes, then switch to cuda-bindings if they work."""
         self._ctypes = CtypesRoute()
         self.route: Route = self._ctypes
         self.version: int = self.call("cuDriverGetVersion")  # 1000 × major + 10 × minor
@@ -107,15 +109,18 @@ class CurrentDevice:
     """A context manager that makes a device current for the calling thread. Threads may share one."""
 
     def __init__(self, driver: Driver, ordinal: int) -> None:
+        """Retain the device's primary context, and prepare the calls that push and pop it."""
         self._driver = driver
         context = driver.call("cuDevicePrimaryCtxRetain", driver.device(ordinal))
         self._push, self._pop = driver.route.prepare_context_switch(context)
 
     def __enter__(self) -> None:
+        """Push the device's context, or raise `CudaError`."""
         if status := self._push():
             raise self._driver.error("cuCtxPushCurrent", status)
 
     def __exit__(self, *raised: object) -> None:
+        """Pop the context, which makes the thread's previous one current again."""
         self._pop()
 
 
@@ -123,6 +128,7 @@ class Allocation:
     """Device memory, freed with its last reference."""
 
     def __init__(self, driver: Driver, size: int) -> None:
+        """Allocate `size` bytes on the current GPU. Raise `MemoryError` if they do not fit."""
         self._driver, self.size, self.address = driver, size, 0
         try:
             self.address = int(driver.call("cuMemAlloc", max(size, 1)))
@@ -143,6 +149,7 @@ class Allocation:
         self._driver.call("cuMemcpyHtoD", self.address, ctypes.addressof(buffer), len(buffer))
 
     def __del__(self) -> None:
+        """Free the device memory, ignoring any error from the driver."""
         if self.address:
             self._driver.route.call("cuMemFree", self.address)  # A lost context has nothing to free.
 

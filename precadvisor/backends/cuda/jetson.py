@@ -45,6 +45,7 @@ class Jetson:
         return named[1] if named else f"mode {number}"
 
     def clock_hz(self) -> float | None:
+        """Read the GPU's current clock frequency from devfreq."""
         return self._gpu_number("cur_freq")
 
     def max_clock_hz(self) -> float | None:
@@ -52,9 +53,11 @@ class Jetson:
         return self._gpu_number("max_freq")
 
     def utilisation(self) -> float | None:
+        """Read the GPU's load, as a fraction from 0 to 1."""
         return self._gpu_number("device/load", per_unit=1000)
 
     def temperature_celsius(self) -> float | None:
+        """Read the temperature of the GPU's thermal zone."""
         for zone in self._folders("sys/class/thermal"):
             if self._text(f"{zone}/type").lower().startswith("gpu-therm"):
                 return self._number(f"{zone}/temp", per_unit=1000)

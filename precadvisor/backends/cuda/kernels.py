@@ -20,6 +20,7 @@ class Needs(NamedTuple):
 
     @property
     def capability(self) -> tuple[int, int]:
+        """The compute capability of the PTX target, such as (9, 0) for "sm_90a"."""
         return divmod(int(self.target.removeprefix("sm_").removesuffix("a")), 10)
 
     @property
@@ -58,7 +59,7 @@ class Kernel(NamedTuple):
         return render_template(path, name=self.name, instruction=self.instruction, **self.values)
 
     def peak(self, gpu: Gpu, ops_per_second: float, spread: float | None) -> Peak:
-        """Build the `Peak` for a rate that this kernel reached on the GPU."""
+        """Build the `Peak` for a measured rate. `gpu` decides whether it is native or a lower bound."""
         # A GTX 16xx runs tensor code on its ordinary cores.
         lacks_unit = self.unit == "matrix" and gpu.features.get("tensor_cores") is False
         return Peak(
@@ -74,6 +75,7 @@ class Kernel(NamedTuple):
 
 
 def all_kernels() -> list[Kernel]:
+    """Return every GPU microkernel in the manifest."""
     return [Kernel(**row | {"needs": Needs(**row["needs"])}) for row in read_toml(_MANIFEST)["kernel"]]
 
 

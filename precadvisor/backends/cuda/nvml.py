@@ -44,6 +44,7 @@ class Card:
     def __init__(
         self, uuid: str | None, bus_id: str | None = None, *, integrated: bool | None = False
     ) -> None:
+        """Find the card by UUID, then by PCI bus id, then as the only GPU if it is integrated."""
         handle = ask("nvmlDeviceGetHandleByUUID", uuid[:4].upper() + uuid[4:]) if uuid else None
         if handle and uuid and uuid.startswith("mig-"):
             handle = ask("nvmlDeviceGetDeviceHandleFromMigDeviceHandle", handle)

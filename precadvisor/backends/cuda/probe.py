@@ -60,6 +60,7 @@ class GpuProbe:
     """The `Probe` of an NVIDIA GPU."""
 
     def __init__(self, gpu: Gpu, kernels: Sequence[Kernel] | None = None) -> None:
+        """Make the GPU current, create the timing events, and compile the microkernels that it can run."""
         self._gpu = gpu
         self._driver = open_driver()
         self._driver.activate(gpu.ordinal)
@@ -73,6 +74,7 @@ class GpuProbe:
         self._compile(kernels or kernels_for(gpu, self._driver.version))
 
     def measure(self) -> Iterator[Gpu | Finding]:
+        """Measure the peaks, bandwidth and launch time, yielding the updated GPU and any failures."""
         self._driver.activate(self._gpu.ordinal)  # Another GPU may have been prepared since.
         yield from self._refused
         gpu = replace(self._gpu, peaks=())

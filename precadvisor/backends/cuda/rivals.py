@@ -26,6 +26,7 @@ class RivalMeter:
     """A kernel that measures how much of the GPU's time other processes take."""
 
     def __init__(self, gpu: Gpu) -> None:
+        """Load the single-thread kernel that looks for gaps in the GPU's clock, and prepare its launch."""
         driver = open_driver()
         driver.activate(gpu.ordinal)
         module = driver.load_module((PROBES / "gpu" / "utilities.ptx").read_text(encoding="utf-8"))
@@ -44,6 +45,7 @@ class GpuWatch(Watch):
     """A `Watch` for throttling, and for other processes before and after a measurement."""
 
     def __init__(self, gpu: Gpu) -> None:
+        """Measure other processes' share of the GPU at the start, while NVML loads in a thread."""
         self._gpu = gpu
         # NVML takes 0.1 s to start, which can overlap with CUDA's start.
         nvml_start = threading.Thread(target=throttle_reasons, args=(gpu,), daemon=True)
@@ -53,6 +55,7 @@ class GpuWatch(Watch):
         self._share_at_start = self._meter.share()
 
     def disturbance(self) -> str | None:
+        """Describe any throttling other than the power cap, or other programs' use of the GPU, or None."""
         # Any GPU may reach its power cap under full load, and the user's work will meet the same cap.
         if faults := [reason for reason in throttle_reasons(self._gpu) or () if reason != POWER_CAP]:
             return f"the GPU was throttled by {join_words(faults)}"

@@ -20,6 +20,7 @@ class CudaError(Error):
     """A function of the driver returned an error status."""
 
     def __init__(self, call: str, code: int, name: str) -> None:
+        """Build a message that names the failed call and its status."""
         super().__init__(f"{call} failed with {name} ({code})")
         self.code = code
 

@@ -16,6 +16,7 @@ class RowCopy:
     """A prepared copy of `rows` rows of `row_bytes` each."""
 
     def __init__(self, source: Rows, target: Rows, row_bytes: int, rows: int) -> None:
+        """Prepare a pitched copy between two places on one GPU. Nothing is copied yet."""
         self._driver, self._source, self._target = open_driver(), source.address, target.address
         self._copy = self._driver.route.prepare_row_copy(target.pitch, source.pitch, row_bytes, rows)
 

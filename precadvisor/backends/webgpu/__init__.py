@@ -35,6 +35,7 @@ class WebGpuBackend(BackendFor[Gpu]):
     speed_variables = ("HSA_OVERRIDE_GFX_VERSION", "HIPBLASLT_ALLOW_TF32", "PYTORCH_TUNABLEOP_ENABLED")
 
     def may_have_devices(self) -> bool:
+        """Return whether PRECADVISOR_WEBGPU is set, or the system lists a GPU that is not NVIDIA's."""
         return bool(asked_for()) or may_have_other_gpus()
 
     def claims(self, name: str) -> bool:
@@ -77,6 +78,7 @@ class WebGpuBackend(BackendFor[Gpu]):
         ]
 
     def versions(self, device: Gpu) -> dict[str, str | None]:
+        """Return the API through which the GPU is reached, and its driver's version."""
         return {"through": device.api, "driver": device.driver_version}
 
     def busy(self, device: Gpu) -> str | None:
@@ -88,25 +90,30 @@ class WebGpuBackend(BackendFor[Gpu]):
         return f"other programs kept the GPU {share:.0%} busy"
 
     def read_state(self, device: Gpu) -> tuple[Device, dict[str, Any]]:
+        """Return the GPU updated with the kernel driver's live readings, and those readings by name."""
         from precadvisor.backends.webgpu.kernel_files import THIS_KERNEL
 
         readings = THIS_KERNEL.readings(device.pci_address)
         return replace(device, **readings), readings
 
     def is_idle(self, device: Gpu) -> bool:
+        """Return whether the driver does not report the GPU as busy. Only AMD's reports it."""
         return self.busy(device) is None
 
     def detect(self) -> Iterator[Device | Finding]:
+        """Yield this machine's GPUs that have no CUDA, and a finding for each problem."""
         from precadvisor.backends.webgpu.detect import detect_gpus
 
         return detect_gpus()
 
     def open_probe(self, device: Gpu) -> Probe:
+        """Return the probe that measures the GPU's peaks through WebGPU and PyTorch."""
         from precadvisor.backends.webgpu.probe import WebGpuProbe
 
         return WebGpuProbe(device)
 
     def open_memory(self, device: Gpu) -> Memory:
+        """Return a `TorchMemory` if PyTorch reaches the GPU, and otherwise plain host memory."""
         from precadvisor.backends.cpu.memory import HostMemory
         from precadvisor.backends.webgpu.memory import TorchMemory
 

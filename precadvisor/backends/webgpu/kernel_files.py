@@ -74,6 +74,7 @@ THIS_KERNEL = KernelFiles()
 
 
 def _pci_address(node: Path) -> str:
+    """Return the PCI address of a sysfs device, without its function number."""
     return event_field(node, "PCI_SLOT_NAME").partition(".")[0]
 
 

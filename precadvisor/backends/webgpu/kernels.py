@@ -44,6 +44,7 @@ class Kernel(NamedTuple):
 
 
 def all_kernels() -> list[Kernel]:
+    """Return every WebGPU microkernel in the manifest."""
     return [Kernel(**row) for row in read_toml(_FOLDER / "kernels.toml")["kernel"]]
 
 
@@ -58,6 +59,7 @@ class Session:
     """An open WebGPU device, with the microkernels that it can run."""
 
     def __init__(self, adapter: Any) -> None:
+        """Open the adapter with the features that its kernels need, and compile the memory shader."""
         self.kernels = [kernel for kernel in all_kernels() if kernel.needs in (None, *adapter.features)]
         needs = {kernel.needs for kernel in self.kernels if kernel.needs}
         self._device = adapter.request_device_sync(required_features=needs)

@@ -14,6 +14,7 @@ class TorchMemory(HostMemory):
     """The `Memory` of a GPU that PyTorch reaches. Its arrays are made and compared on the host."""
 
     def __init__(self, device: Gpu) -> None:
+        """Import torch, and find its module for this GPU, such as `torch.xpu` or `torch.mps`."""
         import torch
 
         super().__init__(device)
@@ -22,6 +23,7 @@ class TorchMemory(HostMemory):
         self._own_bytes = None if device.integrated else device.memory_bytes
 
     def synchronize(self) -> None:
+        """Wait for all work that PyTorch has launched on the GPU."""
         if self._place.index is None:
             self._module.synchronize()
         else:
@@ -38,6 +40,7 @@ class TorchMemory(HostMemory):
         return min(host_free_bytes(None), int(_FREE_SHARE * free))
 
     def used_bytes(self) -> int:
+        """Return the memory that PyTorch's allocator or Metal's driver holds on the device."""
         if self._place.type == "cpu":
             return super().used_bytes()
         if self._place.type == "mps":

@@ -23,6 +23,7 @@ class WebGpuProbe:
     """The `Probe` of a GPU without CUDA."""
 
     def __init__(self, gpu: Gpu) -> None:
+        """Open the GPU's WebGPU adapter and check each kernel, keeping a finding for each failure."""
         self._gpu = gpu
         self._session: Session | None = None
         self._checked: list[tuple[Kernel, Burst]] = []
@@ -36,6 +37,7 @@ class WebGpuProbe:
             self._check(kernel)
 
     def measure(self) -> Iterator[Gpu | Finding]:
+        """Measure through WebGPU and then PyTorch, yielding the updated GPU and any failures."""
         yield from self._refused
         gpu = replace(self._gpu, peaks=(), bandwidth_bytes_per_second=None)
         for stage in (self._by_webgpu, self._by_torch):

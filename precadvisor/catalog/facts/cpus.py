@@ -85,11 +85,14 @@ def _expand(names: Sequence[str]) -> frozenset[str]:
 
 @cache
 def known_cores() -> dict[str, Core]:
+    """Return the database's CPU cores by name, with their flags expanded."""
     return {row["name"]: Core(**row | {"flags": _expand(row["flags"])}) for row in _table()["core"]}
 
 
 @cache
 def known_chips() -> tuple[Chip, ...]:
+    """Return the database's chips, each with its clusters of cores."""
+
     def clusters(row: dict[str, Any]) -> tuple[Cluster, ...]:
         return tuple(Cluster(known_cores()[core], count, ghz) for core, count, ghz in row["clusters"])
 

@@ -97,6 +97,7 @@ def _table() -> dict[str, Any]:
 
 @cache
 def known_models() -> tuple[KnownCnn | KnownTransformer, ...]:
+    """Return the database's models: the CNNs, and then the transformers."""
     cnns = (KnownCnn(**row) for row in _table()["cnn"])
     return (*cnns, *(KnownTransformer(**row) for row in _table()["transformer"]))
 

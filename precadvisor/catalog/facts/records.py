@@ -77,6 +77,7 @@ def _records_in(path: Path, modified: int, family: str, kind: str) -> list[Recor
 
 
 def _read_text(path: Path) -> str:
+    """Read a file of records. One from outside the database must be a regular file of limited size."""
     if path.is_relative_to(DATABASE):
         return path.read_text(encoding="utf-8")
     if not path.is_file():  # Opening a pipe can block for ever.

@@ -17,6 +17,7 @@ class LastRelease(NamedTuple):
 
     @property
     def major(self) -> int:
+        """The release's major version, or 0 if no release supports the GPU."""
         return 0 if self.version == "none" else int(self.version.split(".")[0])
 
 

@@ -68,6 +68,7 @@ class Product:
     """
 
     def __init__(self, gemm: Gemm, precision: str, output: str, compute: int, ordinal: int) -> None:
+        """Create cuBLASLt's descriptors for the operation and for the layouts of its three matrices."""
         (m, n, k), stored = gemm.shape, stored_as(precision)
         self._gemm, self._output, self._handle = gemm, output, _handle(ordinal)
         self._transposes = precision in QUANTISED

@@ -44,9 +44,11 @@ class FilterRunner(ImageFilterRunner):
 
     @classmethod
     def handles(cls, workload: Conv2d) -> bool:
+        """Return whether the workload is a one-channel filter of at most 15×15."""
         return workload.is_image_filter and workload.kernel <= _LARGEST_KERNEL
 
     def build_key(self, setting: Setting, data: object) -> object:
+        """Return what the compiled kernel depends on: its source and the compute capability."""
         return kernel_source(self.workload.kernel, setting.precision), self.device.capability
 
     def build(self, setting: Setting, operands: Sequence[Any], folder: Path) -> None:
@@ -67,4 +69,5 @@ class FilterRunner(ImageFilterRunner):
         return Routine(lambda stream, workspace, *addresses: launch(stream, *addresses))
 
     def snippet(self, setting: Setting, language: str) -> Snippet:
+        """Return the program for the setting, with the number of rows that each thread computes."""
         return super().snippet(setting, language).adding(rows=_rows_per_thread(setting.precision))

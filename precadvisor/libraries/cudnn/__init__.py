@@ -119,6 +119,7 @@ class ConvRunner(ConvolutionRunner):
         _top_routines(self.workload, setting, ordinal(self.device))
 
     def build_key(self, setting: Setting, data: object) -> object:
+        """Return the cache key of the kernel search: the workload and the GPU model."""
         return search_key(self)
 
     def build(self, setting: Setting, operands: Sequence[Any], folder: Path) -> None:
@@ -144,6 +145,7 @@ class ConvRunner(ConvolutionRunner):
         return run._replace(output=output)
 
     def snippet(self, setting: Setting, language: str) -> Snippet:
+        """Return the program for the setting, with the image size and cuDNN's data types filled in."""
         names = ("height", "width", "data_name", "data_code", "accumulator_name", "accumulator_code")
         values = (*self.workload.shape, *_DATA_TYPES[setting.precision], *_accumulator(setting.precision))
         return (

@@ -170,6 +170,7 @@ class _Pack:
     """A cuDNN variant pack: the addresses of one call's arrays and workspace."""
 
     def __init__(self, workspace: int, y: int, x: int, w: int) -> None:
+        """Build the descriptor that binds the workspace, output, input and weights to their addresses."""
         self._destroy = load_nvidia("cudnn").cudnnBackendDestroyDescriptor
         self.descriptor = _build_descriptor(
             _PACK,
@@ -179,6 +180,7 @@ class _Pack:
         )
 
     def __del__(self) -> None:
+        """Destroy the cuDNN descriptor, if it was built."""
         if hasattr(self, "descriptor"):
             self._destroy(self.descriptor)
 
@@ -199,6 +201,7 @@ class Kernels:
         channels_last: bool,
         tensor_cores: bool,
     ) -> None:
+        """Build the convolution's graph, and ask cuDNN for kernels that do not narrow its inputs."""
         self._conv, self._channels_last, self._handle = conv, channels_last, handle(ordinal)
         banned = {_NARROWS_INPUTS} if tensor_cores else {_NARROWS_INPUTS, _TENSOR_CORES}
         self._unread = _configs(_graph(conv, data_type, accumulator, channels_last, self._handle), banned)

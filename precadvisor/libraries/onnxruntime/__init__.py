@@ -40,6 +40,7 @@ class _Runner(OnnxRunner):
     candidate_rules = (cpu_fp16,)
 
     def settings(self) -> Sequence[Setting]:
+        """Return FP32, FP16, and TF32 on a GPU or INT8 on a CPU. A model not in FP32 runs only as stored."""
         if self.workload.model.stored_in != "fp32":
             return [self.default()]
         if self.on_accelerator:
@@ -49,6 +50,7 @@ class _Runner(OnnxRunner):
         return [self.setting("fp32"), self.setting("int8", way), self.setting("fp16")]
 
     def default(self) -> Setting:
+        """Return the model's stored precision, with TF32 for FP32 where the device has it."""
         stored = self.workload.model.stored_in
         return self.setting(self.tf32_if_present if stored == "fp32" else stored)
 
@@ -58,17 +60,21 @@ class _Runner(OnnxRunner):
         return [own] if self.workload.model.path and self.can_try(own) else []
 
     def is_plain_cast(self, setting: Setting) -> bool:
+        """Return whether the setting is the default, as any other needs the model converted."""
         return setting == self.default()
 
     def load(self) -> None:
+        """Import ONNX Runtime with its telemetry off."""
         import_quietly()
 
     def build_key(self, setting: Setting, data: object) -> object:
+        """Return the cache key of the converted model, or None if the file runs as it is."""
         if setting.precision in ("tf32", self.workload.model.stored_in) and not setting.overrides:
             return None
         return self.source_key(setting, data)
 
     def build(self, setting: Setting, operands: Sequence[Any], folder: Path) -> None:
+        """Convert the ONNX model to FP16, INT8 or a mix of precisions, and save it in the folder."""
         from precadvisor.artifacts.onnx_weights import load_with_weights
         from precadvisor.libraries.onnxruntime import conversions, mixed
 
@@ -89,6 +95,7 @@ class _Runner(OnnxRunner):
         return given.build / MODEL_FILE if self.build_key(setting, None) else self.source
 
     def prepare(self, setting: Setting, given: TrialInputs) -> Run:
+        """Open a session on the setting's model file, and bind it to the trial's inputs."""
         from precadvisor.libraries.onnxruntime.running import prepare_run
 
         return prepare_run(
@@ -96,11 +103,13 @@ class _Runner(OnnxRunner):
         )
 
     def plain_function(self) -> Callable[[Feeds], Sequence[Any]]:
+        """Return a function that runs the unconverted model in ONNX Runtime on the CPU."""
         from precadvisor.artifacts.onnx_weights import load_with_weights
 
         return partial(host_session(load_with_weights(self.source), self.threads, optimised=True).run, None)
 
     def write_files(self, setting: Setting, given: TrialInputs, folder: Path) -> None:
+        """Save the setting's ONNX model in the folder, with a run.py that names its providers."""
         from precadvisor.artifacts.onnx_weights import load_with_weights
 
         self.save_onnx(load_with_weights(self._file(setting, given)), folder / MODEL_FILE)
@@ -112,6 +121,7 @@ class _Runner(OnnxRunner):
         return [("CUDAExecutionProvider", cuda) if self.on_accelerator else "CPUExecutionProvider"]
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
+        """Return the lines that open a session in the setting, or that get it from `Advice.function`."""
         if for_module := super().usage(setting, language):
             return for_module
         if self.needs_copy or (self.build_key(setting, None) and setting.precision == "int8"):
@@ -125,6 +135,7 @@ class _Runner(OnnxRunner):
         return quiet, *lines, f"session = onnxruntime.InferenceSession({model}, providers={providers})"
 
     def snippet(self, setting: Setting, language: str) -> Snippet:
+        """Return a program that converts the model if need be, and runs it on inputs of ones."""
         model, shapes = self.workload.model, self.workload.operand_shapes
         converted = setting.precision if model.stored_in == "fp32" else ""
         feeds = zip(model.inputs, shapes, strict=True)

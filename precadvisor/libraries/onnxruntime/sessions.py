@@ -46,6 +46,7 @@ class SessionFunction:
     """Runs an ONNX file. It takes a dict of NumPy arrays by name, and returns the list of outputs."""
 
     def __init__(self, path: str | Path, providers: Providers) -> None:
+        """Open an ONNX Runtime session on the file, with these execution providers."""
         self.session = open_session(str(path), providers)
         self._names = [given.name for given in self.session.get_inputs()]
 
@@ -54,6 +55,7 @@ class SessionFunction:
         return {name: feeds[name] for name in self._names}
 
     def __call__(self, feeds: Mapping[str, Any]) -> Any:
+        """Run the session on the inputs that its graph has, and return all of its outputs."""
         return self.session.run(None, self.used_inputs(feeds))
 
 

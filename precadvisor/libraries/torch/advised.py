@@ -22,6 +22,7 @@ from precadvisor.workloads.models.torch_copies import convert_in_place
 
 
 def _dtype(precision: str) -> torch.dtype:
+    """Return the torch dtype of a precision."""
     return getattr(torch, PRECISIONS[precision].type_name)
 
 
@@ -50,6 +51,7 @@ class AdvisedModule(torch.nn.Module):  # type: ignore[misc]
     """
 
     def __init__(self, module: torch.nn.Module, setting: Setting, device: str | None, training: bool) -> None:
+        """Cast, quantise and compile the module as the setting says: a copy, or in place for training."""
         super().__init__()
         precision, options, quantised = setting.precision, setting.options, uses_torchao(setting)
         self._setting, self._for_training, self._copies_inputs = setting, training, False
@@ -96,6 +98,7 @@ class AdvisedModule(torch.nn.Module):  # type: ignore[misc]
         self._forward = self._without_graphs
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the converted module, without CUDA graphs if it is in training mode."""
         forward = self._without_graphs if self.training else self._forward
         # The caller may be compiling or exporting this module.
         with self._dropping_masks() if torch.compiler.is_compiling() else nullcontext():
@@ -129,9 +132,11 @@ class AdvisedModule(torch.nn.Module):  # type: ignore[misc]
             return self._with_tf32_backward(forward.run(leaves, structure, forward.devices(leaves)[1]))
 
     def __getstate__(self) -> dict[str, Any]:
+        """Return the state to pickle, without the forward passes, which are rebuilt on loading."""
         return {**self.__dict__, "_forward": None, "_without_graphs": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        """Restore the pickled state, and rebuild the forward passes."""
         super().__setstate__(state)
         self._make_forward_passes()
 

@@ -36,6 +36,7 @@ class Branches(TorchFunctionMode):  # type: ignore[misc]
     """A torch function mode that records a traced module's decisions, as checks in the graph."""
 
     def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
+        """Mark the traced inputs as the source of every dependence on values."""
         super().__init__()
         self._depends = {torch._C._get_value_trace(x).unique(): _VALUES for x in inputs}
         self._checks: dict[str, list[torch.Tensor]] = {ON_VALUES: [], ON_SIZES: []}
@@ -45,6 +46,7 @@ class Branches(TorchFunctionMode):  # type: ignore[misc]
         return {kind: torch.cat(tests) for kind, tests in self._checks.items() if tests}
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Run a torch call, recording a check if it turns a tensor into a Python truth value or number."""
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         if name in _COMPARISONS:
             return self._decide(_COMPARISONS[name](*args, **kwargs))

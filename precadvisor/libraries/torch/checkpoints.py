@@ -31,6 +31,7 @@ class QuantisedCheckpointRunner(TorchNetworkRunner):
 
     @classmethod
     def handles(cls, workload: Network) -> bool:
+        """Return whether the model is a quantised checkpoint, and not a GGUF file."""
         return workload.is_packed and workload.model.origin != "gguf"
 
     @property
@@ -47,6 +48,7 @@ class QuantisedCheckpointRunner(TorchNetworkRunner):
         return self.on_accelerator and self._scheme.precision in self.device.tensor_precisions
 
     def settings(self) -> Sequence[Setting]:
+        """Return the checkpoint's own setting if the device can run its scheme, and otherwise none."""
         return (
             [self.default()]
             if self._scheme.form == "hub" and self._meets_capability(self._scheme.runs_from)
@@ -54,6 +56,7 @@ class QuantisedCheckpointRunner(TorchNetworkRunner):
         )
 
     def default(self) -> Setting:
+        """Return the checkpoint's own scheme, as weight-only if the device cannot compute in it."""
         scheme = self._scheme
         options: list[str] = [scheme.name]
         if not (scheme.computes_from and self._meets_capability(scheme.computes_from)):
@@ -63,9 +66,11 @@ class QuantisedCheckpointRunner(TorchNetworkRunner):
         return Setting(self.library, scheme.precision, tuple(options))
 
     def can_try(self, setting: Setting) -> bool:
+        """Return False, as a quantised checkpoint is only estimated."""
         return False
 
     def needs_trial(self, setting: Setting) -> bool:
+        """Return False, so that the setting is offered on an estimate alone."""
         return False
 
     @property
@@ -78,6 +83,7 @@ class QuantisedCheckpointRunner(TorchNetworkRunner):
         return f"Install the build of {packages} for this GPU: see docs.vllm.ai."  # PyPI's is for CUDA.
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
+        """Return the lines that load the checkpoint in vLLM, with usage reporting off."""
         values = self.snippet(setting, language).values
         return [
             'os.environ["VLLM_NO_USAGE_STATS"] = "1"  # before import vllm, which otherwise reports usage',
@@ -86,6 +92,7 @@ class QuantisedCheckpointRunner(TorchNetworkRunner):
         ]
 
     def snippet(self, setting: Setting, language: str) -> Snippet:
+        """Return a program that runs the checkpoint's folder in vLLM."""
         network = self.workload
         folder = network.structure and network.structure.path
         values = {

@@ -28,6 +28,7 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
     """A wrapper that takes and returns a flat tuple of tensors, as both exporters need."""
 
     def __init__(self, module: torch.nn.Module, names: list[str | None]) -> None:
+        """Wrap the module, and put it in evaluation mode."""
         super().__init__()
         self.module, self.names = module, names
         self.branch_checks: list[str] = []  # The kinds of check that the last trace added as outputs.
@@ -40,6 +41,7 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
         return _structure(self.module(*args, **kwargs), results)
 
     def forward(self, *tensors: Any) -> tuple[torch.Tensor, ...]:
+        """Return the module's outputs as a flat tuple. When traced, append the checks of its branches."""
         results: list[torch.Tensor] = []
         if not torch.jit.is_tracing():
             self.call(tensors, results)

@@ -16,6 +16,7 @@ class _DropEmptyMasks(TorchFunctionMode):  # type: ignore[misc]
     """Drops the attention mask that transformers makes when traced, which hides nothing."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Run a torch call, without its `attn_mask` if that is broadcast along the keys."""
         kwargs = kwargs or {}
         if (mask := kwargs.get("attn_mask")) is not None and mask.stride(-1) == 0:
             kwargs = {**kwargs, "attn_mask": None}

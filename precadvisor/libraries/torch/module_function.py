@@ -13,6 +13,7 @@ class ModuleFunction:
     """A callable that runs the fast version of a module, and has that version's attributes."""
 
     def __init__(self, fast: Any, method: str = "forward") -> None:
+        """Wrap the method to call. An `AdvisedModule` has its array arguments converted to tensors."""
         self._fast = self._plain = fast
         if isinstance(fast, AdvisedModule):
             entry = fast if method == "forward" else getattr(fast, method)
@@ -37,6 +38,7 @@ class ModuleFunction:
         )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the checked call, or the unchecked one if an argument is a KV cache, which a call changes."""
         # An object such as a KV cache is advanced by each call, so it cannot be given to both versions.
         stateful = isinstance(self._fast, AdvisedModule) and any(
             hasattr(value, "get_seq_length") for value in (*args, *kwargs.values())
@@ -44,6 +46,7 @@ class ModuleFunction:
         return (self._plain if stateful else self._checked)(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
+        """Look up a public attribute on the fast module."""
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._fast, name)

@@ -74,6 +74,7 @@ class UsersModule:
         return tuple(watched.state() for watched in self._watched)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the user's module without gradients or TF32, on copies of the inputs in its own dtype."""
         module = _in_eval_mode(self.get())
         own_type = _first_float(module).dtype if self._widened else None
         module = _widened_copy(module) if self._widened else module
@@ -102,6 +103,7 @@ class _Watched:
     """Detects edits to a module cheaply: to its tensors, submodules, hooks, attributes and globals."""
 
     def __init__(self, module: torch.nn.Module) -> None:
+        """Note the module's current submodules, tensors, hooks, attributes and globals."""
         parts = list(module.modules())
         tables = [
             table for part in parts for table in (part._modules, part._parameters, part._buffers) if table

@@ -80,6 +80,7 @@ class OnTorch(ArrayRunner[Any]):
 
     @property
     def on_rocm(self) -> bool:
+        """Whether the device is an AMD GPU."""
         return self.device.kind == "amd-gpu"
 
     @property
@@ -88,13 +89,16 @@ class OnTorch(ArrayRunner[Any]):
         return not lacks(self.device, "fp64")
 
     def can_try(self, setting: Setting) -> bool:
+        """Return whether the installed PyTorch can use the device, and in FP64 if the setting needs it."""
         return can_use(self.device) and (self.has_fp64 or setting.precision != "fp64")
 
     def given_as(self, setting: Setting) -> str:
+        """Return the type of a trial's operands, with FP32 for FP64 arrays on a device without FP64."""
         given = super().given_as(setting)
         return "fp32" if setting.cast_from == "fp64" and not self.has_fp64 else given
 
     def view(self, array: Array) -> Any:
+        """Return one of our arrays as a tensor: a view on a CPU or an NVIDIA GPU, and otherwise a copy."""
         import torch
 
         use_device(self.device)
@@ -106,12 +110,14 @@ class OnTorch(ArrayRunner[Any]):
         return tensor.to(device_name(self.device)) if self.has_fp64 or array.precision != "fp64" else tensor
 
     def run(self, setting: Setting, call: Any) -> Run:
+        """Return the `Run` for a call, which sets torch's TF32 switches and converts the resulting tensor."""
         from precadvisor.libraries.torch.tf32 import allow_tf32
 
         output = partial(from_torch, to_host=not self.on_nvidia)
         return Run(call, output, lambda: allow_tf32(setting.precision == "tf32"))
 
     def cast_code(self, name: str, dtype: str) -> str:
+        """Return the `.to(...)` expression that casts a tensor, and moves it to the GPU if there is one."""
         return (
             f'{name}.to("{device_name(self.device)}", torch.{dtype})'
             if self.on_accelerator
@@ -119,4 +125,5 @@ class OnTorch(ArrayRunner[Any]):
         )
 
     def snippet(self, setting: Setting, language: str) -> Snippet:
+        """Return the program for the setting, with torch's name for the device filled in."""
         return super().snippet(setting, language).adding(device=device_name(self.device))

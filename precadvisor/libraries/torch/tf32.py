@@ -73,6 +73,7 @@ def _new_switch_owners() -> list[Any]:
 
 
 def _read_switches() -> _Switches:
+    """Return the state of torch's TF32 switches, in both its old and its new interface."""
     try:
         old = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
     except RuntimeError:
@@ -81,6 +82,7 @@ def _read_switches() -> _Switches:
 
 
 def _write_switches(switches: _Switches) -> None:
+    """Restore torch's TF32 switches to a state from `_read_switches`."""
     if switches.old:
         torch.set_float32_matmul_precision(switches.old[0])
         torch.backends.cudnn.allow_tf32 = switches.old[1]

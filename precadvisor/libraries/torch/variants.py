@@ -39,6 +39,7 @@ def quantiser_keywords(precision: str) -> dict[str, str]:
 
 
 def uses_torchao(setting: Setting) -> bool:
+    """Return whether the setting is quantised by torchao, whether fully or in its weights only."""
     return bool({TorchOption.TORCHAO, Quantisation.WEIGHT_ONLY} & set(setting.options))
 
 

@@ -26,6 +26,7 @@ class Workers:
         on_failure: Callable[[str], None],
         store_only: bool,
     ) -> None:
+        """Set the deadline `timeout` seconds from now. No process is started."""
         self.deadline = time.monotonic() + timeout
         self.activity = "starting"  # Past the deadline, what was cut short.
         self._store, self._store_only = store, store_only
@@ -37,6 +38,7 @@ class Workers:
 
     @property
     def seconds_left(self) -> float:
+        """The time until the deadline, which is negative once it has passed."""
         return self.deadline - time.monotonic()
 
     def report(self, activity: str) -> None:
@@ -126,6 +128,7 @@ class Workers:
             self._has_turn = False
 
     def _check_running(self) -> None:
+        """Raise `Stopping` if the workers have been told to stop."""
         if self._stopped:
             raise Stopping("the daemon is stopping")
 

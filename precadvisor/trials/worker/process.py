@@ -71,6 +71,7 @@ def _environment(cleanup: ExitStack) -> dict[str, str]:
 
 
 def _temporary_root() -> str | None:
+    """Return the system's temporary folder, or None if it has no usable one."""
     with suppress(OSError):
         return tempfile.gettempdir()
     return None
@@ -131,6 +132,7 @@ class Worker:
 
     @property
     def alive(self) -> bool:
+        """Whether the process is still running and has not been closed."""
         return not self._closed and self._process.poll() is None
 
     def start(self, task: str, *arguments: object, deadline: float) -> Iterator[Any]:
@@ -194,12 +196,14 @@ class Worker:
         return kind(f"the worker process died ({cause})" + (f": {last_words}" if last_words else ""))
 
     def _write_requests(self, stream: IO[bytes]) -> None:
+        """Write queued requests to the worker's pipe, until a None arrives or the pipe breaks."""
         with suppress(OSError), stream:
             while (request := self._requests.get()) is not None:
                 stream.write(request)
                 stream.flush()
 
     def _read_replies(self, stream: IO[bytes]) -> None:
+        """Skip output up to the worker's greeting, then queue its replies, and "died" when they end."""
         with suppress(Exception), stream:
             # Skips whatever a sitecustomize printed before the worker took over its output.
             while (line := stream.readline()) and not line.endswith(GREETING):

@@ -84,6 +84,7 @@ class CheckpointQuantisation:
     """The quantisation of a checkpoint, which gives each matrix its stored width."""
 
     def __init__(self, config: Config) -> None:
+        """Work out the usual format and each layer's own from the config, noting what is uncertain."""
         given = _quantization_config(config)
         self.uncertainty: str | None = None
         self._method = str(given.get("quant_method") or "").lower()

@@ -105,6 +105,7 @@ class _CacheEntry:
     """A cached fact about a file. Each topic has 256 slots, so the folder cannot grow without limit."""
 
     def __init__(self, topic: str, path: Path, *conditions: object) -> None:
+        """Hash the file's path and the conditions into a key, which picks the slot's cache file."""
         self._key = digest(__version__, Model._fields, topic, str(path), conditions)
         self._file = store_directory() / MEMO_FOLDER / f"{topic}-{self._key[:2]}.json"
 

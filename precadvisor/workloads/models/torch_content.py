@@ -23,6 +23,7 @@ class ModuleHash:
     """A hash (`digest`) of a torch module, including the user's helpers and globals that its code names."""
 
     def __init__(self, module: torch.nn.Module, *, hashes_tensors: bool = True) -> None:
+        """Walk everything that the module refers to, and compute `digest`."""
         self._hashes_tensors = hashes_tensors
         self.homes: set[str] = set()  # The user's Python modules that hold some of that code.
         self.globals: list[tuple[dict[str, Any], str]] = []  # Each namespace, with a name that is read in it.
