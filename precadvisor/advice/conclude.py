@@ -18,6 +18,7 @@ from precadvisor.core.precisions import QUANTISED, accuracy_rank, loses_range, r
 from precadvisor.core.results import Candidate, Finding, setting_of
 from precadvisor.core.units import format_seconds
 from precadvisor.libraries import LIBRARIES
+from precadvisor.runners.operation import OperationRunner
 from precadvisor.runners.rule import Outcome
 from precadvisor.runners.self_timed import SelfTimedRunner
 from precadvisor.runners.templates import Snippet
@@ -94,7 +95,14 @@ def _snippet(case: Case, best: Candidate) -> Snippet:
     if isinstance(runner, SelfTimedRunner):  # This one knows the installed build, and the room for context.
         runner = case.runners[best.library]
     language = case.question.language if case.question.language in runner.languages else "python"
-    snippet, dtype = runner.snippet(setting_of(best), language), case.question.dtype
-    if dtype and loses_range(best.precision, dtype) and best.precision not in QUANTISED:
+    setting, dtype = setting_of(best), case.question.dtype
+    if isinstance(runner, OperationRunner):
+        setting = runner.built_as(setting, dtype)
+    snippet = runner.snippet(setting, language)
+    if (
+        dtype
+        and loses_range(best.precision, dtype)
+        and not (setting.cast_from or best.precision in QUANTISED)
+    ):
         return snippet.adding(checked_range=range_of(stored_as(best.precision)))
     return snippet

@@ -44,13 +44,16 @@ def _promising_casts(case: Case) -> Iterator[PlannedTrial]:
         for setting, trial in case.trials.items()
         if trial.seconds and not setting.cast_from and trial.meets(case.question.tolerance)
     }
+    with_casts = {
+        setting: seconds + conversion_seconds(case.runners.operation(setting.library), case.timed_as(setting))
+        for setting, seconds in times.items()
+        if _is_worth_casting_to(case, setting) and case.can_try(setting) and case.suits_arrays(setting)
+    }
     leaders: dict[tuple[str, bool], Setting] = {}
-    for setting in sorted(times, key=times.__getitem__):
-        if _is_worth_casting_to(case, setting) and case.can_try(setting) and case.suits_arrays(setting):
-            leaders.setdefault((setting.precision, is_channels_last(setting)), setting)
+    for setting in sorted(with_casts, key=with_casts.__getitem__):
+        leaders.setdefault((setting.precision, is_channels_last(setting)), setting)
     for setting in leaders.values():
-        timed = case.timed_as(setting)
-        seconds = times[setting] + conversion_seconds(case.runners.operation(setting.library), timed)
+        timed, seconds = case.timed_as(setting), with_casts[setting]
         if timed not in case.trials and seconds * _LEAST_GAIN < _uncast_seconds(case, times, setting):
             yield PlannedTrial(timed, seconds)
 

@@ -1,7 +1,9 @@
 """The callable that `Advice.function` returns for an operation. It runs the best routine for its arrays."""
 
+import copy
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -9,11 +11,12 @@ from precadvisor.arrays.adapter import HOST, ArrayType, adapter_of
 from precadvisor.backends import HOST as HOST_BACKEND
 from precadvisor.backends import backend_of
 from precadvisor.binding.calls import LAUNCHING, Binding, Call, RunContext, bind
+from precadvisor.binding.complex32 import is_ml_complex32, on_complex32
 from precadvisor.binding.operands import Operands, read_operands
 from precadvisor.binding.selection import Choices, Selection
 from precadvisor.core.devices import Device
 from precadvisor.core.errors import BadInput, NoAnswer
-from precadvisor.core.precisions import PRECISIONS, loses_accuracy, stored_as
+from precadvisor.core.precisions import HALVES, PRECISIONS, loses_accuracy, stored_as
 from precadvisor.core.setting import Setting
 from precadvisor.core.trial import Installation
 from precadvisor.core.units import describe_exception, format_magnitude
@@ -25,9 +28,14 @@ from precadvisor.runners.locate import install_hint
 from precadvisor.runners.operation import OperationRunner
 from precadvisor.runners.routine import Routine
 from precadvisor.workloads.base import Workload
+from precadvisor.workloads.fft import Fft
 
 # Finding a library takes milliseconds, and one that this process has loaded does not change.
 _located: dict[tuple[Callable[[], Installation | None], str], Installation] = {}
+_READ_INTEGERS = ("int8", "uint8", "int16", "uint16")  # What a routine's `reading` takes, beside its own.
+_OPPOSITE_NORMS = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
+# For a shorter FFT, a gradient that is written in Python costs more than another library can save.
+_LEAST_SECONDS_FOR_GRADIENTS = 2e-4
 
 
 class _Routines:
@@ -43,8 +51,10 @@ class _Routines:
         """The device's allocator, opened on first use."""
         return backend_of(self.device).open_memory(self.device)
 
-    def get(self, work: Workload, setting: Setting) -> tuple[RunContext, Routine]:
-        """Return a setting's routine and its context, building it on first use, or raise `NoAnswer`."""
+    def get(self, work: Workload, setting: Setting, arrays: str | None = None) -> tuple[RunContext, Routine]:
+        """Return a setting's routine for such arrays, built on first use, or raise `NoAnswer`."""
+        if isinstance(runner := LIBRARIES[setting.library].runner(work, self.device), OperationRunner):
+            setting = runner.built_as(setting, arrays)
         with LAUNCHING:
             if (work, setting) not in self._built:
                 try:
@@ -111,21 +121,25 @@ class Function:
         check: bool = True,
     ) -> None:
         """Build the routines. `choices` is keyed by array type. An FFT takes FP16 only if `fits_fp16`."""
-        self._work, self._pick, self._fits_fp16, self._check = work, pick, fits_fp16, check
+        self._pick, self._fits_fp16, self._check = pick, fits_fp16, check
         self._from_host = data_on == "host"
         self._routines = _Routines(device, from_host=self._from_host)
-        self._selection = Selection(work, device, choices)
-        self._forward, self._backward = (
-            _Calls(partial(self._bind_call, inverse=each)) for each in (False, True)
-        )
+        self._serve(work, choices)
         stored = stored_as(pick.precision)
         self.dtype = ArrayType(stored, work.complex_input and PRECISIONS[stored].bits > 16).type_name
         self.scale = work.scale
         # Built now, so that a fault shows at once, and a first call inside a CUDA graph loads nothing.
         self._routines.get(work, pick)
-        for best in (each.ranked[0].setting for each in choices.values() if each.ranked):
-            if LIBRARIES[best.library].direct:
-                self._routines.get(work, best)
+        for arrays, (_, ranked) in choices.items():
+            if ranked and LIBRARIES[ranked[0].setting.library].direct:
+                self._routines.get(work, ranked[0].setting, arrays)
+
+    def _serve(self, work: Workload, choices: Mapping[str, Choices]) -> None:
+        """Set the workload, with no call bound yet."""
+        self._work, self._selection = work, Selection(work, self._routines.device, choices)
+        self._forward, self._backward = (
+            _Calls(partial(self._bind_call, inverse=each)) for each in (False, True)
+        )
 
     def __call__(self, *operands: Any) -> Any:
         return self._forward.for_arrays(operands)(*operands)
@@ -165,20 +179,54 @@ class Function:
         assert cpu is not None
         return _Routines(cpu, from_host=False), Selection(self._work, cpu, {})
 
+    @cached_property
+    def _opposite(self) -> "Function":
+        """The FFT whose inverse has the factor of this forward transform, and the other way round."""
+        assert isinstance(self._work, Fft)
+        other = copy.copy(self)
+        vars(other).pop("_on_host", None)
+        other._fits_fp16 = True  # A gradient that overflows is what a loss scaler looks for.
+        other._serve(
+            replace(self._work, norm=_OPPOSITE_NORMS[self._work.norm or "backward"]), self._selection.by_type
+        )
+        return other
+
     def _bind_call(self, arrays: Sequence[Any], *, inverse: bool) -> Call:
         """Choose a setting for arrays like these, and bind its routine to them."""
+        if self._work.complex_output and len(arrays) == 1 and is_ml_complex32(arrays[0]):
+            return on_complex32(partial(self._bind_call, inverse=inverse), arrays[0])
         given = read_operands(self._work, arrays, stored_as(self._pick.precision), inverse=inverse)
+        if not (given.needs_gradient and isinstance(self._work, Fft) and self._gains_with_gradients(given)):
+            return self._bind_operands(given, arrays[0], inverse=inverse)
+        from precadvisor.binding.gradients import differentiable
+
+        transform = self._bind_operands(given._replace(needs_gradient=False), arrays[0], inverse=inverse)
+        opposite = self._opposite if inverse else self._opposite.inverse
+        return differentiable(self._work, transform, opposite, arrays[0], inverse=inverse)
+
+    def _gains_with_gradients(self, given: Operands) -> bool:
+        """Return whether another library's FFT is worth its own gradient, which torch's has already."""
+        if given.place != self._routines.place:
+            return False
+        best = self._selection.fastest(given._replace(needs_gradient=False), check=self._check)
+        seconds = best.seconds * given.workload.batch / self._work.batch
+        worthwhile = seconds > _LEAST_SECONDS_FOR_GRADIENTS or given.form.precision in HALVES
+        return worthwhile and best.setting.library != given.adapter.module
+
+    def _bind_operands(self, given: Operands, first: Any, *, inverse: bool) -> Call:
+        """Bind the best setting's routine to operands that need no gradient of ours."""
         routines, selection = self._device_for(given)
         if given.operator:
-            call = given.operator
-        elif inverse:
-            call = _bound(routines, selection.for_inverse(given).setting, given, inverse=True)
-        else:
-            self._check_range(given)
-            call = self._checked(routines, selection, given)
-        if promote := given.promote:
-            return lambda *operands: call(*map(promote, operands))
-        return call
+            return _promoting(given.operator, given)
+        if inverse:
+            return _promoting(
+                _bound(routines, selection.for_inverse(given).setting, given, inverse=True), given
+            )
+        self._check_range(given)
+        integers = given.adapter.type_name(first)
+        if self._work.complex_output and given.place != HOST and integers in _READ_INTEGERS:
+            return self._checked(routines, selection, given, integers)
+        return _promoting(self._checked(routines, selection, given), given)
 
     def _device_for(self, given: Operands) -> tuple[_Routines, Selection]:
         """Return the routines and settings for the device that should run this call."""
@@ -204,19 +252,21 @@ class Function:
                 "that shows that your values fit"
             )
 
-    def _checked(self, routines: _Routines, selection: Selection, given: Operands) -> Call:
+    def _checked(
+        self, routines: _Routines, selection: Selection, given: Operands, integers: str | None = None
+    ) -> Call:
         """Bind the best setting, behind the checked wrapper if it is less accurate than the arrays' type."""
         dtype, fast = given.form.precision, selection.fastest(given, check=self._check)
-        call = _bound(routines, fast.setting, given)
+        call = _bound(routines, fast.setting, given, integers)
         if not (self._check and loses_accuracy(fast.setting.precision, dtype)):
             return call
         accurate, runner = (
             selection.accurate(given, fast.setting),
-            routines.get(given.workload, fast.setting)[0].runner,
+            routines.get(given.workload, fast.setting, dtype)[0].runner,
         )
         return Checked(
             call,
-            _bound(routines, accurate.setting, given),
+            _bound(routines, accurate.setting, given, integers),
             selection.by_type[dtype].tolerance,
             name=f"{self._work.describe()} by {fast.setting}",
             error=partial(_spectrum_error, given.workload.batch)
@@ -234,11 +284,32 @@ def _spectrum_error(batch: int, result: Any, reference: Any) -> float:
     return max(worst_error(result, reference), worst_error(*rest))
 
 
-def _bound(routines: _Routines, setting: Setting, given: Operands, *, inverse: bool = False) -> Call:
-    """Join a setting's routine to the call's arrays, with the casts and scaling that its trial had."""
-    site, routine = routines.get(given.workload, setting)
-    runner, arrays, stored = site.runner, given.form.precision, stored_as(setting.precision)
+def _promoting(call: Call, given: Operands) -> Call:
+    """Return the call with its operands first brought to their common type, if they need that."""
+    promote = given.promote
+    return (lambda *operands: call(*map(promote, operands))) if promote else call
+
+
+def _bound(
+    routines: _Routines,
+    setting: Setting,
+    given: Operands,
+    integers: str | None = None,
+    *,
+    inverse: bool = False,
+) -> Call:
+    """Join a setting's routine to the call's arrays, with the casts and scaling that its trial had.
+
+    If `integers` names a type, the arrays come in that, and have not been promoted.
+    """
+    arrays = given.form.precision
+    site, routine = routines.get(given.workload, setting, arrays)
+    runner, stored = site.runner, site.runner.routine_type(setting, arrays)
     _, last, scaling = runner.conversion(setting, routine, arrays)
+    reads_integers = integers if routine.reading and stored == arrays else None
+    if routine.reading and (reads_integers or given.real_signal):
+        with LAUNCHING, site.entered:
+            routine = routine.reading(reads_integers or stored, given.real_signal)
     if inverse:
         assert routine.inverse is not None
         with LAUNCHING, site.entered:
@@ -259,4 +330,5 @@ def _bound(routines: _Routines, setting: Setting, given: Operands, *, inverse: b
     binding = Binding(
         given.adapter, given.place, given.shapes, Conversion(casts, last, scaling), given.result_shape
     )
-    return bind(site, routine, binding)
+    call = bind(site, routine, binding)
+    return _promoting(call, given) if integers and not reads_integers else call

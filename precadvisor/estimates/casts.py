@@ -19,6 +19,9 @@ def conversion_seconds(runner: OperationRunner[Any], setting: Setting) -> float:
     """Estimate the passes over memory before and after the routine. It is 0 where there are none."""
     work, stored = runner.workload, stored_as(setting.precision)
     arrays, outputs = setting.cast_from or stored, math.prod(work.output_shape)
+    if runner.casts_itself(setting, arrays):  # It adds no pass, and only reads and writes wider values.
+        wider: int = work.memory(arrays) - work.memory(stored)
+        return wider / (_GPU_BANDWIDTH_SHARE * bandwidth(runner.device))
     scaled = runner.needs_scaling(setting, arrays)
     if scaled or arrays != stored:
         sizes = [*map(math.prod, work.operand_shapes), outputs]

@@ -47,8 +47,22 @@ class OperationRunner(Runner[W]):
         """Return whether the routine normalises its result. If not, that takes another pass over it."""
         return True
 
+    def casts_itself(self, setting: Setting, arrays: str) -> bool:
+        """Return whether the setting has a routine that reads and writes type `arrays`, at any magnitude."""
+        return False
+
+    def built_as(self, setting: Setting, arrays: str | None) -> Setting:
+        """Return the setting to build for such arrays. It has `cast_from` only if its routine casts them."""
+        return setting._replace(cast_from=arrays if arrays and self.casts_itself(setting, arrays) else None)
+
+    def routine_type(self, setting: Setting, arrays: str) -> str:
+        """Return the type of the operands that the routine takes, where the caller's are of type `arrays`."""
+        return arrays if self.casts_itself(setting, arrays) else stored_as(setting.precision)
+
     def needs_scaling(self, setting: Setting, arrays: str) -> bool:
         """Return whether arrays of type `arrays` are scaled into the setting's range at each call."""
+        if self.casts_itself(setting, arrays):
+            return False
         # FP16 may hold a normalised spectrum, but not the intermediate values.
         grows = setting.precision == "fp16" and self.workload.scale != 1 and not self.applies_norm(setting)
         return self.workload.scale_free and (grows or loses_range(setting.precision, arrays))
@@ -68,7 +82,7 @@ class OperationRunner(Runner[W]):
 
     def conversion(self, setting: Setting, routine: Routine, arrays: str) -> Conversion:
         """Plan the casts and scaling between arrays of that type and the routine's own."""
-        work, stored = self.workload, stored_as(setting.precision)
+        work, stored = self.workload, self.routine_type(setting, arrays)
         operand = partial(self.form, complex_values=work.complex_input)
         output = partial(self.form, complex_values=work.complex_output)
         own, factor = routine.output_precision or stored, work.scale / routine.scale

@@ -22,6 +22,9 @@ class Routine(NamedTuple):
     call: Callable[..., Any]
     scale: float = 1  # The output is this times the result, which for an FFT has the norm "backward".
     inverse: "Callable[[], Routine] | None" = None  # Made only when it is first needed.
+    # For an FFT: given a type of values, such as "int16", and whether they are the real parts of a complex
+    # signal, it returns the routine that reads those.
+    reading: "Callable[[str, bool], Routine] | None" = None
     output_precision: str | None = None  # Set if it differs from the operands' precision.
     workspace_bytes: int = 0  # Each stream's starts as zeros, and nothing else writes to it.
     channels_last: bool = False  # The memory format of the operands and the output.

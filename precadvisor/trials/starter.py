@@ -43,11 +43,8 @@ class Starter:
         self._threads: list[threading.Thread] = []
         self._preload_seconds: dict[Setting, float] = {}
         runners = Runners(request.question.workload, request.device, {})
-        self._direct = {
-            setting._replace(cast_from=None): runners.operation(setting.library)
-            for setting, _ in request.plans
-            if LIBRARIES[setting.library].direct
-        }
+        direct = [(s, runners.operation(s.library)) for s, _ in request.plans if LIBRARIES[s.library].direct]
+        self._direct = {runner.built_as(setting, setting.cast_from): runner for setting, runner in direct}
         for name in {setting.library for setting in self._direct}:
             self._in_thread(LIBRARIES[name].locate)  # Which loads it.
         for setting, runner in self._direct.items():
@@ -121,8 +118,9 @@ class Starter:
 
     def start(self, setting: Setting, part: Workload, operands: Sequence[Any]) -> Started:
         """Load, build and prepare a setting, and make its first call."""
-        setting = setting._replace(cast_from=None)  # The runner sees that from the operands' type.
         runner = self.load(setting.library, part)
+        if isinstance(runner, OperationRunner):
+            setting = runner.built_as(setting, setting.cast_from)
         build = self.build(runner, setting, operands)
         with self._peak_memory(setting) if part.is_model else nullcontext() as peak:
             start = time.perf_counter()
