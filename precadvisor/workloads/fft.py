@@ -45,6 +45,7 @@ class Fft(Workload):
     norm: str | None = None  # Unless it is named, "backward".
 
     def __post_init__(self) -> None:
+        """Raise `BadInput` if any axis is shorter than 2."""
         if min(self.shape) < 2:
             raise BadInput(f"every size of {self.name} must be at least 2; for a size of 1, use a lower rank")
 
@@ -65,6 +66,7 @@ class Fft(Workload):
 
     @property
     def fp16_shrinkage(self) -> float:
+        """How many times the normalisation makes a typical output smaller than an input, at least 1."""
         return max(1, 1 / (self.scale * math.sqrt(self.points)))
 
     @property
@@ -84,33 +86,41 @@ class Fft(Workload):
 
     @property
     def operations(self) -> float:
+        """The conventional count of 5 N log2 N for each transform, or half of that for real input."""
         return (2.5 if self.real else 5) * self.points * math.log2(self.points) * self.batch
 
     @property
     def operand_shapes(self) -> tuple[Shape, ...]:
+        """The shape of the one input, with a last axis of two if it is complex."""
         return ((self.batch, *self.shape) if self.real else (self.batch, *self.shape, 2),)
 
     @property
     def output_shape(self) -> Shape:
+        """The shape of the batch of spectra, with a last axis of two for real and imaginary parts."""
         return (self.batch, *self.spectrum_shape, 2)
 
     @property
     def complex_input(self) -> bool:
+        """Whether the transform is complex-to-complex."""
         return not self.real
 
     @property
     def complex_output(self) -> bool:
+        """True, as a spectrum is always complex."""
         return True
 
     @property
     def zero_frequency_period(self) -> int:
+        """The number of real values in one spectrum, each of which starts with its zero-frequency bin."""
         return 2 * math.prod(self.spectrum_shape)
 
     @property
     def safe_max_abs(self) -> float:
+        """The largest input magnitude at which the normalised sum of all points fits in FP16."""
         return FP16_MAX / (self.points * self.scale)
 
     def largest_output(self, max_abs: float) -> float:
+        """Return the zero-frequency bin of a constant input of `max_abs`, after normalisation."""
         return self.points * self.scale * max_abs
 
     def traffic(self, precision: str) -> float:
@@ -119,6 +129,7 @@ class Fft(Workload):
         return self.memory(precision) * passes
 
     def expected_error(self, precision: str) -> float:
+        """Return the relative error to expect: the unit roundoff times the root of the roundings."""
         # cuFFT computes BF16 in FP32 and rounds once a pass, but rounds FP16 at every stage.
         roundings = (len(self.shape) + 1) / 6 if precision == "bf16" else math.log2(self.points)
         return unit_roundoff(precision) * math.sqrt(roundings)
@@ -130,12 +141,14 @@ class Fft(Workload):
 
     @classmethod
     def parameters_of_sample(cls, shapes: Sequence[Shape]) -> dict[str, Any]:
+        """Take the transform's shape from the sample's last axes, and the batch from the others."""
         rank = len(cls.default_shape)
         if len(shapes[0]) < rank:
             raise BadInput(f"{cls.name} needs a sample with at least {rank} dimensions, not {len(shapes[0])}")
         return {"shape": shapes[0][-rank:], "batch": math.prod(shapes[0][:-rank])}
 
     def describe(self) -> str:
+        """Name the workload and its size, with whether it is real and any normalisation."""
         return (
             ("real " if self.real else "")
             + super().describe()
