@@ -142,6 +142,7 @@ class Function:
         )
 
     def __call__(self, *operands: Any) -> Any:
+        """Run the operation with the call that is bound for these arrays' library, types and shapes."""
         return self._forward.for_arrays(operands)(*operands)
 
     def inverse(self, spectrum: Any) -> Any:
@@ -170,6 +171,7 @@ class Function:
         return product
 
     def __repr__(self) -> str:
+        """Name the workload, the chosen setting and the device."""
         return f"<function: {self._work.describe()} by {self._pick} on {self._routines.device.id}>"
 
     @cached_property

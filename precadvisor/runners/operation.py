@@ -115,8 +115,10 @@ class ImageFilterRunner(OperationRunner[Conv2d]):
 
     @classmethod
     def handles(cls, workload: Conv2d) -> bool:
+        """Return whether the convolution is a one-channel image filter."""
         return workload.is_image_filter
 
     def snippet(self, setting: Setting, language: str) -> Snippet:
+        """Return the program for the setting, with the image's height and width filled in."""
         height, width = self.workload.shape
         return super().snippet(setting, language).adding(height=height, width=width)
