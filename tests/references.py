@@ -19,6 +19,13 @@ def conv2d(workload, x, w):
     return np.concatenate([np.einsum("nchwij,ocij->nohw", part, taps) for part, taps in pairs], axis=1)
 
 
+def gemm(workload, a, b):
+    if not workload.complex:
+        return a @ b
+    c = (a @ [1, 1j]) @ (b @ [1, 1j])
+    return np.stack([c.real, c.imag], axis=-1)
+
+
 def attention(workload, q, k, v):
     scores = q @ k.swapaxes(-1, -2) / np.sqrt(q.shape[-1])
     if workload.causal:
@@ -29,7 +36,7 @@ def attention(workload, q, k, v):
 
 _REFERENCES = {
     "fft": fft,
-    "gemm": lambda workload, a, b: a @ b,
+    "gemm": gemm,
     "conv2d": conv2d,
     "elementwise": lambda workload, a, b: a + b,
     "attention": attention,

@@ -150,7 +150,7 @@ def _real_documents(folder):
     for arguments in (
         ["recommend", *(f"--{name}={value}" for name, value in SMALL.items())],
         *(["recommend", "--workload", name, "--device", "T4"] for name in WORKLOADS),
-        ["recommend", "--workload", "gemm", "--device", "T4", "--tolerance", "1e-30"],
+        ["recommend", "--workload", "gemm", "--complex", "--device", "T4", "--tolerance", "1e-30"],
         ["sweep", "--workload", "fft2d", "--device", "T4", "--norm", "ortho"],
         ["compare", "--workload", "gemm", "--device", "T4", "--device", "Zen 4"],
         ["probe", "--device", "cpu"],

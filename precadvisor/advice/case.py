@@ -129,8 +129,9 @@ class Case:
 
     def suits_arrays(self, setting: Setting) -> bool:
         """Return whether the setting may run on the caller's arrays. On a GPU it must keep their range."""
-        dtype = self.question.dtype
-        if not (dtype and self.on_accelerator) or setting.precision in self.question.precisions:
+        dtype, named = self.question.dtype, setting.precision in self.question.precisions
+        # A solve has a rule of its own, and its trial in FP32 shows how hard the matrix is.
+        if not (dtype and self.on_accelerator) or named or self.workload.error_is_inherent:
             return self.holds_arrays(setting)
         return self.holds_arrays(setting) and self.runners.operation(setting.library).is_range_safe(
             setting, dtype

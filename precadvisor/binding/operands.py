@@ -54,11 +54,15 @@ def read_operands(work: Workload, arrays: Sequence[Any], own_type: str, *, inver
     """Describe a call. `own_type` is the pick's. Raises `BadInput` for arrays that do not suit the work."""
     if len(arrays) != (count := len(work.operand_shapes)):
         raise BadInput(f"{work.name} takes {count} {'array' if count == 1 else 'arrays'}, not {len(arrays)}")
-    adapter, shapes = _common_adapter(arrays), [tuple(x.shape) for x in arrays]
+    adapter, own_shapes = _common_adapter(arrays), [tuple(x.shape) for x in arrays]
+    shapes = work.read_shapes(own_shapes)
     values, _ = _inputs_and_result(work, inverse)
     forms = [_array_type(work, adapter, x, each, own_type) for x, each in zip(arrays, values, strict=True)]
     form = _promoted_type(forms)
-    real_signal = work.complex_input and not (inverse or form.complex or _are_pairs(shapes[0], values[0]))
+    real_signal = work.is_transform and work.complex_input
+    real_signal = real_signal and not (inverse or form.complex or _are_pairs(shapes[0], values[0]))
+    # An operator promotes a mixture of real and complex arrays in its own way.
+    mixed = work.complex_input and not work.is_transform and {form._replace(complex=True)} != set(forms)
     if real_signal:
         form, values = (
             ArrayType(widest(["fp32", form.precision])),
@@ -69,23 +73,26 @@ def read_operands(work: Workload, arrays: Sequence[Any], own_type: str, *, inver
     values, result = _inputs_and_result(resized, inverse)
     if real_signal:
         values = [OperandShape(values[0].shape[:-1], False)]
-    operator = _check_shapes(resized, shapes, [each.shape_in(form) for each in values], form)
+    operator = work.operator_for(shapes) if mixed else None
+    operator = operator or _check_shapes(resized, shapes, [each.shape_in(form) for each in values], form)
     in_pairs = values[0].complex and not form.complex
     result_form = ArrayType(
         form.precision, result.complex and not in_pairs and form.precision in adapter.complex_precisions
     )
     result_shape = _result_shape(shapes[0], values[0].shape_in(form), result.shape_in(result_form))
-    uniform = all(adapter.type_name(x) == form.type_name for x in arrays)
+    if work.result_shaped_like is not None:
+        result_shape = own_shapes[work.result_shaped_like]
+    uniform = mixed or all(adapter.type_name(x) == form.type_name for x in arrays)
     return Operands(
         adapter=adapter,
         place=_common_place(adapter, arrays),
         form=form,
-        shapes=shapes,
+        shapes=own_shapes,
         workload=resized,
         values=values,
         result=result,
         result_form=result_form,
-        result_shape=shapes[0] if work.takes_any_shape else result_shape,
+        result_shape=result_shape,
         channels_last=adapter.is_dense(arrays[0], channels_last=True),
         needs_gradient=any(map(adapter.needs_gradient, arrays)),
         real_signal=real_signal,

@@ -11,7 +11,7 @@ from precadvisor.core.errors import BadInput
 from precadvisor.core.precisions import FOUR_BIT, HALVES, WIDE, accuracy_rank, loses_accuracy, stored_as
 from precadvisor.core.setting import Setting
 from precadvisor.libraries import LIBRARIES, USUAL_LIBRARIES, Runners, libraries_for
-from precadvisor.runners.matrix_options import is_channels_last
+from precadvisor.runners.matrix_options import is_channels_last, keeps_accuracy
 from precadvisor.runners.operation import OperationRunner
 from precadvisor.workloads.base import Workload
 from precadvisor.workloads.fft import Fft
@@ -62,7 +62,7 @@ class Selection:
 
         def suits(setting: Setting) -> bool:
             """Return whether the setting is as accurate as the arrays' type."""
-            return not loses_accuracy(setting.precision, given.form.precision)
+            return keeps_accuracy(setting, given.form.precision)
 
         if not self._runners[fast.library].on_accelerator:
             # After each check, another library's idle threads would spin and slow the fast one.

@@ -36,6 +36,12 @@ def _gemm_features(p: Parameters) -> list[float]:
     return [*sizes, 0.3 * math.log2(m * n * k * p["batch"]), 0.5 * aligned, 3 * (aligned == 3)]
 
 
+def _solve_features(p: Parameters) -> list[float]:
+    """Return a solve's coordinates in the space in which workloads are compared."""
+    sizes = [1.2 * math.log2(p["shape"][0]), 0.6 * math.log2(p["batch"]), 0.2 * math.log2(p["rhs"])]
+    return [*sizes, 6 * p["positive_definite"], 0.2 * math.log10(p["condition"])]
+
+
 def _conv2d_features(p: Parameters) -> list[float]:
     """Return a convolution's coordinates in the space in which workloads are compared."""
     inputs, outputs = p["in_channels"] // p["groups"], p["out_channels"] // p["groups"]
@@ -67,6 +73,7 @@ def _size_features(p: Parameters) -> list[float]:
 _FEATURES: dict[str, Callable[[Parameters], Sequence[float]]] = {
     "fft": _fft_features,
     "gemm": _gemm_features,
+    "solve": _solve_features,
     "conv2d": _conv2d_features,
     "attention": _attention_features,
 }

@@ -1,15 +1,20 @@
-"""NumPy's FFTs, matrix products and elementwise operations."""
+"""NumPy's FFTs, matrix products, solves and elementwise operations."""
 
+from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 
 from precadvisor.arrays.adapter import ArrayAdapter
+from precadvisor.backends.memory import Memory
 from precadvisor.catalog.facts.installing import install_command
 from precadvisor.catalog.facts.library_limits import library_limit
 from precadvisor.core.setting import Setting
 from precadvisor.runners.array_runners import NUMPY_TYPES, ArrayElementwise, ArrayFft, ArrayGemm
 from precadvisor.runners.base import Library, Quirks
 from precadvisor.runners.locate import locate_package
+from precadvisor.runners.routine import Routine
 from precadvisor.runners.rule import OUR_MEASUREMENTS, Outcome, Verdict, rule, unsupported
+from precadvisor.runners.solving import ArraySolve, Refinement
 
 
 @rule(
@@ -43,6 +48,13 @@ def fp64_baseline(runner: "_Fft", outcome: Outcome) -> Verdict | None:
     return Verdict(refusal.message, "warning", fix=refusal.fix) if refusal else None
 
 
+@rule("numpy-solve-in-fp64", "solve", source="behaviour of NumPy 1.26 and 2.4", fix="SciPy keeps fp32.")
+def solve_in_fp64(runner: object, setting: Setting) -> Verdict | None:
+    """numpy.linalg.solve converts float32 to double precision, and rounds only the solution. It uses LU
+    factors even for a positive definite matrix."""
+    return Verdict("NumPy solves float32 systems in fp64.") if setting.precision == "fp32" else None
+
+
 class _Fft(ArrayFft):
     template = "numpy_fft"
     candidate_rules = (fft_in_fp64,)
@@ -62,6 +74,27 @@ class _Gemm(ArrayGemm):
     candidate_rules = (slow_float16,)
 
 
+class _Solve(ArraySolve):
+    """Solves with numpy.linalg.solve, which keeps no factors to refine with."""
+
+    candidate_rules = (solve_in_fp64,)
+
+    def refinements(self) -> Sequence[Refinement]:
+        return ()
+
+    def expected_error(self, setting: Setting) -> float:
+        # Rounding the matrix to FP32 is then the only loss.
+        return self.workload.expected_error(setting.precision, rounding_only=setting.precision == "fp32")
+
+    def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
+        import numpy as np
+
+        return Routine(np.linalg.solve)
+
+    def usage(self, setting: Setting, language: str) -> Sequence[str]:
+        return self.cast_line("ab", setting), "x = np.linalg.solve(a, b)"
+
+
 class _Elementwise(ArrayElementwise):
     candidate_rules = (slow_float16,)
 
@@ -72,7 +105,7 @@ LIBRARY = Library(
     kinds=("cpu",),
     locate=partial(locate_package, "numpy"),
     install_command=partial(install_command, "numpy"),
-    runners=(_Fft, _Gemm, _Elementwise),
+    runners=(_Fft, _Gemm, _Solve, _Elementwise),
     quirks=Quirks(promotes_float16=True, ignores_half_hardware=True),
     array_types=NUMPY_TYPES,
     adapter=ArrayAdapter,

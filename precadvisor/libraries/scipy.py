@@ -1,4 +1,4 @@
-"""SciPy's FFTs and image filters."""
+"""SciPy's FFTs, solves and image filters."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -12,6 +12,7 @@ from precadvisor.runners.array_runners import ArrayFft, NdimageFilter
 from precadvisor.runners.base import Library, Quirks
 from precadvisor.runners.locate import locate_package
 from precadvisor.runners.routine import Routine
+from precadvisor.runners.solving import ArraySolve
 from precadvisor.runners.templates import Snippet
 
 _SMALL_WEIGHTS = 1e-4
@@ -73,6 +74,6 @@ LIBRARY = Library(
     kinds=("cpu",),
     locate=partial(locate_package, "scipy"),
     install_command=partial(install_command, "scipy"),
-    runners=(_Fft, _Filter),
+    runners=(_Fft, ArraySolve, _Filter),
     quirks=Quirks(promotes_float16=True),
 )

@@ -69,7 +69,7 @@ class ArrayRunner(OperationRunner[W]):
     def cast_line(self, names: str, setting: Setting) -> str:
         """Return a line of code that casts variables to the setting's type. Each letter is a variable."""
         types = COMPLEX_TYPES if self.workload.complex_input else {}
-        dtype = types.get(setting.precision) or PRECISIONS[setting.precision].type_name
+        dtype = types.get(stored_as(setting.precision)) or PRECISIONS[setting.precision].type_name
         return f"{', '.join(names)} = {', '.join(self.cast_code(name, dtype) for name in names)}"
 
     def cast_code(self, name: str, dtype: str) -> str:
@@ -158,14 +158,21 @@ class ArrayGemm(ArrayRunner[Gemm]):
     precisions: ClassVar[tuple[str, ...]] = ("fp64", "fp32", "fp16")
     template = "array_gemm"
 
+    def settings(self) -> Sequence[Setting]:
+        return list(map(self.setting, COMPLEX_TYPES if self.workload.complex else self.precisions))
+
     def shapes_for(self, casts: Sequence[Cast]) -> Sequence[Shape]:
-        return [shape if self.workload.batch > 1 else shape[1:] for shape in self.workload.operand_shapes]
+        return [shape if self.workload.batch > 1 else shape[1:] for shape in super().shapes_for(casts)]
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
         return Routine(operator.matmul)
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
         return self.cast_line("ab", setting), "c = a @ b"
+
+    def snippet(self, setting: Setting, language: str) -> Snippet:
+        complex_type = COMPLEX_TYPES[stored_as(setting.precision)] if self.workload.complex else None
+        return super().snippet(setting, language).adding(complex_type=complex_type)
 
 
 class ArrayElementwise(ArrayRunner[Elementwise]):

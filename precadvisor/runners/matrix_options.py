@@ -1,8 +1,10 @@
 """The settings of matrix products and convolutions, for NVIDIA's libraries and those that wrap them."""
 
+import math
 from collections.abc import Sequence
 
-from precadvisor.core.precisions import EIGHT_BIT
+from precadvisor.core.devices import Device, has_cuda
+from precadvisor.core.precisions import EIGHT_BIT, loses_accuracy, unit_roundoff
 from precadvisor.core.setting import Option, Setting
 from precadvisor.runners.operation import OperationRunner
 from precadvisor.runners.templates import Snippet
@@ -10,6 +12,7 @@ from precadvisor.workloads.conv2d import Conv2d
 from precadvisor.workloads.gemm import Gemm
 
 _FLOATS = ("fp64", "fp32", "tf32", "fp16", "bf16")
+_TERMS_AT_ONCE = 8  # A tensor core adds up so many products before it rounds.
 
 
 class Layout(Option):
@@ -20,13 +23,52 @@ class Layout(Option):
     NHWC = "nhwc"
 
 
+class Sums(Option):
+    """The option to accumulate in FP16, and not in FP32."""
+
+    HALF = "half-sums"
+
+
+class Emulation(Option):
+    """The ways to build a wide product from narrow ones, with the wide type's accuracy."""
+
+    SPLIT = "split"  # Ours, from FP16 pieces.
+    CUBLAS = "emulated"
+
+
 def is_channels_last(setting: Setting) -> bool:
     return Layout.NHWC in setting.options
+
+
+def half_sums_pay(device: Device) -> bool:
+    """Return whether the GPU multiplies FP16 matrices faster if the sums are in FP16 too."""
+    if not has_cuda(device):
+        return False
+    if device.capability < (7, 0):
+        return bool(device.features.get("fast_fp16"))
+    # Tensor cores do twice as much in INT8 as in FP16, unless FP32 sums are held to half rate.
+    half, eight_bit = (device.peak(precision, "matrix") for precision in ("fp16", "int8"))
+    return bool(half and eight_bit and eight_bit.ops_per_second > 3 * half.ops_per_second)
+
+
+def half_sums_error(runner: OperationRunner[Gemm], setting: Setting) -> float:
+    """Return the relative error that FP16 sums add, or 0 for a setting without them."""
+    if Sums.HALF not in setting.options:
+        return 0
+    roundings = runner.workload.terms / (_TERMS_AT_ONCE if runner.device.tensor_precisions else 1)
+    return 0.3 * math.sqrt(roundings) * unit_roundoff("fp16")
+
+
+def keeps_accuracy(setting: Setting, arrays: str) -> bool:
+    """Return whether a setting has all the digits and the range of a plain call on arrays of that type."""
+    return not (loses_accuracy(setting.precision, arrays) or Sums.HALF in setting.options)
 
 
 def gpu_gemm_settings(runner: OperationRunner[Gemm]) -> list[Setting]:
     """Return a product's settings on a GPU, with padded variants where tensor cores need alignment."""
     gemm, tensor = runner.workload, runner.device.tensor_precisions
+    if gemm.complex:  # No library has complex products in 16 bits or fewer.
+        return [runner.setting(precision) for precision in ("fp64", "fp32", "tf32")]
     plain = [runner.setting(precision) for precision in (*_FLOATS, *(EIGHT_BIT if gemm.batch == 1 else ()))]
     worth_padding = [p for p in ("tf32", "fp16", "bf16") if p in tensor and not gemm.aligned(p)]
     return plain + [runner.setting(precision, Layout.PADDED) for precision in worth_padding]

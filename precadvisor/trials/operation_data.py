@@ -9,6 +9,7 @@ from precadvisor.backends.arrays import Array
 from precadvisor.core.setting import Setting
 from precadvisor.core.trial import PlannedTrial, Trial
 from precadvisor.libraries import Runners
+from precadvisor.runners.matrix_options import Emulation
 from precadvisor.runners.operation import OperationRunner
 from precadvisor.trials.data import TrialData
 from precadvisor.trials.starter import Started
@@ -58,7 +59,9 @@ class OperationData(TrialData):
         given = runner.given_as(setting)
         undo = 1 / math.prod(self._operands.usual_scales(part, given))
         differences = self.memory.compare(started.output, self.reference[1], undo, part.zero_frequency_period)
-        if trial.finite and (setting.precision != "fp64" or setting.cast_from):
+        if trial.finite and (
+            setting.precision != "fp64" or setting.cast_from or Emulation.CUBLAS in setting.options
+        ):
             trial = trial._replace(error=differences.error)
         if given == "fp16" and self.request.question.sample:
             scale = part.fp16_scale(self._operands.max_abs(part), differences.reference_max_abs)

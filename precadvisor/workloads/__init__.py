@@ -7,12 +7,14 @@ from precadvisor.workloads.elementwise import Elementwise
 from precadvisor.workloads.fft import Fft1d, Fft2d, Fft3d
 from precadvisor.workloads.gemm import Gemm
 from precadvisor.workloads.network import Cnn, LlmDecode, LlmPrefill, Transformer
+from precadvisor.workloads.solve import Solve
 
 _ALL: tuple[type[Workload], ...] = (
     Fft1d,
     Fft2d,
     Fft3d,
     Gemm,
+    Solve,
     Conv2d,
     Elementwise,
     Attention,

@@ -44,6 +44,8 @@ class Workload(ABC):
     scale_free: ClassVar[bool] = True
     operands_share_scale: ClassVar[bool] = False  # True for a sum. In a product each has its own scale.
     takes_any_shape: ClassVar[bool] = False  # Whether only the number of values in an operand matters.
+    result_shaped_like: ClassVar[int | None] = None  # The operand whose shape the caller's result has.
+    error_is_inherent: ClassVar[bool] = False  # Whether the data alone can make FP64 miss a usual tolerance.
     is_model: ClassVar[bool] = False
     free_form_sample: ClassVar[bool] = False  # Whether its sample is the arguments of a call, of any shape.
 
@@ -108,6 +110,11 @@ class Workload(ABC):
         return False
 
     @property
+    def is_transform(self) -> bool:
+        """Whether the result is a spectrum, which has an inverse."""
+        return self.zero_frequency_period > 0
+
+    @property
     def zero_frequency_period(self) -> int:
         """The number of output values from one zero-frequency bin to the next, or 0 if there are none."""
         return 0
@@ -125,6 +132,10 @@ class Workload(ABC):
     def make_operand(self, memory: Memory, index: int) -> Array:
         """Make one operand's test data on the device: seeded standard normal values, unless overridden."""
         return memory.normal(self.operand_shapes[index], seed=index + 1)
+
+    def read_shapes(self, shapes: Sequence[Shape]) -> Sequence[Shape]:
+        """Return the shapes of a caller's arrays, with any axes that they only imply."""
+        return shapes
 
     def operator_for(self, shapes: Sequence[Shape]) -> Callable[..., Any] | None:
         """Return Python's operator for this work, if it has one that takes arrays of these shapes."""

@@ -18,6 +18,7 @@ class Elementwise(Workload):
     default_shape = (16777216,)
     shape_meaning = "N"
     takes_any_shape = True
+    result_shaped_like = 0
     operands_share_scale = True
 
     @property

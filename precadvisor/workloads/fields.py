@@ -114,6 +114,10 @@ PARAMETERS = (
     Field(
         "norm", _choice_kind("NAME", *NORMS), "FFTs: as in NumPy, backward (the default), ortho or forward."
     ),
+    Field("complex", _SWITCH, "gemm: the matrices are complex."),
+    Field("rhs", _SIZE, "solve: the number of right-hand sides. Default 1."),
+    Field("condition", _NUMBER, "solve: the matrix's condition number. Default 100."),
+    Field("positive_definite", _SWITCH, "solve: the matrix is symmetric and positive definite."),
     Field("in_channels", _SIZE, "conv2d. Default 1."),
     Field("out_channels", _SIZE, "conv2d. Default 1."),
     Field("kernel", FieldType(int, "K", parse_size), "conv2d: the filter is K×K. Default 3."),

@@ -2,18 +2,20 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from precadvisor.core.errors import BadInput
 from precadvisor.core.precisions import PRECISIONS
 from precadvisor.core.units import format_shape
-from precadvisor.workloads.base import Shape, SumOfProducts, can_broadcast
+from precadvisor.workloads.base import Shape, SumOfProducts, Workload, can_broadcast
+from precadvisor.workloads.sample import Sample
 
 _ROW_STEP = 32  # Parts keep whole tiles of rows, so that they run the same kernels.
 
 
+@dataclass(frozen=True)
 class Gemm(SumOfProducts):
     """A matrix product, or a batch of them."""
 
@@ -22,19 +24,38 @@ class Gemm(SumOfProducts):
     shape_meaning = "M×N×K"
     can_be_square = True
 
+    complex: bool = False
+
+    @classmethod
+    def create(cls, given: Mapping[str, Any], sample: Sample) -> Workload:
+        return super().create({"complex": any(operand.is_complex for operand in sample), **given}, sample)
+
+    @property
+    def complex_input(self) -> bool:
+        return self.complex
+
+    @property
+    def complex_output(self) -> bool:
+        return self.complex
+
+    @property
+    def _pair_axis(self) -> Shape:
+        """The last axis that complex values add to a shape."""
+        return (2,) if self.complex else ()
+
     @property
     def terms(self) -> int:
-        """The number of products in each sum, which is K."""
-        return self.shape[2]
+        """The number of products in each sum, which is K, or twice that for a complex value's part."""
+        return self.shape[2] * (2 if self.complex else 1)
 
     @property
     def operand_shapes(self) -> tuple[Shape, ...]:
         m, n, k = self.shape
-        return (self.batch, m, k), (self.batch, k, n)
+        return (self.batch, m, k, *self._pair_axis), (self.batch, k, n, *self._pair_axis)
 
     @property
     def output_shape(self) -> Shape:
-        return self.batch, self.shape[0], self.shape[1]
+        return self.batch, self.shape[0], self.shape[1], *self._pair_axis
 
     def operator_for(self, shapes: Sequence[Shape]) -> Callable[..., Any] | None:
         """Return `operator.matmul` if it accepts these shapes."""
@@ -68,6 +89,13 @@ class Gemm(SumOfProducts):
         m, n, k = self.shape
         rows = max(1, int(m * self.batch * fraction))
         return replace(self, batch=1, shape=(rows // _ROW_STEP * _ROW_STEP or rows, n, k))
+
+    def describe(self) -> str:
+        return f"complex {super().describe()}" if self.complex else super().describe()
+
+    def to_dict(self) -> dict[str, Any]:
+        # A real product has no such key, so that it equals those in records and in stored trials.
+        return {name: value for name, value in super().to_dict().items() if name != "complex" or value}
 
     @classmethod
     def parameters_of_sample(cls, shapes: Sequence[Shape]) -> dict[str, Any]:

@@ -29,6 +29,8 @@ _FUNCTION_NAMES = {
     "mm": "gemm",
     "bmm": "gemm",
     "sdpa": "attention",
+    "gesv": "solve",
+    "linalg.solve": "solve",
 }
 
 
@@ -70,7 +72,10 @@ def workload_named(name: object) -> type[Workload]:
     """Return the workload class for a name, also accepting other libraries' names such as "matmul"."""
     spellings = {known.replace("-", ""): known for known in WORKLOADS} | _FUNCTION_NAMES
     typed = spellings.get(re.sub(r"[ _-]", "", str(name).lower()), name)
-    return WORKLOADS[parse_one_of("workload", typed, WORKLOADS)]
+    try:
+        return WORKLOADS[parse_one_of("workload", typed, WORKLOADS)]
+    except BadInput as error:
+        raise BadInput(f"{error}. For any other work, put it in a function and use tune") from None
 
 
 def operand_count(kind: type[Workload]) -> int:

@@ -34,6 +34,8 @@ WORKLOADS = [
     Gemm((96, 48, 160)),
     Gemm((33, 45, 67), 3),
     Gemm((40, 45, 64)),
+    Gemm((21, 18, 35), 2, complex=True),
+    Gemm((130, 257, 131), 2),
     Conv2d((70, 260), 2, kernel=7),
     Conv2d((37, 131), kernel=3),
     Conv2d((40, 36), kernel=5),

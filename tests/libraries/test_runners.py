@@ -6,8 +6,8 @@ import pytest
 from precadvisor.core.precisions import PRECISIONS, QUANTISED
 from precadvisor.core.setting import Setting
 from precadvisor.libraries import LIBRARIES
-from precadvisor.libraries.cublas import Sums
 from precadvisor.runners.base import TrialInputs
+from precadvisor.runners.matrix_options import Sums
 from precadvisor.workloads.gemm import Gemm
 from tests.libraries.cases import (
     allowed_error,
@@ -54,7 +54,7 @@ def test_output_matches_the_definition(workload, library, kind, tmp_path):
 
 
 @pytest.mark.gpu
-def test_half_sums_work_although_only_old_gpus_are_offered_them():
+def test_half_sums_work_although_only_old_gpus_and_geforces_are_offered_them():
     gemm, setting, memory = (
         Gemm((64, 80, 96)),
         Setting("cublas", "fp16", (Sums.HALF,)),

@@ -31,6 +31,8 @@ CPP_WORKLOADS = [
     Conv2d((70, 260), 2, kernel=7),
     Conv2d((15, 18), 2, in_channels=16, out_channels=24, stride=2, groups=2),
     Conv2d((37, 132), 2, kernel=4),
+    Gemm((21, 18, 35), 2, complex=True),
+    Gemm((130, 257, 131), 2),
 ]
 
 
@@ -41,9 +43,11 @@ def snippets(workload, library, device, language):
 
 
 def on_host(values):
+    """Complex values come back as pairs."""
     if hasattr(values, "detach"):
-        return values.cpu().double().numpy()
-    return values.get() if hasattr(values, "get") else values
+        values = (values if values.is_complex() else values.double()).cpu().numpy()
+    values = values.get() if hasattr(values, "get") else values
+    return np.stack([values.real, values.imag], -1) if values.dtype.kind == "c" else values
 
 
 def printed_error(output):

@@ -16,6 +16,7 @@ from precadvisor.advice.rules import (  # noqa: F401
     matrix,
     other_gpus,
     resources,
+    solve,
 )
 from precadvisor.advice.rules.registry import ANSWER_RULES, CANDIDATE_RULES
 from precadvisor.core.results import Candidate, Finding, setting_of

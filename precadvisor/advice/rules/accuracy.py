@@ -176,6 +176,7 @@ def tolerance(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict 
         candidate.error is None
         or candidate.error <= case.question.tolerance
         or _tolerance_is_waived(case, candidate)
+        or (case.workload.error_is_inherent and candidate.precision == "fp64")
     ):
         return None
     error = "estimated error" if candidate.error_evidence == "estimated" else "error"

@@ -51,7 +51,7 @@ def needs_channels_last(case: Case, candidate: Candidate, trial: Trial | None) -
 def looser_tolerance(case: Case, outcome: Outcome) -> Verdict | None:
     """FP64 arrays get a tolerance of 1e-5 by default. The answer says what one of up to 0.01 would gain."""
     best, tolerance = outcome.best, case.question.tolerance
-    if case.question.given_tolerance or not (best and best.seconds):
+    if case.question.given_tolerance or case.workload.error_is_inherent or not (best and best.seconds):
         return None
     rivals = [
         candidate

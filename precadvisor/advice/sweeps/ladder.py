@@ -43,7 +43,7 @@ def _neighbours(given: Workload, direction: int) -> Iterator[Workload]:
     """Yield ever larger (`direction` 1) or smaller (-1) versions of a workload, nearest first."""
     axes = growing_axes(given)
     # Doubling the only axis of an array would cover too little ground.
-    step = 4.0 if axes and len(given.shape) == 1 else 2.0
+    step = 4.0 if axes and len(given.shape) == 1 and given.family != "solve" else 2.0
     for distance in range(1, 2 * RUNGS):
         factor = step ** (direction * distance)
         sides = [given.shape[axis] * factor for axis in axes]

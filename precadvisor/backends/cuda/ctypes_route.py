@@ -39,6 +39,7 @@ _SIGNATURES = {
     "cuDevicePrimaryCtxRelease": _Signature((), (c_int,), "_v2"),
     "cuCtxSetCurrent": _Signature((), (c_void_p,)),
     "cuCtxSynchronize": _Signature(),
+    "cuStreamSynchronize": _Signature((), (c_void_p,)),
     "cuMemGetInfo": _Signature((c_size_t, c_size_t), (), "_v2"),
     "cuMemAlloc": _Signature((c_uint64,), (c_size_t,), "_v2"),
     "cuMemFree": _Signature((), (c_uint64,), "_v2"),

@@ -50,6 +50,7 @@ class Efficiency(NamedTuple):
     computes_in_fp32: bool = False
     kernel_seconds: float = 2e-6
     reach: float = 1
+    one_at_a_time: bool = False
     # Only for whole models.
     matrix: float | None = None
     depthwise: float | None = None

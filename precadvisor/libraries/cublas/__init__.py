@@ -22,7 +22,7 @@ from precadvisor.runners.locate import (
     locate_nvidia,
     version_properties,
 )
-from precadvisor.runners.matrix_options import Layout, gpu_gemm_settings
+from precadvisor.runners.matrix_options import Layout, Sums, gpu_gemm_settings
 from precadvisor.runners.nvidia import CUBLAS_STATUSES, CUDA_TYPES, check, ordinal
 from precadvisor.runners.operation import OperationRunner
 from precadvisor.runners.routine import Routine, aligned
@@ -39,12 +39,6 @@ _OUTPUT_TYPES = {"tf32": "fp32", "int8": "int32", "fp8": "bf16"}  # Otherwise th
 _DEFAULT_ALGORITHM, _TENSOR_OP_ALGORITHM = -1, 99
 _FIRST_SEARCHED = (7, 5)  # Older Jetsons have CUDA 10, whose cuBLASLt takes other arguments.
 _read_version = partial(version_properties, "cublasGetProperty")
-
-
-class Sums(Option):
-    """The option to accumulate in FP16, and not in FP32."""
-
-    HALF = "half-sums"
 
 
 class Kernel(Option):
@@ -153,6 +147,10 @@ class GemmRunner(OperationRunner[Gemm]):
     family = "gemm"
     languages = ("python", "cpp")
     template = "cublas_gemm"
+
+    @classmethod
+    def handles(cls, workload: Gemm) -> bool:
+        return not workload.complex
 
     def settings(self) -> Sequence[Setting]:
         """Return the usual GPU settings, with FP16 accumulation and searched kernels where they can help."""

@@ -27,12 +27,13 @@ def read_version(nvrtc: CDLL) -> list[int]:
     return [major.value, minor.value]
 
 
-def compile_source(source: str, capability: tuple[int, ...]) -> bytes:
+def compile_source(source: str, capability: tuple[int, ...], *, specific: bool = False) -> bytes:
     """Compile CUDA C++ to machine code if NVRTC knows the GPU, and otherwise to PTX.
 
-    Machine code comes first because an older driver refuses newer PTX.
+    Machine code comes first because an older driver refuses newer PTX. With `specific`, the source may use
+    instructions that only this architecture has.
     """
-    option = b"--gpu-architecture=sm_%d%d" % capability
+    option = b"--gpu-architecture=sm_%d%d" % capability + (b"a" if specific else b"")
     library = load_nvidia("nvrtc")
     if _bindings_can_serve(library):
         return _compile_with_bindings(source.encode(), option)

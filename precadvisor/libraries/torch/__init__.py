@@ -16,6 +16,7 @@ from precadvisor.libraries.torch.operations import (
     FftRunner,
     GemmRunner,
 )
+from precadvisor.libraries.torch.solve import TorchSolve
 from precadvisor.libraries.torch.tensors import can_use, release
 from precadvisor.libraries.torch.variants import can_apply
 from precadvisor.runners.array_runners import NUMPY_TYPES
@@ -48,6 +49,7 @@ LIBRARY = Library(
     runners=(
         FftRunner,
         GemmRunner,
+        TorchSolve,
         ConvRunner,
         ElementwiseRunner,
         AttentionRunner,

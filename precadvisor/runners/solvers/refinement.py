@@ -1,0 +1,84 @@
+"""Iterative refinement: an FP64 solution from the FP32 factors of a matrix.
+
+It works on the arrays of NumPy, CuPy and torch, whose module is `xp`. Snippets hold a copy of this code.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+_MOST_STEPS = 12
+_SLOWEST_RATE = 0.05  # If a step leaves more of the error than this, the plain solve is quicker.
+# FP64 factors would have 2^-29 of the first solution's error. The aim is a thousandth of that.
+_AIM, _UNIT_ROUNDOFF = 2.0**-39, 2.0**-53
+_LARGEST_REST = 2.0**-14
+
+Multiply = Callable[[Any, Any], Any]
+
+
+def _peaks(xp: Any, columns: Any) -> Any:
+    """Return the largest magnitude in each column, and never zero."""
+    return xp.amax(abs(columns), 0).clip(1e-300)
+
+
+def _leading_part(values: Any, peaks: Any, terms: int) -> Any:
+    """Round values to so few bits of their peak that FP64 sums `terms` products of them exactly."""
+    offset = peaks * 2.0 ** (53 - (51 - terms.bit_length()) // 2)
+    return (values + offset) - offset
+
+
+def _exact_residual(xp: Any, a: Any, b: Any, x: Any, multiply: Multiply, block_values: int) -> Any:
+    """Return b - a @ x with about 19 more bits than FP64 would give. `x` must be a leading part."""
+    residual, rows = xp.empty_like(b), max(block_values // len(a), b.shape[1])
+    for start in range(0, len(a), rows):
+        block = a[start : start + rows]
+        leading = _leading_part(block, xp.amax(abs(block), 1)[:, None], len(a))
+        left = b[start : start + rows] - multiply(leading, x)
+        residual[start : start + rows] = left - multiply(block - leading, x)
+    return residual
+
+
+def refine(
+    xp: Any,
+    a: Any,
+    b: Any,
+    solve_roughly: Callable[[Any], Any],
+    multiply: Multiply = operator.matmul,
+    block_values: int = 1 << 24,
+) -> Any:
+    """Solve a @ x = b more accurately than FP64 factors would, or return None if that does not converge.
+
+    `solve_roughly` applies the FP32 factors to FP64 columns. The solution is held as a short leading part,
+    whose residual is exact, and a rest that is too small for its rounding errors to matter.
+    """
+
+    def correction(residual: Any) -> Any:
+        unit = _peaks(xp, residual)  # Keeps it within FP32's range.
+        return solve_roughly(residual / unit) * unit
+
+    def share(part: Any, whole: Any) -> float:
+        return float((xp.amax(abs(part), 0) / _peaks(xp, whole)).max())
+
+    # A singular system can converge for its own right-hand side, but not for an unrelated one.
+    unrelated = xp.cos(xp.cumsum(xp.cumsum(xp.ones_like(b[:, :1]), 0), 0))
+    guess = correction(unrelated)
+    rate = share(correction(unrelated - multiply(a, guess)), guess)
+    if not rate < _SLOWEST_RATE:  # NaN fails too.
+        return None
+    leading, rest, residual = xp.zeros_like(b), correction(b), b
+    last_size, aim = 1.0, max(_UNIT_ROUNDOFF, _AIM * rate)
+    for _ in range(_MOST_STEPS):
+        if share(rest, leading + rest) > _LARGEST_REST:
+            x = leading + rest
+            shortened = _leading_part(x, _peaks(xp, x), len(a))
+            leading, rest = shortened, rest + (leading - shortened)
+            residual = _exact_residual(xp, a, b, leading, multiply, block_values)
+        step = correction(residual - multiply(a, rest))
+        rest = rest + step
+        size = share(step, leading + rest)
+        if not size < last_size / 2:
+            return None
+        if size * max(rate, size / last_size) <= aim:
+            return leading + rest
+        last_size = size
+    return None

@@ -1,0 +1,51 @@
+"""Dense solves in PyTorch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from precadvisor.runners.solvers.refinement import refine
+
+
+def solve_general(a: Any, b: Any) -> Any:
+    """Solve by LU factors, in the tensors' own type."""
+    x, info = torch.linalg.solve_ex(a, b)
+    if info.any():
+        raise np.linalg.LinAlgError("Singular matrix")
+    return x
+
+
+def solve_positive(a: Any, b: Any) -> Any:
+    """Solve a symmetric system by Cholesky factors, or by LU if it is not positive definite after all."""
+    factor, info = torch.linalg.cholesky_ex(a)
+    return solve_general(a, b) if info.any() else _substitute(factor, b)
+
+
+def _substitute(factor: Any, b: Any) -> Any:
+    """Apply a Cholesky factor. `torch.cholesky_solve` would copy it first."""
+    halfway = torch.linalg.solve_triangular(factor, b, upper=False)
+    return torch.linalg.solve_triangular(factor.mT, halfway, upper=True)
+
+
+def _refine_or_none(a: Any, b: Any, solve_narrow: Callable[[Any], Any]) -> Any:
+    """Return the refined solution, or None if it does not converge or a gradient is needed."""
+    if torch.is_grad_enabled() and (a.requires_grad or b.requires_grad):
+        return None
+    block_values = 1 << (18 if a.is_cpu else 24)
+    return refine(torch, a, b, lambda columns: solve_narrow(columns.float()).double(), torch.mm, block_values)
+
+
+def refine_general(a: Any, b: Any) -> Any:
+    """Solve in FP64 from LU factors in FP32. They are the transpose's, which is in column order already."""
+    factors, pivots, _ = torch.linalg.lu_factor_ex(a.float().mT)
+    x = _refine_or_none(a, b, lambda columns: torch.linalg.lu_solve(factors, pivots, columns, adjoint=True))
+    return solve_general(a, b) if x is None else x
+
+
+def refine_positive(a: Any, b: Any) -> Any:
+    """Solve in FP64 from Cholesky factors in FP32."""
+    factor, info = torch.linalg.cholesky_ex(a.float().mT)
+    x = None if info else _refine_or_none(a, b, lambda columns: _substitute(factor, columns))
+    return solve_general(a, b) if x is None else x

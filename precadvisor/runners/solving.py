@@ -1,0 +1,89 @@
+"""What the runners of linear solves share."""
+
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+
+from precadvisor.backends.arrays import Shape
+from precadvisor.backends.memory import Memory
+from precadvisor.core.precisions import PRECISIONS
+from precadvisor.core.setting import Option, Setting
+from precadvisor.runners.array_runners import ArrayRunner
+from precadvisor.runners.casting import Cast
+from precadvisor.runners.operation import OperationRunner
+from precadvisor.runners.routine import Routine
+from precadvisor.runners.templates import Snippet, true_tags
+from precadvisor.workloads.solve import Solve
+
+# Each step of refinement multiplies by A, which for more columns than this share of N costs what was saved.
+_MOST_COLUMNS_SHARE = 1 / 16
+
+
+class Refinement(Option):
+    """The option to factor in a lower precision, and refine the solution to FP64's accuracy."""
+
+    FP32 = "refined"
+    TF32 = "refined-tf32"
+    FP16 = "refined-fp16"
+
+
+_FACTORS: dict[str, str] = {Refinement.FP32: "fp32", Refinement.TF32: "tf32", Refinement.FP16: "fp16"}
+
+
+def factored_in(setting: Setting) -> str | None:
+    """Return the precision of a refined solve's factors, or None for any other setting."""
+    return _FACTORS.get(setting.variant or "")
+
+
+class SolveRunner(OperationRunner[Solve]):
+    """The base class for dense solves."""
+
+    family = "solve"
+
+    def refinements(self) -> Sequence[Refinement]:
+        """Return the kinds of refinement that the library has on this device."""
+        return (Refinement.FP32,)
+
+    def settings(self) -> Sequence[Setting]:
+        work = self.workload
+        can_gain = work.batch == 1 and work.rhs <= _MOST_COLUMNS_SHARE * work.unknowns
+        refinements = self.refinements() if can_gain else ()
+        return [*super().settings(), *(self.setting("fp64", each) for each in refinements)]
+
+    def references(self) -> Sequence[Setting]:
+        return [self.setting("fp64")]
+
+    def snippet(self, setting: Setting, language: str) -> Snippet:
+        work = self.workload
+        tags = true_tags(
+            positive=work.positive_definite, refining=factored_in(setting), stacked=work.batch > 1
+        )
+        return super().snippet(setting, language).adding(*tags, n=work.unknowns)
+
+
+class ArraySolve(SolveRunner, ArrayRunner[Solve]):
+    """A solve by one of the functions in the library's module in solvers/."""
+
+    template = "array_solve"
+
+    def shapes_for(self, casts: Sequence[Cast]) -> Sequence[Shape]:
+        return [shape if self.workload.batch > 1 else shape[1:] for shape in self.workload.operand_shapes]
+
+    def goes_through_wrapped(self, setting: Setting) -> bool:
+        return not setting.options and self.workload.batch == 1
+
+    def workspace(self, setting: Setting) -> int:
+        return PRECISIONS[setting.precision].bytes_for(self.workload.batch * self.workload.unknowns**2)
+
+    def function_name(self, setting: Setting) -> str:
+        """Return the name of the function that runs the setting."""
+        kind = "positive" if self.workload.positive_definite else "general"
+        return f"refine_{kind}" if factored_in(setting) else f"solve_{kind}"
+
+    def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
+        solvers = import_module(f"precadvisor.runners.solvers.{self.library}")
+        return Routine(getattr(solvers, self.function_name(setting)))
+
+    def snippet(self, setting: Setting, language: str) -> Snippet:
+        snippet = super().snippet(setting, language)
+        return snippet.adding(self.library, library=self.library, function=self.function_name(setting))
