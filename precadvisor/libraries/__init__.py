@@ -101,6 +101,7 @@ class Runners(dict[str, Runner[Any]]):
         self.workload, self.device, self._installations = workload, device, installations
 
     def __missing__(self, library: str) -> Runner[Any]:
+        """Create and cache the library's runner, with its installed version."""
         runner = self[library] = LIBRARIES[library].runner(self.workload, self.device)
         if installation := self._installations.get(library):
             runner.version = installation.version

@@ -113,6 +113,7 @@ class _Fft(OnCupy, ArrayFft):
     candidate_rules = (*HALF_RULES, interleaved)
 
     def settings(self) -> Sequence[Setting]:
+        """Return the usual settings, and FP16 on interleaved real and imaginary parts."""
         return [*super().settings(), self.setting("fp16", Pairs.INTERLEAVED)]
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
@@ -154,6 +155,7 @@ class _Fft(OnCupy, ArrayFft):
         return Routine(call, scale=1 if forward else fft.points)
 
     def snippet(self, setting: Setting, language: str) -> Snippet:
+        """Return the program for the setting. FP16 has a template of its own."""
         snippet = super().snippet(setting, language)
         return snippet._replace(template="cupy_half_fft.py") if setting.options else snippet
 

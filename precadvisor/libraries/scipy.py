@@ -45,6 +45,7 @@ class _Fft(ArrayFft):
         return super().keywords(setting) | {"workers": self._all_threads if setting.options else 1}
 
     def snippet(self, setting: Setting, language: str) -> Snippet:
+        """Return the program for the setting, with the `workers` argument if it is threaded."""
         workers = f", workers={self._all_threads}" if setting.options else ""
         return super().snippet(setting, language).adding(workers=workers)
 

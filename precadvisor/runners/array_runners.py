@@ -77,6 +77,7 @@ class ArrayRunner(OperationRunner[W]):
         return f'{name}.astype("{dtype}")'
 
     def snippet(self, setting: Setting, language: str) -> Snippet:
+        """Return the program for the setting, with the library's alias and array type filled in."""
         snippet = super().snippet(setting, language)
         home = "ml_dtypes" if setting.precision == "bf16" else self.alias
         return snippet.adding(xp=self.alias, array_type=f"{home}.{snippet.values['dtype']}")
@@ -93,9 +94,11 @@ class FftRunner(OperationRunner[Fft]):
         return "rfftn" if self.workload.real else "fftn"
 
     def applies_norm(self, setting: Setting) -> bool:
+        """Return False: unless a subclass says otherwise, normalising takes a separate pass."""
         return False
 
     def snippet(self, setting: Setting, language: str) -> Snippet:
+        """Return the program for the setting, with the FFT's axes, functions and normalisation filled in."""
         snippet, fft = super().snippet(setting, language), self.workload
         norm = fft.norm if fft.norm_power else None
         return snippet.adding(
@@ -126,6 +129,7 @@ class ArrayFft(FftRunner, ArrayRunner[Fft]):
         return {"axes": self.workload.axes}
 
     def applies_norm(self, setting: Setting) -> bool:
+        """Return whether the module normalises, as it does in each precision that has a complex dtype."""
         return setting.precision in COMPLEX_TYPES
 
     def _all_keywords(self, setting: Setting) -> dict[str, object]:
@@ -138,6 +142,7 @@ class ArrayFft(FftRunner, ArrayRunner[Fft]):
         return partial(getattr(import_module(self.module), name), **self._all_keywords(setting))
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
+        """Return the module's forward transform, with its scale and its inverse."""
         inverse = partial(self.transform(f"i{self.function_name}", setting), s=self.workload.shape)
         scale = self.workload.scale if self.applies_norm(setting) else 1
         return Routine(
@@ -145,6 +150,7 @@ class ArrayFft(FftRunner, ArrayRunner[Fft]):
         )
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
+        """Return the lines that cast and transform `x`, or none if the precision has no complex dtype."""
         if setting.precision not in COMPLEX_TYPES:
             return ()
         keywords = ", ".join(f"{name}={value!r}" for name, value in self._all_keywords(setting).items())
@@ -165,9 +171,11 @@ class ArrayGemm(ArrayRunner[Gemm]):
         return [shape if self.workload.batch > 1 else shape[1:] for shape in super().shapes_for(casts)]
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
+        """Return Python's `@` operator as the routine."""
         return Routine(operator.matmul)
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
+        """Return the lines that cast `a` and `b` and multiply them."""
         return self.cast_line("ab", setting), "c = a @ b"
 
     def snippet(self, setting: Setting, language: str) -> Snippet:
@@ -183,9 +191,11 @@ class ArrayElementwise(ArrayRunner[Elementwise]):
     template = "array_elementwise"
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
+        """Return Python's `+` operator as the routine."""
         return Routine(operator.add)
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
+        """Return the lines that cast `a` and `b` and add them."""
         return self.cast_line("ab", setting), "c = a + b"
 
 
@@ -193,6 +203,7 @@ class ArrayFilter(ImageFilterRunner, ArrayRunner[Conv2d]):
     """An image filter on arrays that have no channel axis."""
 
     def shapes_for(self, casts: Sequence[Cast]) -> Sequence[Shape]:
+        """Return the operands' shapes without their channel axis."""
         return [(shape[0], *shape[2:]) for shape in self.workload.operand_shapes]
 
 
@@ -203,7 +214,9 @@ class NdimageFilter(ArrayFilter):
     module: ClassVar[str]
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
+        """Return the module's `correlate`, with zeros beyond the image's edges."""
         return Routine(partial(import_module(self.module).correlate, mode="constant"))
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
+        """Return the lines that cast the image and the weights, and call `correlate`."""
         return self.cast_line("xw", setting), f'y = {self.module}.correlate(x, w, mode="constant")'

@@ -37,6 +37,7 @@ class Emulation(Option):
 
 
 def is_channels_last(setting: Setting) -> bool:
+    """Return whether the setting uses the NHWC layout."""
     return Layout.NHWC in setting.options
 
 
@@ -80,6 +81,7 @@ class ConvolutionRunner(OperationRunner[Conv2d]):
     family = "conv2d"
 
     def settings(self) -> Sequence[Setting]:
+        """Return each float precision in NCHW and NHWC. FP64 and one-channel work have only one layout."""
         one_channel = self.workload.in_channels == self.workload.out_channels == 1
         layouts: list[Layout | None] = [None] if one_channel else [Layout.NCHW, Layout.NHWC]
         precisions = [p for p in _FLOATS if p != "tf32" or self.on_accelerator]
@@ -98,4 +100,5 @@ class ConvolutionRunner(OperationRunner[Conv2d]):
         return f"[..., :{rows}, :{columns}]" if self.workload.needs_cropping else ""
 
     def snippet(self, setting: Setting, language: str) -> Snippet:
+        """Return the program for the setting, with the padding and cropping filled in."""
         return super().snippet(setting, language).adding(padding=self.workload.padding, crop=self.crop)

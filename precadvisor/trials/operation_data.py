@@ -26,6 +26,7 @@ class OperationData(TrialData):
 
     @cached_property
     def _operands(self) -> TrialOperands:
+        """The source of test operands, from the user's sample if there is one."""
         return TrialOperands(self.memory, self.request.question.sample)
 
     def footprint(self, setting: Setting, part: Workload | None = None) -> int:
@@ -36,9 +37,11 @@ class OperationData(TrialData):
         return 2 * part.memory(setting.precision) + extra + part.memory("fp32") // 2
 
     def largest_part(self, setting: Setting) -> tuple[Workload, str]:
+        """Return the largest part of the workload that fits in free memory, and "memory" as its limit."""
         return self._fitting(setting, self.memory.free_bytes() / self.footprint(setting)), "memory"
 
     def reference_part(self, plan: PlannedTrial) -> Workload:
+        """Return a part small enough for the reference to compute within its share of memory and time."""
         fractions = [self.memory.free_bytes() / (2 * self.footprint(plan.setting))]
         if self.request.question.sample:
             fractions.append(self.request.seconds / 4 / plan.expected_seconds)
@@ -48,6 +51,7 @@ class OperationData(TrialData):
         return self._fitting(plan.setting, min(fractions))
 
     def operands(self, setting: Setting, part: Workload) -> Sequence[Array]:
+        """Return the part's operands, scaled and rounded to the type that the setting takes."""
         given = self._runner(setting, part).given_as(setting)
         return self._operands.rounded(part, given, self._operands.usual_scales(part, given))
 
@@ -72,10 +76,12 @@ class OperationData(TrialData):
         return trial
 
     def copier(self, started: Started) -> Callable[[], None] | None:
+        """Return a call that copies the operands in and the output back, if the data lives on the host."""
         on_host = self.request.question.data_on == "host"
         return self.memory.copier(started.operands, started.output) if on_host else None
 
     def _runner(self, setting: Setting, part: Workload) -> OperationRunner[Any]:
+        """Return the runner of the setting's library for that part of the workload."""
         return Runners(part, self.request.device, {}).operation(setting.library)
 
     def _fitting(self, setting: Setting, fraction: float) -> Workload:

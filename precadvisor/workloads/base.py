@@ -189,20 +189,25 @@ class SumOfProducts(Workload):
 
     @property
     def uses_matrix_units(self) -> bool:
+        """True, as sums of products suit tensor cores."""
         return True
 
     @property
     def operations(self) -> float:
+        """One multiplication and one addition for each term of each output."""
         return 2 * self.terms * math.prod(self.output_shape)
 
     @property
     def safe_max_abs(self) -> float:
+        """The largest input magnitude at which a sum of products cannot overflow FP16."""
         return math.sqrt(FP16_MAX / self.terms)
 
     def largest_output(self, max_abs: float) -> float:
+        """Return the sum when every term is the product of two inputs of `max_abs`."""
         return self.terms * max_abs**2
 
     def expected_error(self, precision: str) -> float:
+        """Return the relative error of rounding and accumulating, or a fixed figure if quantised."""
         if precision in QUANTISED:
             # In 8 bits each whole operand has one scale, and in 4 bits each group of weights.
             return {"int8": 0.017, "fp8": 0.038, "int4": 0.1}[precision]

@@ -99,6 +99,7 @@ class Gemm(SumOfProducts):
 
     @classmethod
     def parameters_of_sample(cls, shapes: Sequence[Shape]) -> dict[str, Any]:
+        """Infer m, n, k and the batch from the operands' shapes. With only one operand, n is None."""
         if len(shapes[0]) < 2 and len(shapes) == 1:
             raise BadInput("a gemm sample must be a matrix or a stack of them, or both operands")
         # As for `a @ b`, a vector is a row on the left and a column on the right.

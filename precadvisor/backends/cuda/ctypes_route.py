@@ -82,6 +82,7 @@ class CtypesRoute:
     name = "ctypes"
 
     def __init__(self) -> None:
+        """Load the CUDA driver's shared library, or raise `NoDriverError` or `BrokenDriverError`."""
         file = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
         try:
             self._library = ctypes.CDLL(file)
@@ -94,11 +95,13 @@ class CtypesRoute:
         self._functions: dict[str, Any] = {}
 
     def call(self, function: str, *inputs: object) -> tuple[Any, ...]:
+        """Call a driver function through ctypes, and return its status and then its outputs."""
         outputs = [kind() for kind in _SIGNATURES[function].outputs]
         status = self._function(function)(*map(ctypes.byref, outputs), *inputs)
         return status, *(output.value if hasattr(output, "value") else bytes(output) for output in outputs)
 
     def prepare_launch(self, kernel: Handle, sizes: Sequence[int], arguments: int) -> Callable[[int], int]:
+        """Return a callable that runs cuLaunchKernel on a given stream, and returns the status."""
         # It is called without argtypes, as converting the arguments on each call would double its time.
         handle = c_void_p()
         inputs = c_void_p(int(kernel)), *sizes, handle, c_void_p(arguments), None
@@ -113,6 +116,7 @@ class CtypesRoute:
     def prepare_row_copy(
         self, target_pitch: int, source_pitch: int, row_bytes: int, rows: int
     ) -> Callable[[int, int, int], int]:
+        """Return a callable that runs cuMemcpy2DAsync within a GPU, given a stream, target and source."""
         sides = [_CopySide(memory_type=_DEVICE_MEMORY, pitch=pitch) for pitch in (source_pitch, target_pitch)]
         copy_2d, layout = self._function("cuMemcpy2DAsync"), _Memcpy2D(*sides, row_bytes, rows)
 
@@ -123,6 +127,7 @@ class CtypesRoute:
         return copy
 
     def prepare_context_switch(self, context: Handle) -> tuple[Callable[[], int], Callable[[], object]]:
+        """Return two callables, which push and pop the CUDA context for the calling thread."""
         push, pop = self._library["cuCtxPushCurrent_v2"], self._library["cuCtxPopCurrent_v2"]
         return partial(push, c_void_p(int(context))), partial(pop, None)
 

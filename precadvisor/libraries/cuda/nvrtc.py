@@ -50,6 +50,7 @@ def _bindings_can_serve(library: CDLL) -> bool:
 
 
 def _compile_with_bindings(source: bytes, option: bytes) -> bytes:
+    """Compile CUDA source to a cubin with cuda-bindings' NVRTC, or to PTX if that fails."""
     from cuda.bindings import nvrtc
 
     status, program = nvrtc.nvrtcCreateProgram(source, _FILE_NAME, 0, [], [])
@@ -69,6 +70,7 @@ def _compile_with_bindings(source: bytes, option: bytes) -> bytes:
 
 
 def _compile_with_ctypes(nvrtc: CDLL, source: bytes, option: bytes) -> bytes:
+    """Compile CUDA source to a cubin with NVRTC through ctypes, or to PTX if that fails."""
     from ctypes import byref, c_char_p, c_size_t, c_void_p, create_string_buffer
 
     program = c_void_p()
