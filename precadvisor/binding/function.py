@@ -16,7 +16,7 @@ from precadvisor.binding.operands import Operands, read_operands
 from precadvisor.binding.selection import Choices, Selection
 from precadvisor.core.devices import Device
 from precadvisor.core.errors import BadInput, NoAnswer
-from precadvisor.core.precisions import HALVES, PRECISIONS, loses_accuracy, stored_as
+from precadvisor.core.precisions import HALVES, PRECISIONS, stored_as
 from precadvisor.core.setting import Setting
 from precadvisor.core.trial import Installation
 from precadvisor.core.units import describe_exception, format_magnitude
@@ -25,6 +25,7 @@ from precadvisor.runners.builds import build_name, kept_or_temporary
 from precadvisor.runners.casting import Cast, Conversion
 from precadvisor.runners.checked import Checked, guard_for, worst_error
 from precadvisor.runners.locate import install_hint
+from precadvisor.runners.matrix_options import keeps_accuracy
 from precadvisor.runners.operation import OperationRunner
 from precadvisor.runners.routine import Routine
 from precadvisor.workloads.base import Workload
@@ -147,7 +148,7 @@ class Function:
 
     def inverse(self, spectrum: Any) -> Any:
         """Return the inverse FFT of a spectrum, under the same norm."""
-        if not self._work.complex_output:
+        if not self._work.is_transform:
             raise BadInput(f"inverse is for FFTs, and this is {self._work.name}")
         return self._backward.for_arrays([spectrum])(spectrum)
 
@@ -195,7 +196,7 @@ class Function:
 
     def _bind_call(self, arrays: Sequence[Any], *, inverse: bool) -> Call:
         """Choose a setting for arrays like these, and bind its routine to them."""
-        if self._work.complex_output and len(arrays) == 1 and is_ml_complex32(arrays[0]):
+        if self._work.is_transform and len(arrays) == 1 and is_ml_complex32(arrays[0]):
             return on_complex32(partial(self._bind_call, inverse=inverse), arrays[0])
         given = read_operands(self._work, arrays, stored_as(self._pick.precision), inverse=inverse)
         if not (given.needs_gradient and isinstance(self._work, Fft) and self._gains_with_gradients(given)):
@@ -226,7 +227,7 @@ class Function:
             )
         self._check_range(given)
         integers = given.adapter.type_name(first)
-        if self._work.complex_output and given.place != HOST and integers in _READ_INTEGERS:
+        if self._work.is_transform and given.place != HOST and integers in _READ_INTEGERS:
             return self._checked(routines, selection, given, integers)
         return _promoting(self._checked(routines, selection, given), given)
 
@@ -260,7 +261,7 @@ class Function:
         """Bind the best setting, behind the checked wrapper if it is less accurate than the arrays' type."""
         dtype, fast = given.form.precision, selection.fastest(given, check=self._check)
         call = _bound(routines, fast.setting, given, integers)
-        if not (self._check and loses_accuracy(fast.setting.precision, dtype)):
+        if not self._check or keeps_accuracy(fast.setting, dtype):
             return call
         accurate, runner = (
             selection.accurate(given, fast.setting),
