@@ -51,13 +51,16 @@ class FftRunner(OnTorch, ArrayFft):
     candidate_rules = (torch_build, *HALF_RULES)
 
     def settings(self) -> Sequence[Setting]:
+        """Return the usual settings, and FP16 on NVIDIA's GPUs or for powers of two on AMD's."""
         has_half = self.on_nvidia or (self.on_rocm and self.workload.power_of_two)
         return [*super().settings(), self.setting("fp16")] if has_half else super().settings()
 
     def keywords(self, setting: Setting) -> dict[str, object]:
+        """Return the axes to transform, as torch's `dim` argument."""
         return {"dim": self.workload.axes}
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
+        """Return the `torch.fft` transform. In FP16 its inverse is left unnormalised."""
         routine, fft = super().routine(setting, memory, build), self.workload
         if setting.precision != "fp16":
             return routine
@@ -96,6 +99,7 @@ class GemmRunner(OnTorch, ArrayGemm):
     candidate_rules = (torch_build, int4_product)
 
     def settings(self) -> Sequence[Setting]:
+        """Return the precisions that PyTorch multiplies in on this device. Some need a batch of one."""
         if self.on_nvidia or not self.on_accelerator:
             usual = gpu_gemm_settings(self) if self.on_nvidia else super().settings()
             unbatched_only = ("int4",) if self.on_nvidia else ("int8", "int4")
@@ -105,9 +109,11 @@ class GemmRunner(OnTorch, ArrayGemm):
         return [setting for setting in gpu_gemm_settings(self) if setting.precision in offered]
 
     def can_try(self, setting: Setting) -> bool:
+        """Return whether PyTorch can run the setting here. A GPU's own kind of FP8 is only estimated."""
         return super().can_try(setting) and not self._has_own_fp8(setting)
 
     def goes_through_wrapped(self, setting: Setting) -> bool:
+        """Return whether the product calls the BLAS library, as all but PyTorch's INT4 kernel do."""
         return setting.precision != "int4"
 
     def _has_own_fp8(self, setting: Setting) -> bool:
@@ -115,6 +121,7 @@ class GemmRunner(OnTorch, ArrayGemm):
         return setting.precision == "fp8" and bool(self.device.features.get("fp8_fnuz"))
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
+        """Return torch's product for the precision: `@`, `_int_mm`, `_scaled_mm` or its INT4 kernel."""
         import torch
         from torch.nn.functional import pad
 
@@ -152,6 +159,7 @@ class GemmRunner(OnTorch, ArrayGemm):
         return Routine(multiply)
 
     def snippet(self, setting: Setting, language: str) -> Snippet:
+        """Return the program for the setting, with its padding, batching and quantisation filled in."""
         _, wide, deep = self.workload.padded(setting.precision).shape
         stack, snippet = "batch, " if self.workload.batch > 1 else "", super().snippet(setting, language)
         fp8 = {"dtype": "float8_e4m3fnuz", "largest": 240} if self._has_own_fp8(setting) else {"largest": 448}
@@ -160,6 +168,7 @@ class GemmRunner(OnTorch, ArrayGemm):
         return snippet.adding(*tags, stack=stack, wide=wide, deep=deep, group=group, **fp8)
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
+        """Return the lines that cast and multiply, or none if the setting has options or is quantised."""
         if setting.options or setting.precision in QUANTISED:
             return ()
         switch = ["torch.backends.cuda.matmul.allow_tf32 = True"] if setting.precision == "tf32" else []
@@ -173,9 +182,11 @@ class ConvRunner(OnTorch, ConvolutionRunner):
     wraps = "cudnn"
 
     def settings(self) -> Sequence[Setting]:
+        """Return the usual settings, with TF32 only on NVIDIA's GPUs."""
         return [setting for setting in super().settings() if self.on_nvidia or setting.precision != "tf32"]
 
     def default(self) -> Setting:
+        """Return the usual default on NVIDIA's GPUs, and FP32 elsewhere."""
         return (
             super().default() if self.on_nvidia else next(s for s in self.settings() if s.precision == "fp32")
         )
@@ -185,15 +196,18 @@ class ConvRunner(OnTorch, ConvolutionRunner):
         return self.on_nvidia or self.on_rocm
 
     def snippet(self, setting: Setting, language: str) -> Snippet:
+        """Return the program for the setting, with cuDNN's benchmark mode if it searches for kernels."""
         return super().snippet(setting, language).adding(*true_tags(searches=self.searches(setting)))
 
     def workspace(self, setting: Setting) -> int:
+        """Return the bytes of the unfolded (im2col) input, which a CPU needs unless it runs FP32."""
         # Where oneDNN has no kernel, the CPU unfolds every window into a matrix.
         unfolds = not self.on_accelerator and setting.precision != "fp32"
         windows = math.prod(self.workload.output_shape) // self.workload.out_channels
         return PRECISIONS[setting.precision].bytes_for(windows * self.workload.terms) if unfolds else 0
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
+        """Return a call of `torch._convolution` with the setting's layout and TF32 switch."""
         import torch
 
         conv = self.workload
@@ -215,6 +229,7 @@ class ConvRunner(OnTorch, ConvolutionRunner):
         )
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
+        """Return the lines that set cuDNN's switches, cast the operands and call `conv2d`."""
         conv, lines = self.workload, [self.cast_line("xw", setting)]
         if self.on_nvidia and setting.precision == "fp32":
             lines.insert(0, "torch.backends.cudnn.allow_tf32 = False")
@@ -269,6 +284,7 @@ class AttentionRunner(OnTorch):
     candidate_rules = (torch_build, attention_back_end)
 
     def settings(self) -> Sequence[Setting]:
+        """Return FP64, the default and each fused 16-bit kernel on NVIDIA's GPUs, or else the usual."""
         if not self.on_nvidia:
             return super().settings()
         return [
@@ -285,6 +301,7 @@ class AttentionRunner(OnTorch):
         return int(limit["large_head_size" if large else "head_size"])
 
     def needs_trial(self, setting: Setting) -> bool:
+        """Return whether the setting uses cuDNN's kernel at a head size that it may not support."""
         certain = library_limit("cudnn_attention")["head_size"]
         return Kernel.CUDNN in setting.options and certain < self.workload.shape[1] <= self.cudnn_head_size
 
@@ -301,6 +318,7 @@ class AttentionRunner(OnTorch):
         return setting == next(able, None)
 
     def workspace(self, setting: Setting) -> int:
+        """Return the bytes that unfused attention needs for its scores on a GPU, or 0 if it is fused."""
         # Without a fused kernel the scores are stored, a few times over. On NVIDIA's GPUs only FP64 has none.
         scores: int = self.workload.batch * self.workload.heads * self.workload.shape[0] ** 2
         if not self.on_accelerator or (self.on_nvidia and setting.precision != "fp64"):
@@ -308,6 +326,7 @@ class AttentionRunner(OnTorch):
         return 4 * (8 if setting.precision == "fp64" else 4) * scores
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
+        """Return a call of `scaled_dot_product_attention`, restricted to the setting's kernel if any."""
         import torch
 
         attend = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=self.workload.causal)
@@ -334,6 +353,7 @@ class AttentionRunner(OnTorch):
         return Routine(with_one_kernel if setting.options else attend)
 
     def snippet(self, setting: Setting, language: str) -> Snippet:
+        """Return the program for the setting, which selects its fused kernel if it names one."""
         snippet = super().snippet(setting, language)
         return (
             snippet.adding("fused", backend=_KERNEL_NAMES[setting.options[0]][1])
@@ -342,6 +362,7 @@ class AttentionRunner(OnTorch):
         )
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
+        """Return the lines that cast q, k and v, and run attention with the setting's kernel."""
         cast = (
             f"q, k, v = ({self.cast_code('x', PRECISIONS[setting.precision].type_name)} for x in (q, k, v))"
         )
