@@ -247,7 +247,7 @@ class Function:
 
     def _check_range(self, given: Operands) -> None:
         """Raise `BadInput` for an FFT of float16 arrays, unless its result is known to fit."""
-        if given.form.precision == "fp16" and self._work.complex_output and not self._fits_fp16:
+        if given.form.precision == "fp16" and self._work.is_transform and not self._fits_fp16:
             safe = format_magnitude(self._work.safe_max_abs)
             raise BadInput(
                 f"the spectrum of float16 values over {safe} can overflow. "
@@ -273,7 +273,7 @@ class Function:
             selection.by_type[dtype].tolerance,
             name=f"{self._work.describe()} by {fast.setting}",
             error=partial(_spectrum_error, given.workload.batch)
-            if self._work.complex_output
+            if self._work.is_transform
             else worst_error,
             guard=guard_for(runner, fast.setting, dtype, fast.seconds),
         ).for_one_signature()
