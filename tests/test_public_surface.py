@@ -140,6 +140,7 @@ def test_the_daemon_takes_every_flag_of_recommend():
         "expect",
         "metric",
         "save",
+        "download",
     }
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, Protocol, cast
+from typing import TYPE_CHECKING, Any, Protocol, cast, runtime_checkable
 
 from precadvisor.backends import backend_of
 from precadvisor.core.devices import Device
@@ -28,6 +28,14 @@ class Handover(Protocol):
 
     def write(self, advice: "Advice", setting: Setting, folder: "Path") -> None:
         """Write a saved folder's files, except for advice.json."""
+
+
+@runtime_checkable
+class _ModelHandover(Protocol):
+    """A `Handover` that can also put the pick into a pipeline or another holder of the model."""
+
+    def apply(self, advice: "Advice", setting: Setting, owner: object) -> Any:
+        """Return a copy of the owner that runs the setting, or None if the model is a plain module."""
 
 
 class _LazySnippet:
@@ -97,11 +105,18 @@ class Advice(Headlined):
     def apply(self, module: Any) -> Any:
         """Return a torch module in PyTorch's best setting, with the same input and output types.
 
-        For inference it is a copy. For training it shares the module's parameters.
+        For inference it is a copy. For training it shares the module's parameters. Where the advice is about
+        a pipeline, a SentenceTransformer or a folder, it returns an object of the same class that runs the
+        best setting of any runtime.
         """
         if "model" not in self.workload:
             raise BadInput(f"apply is for whole models; for {self.workload['name']} use dtype")
-        self._require_best()
+        pick = setting_of(self._require_best())
+        applied = (
+            self._handover.apply(self, pick, module) if isinstance(self._handover, _ModelHandover) else None
+        )
+        if applied is not None:
+            return applied
         library, applier = next((each, each.applier) for each in LIBRARIES.values() if each.applier)
         own = [c for c in self.candidates if c.library == library.name and c.status == "ok"]
         own = [c for c in own if c.seconds or c == self.best]  # `tune` has no times for a named device.

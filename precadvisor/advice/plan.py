@@ -7,16 +7,19 @@ from precadvisor.advice.assess import is_unsupported
 from precadvisor.advice.case import Case
 from precadvisor.advice.choose import wants_quantised
 from precadvisor.advice.slow_builds import is_worth_building
-from precadvisor.core.precisions import QUANTISED
+from precadvisor.core.devices import has_fast
+from precadvisor.core.precisions import HALVES, QUANTISED
 from precadvisor.core.setting import Setting
 from precadvisor.core.trial import PlannedTrial
 from precadvisor.libraries import LIBRARIES, libraries_for
+from precadvisor.workloads.network import Network
 
 # Importing a framework takes seconds, so a quick answer does that only for one that could win.
 _FRAMEWORK_MARGIN = 2
 # One call of even the smallest part can take too long: this share of the timeout, or for a candidate
 # that should lose by this ratio, these seconds.
 _LONGEST_SHARE, _HOPELESS_RATIO, _HOPELESS_SECONDS = 0.5, 5, 0.5
+_LARGE_MODEL = 1e7  # Weights.
 
 
 def _untried(case: Case) -> list[Setting]:
@@ -100,9 +103,21 @@ def _worth_trying(case: Case, setting: Setting) -> bool:
         return could_win and is_worth_building(case, setting)
     if question.effort == "thorough":
         return True
-    if not could_win:
+    if not could_win or _is_costly_emulation(case, setting):
         return False
     return setting.library in question.libraries or not _timed_through_its_library(case, setting)
+
+
+def _is_costly_emulation(case: Case, setting: Setting) -> bool:
+    """Return whether a large model would run in a 16-bit type that the CPU lacks, and nobody asked for that.
+
+    It cannot win, and converting and checking it would take the time that the other runtimes need.
+    """
+    work, precision = case.workload, setting.precision
+    if case.on_accelerator or not isinstance(work, Network) or work.model.parameters < _LARGE_MODEL:
+        return False
+    is_wanted = precision in (*case.question.precisions, work.model.stored_in) or case.fit
+    return precision in HALVES and not (is_wanted or has_fast(case.device, precision))
 
 
 def _timed_through_its_library(case: Case, setting: Setting) -> bool:

@@ -7,8 +7,13 @@ from dataclasses import fields
 from precadvisor.advice.case import Case
 from precadvisor.core.setting import Setting
 from precadvisor.libraries import libraries_for
+from precadvisor.workloads.network import Network
 
 _WIDTH = 96
+_FOR_A_HELD_MODEL = """\
+model = advice.apply(model)  # Your pipeline, SentenceTransformer or transformers model.
+# To ship it, save it with advice.save("fast") or --save fast, and then:
+model = precadvisor.load("fast", into=model)"""
 # By family, the arrays in those lines that a cast to FP16 can ruin.
 _CHECKED_ARRAYS = {"gemm": "a, b, c", "elementwise": "a, b, c", "conv2d": "x, w, y", "attention": "v, y"}
 
@@ -16,6 +21,8 @@ _CHECKED_ARRAYS = {"gemm": "a, b, c", "elementwise": "a, b, c", "conv2d": "x, w,
 def usage(case: Case, setting: Setting) -> str | None:
     """Return the few lines of code that run a setting, or None if there are none."""
     language = case.question.language
+    if language == "python" and isinstance(case.workload, Network) and case.workload.model.held:
+        return _FOR_A_HELD_MODEL
     if language not in case.runners[setting.library].languages:
         language = "python"
     if language == "python":

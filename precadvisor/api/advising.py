@@ -46,7 +46,7 @@ PROBE_TIMEOUT = 2 * DEFAULT_TIMEOUT
 
 
 def recommend(
-    workload: str,
+    workload: str | None = None,
     *,
     shape: str | int | Sequence[int] | None = None,
     batch: int | None = None,
@@ -64,6 +64,7 @@ def recommend(
     effort: str = "quick",
     timeout: float = DEFAULT_TIMEOUT,
     refresh: bool = False,
+    download: bool = False,
     require: str | None = None,
     expect: Any = None,
     **parameters: Any,
@@ -71,6 +72,7 @@ def recommend(
     """Say which library and precision the workload should use on the device.
 
     The keywords are the command line's flags. `parameters` are those of the workload, such as `real=True`.
+    With a `model`, the workload may be left out.
     Raises `BadInput` for a question that cannot be answered as asked, and `NoAnswer` for an answer that
     falls short of `require` or `expect`.
     """

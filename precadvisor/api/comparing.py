@@ -19,6 +19,7 @@ from precadvisor.core.precisions import PRECISIONS, TIE, accuracy_rank
 from precadvisor.core.results import Finding, find_candidate, setting_of
 from precadvisor.core.setting import Setting
 from precadvisor.trials.worker.pool import Progress
+from precadvisor.workloads.fields import FIELDS
 from precadvisor.workloads.question import Question
 
 _CHOOSE_PER_DEVICE = "Choose at start-up, on each device."
@@ -45,13 +46,22 @@ class Comparison(Document):
     urls: tuple[tuple[str, ...], ...] = ()  # For each answer, the equal daemons that it stands for.
 
 
-def compare(workload: str, *, devices: Iterable[str | os.PathLike[str]], **question: Any) -> Comparison:
+def compare(
+    workload: str | None = None, *, devices: Iterable[str | os.PathLike[str]], **question: Any
+) -> Comparison:
     """Find the best setting for each device, and the best one common to all.
 
     The other keywords are those of `recommend`.
     """
     listed = [devices] if isinstance(devices, str | os.PathLike) else devices
-    return compare_devices(parse_question(workload, **question), [str(device).strip() for device in listed])
+    names = [str(device).strip() for device in listed]
+    return compare_devices(parse_comparison(names, workload, **question), names)
+
+
+def parse_comparison(devices: Iterable[str], workload: object = None, **question: Any) -> Question:
+    """Parse a comparison's question. A folder's weights are loaded only if one of the devices is here."""
+    is_here = any(is_local_device(FIELDS["device"].parse(device)) for device in devices)
+    return parse_question(workload, loads_weights=is_here, **question)
 
 
 def compare_devices(

@@ -1,6 +1,7 @@
 """Hands the pick over to the caller: as a function, as a saved folder, or loaded from such a folder."""
 
 import os
+import sys
 from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
@@ -18,6 +19,7 @@ from precadvisor.runners.network import NetworkRunner
 from precadvisor.trials.machine import Machine
 from precadvisor.trials.request import TrialRequest
 from precadvisor.workloads import WORKLOADS
+from precadvisor.workloads.network import Network
 from precadvisor.workloads.question import Question
 
 _LEAST_WRITING_SECONDS = 600  # A build that is no longer kept has to be made again.
@@ -31,6 +33,31 @@ class _ModelHandover(NamedTuple):
 
     def function(self, advice: Advice, setting: Setting, *, check: bool) -> Any:
         """Return the model in the setting as a callable, which checks its results if `check` is set."""
+        if self._runner(advice, setting).workload.model.held:
+            return self._fast_network(advice, setting, None, check=check)
+        return self._function(advice, setting, check=check)
+
+    def apply(self, advice: Advice, setting: Setting, owner: object) -> Any:
+        """Return a copy of a held model's object that runs the setting, or None for any other model."""
+        if not (isinstance(self.question.workload, Network) and self.question.workload.model.held):
+            return None
+        from precadvisor.api.held_handover import required_holder
+
+        holder = required_holder(owner, "apply")
+        self._runner(advice, setting)
+        return holder.with_network(self._fast_network(advice, setting, holder.network, check=True))
+
+    def _fast_network(self, advice: Advice, setting: Setting, network: Any, *, check: bool) -> Any:
+        """Return a copy of a held model's network that runs the setting. None means the one asked about."""
+        from precadvisor.api.held_handover import fast_network
+
+        def function(question: Question) -> Any:
+            return self._replace(question=question)._function(advice, setting, check=check)
+
+        return fast_network(self.question, advice, setting, network, function)
+
+    def _function(self, advice: Advice, setting: Setting, *, check: bool) -> Any:
+        """Return the raced module or file in the setting as a callable."""
         from precadvisor.api.model_checks import checked_file, checked_module
         from precadvisor.runners.saved import run_folder
         from precadvisor.runners.scratch import temporary_folder
@@ -43,14 +70,28 @@ class _ModelHandover(NamedTuple):
         else:
             with temporary_folder() as folder:  # A runtime has read all that it needs once it is loaded.
                 # A checked function runs the module itself if the build differs from it.
-                (self._write_unchecked if check else self.write)(advice, setting, folder)
+                (self._write_unchecked if check else self._write_checked)(advice, setting, folder)
                 fast = run_folder(folder)
         if runner.workload.model.origin == "module":
             return checked_module(self.question, setting, fast, check=check)
         return checked_file(self.question, advice, setting, fast) if check else fast
 
     def write(self, advice: Advice, setting: Setting, folder: Path) -> None:
-        """Fill a saved folder, and raise `NoAnswer` if it does not give the user's module's own results."""
+        """Fill a saved folder. That of a transformers model loads as an object of the model's class."""
+        model = self._runner(advice, setting).workload.model
+        if model.generates:
+            from precadvisor.api.held_handover import write_generator
+
+            write_generator(model, advice, setting, folder)
+            return
+        self._write_checked(advice, setting, folder)
+        if model.origin == "module" and "transformers" in sys.modules:
+            from precadvisor.api.held_handover import add_drop_in
+
+            add_drop_in(model, folder)
+
+    def _write_checked(self, advice: Advice, setting: Setting, folder: Path) -> None:
+        """Fill a folder, and raise `NoAnswer` if it does not give the user's module's own results."""
         from precadvisor.api.model_checks import require_same_outputs
 
         if (outputs := self._write_unchecked(advice, setting, folder)) is not None:
@@ -81,8 +122,7 @@ class _ModelHandover(NamedTuple):
         library = LIBRARIES[setting.library]
         runner = library.runner(self.question.workload, advice.device)
         assert isinstance(runner, NetworkRunner)
-        if not runner.workload.model.has_weights:
-            raise NoAnswer("Only the model's sizes are known. Give the torch.nn.Module or the ONNX file.")
+        require_weights(self.question)
         if (model := runner.workload.model).origin == "onnx" and not is_unchanged(model):
             raise NoAnswer(
                 f"{model.name} or its weights have changed since this advice was given. Ask again."
@@ -93,6 +133,15 @@ class _ModelHandover(NamedTuple):
         if not runner.can_try(setting):
             raise NoAnswer(f"{setting} cannot be run by precadvisor. The snippet has its code.")
         return runner
+
+
+def require_weights(question: Question) -> None:
+    """Raise `NoAnswer` if the question is about a model whose own weights are not known."""
+    if isinstance(question.workload, Network) and not (model := question.workload.model).has_weights:
+        hint = (
+            model.weights_hint or "Give the torch.nn.Module, the ONNX file, or the folder with its weights."
+        )
+        raise NoAnswer(f"Only the model's sizes are known. {hint}")
 
 
 def handover(
@@ -107,11 +156,16 @@ def handover(
     return OperationHandover(question, by_daemon)
 
 
-def load(folder: str | os.PathLike[str]) -> Any:
+def load(folder: str | os.PathLike[str], *, into: Any = None) -> Any:
     """Return the function of a folder that `Advice.save` wrote.
 
-    This runs the folder's code, so load only folders that you trust.
+    Given a pipeline or a SentenceTransformer as `into`, it returns a copy of that with the saved network
+    inside. This runs the folder's code, so load only folders that you trust.
     """
+    if into is not None:
+        from precadvisor.api.held_handover import put_into
+
+        return put_into(into, load(folder))
     from precadvisor.runners.saved import ADVICE_FILE, RUN_FILE, read_advice, run_folder
 
     path, advice = read_advice(folder)

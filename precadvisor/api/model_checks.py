@@ -33,7 +33,7 @@ class _Judge:
     def __init__(self, question: Question, setting: Setting, accurate: Callable[..., Any], own: str) -> None:
         """Wrap the accurate version of the model, which computes in the precision `own`."""
         work, self._metric, self._accurate = question.workload, question.judged_by, accurate
-        self._call = threading.local()
+        self._call, self._judged = threading.local(), _network(question).model.judged_outputs
         # A difference within the accurate version's own rounding says nothing against the fast one. Nor does
         # one changed row of a few, if the values are as close as the setting's precision makes them.
         self._harmless = 4 * work.expected_error(own)
@@ -48,7 +48,7 @@ class _Judge:
 
     def error(self, result: object, reference: object) -> float:
         """Return the error of a result against the reference from this thread's last `accurate` call."""
-        found, wanted = list(arrays_in(result)), list(arrays_in(reference))
+        found, wanted = list(arrays_in(result))[: self._judged], list(arrays_in(reference))[: self._judged]
         if [x.shape for x in found] != [x.shape for x in wanted]:
             return math.inf
         floating = [index for index, x in enumerate(wanted) if x.dtype.kind == "f"]

@@ -1,27 +1,39 @@
 """Turns what a user typed or passed into a checked question."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from precadvisor.api.config import load_config
+from precadvisor.backends import is_local_device
 from precadvisor.core.errors import BadInput
 from precadvisor.core.precisions import widest
 from precadvisor.libraries import framework_calling, libraries_for, parse_library
+from precadvisor.workloads import WORKLOADS
 from precadvisor.workloads.base import Workload
-from precadvisor.workloads.fields import OPTIONS, parse_several
+from precadvisor.workloads.fields import FIELDS, OPTIONS, parse_several
 from precadvisor.workloads.metric import TEXT_METRICS, Metric
 from precadvisor.workloads.network import Network
 from precadvisor.workloads.question import Question, operand_count, parse_workload, workload_named
 from precadvisor.workloads.sample import Sample, read_sample
 from precadvisor.workloads.text import TEXT, read_text_sample
 
+if TYPE_CHECKING:
+    from precadvisor.workloads.held.resolving import Resolved
+
 MOST_SAMPLES = 1000
 
 
-def parse_question(workload: object, **given: object) -> Question:
-    """Validate a workload's name and the keywords of `recommend`, and return the question."""
-    kind, options = workload_named(workload), {}
-    first, *others = _take_samples(given)
-    given["sample"] = first
+def parse_question(workload: object = None, *, loads_weights: bool = True, **given: object) -> Question:
+    """Validate a workload's name and the keywords of `recommend`, and return the question.
+
+    Without `loads_weights`, a model's folder is read by its config and its headers alone.
+    """
+    samples, options = _take_samples(given), {}
+    kind, resolved = _resolve_model(workload, given, samples, loads_weights=loads_weights)
+    if resolved:
+        given["model"], samples = resolved.model, resolved.samples
+    given["sample"], *others = samples
     for field in OPTIONS:
         value = given.pop(field.name, field.default) if field.local else None
         if value is not None or field.default:  # None stands only for a default that is empty.
@@ -31,7 +43,9 @@ def parse_question(workload: object, **given: object) -> Question:
         options["sample"] = text or read_sample(
             options["sample"], operand_count(kind), free_form=kind.free_form_sample
         )
-    work, config = parse_workload(workload, given, options.get("sample", ())), load_config()
+    work, config = parse_workload(kind.name, given, options.get("sample", ())), load_config()
+    if resolved and isinstance(work, Network):
+        work = replace(work, model=resolved.annotate(work.model))
     options["libraries"] = parse_several(
         options.get("libraries", ()), lambda name: _parse_library_for(name, work)
     )
@@ -42,6 +56,34 @@ def parse_question(workload: object, **given: object) -> Question:
     _check_metric_and_samples(question)
     config.check_allowed([*question.libraries, *question.precisions])
     return question
+
+
+def _resolve_model(
+    workload: object, given: dict[str, object], samples: Sequence[object], *, loads_weights: bool
+) -> tuple[type[Workload], "Resolved | None"]:
+    """Return the workload, inferred if none is named, and what to race for the model, if one is given."""
+    download = FIELDS["download"].parse(given.pop("download", None) or False)
+    kind = None if workload is None else workload_named(workload)
+    if kind is not None and (given.get("model") is None or not issubclass(kind, Network)):
+        return kind, None
+    if given.get("model") is None:
+        raise BadInput(f"--workload is required; choose from {', '.join(WORKLOADS)}, or give a --model")
+    assert kind is None or issubclass(kind, Network)
+    from precadvisor.workloads.held import Wanted
+    from precadvisor.workloads.held.resolving import resolve
+    from precadvisor.workloads.models.base import Model
+
+    device, effort, timeout = (
+        FIELDS[name].parse(given.get(name, FIELDS[name].default)) for name in ("device", "effort", "timeout")
+    )
+    with_weights = loads_weights and effort != "estimate" and is_local_device(device)
+    resolved = resolve(given["model"], samples, Wanted(kind, given, timeout, download, with_weights))
+    is_whole_call = isinstance(resolved.model, Model) and resolved.model.held
+    if kind is None or (is_whole_call and kind.generating):
+        from precadvisor.workloads.models.inferring import workload_for
+
+        kind = workload_for(resolved.model, training=given.get("training") is True)
+    return kind, resolved
 
 
 def _dtype(workload: Workload, named: str | None, sample: Sample) -> str | None:

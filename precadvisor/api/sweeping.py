@@ -22,7 +22,7 @@ _USEFUL_SECONDS = 10.0
 _LEAST_SECONDS = 2.0
 
 
-def sweep(workload: str, **question: Any) -> Sweep:
+def sweep(workload: str | None = None, **question: Any) -> Sweep:
     """Answer the question at a range of sizes around its own, and say where the answer changes.
 
     The keywords are those of `recommend`, except `sample`. `timeout` is for the whole sweep.
@@ -31,14 +31,14 @@ def sweep(workload: str, **question: Any) -> Sweep:
     return run_sweep(parse_sweep(workload, **question))
 
 
-def parse_sweep(workload: object, **question: Any) -> Question:
+def parse_sweep(workload: object = None, **question: Any) -> Question:
     """Parse a sweep's question, refusing a sample or a model that fixes the size."""
     if question.get("sample") is not None or question.get("samples") is not None:
         raise BadInput(
             "a sweep varies the shape, but a sample (--input) fixes it; "
             "give --shape and --max-abs instead, or ask `recommend` about the sample"
         )
-    parsed = parse_question(workload, **({"timeout": DEFAULT_TIMEOUT} | question))
+    parsed = parse_question(workload, loads_weights=False, **({"timeout": DEFAULT_TIMEOUT} | question))
     if isinstance(parsed.workload, Network) and (model := parsed.workload.model).fixed_batch:
         raise BadInput(
             f"a sweep varies the batch, but {model.name} is fixed at {model.fixed_batch}; "

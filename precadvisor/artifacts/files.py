@@ -39,7 +39,7 @@ def open_file(path: FilePath) -> Iterator[BinaryIO]:
     except OSError as error:
         raise BadInput(f"cannot read {name}: {error.strerror or error}") from None
     except BadInput as error:
-        raise BadInput(f"{name}: {error}") from None
+        raise type(error)(f"{name}: {error}") from None
 
 
 def size_of(stream: BinaryIO) -> int:

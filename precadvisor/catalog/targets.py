@@ -9,6 +9,7 @@ from precadvisor.catalog import described_gpus
 from precadvisor.catalog.cpu_names import ASSUMED, find_cpu, with_estimated_peaks
 from precadvisor.catalog.described_gpus import cpu_beside, describe_capability, describe_gpu
 from precadvisor.catalog.facts.cpu_numbering import chip_by_number
+from precadvisor.catalog.facts.instances import instance_spelling, instances
 from precadvisor.catalog.gpu_description import GpuDescription
 from precadvisor.catalog.memory_sizes import memory_findings
 from precadvisor.catalog.name_words import counted_names
@@ -73,7 +74,7 @@ def resolve_name(text: str) -> Target:
         raise BadInput(f"a device's name has at most {LONGEST_NAME} characters")
     if not name:
         raise BadInput("the device's name is empty; `precadvisor devices` lists the names")
-    return _with_assumptions(_several_gpus(name) or _one_device(name))
+    return _with_assumptions(_cloud_instance(name) or _several_gpus(name) or _one_device(name))
 
 
 def _with_assumptions(target: Target) -> Target:
@@ -87,6 +88,18 @@ def _with_assumptions(target: Target) -> Target:
         )
         findings.insert(0, Finding("several-gpus", "info", message))
     return target._replace(findings=tuple(findings))
+
+
+def _cloud_instance(name: str) -> Target | None:
+    """Read the name of a cloud instance, such as "g5.xlarge" or "Colab T4". None if it is not one."""
+    if not (instance := instances().get(instance_spelling(name))):
+        return None
+    target = _several_gpus(f"{instance.count}x {instance.gpu}")
+    assert target
+    gpus = f"{instance.count} × {target.profile.devices[0].name}"
+    message = f"On {instance.cloud}, {quote(instance.name)} has {gpus}."
+    fix = None if instance.confirmed else "That is unconfirmed: to be sure, give the output of nvidia-smi."
+    return target._replace(findings=(Finding("device-assumed", "info", message, fix), *target.findings))
 
 
 def _several_gpus(name: str) -> Target | None:

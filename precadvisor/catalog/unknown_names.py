@@ -6,6 +6,7 @@ import re
 from precadvisor.catalog.cpu_names import cpu_names
 from precadvisor.catalog.facts.cpu_numbering import is_written_like_a_cpu
 from precadvisor.catalog.facts.gpus import products
+from precadvisor.catalog.facts.instances import instance_spelling, instances
 from precadvisor.catalog.gpu_description import GpuDescription
 from precadvisor.catalog.gpu_names import search_products
 from precadvisor.catalog.name_words import brands, optional_words, read_words
@@ -14,24 +15,32 @@ from precadvisor.catalog.other_gpu_names import kind_of
 from precadvisor.core.devices import NVIDIA_KIND
 from precadvisor.core.units import join_words, quote, squash
 
+_LEAST_LIKENESS = 1.6  # Out of 3.
+_CLOSE_INSTANCE = 0.8
+
 
 def unknown_name_message(name: str) -> str:
     """Write the error message for an unknown device name, with the nearest known names."""
     kind = kind_of(GpuDescription(name))
     if kind or re.search(r"(?i)\btpu", name):
         return f"unknown device {quote(name)}; {_other_advice(name, kind)}"
-    nearest = _nearest_names(name)
-    other = (
-        "a compute capability such as sm_86" if nearest[0] in products() else "a product such as i7-12700K"
-    )
+    if close := difflib.get_close_matches(instance_spelling(name), instances(), 4, cutoff=_CLOSE_INSTANCE):
+        nearest = join_words(instances()[each].name for each in close)
+        return (
+            f"unknown device {quote(name)}; the nearest cloud instances are {nearest}; or give the GPU's name"
+        )
+    names = _nearest_names(name)
+    is_cpu = names[0] not in products() if names else is_like_a_cpu(name)
+    other = "a product such as i7-12700K" if is_cpu else "a compute capability such as sm_86"
     return (
-        f"unknown device {quote(name)}; the nearest names are {join_words(nearest)}; "
-        f"`precadvisor devices` lists all, and {other} also works"
+        f"unknown device {quote(name)}; "
+        + (f"the nearest names are {join_words(names)}; " if names else "")
+        + f"`precadvisor devices` lists all, and {other} also works"
     )
 
 
 def _nearest_names(text: str) -> list[str]:
-    """Return up to four known names that are most like the text: all GPUs or all CPUs."""
+    """Return up to four known names that are close to the text: all GPUs or all CPUs."""
 
     def model(name: str) -> str:
         """Reduce a name to its model, by removing brand words."""
@@ -49,7 +58,8 @@ def _nearest_names(text: str) -> list[str]:
     if is_like_a_cpu(text):
         cpus = [name for name in cpu_names() if not has_a_gpus_brand(name)]
         containing = [name for name in containing if name in cpus] or cpus
-    ranked = sorted(containing or [*products(NVIDIA_KIND), *cpu_names()], key=likeness, reverse=True)
+    close = (name for name in (*products(NVIDIA_KIND), *cpu_names()) if likeness(name) >= _LEAST_LIKENESS)
+    ranked = sorted(containing or close, key=likeness, reverse=True)
     return [name for name in ranked if (name in products()) == (ranked[0] in products())][:4]
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from precadvisor.advice.answer import Advice, findings_of
-from precadvisor.api.comparing import Comparison, compare_devices
+from precadvisor.api.comparing import Comparison, compare_devices, parse_comparison
 from precadvisor.cli.output import (
     JsonFlag,
     bold,
@@ -16,7 +16,7 @@ from precadvisor.cli.output import (
     progress_line,
     table,
 )
-from precadvisor.cli.question import question_from, takes_question
+from precadvisor.cli.question import given_flags, takes_question
 from precadvisor.core.results import Candidate, Finding, find_candidate, setting_of
 from precadvisor.core.setting import Setting
 from precadvisor.core.units import format_seconds, format_speed, join_words, printable
@@ -33,9 +33,10 @@ def compare(
     **flags: Any,
 ) -> None:
     """Put several devices side by side for one workload, and find the best setting common to all."""
-    question = question_from(flags)
+    devices = [text.strip() for text in device or ()]
+    question = parse_comparison(devices, **given_flags(flags))
     with progress_line() as progress:
-        comparison = compare_devices(question, [text.strip() for text in device or ()], progress)
+        comparison = compare_devices(question, devices, progress)
     print(json_text(comparison) if as_json else render_comparison(comparison, question.workload.describe()))
     if not any(advice.best for advice in comparison.advice):
         raise typer.Exit(1)

@@ -7,9 +7,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from precadvisor.api.question import parse_question
-from precadvisor.core.errors import BadInput
 from precadvisor.libraries import LIBRARIES
-from precadvisor.workloads import WORKLOADS
 from precadvisor.workloads.fields import FIELDS, Field
 from precadvisor.workloads.question import DEFAULT_TOLERANCE, Question
 
@@ -51,10 +49,7 @@ def takes_question(command: Command) -> Command:
 def given_flags(flags: dict[str, Any]) -> dict[str, Any]:
     """Return the flags that the user set, as keywords of the Python functions."""
     given = {name: tuple(value) if isinstance(value, list) else value for name, value in flags.items()}
-    given = {name: value for name, value in given.items() if value not in (None, False, ())}
-    if "workload" not in given:
-        raise BadInput(f"--workload is required; choose from {', '.join(WORKLOADS)}")
-    return given
+    return {name: value for name, value in given.items() if value not in (None, False, ())}
 
 
 def question_from(flags: dict[str, Any]) -> Question:

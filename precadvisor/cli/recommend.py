@@ -8,6 +8,7 @@ import typer
 from precadvisor.advice.answer import Advice
 from precadvisor.advice.wording import SCREEN_COLUMNS, describe
 from precadvisor.api.advising import advise
+from precadvisor.api.handover import require_weights
 from precadvisor.api.requirements import parse_requirements
 from precadvisor.cli.output import JsonFlag, bold, columns, join_blocks, json_text, progress_line
 from precadvisor.cli.question import question_from, takes_question
@@ -41,6 +42,7 @@ def recommend(
     question, requirements = question_from(flags), parse_requirements(require, expect)
     if save is not None:
         unused_folder(save)  # Refused now, and not after the trials.
+        require_weights(question)
     with progress_line() as progress:
         advice = advise(question, progress)
     if not code:

@@ -9,6 +9,14 @@ class BadInput(Error, ValueError):
     """The question cannot be answered as asked. The message says what is accepted."""
 
 
+class WrongWorkload(BadInput):
+    """The model is sound, but belongs to another workload than the one that was asked about."""
+
+
+class UnknownArchitecture(BadInput):
+    """A model's config does not tell its layers."""
+
+
 class NoAnswer(Error):
     """No candidate meets the request."""
 

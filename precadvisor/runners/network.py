@@ -28,7 +28,7 @@ class NetworkRunner(Runner[Network]):
 
     @classmethod
     def handles(cls, workload: Network) -> bool:
-        return not (workload.training or workload.is_packed)
+        return not (workload.training or workload.is_packed or workload.model.generates)
 
     def references(self) -> Sequence[Setting]:
         return ()

@@ -129,6 +129,9 @@ class OnnxRunner(NetworkRunner):
 class CompilingRunner(OnnxRunner):
     """A runner whose library compiles for fixed input sizes. Its trial runs the saved folder's run.py."""
 
+    def can_try(self, setting: Setting) -> bool:
+        return super().can_try(setting) and not self.workload.model.sizes_vary
+
     @property
     def needs_copy(self) -> bool:
         """Whether a copy is needed, such as one without the export's checks of its input sizes.

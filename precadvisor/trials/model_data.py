@@ -123,8 +123,9 @@ class ModelData(TrialData):
             return trial._replace(error=0.0)
         runner = self.starter.load(setting.library, part)
         calibrated = isinstance(runner, NetworkRunner) and runner.calibrates(setting)
+        judged = self._part.model.judged_outputs
         samples = [
-            Compared(truth.outputs[call], outputs, token_masks(self._calls[call]))
+            Compared(truth.outputs[call][:judged], outputs[:judged], token_masks(self._calls[call]))
             for call in (self._uncalibrated if calibrated else self._judging)
             if (outputs := self._outputs(started, call)) is not None
         ]

@@ -126,7 +126,10 @@ PARAMETERS = (
     Field("heads", _SIZE, "attention. Default 8."),
     Field("causal", _SWITCH, "attention: mask later positions."),
     Field(
-        "model", FieldType(str, "MODEL"), "A name such as resnet50, an ONNX or GGUF file, or a config.json."
+        "model",
+        FieldType(str, "MODEL"),
+        "A name such as resnet50, an Ollama tag, an ONNX or GGUF file, or a Hugging Face folder, Hub id or "
+        "config.json.",
     ),
     Field("training", _SWITCH, "cnn, transformer: a training step, not inference."),
     Field("trained_in", FieldType(str), "The precision that the model was trained in."),
@@ -161,7 +164,13 @@ OPTIONS = (
         travels=False,
     ),
     Field("max_abs", _NUMBER, "The largest magnitude among your values."),
-    Field("sample", _FILES, "Your own data; repeat for further operands.", spelling="input", travels=False),
+    Field(
+        "sample",
+        _FILES,
+        "Your own data; repeat for further operands. For a model's folder, also texts, images or WAV files.",
+        spelling="input",
+        travels=False,
+    ),
     Field("language", _LANGUAGE, "The snippet's language: python (the default) or cpp.", "python"),
     Field(
         "data_on", _PLACE, "device (the default), or host to count the copies to and from a GPU.", "device"
@@ -174,5 +183,11 @@ OPTIONS = (
         "refresh", FieldType(bool, parse=lambda _, on: bool(on)), "Measure again, whatever is stored.", False
     ),
 )
-_WORKLOAD = Field("workload", FieldType(str, choices=WORKLOADS), "Required: {choices}.")
-FIELDS = {field.name: field for field in (_WORKLOAD, *PARAMETERS, *OPTIONS)}
+_WORKLOAD = Field("workload", FieldType(str, choices=WORKLOADS), "{choices}. A model implies it.")
+_DOWNLOAD = Field(
+    "download",
+    _SWITCH,
+    "Fetch a Hub id that is not in the local cache. Otherwise there is no network.",
+    travels=False,
+)
+FIELDS = {field.name: field for field in (_WORKLOAD, *PARAMETERS, _DOWNLOAD, *OPTIONS)}

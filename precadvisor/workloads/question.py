@@ -63,7 +63,9 @@ class Question(NamedTuple):
 
     @property
     def judged_by(self) -> Metric:
-        """The error metric: the user's, or else KL divergence for a model that generates text, or else L2."""
+        """The error metric: the user's, or else the one that suits the model's task, or else L2."""
+        if isinstance(self.workload, Network) and (held := self.workload.model.held):
+            return self.metric or held.metric
         makes_text = isinstance(self.workload, Network) and self.workload.structure
         return self.metric or (TEXT_METRICS[0] if makes_text else Metric())
 
@@ -75,7 +77,18 @@ def workload_named(name: object) -> type[Workload]:
     try:
         return WORKLOADS[parse_one_of("workload", typed, WORKLOADS)]
     except BadInput as error:
-        raise BadInput(f"{error}. For any other work, put it in a function and use tune") from None
+        raise BadInput(_not_a_workload(name, error)) from None
+
+
+def _not_a_workload(name: object, error: BadInput) -> str:
+    """Say what to give in place of an unknown workload, which may be a model."""
+    from precadvisor.workloads.models.named import find_known
+
+    if hasattr(name, "forward"):
+        return f"a {type(name).__name__} is a model, and not a workload; give it as model="
+    if known := find_known(str(name)):
+        return f"{quote(name)} is a model, and not a workload; give --model {known.name}"
+    return f"{error}. For any other work, put it in a function and use tune"
 
 
 def operand_count(kind: type[Workload]) -> int:
@@ -96,7 +109,7 @@ def parse_workload(name: object, parameters: Mapping[str, object], sample: Sampl
             raise BadInput(
                 f"{kind.name} has no parameter {quote(key.replace('_', '-'))}; it takes {accepted}"
             )
-        chosen[key] = _parse_shape(value, kind) if key == "shape" else own[key].parse(value)
+        chosen[key] = parse_shape(value, kind) if key == "shape" else own[key].parse(value)
     workload = kind.create(chosen, sample)
     if workload.memory("fp32") > LARGEST_MEMORY:
         raise BadInput(f"{workload.describe()} is too large; its arrays may take up to 17.6 TB in fp32")
@@ -129,7 +142,7 @@ def _filled_in(implied: Iterable[int | None], fallback: Iterable[int]) -> Shape:
     return tuple(size or other for size, other in zip(implied, fallback, strict=True))
 
 
-def _parse_shape(value: object, kind: type[Workload]) -> Shape:
+def parse_shape(value: object, kind: type[Workload]) -> Shape:
     """Parse a shape for this kind of workload, expanding a single size to a square if it allows that."""
     rank, example = len(kind.default_shape), "x".join(map(str, kind.default_shape))
     sizes = split_shape(value, rank)

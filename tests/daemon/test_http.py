@@ -53,6 +53,7 @@ def test_every_flag_but_the_sample_is_a_parameter():
         "sample",
         "metric",  # It needs a sample.
         "save",
+        "download",
         "libraries",
         "precisions",
         *of_the_output,

@@ -248,7 +248,11 @@ def model_not_tried(case: Case, outcome: Outcome) -> Verdict | None:
     reasons = [trial.untried for trial in trials]
     reasons += [network.model.obstacle, *(_runner(case, library.name).obstacle for library in case.libraries)]
     if why := next(filter(None, reasons), None):
-        return Verdict(f"{network.model.name} was not tried, so its times are estimates: {why}.", "warning")
+        return Verdict(
+            f"{network.model.name} was not tried, so its times are estimates: {why}.",
+            "warning",
+            fix=network.model.weights_hint,
+        )
     return None
 
 
@@ -293,9 +297,12 @@ def model_errors(case: Case, outcome: Outcome) -> Verdict | None:
         judged = any(trial.error for trial in case.trials.values())
         return Verdict(f"Errors are against the unchanged file, on {text}.", fix=fix) if judged else None
     if not model.has_weights:
-        return Verdict(
-            "It was timed with random weights, so errors and overflow were not checked.", fix=_OWN_MODEL
-        )
+        message = "It was timed with random weights, so errors and overflow were not checked."
+        return Verdict(message, fix=model.weights_hint or _OWN_MODEL)
+    if model.held:
+        message = f"Errors are by {case.question.judged_by.name}, on {model.held.judged_on}."
+        fix = "Yours can give other errors: give them with --input or sample=."
+        return Verdict(message, fix=fix if model.held.built_in else None)
     notes = [f"Errors are against the file's own {model.stored_in} output."] if model.origin == "onnx" else []
     if not any(operand.max_abs for operand in case.question.sample):
         notes.append("The input was synthetic or all zeros. A real one can give other errors, or overflow.")

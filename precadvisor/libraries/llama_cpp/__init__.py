@@ -45,6 +45,9 @@ def requantised(runner: "_Runner", setting: Setting) -> Verdict | None:
 def gguf_needed(runner: "_Runner", outcome: Outcome) -> Verdict | None:
     """llama.cpp reads only GGUF files. Most models are published as such, and its convert_hf_to_gguf.py makes
     one from a checkpoint whose design it knows."""
+    if runner.workload.model.in_ollama:
+        message = "Ollama is estimated as llama.cpp is. What the tag holds is unconfirmed, and may change."
+        return Verdict(message, fix=f"`ollama show {runner.workload.model.name}` prints it.")
     if runner.file:
         return None
     return Verdict("llama.cpp needs a GGUF file, and is timed only on one. Most models are published so.")
@@ -100,7 +103,8 @@ class _Runner(SelfTimedRunner):
 
     @classmethod
     def handles(cls, workload: Network) -> bool:
-        return workload.structure is not None and workload.model.origin != "module"
+        structure = workload.structure  # It has a path if the module was loaded from a folder.
+        return structure is not None and (workload.model.origin != "module" or bool(structure.path))
 
     @property
     def file(self) -> str | None:
@@ -126,6 +130,8 @@ class _Runner(SelfTimedRunner):
         if given is None:
             return usual
         own = self._setting(given.precision, given.name)
+        if self.workload.model.in_ollama:
+            return [own]
         if self.file:
             narrower = [
                 s for s in usual if (to := find_scheme(s.precision, *s.options)) and to.bits <= given.bits
@@ -206,17 +212,21 @@ class _Runner(SelfTimedRunner):
         return compare_logits(self._gguf_path(setting, build), self._flags, reference / "logits")
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
-        if not self.file:
+        if not (self.file or self.workload.model.in_ollama):
             return self._serving(f"model-{setting.variant}.gguf")
         return self._commands(setting)
 
     def snippet(self, setting: Setting, language: str) -> Snippet:
-        return Snippet("llama_cpp.sh", [self.workload.model.origin], {"commands": self._commands(setting)})
+        model = self.workload.model
+        tag = "ollama" if model.in_ollama else model.origin
+        return Snippet("llama_cpp.sh", [tag], {"commands": self._commands(setting)})
 
     def _commands(self, setting: Setting) -> list[str]:
         """Return the shell commands that make the setting's GGUF file, if needed, and serve it."""
         network, scheme = self.workload, str(setting.variant)
         assert network.structure
+        if network.model.in_ollama:
+            return [f"ollama run {shlex.quote(network.model.name)}"]
         given, naming = _shell_quoted(network.structure.path), _unused_name("model", f"model-{scheme}.gguf")
         if self.file and network.comes_in(setting):
             return self._serving(given or "MODEL_FILE")

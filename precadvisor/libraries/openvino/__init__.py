@@ -123,6 +123,9 @@ class _Runner(OnnxRunner):
         return given.build / _MODEL_FILE if self.calibrates(setting) else self.source
 
     def _shapes(self, given: TrialInputs) -> dict[str, tuple[int, ...]]:
+        """Return the shapes to compile for. They stay open, as -1, if each call will have its own."""
+        if self.workload.model.sizes_vary:
+            return {each.name: tuple(size or -1 for size in each.sizes) for each in self.signature.parameters}
         return {name: values.shape for name, values in self.feeds(given.operands).items()}
 
     def prepare(self, setting: Setting, given: TrialInputs) -> Run:

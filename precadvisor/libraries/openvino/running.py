@@ -101,7 +101,7 @@ class ModelFunction:
     def __call__(self, feeds: Mapping[str, Any]) -> Any:
         feeds = {name: feeds[name] for name in self._shapes}
         with self._lock:
-            if all(feeds[name].shape == shape for name, shape in self._shapes.items()):
+            if all(-1 in shape or feeds[name].shape == shape for name, shape in self._shapes.items()):
                 return self.compiled(feeds).to_tuple()
             if self._for_any_size is None:
                 self._for_any_size = self._core.compile_model(self._model.clone(), self._device, self._config)

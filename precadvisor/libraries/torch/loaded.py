@@ -99,9 +99,9 @@ class LoadedModule:
             """Return the floating-point outputs of one forward pass in eval mode."""
             was_training = module.training
             with torch.no_grad():  # Without dropout, so that settings can be compared.
-                results = _floats(module.eval()(*args, **kwargs))
+                results = module.eval()(*args, **kwargs)
             module.train(was_training)
-            return results
+            return list(results) if self._network.model.generates else _floats(results)
 
         call: Callable[[], object] = partial(module, *args, **kwargs)
         if self._network.training:

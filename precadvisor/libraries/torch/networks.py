@@ -94,14 +94,17 @@ class TorchNetworkRunner(NetworkRunner):
             casts = (None,)
         types = [*product(wide, [None]), *((half, cast) for cast in casts for half in HALVES)]
         layouts = (None, TorchOption.CHANNELS_LAST) if network.convolutional else (None,)
+        repeats_itself = not (network.generating or network.model.generates or network.model.sizes_vary)
         graphs = (
             (None, TorchOption.CUDA_GRAPH)
-            if on_nvidia and not (network.training or network.generating)
+            if on_nvidia and repeats_itself and not network.training
             else (None,)
         )
         eager = [
             self.setting(*kind, layout, graph) for kind, layout, graph in product(types, layouts, graphs)
         ]
+        if network.model.generates:
+            return eager
         compiled = self._triton_settings() if self.device.kind in _WITH_TRITON else []
         return eager + self._compiled_settings_for_trial(graphs) + compiled
 
@@ -145,7 +148,9 @@ class TorchNetworkRunner(NetworkRunner):
 
     def references(self) -> Sequence[Setting]:
         """Return FP64, and then FP32 for the models that have FP32 written into their code."""
-        return [self.setting("fp64"), self.setting("fp32")] if self.can_try(self.default()) else []
+        # A held model is judged by its task's result, which FP32's rounding does not move.
+        precisions = ("fp32",) if self.workload.model.held else ("fp64", "fp32")
+        return [self.setting(precision) for precision in precisions] if self.can_try(self.default()) else []
 
     def can_try(self, setting: Setting) -> bool:
         network = self.workload

@@ -8,11 +8,14 @@ import re
 import sys
 from pathlib import Path
 
-from precadvisor.core.errors import BadInput
+from precadvisor.core.errors import BadInput, UnknownArchitecture
 from precadvisor.core.units import quote
 from precadvisor.workloads.models.base import Model, ModelUse
 
-_ACCEPTED = "a well-known name, an ONNX or GGUF file, a Hugging Face config.json or, from Python, a module"
+_ACCEPTED = (
+    "a well-known name, an ONNX or GGUF file, a Hugging Face folder, Hub id or config.json or, from Python, "
+    "a module, a SentenceTransformer or a pipeline"
+)
 _WEIGHT_FILES = (".pt", ".pth", ".bin", ".ckpt", ".h5", ".pb", ".tflite", ".engine")
 _LIKE_A_PATH = r"(?i)^[~./]|\\|/.*/|\.(onnx|json|gguf|safetensors)$"
 
@@ -22,7 +25,9 @@ class ModelName(str):
 
 
 def read_model(given: object, use: ModelUse) -> Model:
-    """Read whatever the user gave as `model`: a name, a path or a `torch.nn.Module`."""
+    """Read whatever the user gave as `model`: a name, a path or a module. A `Model` is already read."""
+    if isinstance(given, Model):
+        return given
     if isinstance(given, ModelName):
         return _from_name(given, use)
     torch = sys.modules.get("torch")
@@ -34,8 +39,8 @@ def read_model(given: object, use: ModelUse) -> Model:
         raise BadInput(f"the model must be {_ACCEPTED}, not a {type(given).__name__}")
     text = os.fsdecode(given).strip()
     path = Path(os.path.abspath(os.path.expanduser(text.replace("\0", ""))))
-    if text and os.path.isfile(path / "config.json"):
-        return _from_file(path / "config.json", use)
+    if text and os.path.isdir(path) and (model := _from_folder(path, use)):
+        return model
     if text.lower().endswith(_WEIGHT_FILES):
         raise BadInput(f"{quote(path.name)} is a kind of file that is never loaded; give {_ACCEPTED}")
     if os.path.isfile(path) or isinstance(given, os.PathLike) or re.search(_LIKE_A_PATH, text):
@@ -48,6 +53,20 @@ def _from_name(name: str, use: ModelUse) -> Model:
     from precadvisor.workloads.models.named import named_model
 
     return named_model(name, use)
+
+
+def _from_folder(folder: Path, use: ModelUse) -> Model | None:
+    """Read a folder by its config.json, or else by the headers of its weights. None if it has neither."""
+    from precadvisor.workloads.models.sized_folder import sized_model
+
+    if not os.path.isfile(folder / "config.json"):
+        return sized_model(folder, use) if not use.generating else None
+    try:
+        return _from_file(folder / "config.json", use)
+    except UnknownArchitecture:
+        if use.generating or (model := sized_model(folder, use)) is None:
+            raise
+        return model
 
 
 def _from_file(path: Path, use: ModelUse) -> Model:

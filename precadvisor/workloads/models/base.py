@@ -1,13 +1,15 @@
 """The description of a model that every reader produces."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from precadvisor.core.errors import BadInput
 from precadvisor.core.units import format_shape
 from precadvisor.workloads.base import Shape
+from precadvisor.workloads.metric import Metric
 from precadvisor.workloads.sample import Sample
 
 if TYPE_CHECKING:
@@ -65,6 +67,24 @@ class Original:
         return Original, ()
 
 
+@dataclass(frozen=True, eq=False)
+class Held:
+    """What is known of a transformers network that is raced as its pipeline or other holder calls it."""
+
+    metric: Metric  # The one that suits its task.
+    generates: bool  # Whether a call is a whole `generate`.
+    has_head: bool  # Whether its first output is a SentenceTransformer's embeddings.
+    sizes_vary: bool  # Whether each call has its own length, as for texts.
+    judged_on: str  # Such as "8 of your 20 images".
+    built_in: bool  # Whether those inputs are ours.
+    network: Original
+    processors: Sequence[Any]  # For a saved folder.
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the processors, as a worker would have to import transformers for them."""
+        return {**vars(self), "processors": ()}
+
+
 class Model(NamedTuple):
     """A model's layers, size and inputs, and how to build it."""
 
@@ -87,6 +107,24 @@ class Model(NamedTuple):
     weight_files: tuple[str, ...] = ()  # The external data of an ONNX file, relative to its folder.
     original: Original | None = None
     part_timed: str | None = None  # What one call covers, if that is not the whole model.
+    held: Held | None = None
+    in_ollama: bool = False  # Whether its name is one of Ollama's tags.
+    weights_hint: str | None = None  # Why a folder's or a Hub id's own weights are not used.
+
+    @property
+    def generates(self) -> bool:
+        """Whether one call is a whole `generate`, which only PyTorch runs."""
+        return bool(self.held and self.held.generates)
+
+    @property
+    def sizes_vary(self) -> bool:
+        """Whether its calls will each have another size, so that a build for one size is of no use."""
+        return bool(self.held and self.held.sizes_vary)
+
+    @property
+    def judged_outputs(self) -> int | None:
+        """How many of the outputs are judged, from the first on. None means all."""
+        return 1 if self.held and self.held.has_head else None
 
     @property
     def has_weights(self) -> bool:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from precadvisor.artifacts.files import open_file
 from precadvisor.catalog.facts.models import Stage, config_terms
-from precadvisor.core.errors import BadInput
+from precadvisor.core.errors import BadInput, UnknownArchitecture, WrongWorkload
 from precadvisor.core.units import printable, quote
 from precadvisor.workloads.models.base import (
     DEFAULT_IMAGE,
@@ -31,9 +31,9 @@ def config_model(path: Path, use: ModelUse) -> Model:
         if not isinstance(config, dict):
             raise BadInput("a config.json holds one JSON object, with keys such as hidden_size")
         if "_diffusers_version" in config:
-            raise BadInput(
+            raise UnknownArchitecture(
                 "it is a diffusers config, which does not give the model's layers. From Python, give the "
-                "module itself with a sample; `precadvisor inspect` reads its safetensors weights"
+                "module itself with a sample; to size it, give the folder with its safetensors weights"
             )
         name = printable(str(config.get("model_type") or config.get("architecture") or path.stem))[:60]
         model = _model_from_config(name, with_quantisation(config, path), path, use)
@@ -45,7 +45,7 @@ def _model_from_config(name: str, config: Config, path: Path, use: ModelUse) -> 
     """Build a CNN or a transformer from a parsed config, and check that it suits the workload."""
     block = config_terms().convolutional_blocks.get(str(config.get("layer_type") or config.get("model_type")))
     if block and not use.convolutional:
-        raise BadInput("it describes a cnn; ask with --workload cnn")
+        raise WrongWorkload("it describes a cnn; ask with --workload cnn")
     if block:
         return _staged_cnn(name, block, config, use)
     has_width = any(key in config for key in (*config_terms().keys["width"], *config_terms().keys["text"]))
@@ -53,8 +53,10 @@ def _model_from_config(name: str, config: Config, path: Path, use: ModelUse) -> 
         return named_model(name, use)
     if use.convolutional:
         if has_width:
-            raise BadInput("it describes a transformer; ask with --workload transformer")
-        raise BadInput(f"the layers of {quote(name)} cannot be told from it; give the model as an ONNX file")
+            raise WrongWorkload("it describes a transformer; ask with --workload transformer")
+        raise UnknownArchitecture(
+            f"the layers of {quote(name)} cannot be told from it; give the model as an ONNX file"
+        )
     known = with_exact_size(structure_of(config), path) if use.generating else None
     return transformer_model(name, "config", config, use, known=known)
 

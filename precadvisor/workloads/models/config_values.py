@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from precadvisor.catalog.facts.models import config_terms
-from precadvisor.core.errors import BadInput
+from precadvisor.core.errors import BadInput, UnknownArchitecture
 from precadvisor.core.units import join_words, quote
 
 Config = Mapping[str, Any]
@@ -37,7 +37,7 @@ def size(config: Config, term: str, default: int | None = None, layer: int = 0) 
     if (key := key_for(config, term)) is None:
         if default is None:
             keys = join_words(config_terms().keys[term][:3], "or")
-            raise BadInput(f"it gives no {keys}, so the model's size is unknown")
+            raise UnknownArchitecture(f"it gives no {keys}, so the model's size is unknown")
         return default
     value = config[key]
     if default is not None and value in (-1, "auto"):

@@ -1,6 +1,7 @@
-"""Lists the library calls that a transformer makes, given its structure and a number of tokens."""
+"""Lists the library calls that a model makes, given a transformer's structure or only the weights' shapes."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 
 from precadvisor.workloads.models.base import LayerWork, pointwise
 from precadvisor.workloads.models.structure import Matrix, Structure
@@ -8,6 +9,8 @@ from precadvisor.workloads.models.structure import Matrix, Structure
 # Eager calls in a block besides the products and attention: norms, sums, the activation and reshaping.
 # A gated block comes with rotary positions and RMS norms, which are written as many small operations.
 _POINTWISE_CALLS = {False: 8, True: 28}
+# An average convolution of an image network works at a sixteenth of the height and width.
+_TYPICAL_SHRINKAGE = 256
 
 
 def _product(rows: int, matrix: Matrix, copies: float) -> LayerWork:
@@ -45,3 +48,20 @@ def generating_layers(structure: Structure, context: int, *, decoding: bool) -> 
     rows, reach = (1, context) if decoding else (context, context / 2)
     heads = [_product(1, matrix, matrix.copies) for matrix in structure.outer if matrix.part == "head"]
     return (*block_layers(structure, rows, context, reach), *heads)
+
+
+def layers_from_shapes(
+    shapes: Iterable[tuple[int, ...]], positions: int, *, convolutional: bool
+) -> Iterator[LayerWork]:
+    """Guess a model's layers from the shapes of its weights, for that many pixels or tokens."""
+    for shape in shapes:
+        if len(shape) >= 2:
+            is_filter = len(shape) > 2
+            rows = positions
+            if convolutional:
+                rows = max(1, positions // _TYPICAL_SHRINKAGE) if is_filter else 1
+            inputs, outputs, count = rows * shape[1], rows * shape[0], math.prod(shape)
+            yield LayerWork(
+                "convolution" if is_filter else "product", inputs, outputs, 2 * count * rows, count
+            )
+            yield pointwise(outputs, repeats=2)

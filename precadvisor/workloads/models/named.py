@@ -11,7 +11,8 @@ from precadvisor.catalog.facts.models import (
     known_models,
     outline_named,
 )
-from precadvisor.core.errors import BadInput
+from precadvisor.catalog.facts.ollama import OllamaTag, find_tag
+from precadvisor.core.errors import BadInput, WrongWorkload
 from precadvisor.core.units import join_words, quote, squash
 from precadvisor.workloads.models.base import (
     Input,
@@ -23,9 +24,10 @@ from precadvisor.workloads.models.base import (
     with_recipe,
 )
 from precadvisor.workloads.models.convolutional import classifier_layers, convolutional_layers
-from precadvisor.workloads.models.transformer import transformer_model, transformers_recipe
+from precadvisor.workloads.models.transformer import generating_model, transformer_model, transformers_recipe
 
 Known = KnownCnn | KnownTransformer
+_LEAST_SIMILARITY = 0.7
 
 
 @cache
@@ -49,33 +51,50 @@ def find_known(text: str) -> Known | None:
 def named_model(text: str, use: ModelUse) -> Model:
     """Build a well-known model, or raise `BadInput` with the nearest names."""
     known = find_known(text)
+    if (known is None or ":" in text) and (tag := find_tag(text)):
+        return _ollama_model(text.strip(), tag, use)
     if known is None:
+        nearest = _nearest_names(text)
         raise BadInput(
-            f"unknown model {quote(text)}; the nearest names are {join_words(_nearest_names(text, use))}; "
-            "an ONNX file or a Hugging Face config.json also works"
+            f"unknown model {quote(text)}; "
+            + (f"the nearest names are {join_words(nearest)}; " if nearest else "")
+            + "an ONNX or GGUF file, or a Hugging Face folder or Hub id, also works"
         )
     if isinstance(known, KnownCnn) != use.convolutional:
         right = "transformer" if use.convolutional else "cnn"
-        raise BadInput(f"{known.name} is a {right}; ask with --workload {right}")
+        raise WrongWorkload(f"{known.name} is a {right}; ask with --workload {right}")
     if isinstance(known, KnownCnn):
         return _build_cnn(known, use)
     try:
         model = transformer_model(known.name, "name", known.config, use, buildable=known.buildable)
     except BadInput as error:
-        raise BadInput(f"{known.name}: {error}") from None
+        raise type(error)(f"{known.name}: {error}") from None
     return model._replace(runs_in_fp16=known.runs_in_fp16)
 
 
-def _nearest_names(text: str, use: ModelUse) -> list[str]:
-    """Return the four names of suitable models that are most like `text`."""
+def _ollama_model(name: str, tag: OllamaTag, use: ModelUse) -> Model:
+    """Build the model that one of Ollama's tags holds, in its quantisation."""
+    if not use.generating:
+        raise WrongWorkload(f"{name} is a tag of Ollama's; ask with --workload llm-decode or llm-prefill")
+    plain = named_model(tag.model, use)
+    assert plain.structure
+    structure = plain.structure
+    if not structure.scheme:  # Otherwise the model comes in its scheme, which Ollama keeps.
+        structure = structure.changed(lambda matrix: matrix._replace(bits=matrix.bits_in(tag.scheme)))
+    model = generating_model(name, "name", structure._replace(scheme=tag.scheme), use)
+    return with_recipe(model._replace(in_ollama=True), [])
+
+
+def _nearest_names(text: str) -> list[str]:
+    """Return up to four names of models that are close to `text`, the closest first."""
     asked = squash(text.rpartition("/")[2])[:100]
-    suitable = [row for row in known_models() if isinstance(row, KnownCnn) == use.convolutional]
 
     def similarity(row: Known) -> float:
         """Score how closely a model's best-matching name resembles the requested one, from 0 to 1."""
         return max(difflib.SequenceMatcher(None, asked, squash(n)).ratio() for n in (row.name, *row.aliases))
 
-    return [row.name for row in sorted(suitable, key=similarity, reverse=True)[:4]]
+    close = [row for row in known_models() if similarity(row) >= _LEAST_SIMILARITY]
+    return [row.name for row in sorted(close, key=similarity, reverse=True)[:4]]
 
 
 def _build_cnn(known: KnownCnn, use: ModelUse) -> Model:

@@ -1,17 +1,15 @@
 """Finds a module's layers by running a copy on torch's meta device, which has shapes but no values."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from precadvisor.workloads.models.base import Input, LayerWork, pointwise
+from precadvisor.workloads.models.base import Input, LayerWork
+from precadvisor.workloads.models.layout import layers_from_shapes
 from precadvisor.workloads.models.torch_copies import copy_module
-
-# An average convolution of an image network works at a sixteenth of the height and width.
-_TYPICAL_SHRINKAGE = 256
 
 
 class _Recorder(TorchFunctionMode):  # type: ignore[misc]
@@ -73,26 +71,11 @@ def layers_of(module: torch.nn.Module, inputs: Sequence[Input], positions: int) 
             meta_copy(*positional, **{given.name: values[given] for given in inputs if given.name})
         return tuple(recorder.layers)
     except Exception:  # Code that looks at values cannot run there.
-        return tuple(_layers_from_weights(module, positions))
+        shapes = [tuple(weight.shape) for weight in module.parameters()]
+        return tuple(layers_from_shapes(shapes, positions, convolutional=4 in map(len, shapes)))
 
 
 def _meta_input(given: Input) -> torch.Tensor:
     """Make a meta tensor with a batch of one for this input."""
     dtype = torch.float32 if "float" in given.dtype else getattr(torch, given.dtype)
     return torch.empty((1, *given.shape), dtype=dtype, device="meta")
-
-
-def _layers_from_weights(module: torch.nn.Module, positions: int) -> Iterator[LayerWork]:
-    """Guess a module's layers from the shapes of its weights."""
-    convolutional = any(weight.ndim == 4 for weight in module.parameters())
-    for weight in module.parameters():
-        if weight.ndim >= 2:
-            is_filter = weight.ndim > 2
-            rows = positions
-            if convolutional:
-                rows = max(1, positions // _TYPICAL_SHRINKAGE) if is_filter else 1
-            inputs, outputs, count = rows * weight.shape[1], rows * weight.shape[0], weight.numel()
-            yield LayerWork(
-                "convolution" if is_filter else "product", inputs, outputs, 2 * count * rows, count
-            )
-            yield pointwise(outputs, repeats=2)

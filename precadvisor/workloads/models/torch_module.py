@@ -33,6 +33,11 @@ def module_model(module: torch.nn.Module, use: ModelUse) -> Model:
     if any(t.is_meta or isinstance(t, _LAZY_WEIGHTS) for t in (*module.parameters(), *module.buffers())):
         raise BadInput(f"{name} has weights without values; load them, or call a lazy module once, first")
     model = _from_its_config(module, name, use) or _from_tracing(module, name, use)
+    return with_module(model, module)
+
+
+def with_module(model: Model, module: torch.nn.Module) -> Model:
+    """Return the description with the module's own size, its hash, and a copy of it for the workers."""
     has_bf16 = any(parameter.dtype == torch.bfloat16 for parameter in module.parameters())
     model = model._replace(
         parameters=sum(parameter.numel() for parameter in module.parameters()),

@@ -3,7 +3,7 @@
 import json
 
 from precadvisor.catalog.facts.models import config_terms
-from precadvisor.core.errors import BadInput
+from precadvisor.core.errors import BadInput, WrongWorkload
 from precadvisor.workloads.models.base import (
     DEFAULT_CONTEXT,
     DEFAULT_TOKENS,
@@ -19,7 +19,7 @@ from precadvisor.workloads.models.layout import block_layers, generating_layers
 from precadvisor.workloads.models.structure import Structure
 
 
-def _generates_text(config: Config) -> bool:
+def generates_text(config: Config) -> bool:
     """Return whether the config is of a model that generates text."""
     heads = str(config.get("architectures"))
     named = any(word in heads for word in ("CausalLM", "LMHead", "ConditionalGeneration", "ChatModel"))
@@ -73,8 +73,8 @@ def transformer_model(
 ) -> Model:
     """Build a transformer from its config. `known` is its structure, if that has already been read."""
     config, structure = text_part(whole), known or structure_of(whole)
-    if use.generating and not _generates_text(config):
-        raise BadInput("it does not generate text; ask with --workload transformer")
+    if use.generating and not generates_text(config):
+        raise WrongWorkload("it does not generate text; ask with --workload transformer")
     if use.generating and not config.get("is_encoder_decoder"):
         model = generating_model(name, origin, structure, use)
         buildable = buildable and not structure.scheme
@@ -89,7 +89,7 @@ def transformer_model(
 def _general_model(name: str, origin: str, config: Config, structure: Structure, use: ModelUse) -> Model:
     """Build a forward pass of any transformer, or one decoding step of an encoder-decoder model."""
     if use.generating and not use.decoding:
-        raise BadInput("its encoder reads the prompt; ask with --workload transformer")
+        raise WrongWorkload("its encoder reads the prompt; ask with --workload transformer")
     image, depth = _image_size_and_tokens(config), structure.depth
     fixed = 0 if use.decoding else image[1] if image else size(config, "fixed_tokens", 0)
     tokens = use.agreed_shape((fixed,), "the model")[0] if fixed else _token_count(structure.longest, use)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from precadvisor.artifacts.files import open_file
 from precadvisor.artifacts.weights.safetensors import read_safetensors
+from precadvisor.artifacts.weights.tensor import Tensor
 from precadvisor.catalog.facts.checkpoints import place_of
 from precadvisor.core.errors import BadInput
 from precadvisor.core.reading import parse_json, read_text
@@ -14,6 +15,7 @@ from precadvisor.core.units import quote
 from precadvisor.workloads.models.config_values import Config
 from precadvisor.workloads.models.structure import Structure
 
+FOLDER_MARKS = ("config.json", "model_index.json")  # Those of transformers and of diffusers.
 LARGEST_BYTES = 20_000_000  # Label tables make up the large configs.
 _LARGEST_INDEX_BYTES = 100_000_000  # It has a line for each tensor of each expert.
 _SHARD = re.compile(r"model-[0-9]{1,5}-of-([0-9]{1,5})\.safetensors")
@@ -59,6 +61,28 @@ def _shards_in(folder: Path) -> list[Path]:
     return [folder / f"model-{n:0{len(total)}}-of-{total}.safetensors" for n in range(1, int(total) + 1)]
 
 
+def has_all_shards(folder: Path) -> bool:
+    """Return whether the folder has the whole of a transformers model in safetensors files."""
+    shards = _shards_in(folder)
+    return bool(shards) and all(shard.suffix == ".safetensors" and shard.is_file() for shard in shards)
+
+
+def tensors_in(folder: Path) -> list[Tensor]:
+    """List the tensors in a folder's safetensors files. A variant such as x.fp16.safetensors counts once."""
+    files = _shards_in(folder)
+    if not has_all_shards(folder):
+        by_variant: dict[str, list[Path]] = {}
+        for path in sorted(folder.glob("*.safetensors")):
+            variant = re.search(r"\.([a-z]\w*)(-\d+-of-\d+)?$", path.stem)
+            by_variant.setdefault(variant[1] if variant else "", []).append(path)
+        files = by_variant[min(by_variant)] if by_variant else []
+    tensors = []
+    for path in files:
+        with open_file(path) as stream:
+            tensors += read_safetensors(stream)
+    return tensors
+
+
 def _indexed_names(index: Path) -> list[str]:
     """Return the shards' file names from a safetensors index, and check that none leaves the folder."""
     with open_file(index) as stream:
@@ -77,14 +101,11 @@ def with_exact_size(structure: Structure, config_path: Path) -> Structure:
     folder = config_path.parent
     if config_path.name != "config.json" or not any(folder.glob("*.safetensors")):
         return structure
-    structure, shards = structure._replace(path=str(folder)), _shards_in(folder)
-    if not (shards and all(map(os.path.isfile, shards))):
+    structure = structure._replace(path=str(folder))
+    if not has_all_shards(folder):
         return structure
     tied = all(matrix.part != "embedding" for matrix in structure.outer)
-    tensors = []
-    for shard in shards:
-        with open_file(shard) as stream:
-            tensors += [(tensor, place_of(tensor.name)) for tensor in read_safetensors(stream)]
+    tensors = [(tensor, place_of(tensor.name)) for tensor in tensors_in(folder)]
     # A tied table may be saved twice.
     tied = tied and any(place.part == "embedding" for _, place in tensors)
     loaded, draft_bytes = [], 0

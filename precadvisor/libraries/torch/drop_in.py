@@ -1,0 +1,88 @@
+"""Puts the fast version of a held model into a copy of its network."""
+
+from collections.abc import Callable, Collection
+from functools import partial, update_wrapper
+from typing import Any
+
+import torch
+
+from precadvisor.workloads.held.holders import by_name
+from precadvisor.workloads.held.network_call import NetworkCall, sharing_tensors, unusual_options
+
+
+class _FastMethod:
+    """Stands in for a method of one network. A pickled copy of the network gets the plain method back."""
+
+    def __init__(self, network: Any, name: str, run: Callable[..., Any]) -> None:
+        update_wrapper(self, getattr(network, name))  # Holders read its signature.
+        self._network, self._name, self._run = network, name, run
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._network.training:
+            return getattr(type(self._network), self._name)(self._network, *args, **kwargs)
+        return self._run(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """Return the plain method of the copy, whose weights may go their own way."""
+        import copy
+
+        return partial(getattr(type(self._network), self._name), copy.deepcopy(self._network, memo))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial, (getattr(type(self._network), self._name), self._network)
+
+
+def _twin(network: Any) -> Any:
+    """Return another object for the same network: its layers are the same, and its attributes its own."""
+    twin = object.__new__(type(network))
+    vars(twin).update(
+        {name: value.copy() if type(value) in (dict, set) else value for name, value in vars(network).items()}
+    )
+    return twin
+
+
+def plain_copy(network: Any) -> Any:
+    """Return a copy of a network in eval mode that shares its tensors."""
+    return sharing_tensors(network).eval()
+
+
+def with_fast_forward(call: NetworkCall, names: Collection[str], fast: Callable[..., Any]) -> Any:
+    """Return the call's network with `fast` as its forward pass, for calls like those that were raced.
+
+    `names` are the tensors that those calls had. Any other call runs the network's own code.
+    """
+    network, options = _twin(call.network), unusual_options(call.options)
+    own = network.forward
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        arguments = unusual_options(by_name(own, args, kwargs))
+        tensors = {name: arguments.pop(name) for name in names if getattr(arguments.get(name), "ndim", 0)}
+        if len(tensors) < len(names) or any(map(torch.is_tensor, arguments.values())) or arguments != options:
+            return own(*args, **kwargs)
+        result = fast(**tensors)
+        return result[1] if call.head else result
+
+    network.forward = _FastMethod(network, "forward", forward)
+    return network
+
+
+def with_fast_generate(network: Any, advised: Any) -> Any:
+    """Return the network with `generate` running in `advised`, a converted copy of it."""
+    twin = _twin(network)
+
+    def generate(*args: Any, **kwargs: Any) -> Any:
+        advised.module.generation_config = twin.generation_config  # The user may have changed it since.
+        return advised.generate(*args, **kwargs)
+
+    twin.generate = _FastMethod(twin, "generate", generate)
+    return twin
+
+
+def have_same_weights(first: Any, second: Any) -> bool:
+    """Return whether two networks are of one class, and have equal tensors."""
+    ours, theirs = first.state_dict(), second.state_dict()
+    if type(first) is not type(second) or ours.keys() != theirs.keys():
+        return False
+    return all(
+        x.dtype == theirs[name].dtype and torch.equal(x.cpu(), theirs[name].cpu()) for name, x in ours.items()
+    )

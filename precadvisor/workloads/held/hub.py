@@ -1,0 +1,94 @@
+"""Finds a Hugging Face Hub id in the local cache. The network is used only with `download`."""
+
+import os
+import re
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+from precadvisor.core.errors import BadInput
+from precadvisor.core.units import describe_exception, format_bytes, quote
+from precadvisor.workloads.models.named import find_known
+from precadvisor.workloads.models.weight_files import FOLDER_MARKS, has_all_shards
+
+_PART = r"\w[\w.-]{0,95}"
+_FILE_ENDING = r"(?i)\.(onnx|json|gguf|safetensors|pt|pth|bin|ckpt|h5|pb|tflite|engine)$"
+_CONFIGS = ["*.json"]
+_WEIGHTS_AND_PROCESSORS = ["*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.safetensors"]
+# Many repositories hold the same weights several times.
+_COPIES = ["onnx/*", "openvino/*", "coreml/*", "original/*", "consolidated*", "*.*.safetensors"]
+
+
+def is_hub_id(given: object, *, download: bool) -> bool:
+    """Return whether the text has the form owner/name, and is no path. To download, a name alone will do."""
+    if type(given) is not str or os.path.exists(text := given.strip()) or re.search(_FILE_ENDING, text):
+        return False
+    return bool(re.fullmatch(rf"{_PART}/{_PART}" + (f"|{_PART}" if download else ""), text))
+
+
+def cached_folder(hub_id: str) -> Path | None:
+    """Return the model's folder in the local cache, or None. This opens no connection."""
+    if not find_spec("huggingface_hub"):
+        return None
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        found = [try_to_load_from_cache(hub_id, name) for name in FOLDER_MARKS]
+    except (ValueError, OSError):  # It is no valid id, or the cache cannot be read.
+        return None
+    return next((Path(path).parent for path in found if isinstance(path, str)), None)
+
+
+def hub_folder(hub_id: str, *, download: bool, with_weights: bool) -> Path | None:
+    """Return the model's folder, or None where a well-known model of that name should stand in."""
+    folder, known = cached_folder(hub_id), find_known(hub_id)
+    if folder and with_weights and has_all_shards(folder):
+        return folder
+    if known and not (download and with_weights):
+        return None
+    if download and (with_weights or not folder):
+        return _download(hub_id, _WEIGHTS_AND_PROCESSORS if with_weights else _CONFIGS)
+    if folder is None:
+        raise BadInput(
+            f"{quote(hub_id)} is no folder or well-known name, and is not in the local Hugging Face cache. "
+            + download_hint(hub_id, with_weights=with_weights)
+        )
+    return folder
+
+
+def download_hint(hub_id: str, *, with_weights: bool, parameters: float = 0) -> str:
+    """Say how to fetch a model, with its size as far as that is known without a connection."""
+    how = "Add --download (download=True in Python) to fetch"
+    if not with_weights:
+        return f"{how} its configuration, without the weights."
+    if not parameters and (named := re.search(r"(?i)[-_/](\d{1,4}(?:\.\d+)?)([bm])(?:[-_]|$)", hub_id)):
+        parameters = float(named[1]) * (1e9 if named[2] in "bB" else 1e6)
+    if not parameters:
+        return f"{how} it. Only the Hub knows its size, which is printed before the download starts."
+    return f"{how} its weights, about {format_bytes(2 * parameters)} to {format_bytes(4 * parameters)}."
+
+
+def _download(hub_id: str, patterns: list[str]) -> Path:
+    """Fetch a model's files into the local cache, but never its code or its pickles."""
+    if not find_spec("huggingface_hub"):
+        raise BadInput("downloading needs huggingface_hub: pip install huggingface_hub")
+    from huggingface_hub import HfApi, snapshot_download
+    from huggingface_hub.utils import filter_repo_objects
+
+    chosen = {"allow_patterns": patterns, "ignore_patterns": _COPIES}
+    try:
+        files = HfApi().model_info(hub_id, files_metadata=True).siblings or ()
+        size = sum(f.size or 0 for f in filter_repo_objects(files, key=lambda f: f.rfilename, **chosen))
+        print(f"Downloading {hub_id}" + (f" ({format_bytes(size)})." if size else "."), file=sys.stderr)
+        folder = Path(snapshot_download(hub_id, **chosen))
+    except Exception as error:  # The client raises its own errors, and those of its HTTP library.
+        raise BadInput(f"{quote(hub_id)} could not be downloaded: {describe_exception(error)}") from None
+    if not any((folder / name).is_file() for name in FOLDER_MARKS):
+        raise BadInput(f"{quote(hub_id)} has no config.json; download its ONNX or GGUF file, and give that")
+    return folder
+
+
+def short_name(name_or_path: object) -> str:
+    """Return a model's name without its owner, from its Hub id or its folder."""
+    in_cache = re.search(r"models--(?:[^/\\]+?--)?([^/\\]+)[/\\]snapshots", str(name_or_path))
+    return in_cache[1] if in_cache else Path(str(name_or_path)).name
