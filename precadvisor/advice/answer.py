@@ -42,10 +42,12 @@ class _LazySnippet:
     """A field that holds a `Snippet` or text, and renders it as text only when it is read."""
 
     def __get__(self, advice: object, owner: type) -> str | None:
+        """Render the stored snippet as text. Return None if there is none, or if read from the class."""
         snippet = advice and vars(advice)["snippet"]
         return None if snippet is None else str(snippet)
 
     def __set__(self, advice: object, snippet: object) -> None:
+        """Store the snippet on the answer without rendering it."""
         vars(advice)["snippet"] = snippet
 
 

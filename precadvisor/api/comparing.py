@@ -33,6 +33,7 @@ class CommonSetting(NamedTuple):
     variant: str | None = None
 
     def __str__(self) -> str:
+        """Return the setting as answers print it, such as "torch fp16"."""
         return str(Setting.parse(*self))
 
 

@@ -65,6 +65,7 @@ class _Judge:
 
 
 def _network(question: Question) -> Network:
+    """Return the question's workload, which must be a whole model."""
     assert isinstance(question.workload, Network)
     return question.workload
 

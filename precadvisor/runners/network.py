@@ -31,12 +31,15 @@ class NetworkRunner(Runner[Network]):
         return not (workload.training or workload.is_packed or workload.model.generates)
 
     def references(self) -> Sequence[Setting]:
+        """Return no settings: by default a model's runner provides no reference output."""
         return ()
 
     def can_try(self, setting: Setting) -> bool:
+        """Return False: by default a model's settings are only estimated."""
         return False
 
     def is_plain_cast(self, setting: Setting) -> bool:
+        """Return False: by default a model needs more than a cast to change its setting."""
         return False
 
     def load(self) -> None:

@@ -30,15 +30,18 @@ class OnnxRunner(NetworkRunner):
 
     @property
     def needs_export(self) -> bool:
+        """Whether the model is not an ONNX file, and so must be exported first."""
         return self.workload.model.path is None
 
     @property
     def needs_copy(self) -> bool:
+        """Whether the model's external weights are behind a link, so that the library needs a copy."""
         from precadvisor.workloads.models.onnx_file import has_linked_weights
 
         return bool(self.workload.model.weight_files) and has_linked_weights(self.workload.model)
 
     def copy_file(self, folder: Path) -> None:
+        """Save the ONNX model in the folder, with its external weights read in."""
         from precadvisor.artifacts.onnx_weights import load_with_weights
 
         self.save_onnx(load_with_weights(self.source), folder / MODEL_FILE)
@@ -50,6 +53,7 @@ class OnnxRunner(NetworkRunner):
         return snippet.adding(*(["linked"] if linked else []), **values)
 
     def can_try(self, setting: Setting) -> bool:
+        """Return whether the model can be built and exported, and does not generate text."""
         network = self.workload
         return bool(network.model.recipe) and not (network.model.obstacle or network.generating)
 
@@ -145,6 +149,7 @@ class CompilingRunner(OnnxRunner):
         return super().needs_copy
 
     def copy_file(self, folder: Path) -> None:
+        """Save the ONNX model in the folder. An export loses its last output, the check of input sizes."""
         from precadvisor.artifacts.onnx_graph import drop_last_output
         from precadvisor.artifacts.onnx_weights import load_with_weights
         from precadvisor.runners.signature import Signature
@@ -176,6 +181,7 @@ class CompilingRunner(OnnxRunner):
         raise NotImplementedError
 
     def write_files(self, setting: Setting, given: TrialInputs, folder: Path) -> None:
+        """Copy the compiled build to the folder, and write its run.py."""
         from precadvisor.runners.saved import copy_build
 
         copy_build(given.build, folder)
@@ -207,4 +213,5 @@ def make_run(call: Callable[[Feeds], Sequence[Any]], feeds: Feeds, signature: "S
 
 
 def _floating_arrays(outputs: Sequence[Any]) -> list[Any]:
+    """Return the outputs that are arrays of real floating-point values."""
     return [values for values in outputs if hasattr(values, "dtype") and values.dtype.kind == "f"]

@@ -44,6 +44,7 @@ class ModelData(TrialData):
     one_size = True
 
     def __init__(self, request: TrialRequest, starter: Starter) -> None:
+        """Pick the part of the batch that fits memory and time, and make each sample's arguments."""
         super().__init__(request, starter)
         assert isinstance(self.workload, Network)
         question, by_memory = request.question, self.memory.free_bytes() / (3 * self.workload.memory("fp32"))
@@ -61,12 +62,15 @@ class ModelData(TrialData):
             self._uncalibrated = range(1, 2)
 
     def footprint(self, setting: Setting) -> int:
+        """Return twice the memory that the part being run takes in the setting's precision."""
         return 2 * self._part.memory(setting.precision)
 
     def largest_part(self, setting: Setting) -> tuple[Workload, str]:
+        """Return the part that every setting runs, and whether memory or time limited it."""
         return self._part, self._limit
 
     def operands(self, setting: Setting, part: Workload) -> Sequence[Any]:
+        """Return the first call's arguments, which are the same for every setting."""
         return self._calls[0]
 
     @cached_property

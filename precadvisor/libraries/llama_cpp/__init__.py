@@ -143,21 +143,27 @@ class _Runner(SelfTimedRunner):
         return [s for s in usual if PRECISIONS[s.precision].bits <= PRECISIONS[given.precision].bits]
 
     def _setting(self, precision: str, scheme: str) -> Setting:
+        """Return the llama.cpp setting whose one option is the quantisation scheme."""
         return Setting(self.library, precision, (scheme,))
 
     def default(self) -> Setting:
+        """Return the first setting, which for a GGUF file is its own scheme."""
         return self.settings()[0]
 
     def can_try(self, setting: Setting) -> bool:
+        """Return whether there is a GGUF file to run, and llama.cpp is new enough."""
         return bool(self.file) and not self.too_old
 
     def function(self, setting: Setting) -> NoReturn:
+        """Raise `NoAnswer`, as llama.cpp cannot be returned as a Python function."""
         raise NoAnswer("llama.cpp is a set of programs, and has no function. The snippet has its commands.")
 
     def build_key(self, setting: Setting, data: object) -> object:
+        """Return the model's digest, or None if it already comes in this setting."""
         return None if self.workload.comes_in(setting) else self.workload.model.digest
 
     def build_guess(self, setting: Setting) -> float:
+        """Guess the seconds that quantising takes, from the number of weights and of threads."""
         rate = _WEIGHTS_PER_CORE_SECOND.get(str(setting.variant), _ROUNDED_PER_CORE_SECOND)
         return self.workload.model.parameters / rate / threads(self.device)
 
@@ -170,6 +176,7 @@ class _Runner(SelfTimedRunner):
         return self.build_guess(setting) if recast and not self.workload.comes_in(setting) else 0
 
     def build(self, setting: Setting, operands: Sequence[object], folder: Path) -> None:
+        """Quantise the GGUF file into the folder, after checking that the disk has room."""
         from precadvisor.libraries.llama_cpp.programs import quantise
 
         assert self.workload.structure
@@ -179,6 +186,7 @@ class _Runner(SelfTimedRunner):
         quantise(str(self.file), self._gguf_path(setting, folder), str(setting.variant), self.device)
 
     def write(self, setting: Setting, given: TrialInputs, folder: Path) -> None:
+        """Raise `Error`, as there is no folder to save: the snippet makes the GGUF file."""
         raise Error("its snippet makes the GGUF file, which is all that there is to ship")
 
     def _gguf_path(self, setting: Setting, build: Path) -> Path:
@@ -191,22 +199,26 @@ class _Runner(SelfTimedRunner):
         return placement(self.device, self.installation)
 
     def time_calls(self, setting: Setting, build: Path, part: Network, repeats: int) -> list[float]:
+        """Time the setting's GGUF file with llama.cpp's benchmark, at the part's tokens and batch size."""
         from precadvisor.libraries.llama_cpp.programs import time_calls
 
         model, tokens = self._gguf_path(setting, build), part.shape[0]
         return time_calls(model, self._flags, tokens, part.batch, decoding=part.decoding, repeats=repeats)
 
     def handicap(self) -> str | None:
+        """Return a warning if this build of llama.cpp lacks the CPU's AVX2, and otherwise None."""
         from precadvisor.libraries.llama_cpp.programs import lacks_avx2
 
         return _LACKS_AVX2 if lacks_avx2(Path(str(self.file)), self._flags, self.device) else None
 
     def save_reference(self, text: Path, tokens: int, folder: Path) -> None:
+        """Run the original file on the text, and save its logits in the folder as the reference."""
         from precadvisor.libraries.llama_cpp.programs import CHUNK_TOKENS, save_logits
 
         save_logits(Path(str(self.file)), self._flags, text, tokens // CHUNK_TOKENS, folder / "logits")
 
     def errors(self, setting: Setting, build: Path, reference: Path) -> dict[str, float]:
+        """Compare the logits of the setting's GGUF file with the saved reference."""
         from precadvisor.libraries.llama_cpp.programs import compare_logits
 
         return compare_logits(self._gguf_path(setting, build), self._flags, reference / "logits")
@@ -268,6 +280,7 @@ def _shell_quoted(path: str | None) -> str | None:
 
 
 def _locate() -> Installation | None:
+    """Find llama.cpp's installed programs."""
     from precadvisor.libraries.llama_cpp.programs import locate
 
     return locate()

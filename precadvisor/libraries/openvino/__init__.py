@@ -79,6 +79,7 @@ class _Runner(OnnxRunner):
     candidate_rules = (real_types, needs_nncf)
 
     def settings(self) -> Sequence[Setting]:
+        """Return the float precisions and static INT8, or only INT8 for a model that is quantised."""
         types = [name for name in _TYPES if name != "bf16" or not self.on_accelerator]
         # With AVX-512 alone it emulates BF16, which can still pay between layers of INT8.
         has_bf16 = has_fast(self.device, "bf16") or "avx512bw" in self.device.flags
@@ -89,30 +90,39 @@ class _Runner(OnnxRunner):
         return [*map(self.setting, types), *quantised]
 
     def default(self) -> Setting:
+        """Return the first setting: FP32, or INT8 for a model that is already quantised."""
         return self.settings()[0]
 
     def references(self) -> Sequence[Setting]:
+        """Return the default setting if the model is a file that it can run, and otherwise none."""
         return [self.default()] if self.workload.model.path and self.can_try(self.default()) else []
 
     def can_try(self, setting: Setting) -> bool:
+        """Return whether the model can be run, and NNCF is installed if the setting calibrates."""
         return super().can_try(setting) and (not self.calibrates(setting) or bool(find_spec("nncf")))
 
     def needs_trial(self, setting: Setting) -> bool:
+        """Return whether the setting runs unquantised layers in BF16 on a device without fast BF16."""
         return UnquantisedType.BF16 in setting.options and not has_fast(self.device, "bf16")
 
     def slow_build_seconds(self, setting: Setting) -> float:
+        """Return a guess at the time that quantising takes, or 0 if the setting does not calibrate."""
         return _QUANTISING_SECONDS if self.calibrates(setting) else 0
 
     def load(self) -> None:
+        """Import OpenVINO with its telemetry off."""
         import_quietly("openvino")
 
     def build_key(self, setting: Setting, data: object) -> object:
+        """Return the cache key of the quantised model, or None if the setting does not calibrate."""
         return self.source_key(setting, data) if self.calibrates(setting) else None
 
     def build_of(self, setting: Setting) -> Setting:
+        """Return the setting without options, as one build serves all settings of a precision."""
         return self.setting(setting.precision)
 
     def build(self, setting: Setting, operands: Sequence[Any], folder: Path) -> None:
+        """Quantise the model to INT8 with NNCF, calibrated on the operands, and save it in the folder."""
         calls, transformer = self.calibration(operands), not self.workload.convolutional
         quantise(
             self.source, folder / _MODEL_FILE, calls, transformer=transformer, seven_bits=self.seven_bits
@@ -129,6 +139,7 @@ class _Runner(OnnxRunner):
         return {name: values.shape for name, values in self.feeds(given.operands).items()}
 
     def prepare(self, setting: Setting, given: TrialInputs) -> Run:
+        """Compile the model for the trial's inputs. Raise `Error` if it would run in another precision."""
         if self.on_accelerator and not any(
             ("dGPU" in name) == self._on_card for name in _intel_gpus().values()
         ):
@@ -142,6 +153,7 @@ class _Runner(OnnxRunner):
         return make_run(function, self.feeds(given.operands), self.signature)
 
     def plain_function(self) -> Callable[[Feeds], Sequence[Any]]:
+        """Return a function that runs the unconverted model in OpenVINO on the CPU, in FP32."""
         from precadvisor.artifacts.onnx_weights import load_with_weights
 
         core = import_quietly("openvino").Core()
@@ -150,6 +162,7 @@ class _Runner(OnnxRunner):
         return lambda feeds: compiled.create_infer_request().infer(used_inputs(compiled, feeds)).to_tuple()
 
     def write_files(self, setting: Setting, given: TrialInputs, folder: Path) -> None:
+        """Save the setting's model in OpenVINO's own format, uncompressed, with its run.py."""
         openvino = import_quietly("openvino")
         model = openvino.Core().read_model(self._file(setting, given))
         openvino.save_model(model, folder / _MODEL_FILE, compress_to_fp16=False)
@@ -189,6 +202,7 @@ class _Runner(OnnxRunner):
         return f"{device}, {hint!r}{needs}".replace("'", '"')
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
+        """Return the lines that compile the model in the setting, or that get it from `Advice.function`."""
         if lines := super().usage(setting, language):
             return lines
         if self.needs_copy:
@@ -207,6 +221,7 @@ class _Runner(OnnxRunner):
         return [*lines, f"run = openvino.compile_model({model}, {device}, {config})"]
 
     def snippet(self, setting: Setting, language: str) -> Snippet:
+        """Return a program that quantises the model if need be, compiles it and runs it."""
         values = {"shapes": self.workload.operand_shapes, "arguments": self._arguments_code(setting)}
         tags = true_tags(
             quantising=self.calibrates(setting),

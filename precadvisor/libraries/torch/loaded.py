@@ -29,18 +29,21 @@ _MOST_GRADIENTS = 2**22  # If there are more, evenly spaced ones are compared.
 
 
 def _from_torchvision(name: str, network: Network) -> torch.nn.Module:
+    """Build the named torchvision model with random weights."""
     import torchvision
 
     return torchvision.models.get_model(name, weights=None)
 
 
 def _from_timm(name: str, network: Network) -> torch.nn.Module:
+    """Build the named timm model with random weights."""
     import timm
 
     return timm.create_model(name, pretrained=False)
 
 
 def _from_transformers(config: str, network: Network) -> torch.nn.Module:
+    """Build an FP32 transformers model with random weights from a JSON config, offline."""
     os.environ["HF_HUB_OFFLINE"] = "1"
     import transformers
 
@@ -50,6 +53,7 @@ def _from_transformers(config: str, network: Network) -> torch.nn.Module:
 
 
 def _from_pickle(pickled: bytes, network: Network) -> torch.nn.Module:
+    """Unpickle the user's own module."""
     return pickle.loads(pickled)  # Made by the caller's own process, from its own module.
 
 
@@ -81,6 +85,7 @@ class LoadedModule:
     """A model built or unpickled in a worker, which can be run, exported and saved in any setting."""
 
     def __init__(self, network: Network, device: Device) -> None:
+        """Build or unpickle the model from its recipe with a fixed seed, and move it to the device."""
         assert network.model.recipe is not None
         use_device(device)
         self._network, self._device = network, device_name(device)

@@ -71,6 +71,7 @@ class TorchNetworkRunner(NetworkRunner):
     )
 
     def __init__(self, library: str, workload: Network, device: Device) -> None:
+        """Set up the runner, and rule out trials of a model that is too large."""
         super().__init__(library, workload, device)
         model, most = workload.model, _MOST_RANDOM_WEIGHTS[self.on_accelerator]
         overfull = device.memory_bytes and _COPIES_IN_A_TRIAL * 4 * model.parameters > device.memory_bytes
@@ -79,6 +80,7 @@ class TorchNetworkRunner(NetworkRunner):
 
     @classmethod
     def handles(cls, workload: Network) -> bool:
+        """Return whether the model is neither an ONNX or GGUF file nor a quantised checkpoint."""
         return workload.model.path is None and not workload.is_packed
 
     def settings(self) -> Sequence[Setting]:
@@ -153,6 +155,7 @@ class TorchNetworkRunner(NetworkRunner):
         return [self.setting(precision) for precision in precisions] if self.can_try(self.default()) else []
 
     def can_try(self, setting: Setting) -> bool:
+        """Return whether the model can be built here, and a trial supports the setting's options."""
         network = self.workload
         if is_compiled(setting) and (
             network.training or (network.generating and TorchOption.TORCHAO in setting.options)
@@ -162,49 +165,61 @@ class TorchNetworkRunner(NetworkRunner):
         return bool(self.workload.model.recipe and present) and can_use(self.device) and not self.obstacle
 
     def needs_trial(self, setting: Setting) -> bool:
+        """Return whether the setting uses a CUDA graph, is a refinement, or compiles for a CPU."""
         on_host = is_compiled(setting) and not self.on_accelerator
         return TorchOption.CUDA_GRAPH in setting.options or self.is_refinement(setting) or on_host
 
     def is_refinement(self, setting: Setting) -> bool:
+        """Return whether the setting adds torch.compile to a model that does not generate text."""
         return TorchOption.COMPILED in setting.options and not self.workload.generating
 
     def compiles_when_called(self, setting: Setting) -> bool:
+        """Return whether the setting uses torch.compile, which compiles at the first call."""
         return is_compiled(setting)
 
     def build_of(self, setting: Setting) -> Setting:
+        """Return the setting without its CUDA graph option, which does not change what is compiled."""
         return setting._replace(
             options=tuple(each for each in setting.options if each != TorchOption.CUDA_GRAPH)
         )
 
     def slow_build_seconds(self, setting: Setting) -> float:
+        """Return a guess at the time that torch.compile takes, or 0 for an eager setting."""
         return _COMPILING_SECONDS if is_compiled(setting) else 0
 
     def is_plain_cast(self, setting: Setting) -> bool:
+        """Return whether the setting is plain FP16, plain BF16 or the default, with no options."""
         return not setting.options and (setting.precision in HALVES or setting == self.default())
 
     def quantisation(self, setting: Setting) -> Quantisation:
+        """Return how activations are quantised: dynamically with torchao, and otherwise as usual."""
         return (
             Quantisation.DYNAMIC if TorchOption.TORCHAO in setting.options else super().quantisation(setting)
         )
 
     def load(self) -> None:
+        """Build or unpickle the module on the device, once for all settings."""
         from precadvisor.libraries.torch.loaded import LoadedModule
 
         self._module = LoadedModule(self.workload, self.device)
 
     def prepare(self, setting: Setting, given: TrialInputs) -> Run:
+        """Convert the loaded module to the setting, and bind it to the trial's inputs."""
         return self._module.run(setting, given)
 
     def export(self, arguments: Arguments, folder: Path) -> None:
+        """Export the loaded module to the folder as ONNX, traced on these arguments."""
         self._module.export(arguments, folder)
 
     def function(self, setting: Setting) -> Any:
+        """Return the user's own module converted to the setting, on the device."""
         from precadvisor.libraries.torch.original import UsersModule
 
         module = UsersModule.of(self.workload.model).get()
         return convert(module, setting, device_name(self.device), self.workload.training)
 
     def write(self, setting: Setting, given: TrialInputs, folder: Path) -> None:
+        """Fill a saved folder, with torch.compile turned off meanwhile."""
         import torch
 
         # Compiling the program would take far longer than saving it, and its results do not need that.
@@ -213,6 +228,7 @@ class TorchNetworkRunner(NetworkRunner):
             super().write(setting, given, folder)
 
     def write_files(self, setting: Setting, given: TrialInputs, folder: Path) -> None:
+        """Save the module as model.pt2, with its run.py. Raise `Error` for training or generation."""
         if self.workload.training or self.workload.generating:
             raise Error("only a plain pass can be exported; use apply, or the snippet")
         signature = self._module.save(setting, list(given.operands), folder / "model.pt2")
@@ -222,6 +238,7 @@ class TorchNetworkRunner(NetworkRunner):
         signature.write_runner(folder, self.library, tags, **values)
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
+        """Return the lines that move, cast, quantise or compile the user's `model` for the setting."""
         values, options = self.snippet(setting, language).values, setting.options
         if TorchOption.CUDA_GRAPH in options and is_compiled(setting):
             return self.handover_lines
@@ -253,6 +270,7 @@ class TorchNetworkRunner(NetworkRunner):
         return lines
 
     def snippet(self, setting: Setting, language: str) -> Snippet:
+        """Return a program for inference, training or decoding in the setting."""
         network, precision = self.workload, setting.precision
         template = "decode" if network.generating else "train" if network.training else "infer"
         half = "bf16" if self.device.features.get("bf16") else "fp16"

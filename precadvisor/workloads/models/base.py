@@ -64,6 +64,7 @@ class Original:
         return self._reference() if self._reference else None
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
+        """Pickle as an empty reference, without the module."""
         return Original, ()
 
 

@@ -22,6 +22,7 @@ class _Recorder(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
+        """Run a torch call, and record its work unless it is a view or dropout."""
         result = func(*args, **(kwargs or {}))
         output = next((leaf for leaf in tree_leaves(result) if torch.is_tensor(leaf)), None)
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
