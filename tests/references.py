@@ -10,6 +10,11 @@ def fft(workload, x):
     return np.stack([spectrum.real, spectrum.imag], axis=-1)
 
 
+def conv1d(workload, x, w):
+    padded = np.pad(x, [(0, 0), (workload.kernel // 2, (workload.kernel - 1) // 2)])
+    return np.stack([np.correlate(row, w[0]) for row in padded])
+
+
 def conv2d(workload, x, w):
     pad, step, groups = workload.padding, workload.stride, workload.groups
     padded = np.pad(x, [(0, 0), (0, 0), (pad, pad), (pad, pad)])
@@ -37,6 +42,7 @@ def attention(workload, q, k, v):
 _REFERENCES = {
     "fft": fft,
     "gemm": gemm,
+    "conv1d": conv1d,
     "conv2d": conv2d,
     "elementwise": lambda workload, a, b: a + b,
     "attention": attention,

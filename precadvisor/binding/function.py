@@ -272,9 +272,7 @@ class Function:
             _bound(routines, accurate.setting, given, integers),
             selection.by_type[dtype].tolerance,
             name=f"{self._work.describe()} by {fast.setting}",
-            error=partial(_spectrum_error, given.workload.batch)
-            if self._work.is_transform
-            else worst_error,
+            error=partial(_spectrum_error, given.workload.batch) if self._work.is_transform else worst_error,
             guard=guard_for(runner, fast.setting, dtype, fast.seconds),
         ).for_one_signature()
 

@@ -50,7 +50,9 @@ class Selection:
 
         def suits(setting: Setting) -> bool:
             """Return whether the setting's casts are worthwhile for this call, and its range is safe."""
-            runner, casts = self._runners.operation(setting.library), stored_as(setting.precision) != dtype
+            runner = self._runners.operation(setting.library)
+            widens = dtype in HALVES and setting.precision == "fp32"  # Where nothing takes 16 bits, it must.
+            casts = stored_as(setting.precision) != dtype and not widens
             if casts and (given.needs_gradient or batch < _LEAST_BATCH_SHARE * self._workload.batch):
                 return False
             return check or runner.is_range_safe(setting, dtype)
@@ -144,6 +146,7 @@ class Selection:
 def _can_run(runner: OperationRunner[Any], setting: Setting, given: Operands) -> bool:
     """Return whether the setting can run the call. `runner` must be for the call's own batch."""
     verdicts = (rule.check(runner, setting) for rule in runner.candidate_rules)
+    takes_wide = runner.routine_type(setting, given.form.precision) in WIDE
     return (
         setting in runner.settings()
         and not any(verdict and verdict.status for verdict in verdicts)
@@ -151,5 +154,5 @@ def _can_run(runner: OperationRunner[Any], setting: Setting, given: Operands) ->
         and (not runner.adapter or given.form.precision in runner.adapter.precisions)
         and (given.channels_last or not is_channels_last(setting))
         and (not given.needs_gradient or runner.adapter is type(given.adapter))
-        and (not given.real_signal or (runner.takes_real_signal and setting.precision in WIDE))
+        and (not given.real_signal or (runner.takes_real_signal and takes_wide))
     )

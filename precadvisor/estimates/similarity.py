@@ -42,6 +42,15 @@ def _solve_features(p: Parameters) -> list[float]:
     return [*sizes, 6 * p["positive_definite"], 0.2 * math.log10(p["condition"])]
 
 
+def _conv1d_features(p: Parameters) -> list[float]:
+    """Return a filter's coordinates in the space in which workloads are compared."""
+    return [
+        0.5 * math.log2(p["shape"][0] * p["batch"]),
+        0.2 * math.log2(p["batch"]),
+        0.5 * math.log2(p["kernel"]),
+    ]
+
+
 def _conv2d_features(p: Parameters) -> list[float]:
     """Return a convolution's coordinates in the space in which workloads are compared."""
     inputs, outputs = p["in_channels"] // p["groups"], p["out_channels"] // p["groups"]
@@ -74,6 +83,7 @@ _FEATURES: dict[str, Callable[[Parameters], Sequence[float]]] = {
     "fft": _fft_features,
     "gemm": _gemm_features,
     "solve": _solve_features,
+    "conv1d": _conv1d_features,
     "conv2d": _conv2d_features,
     "attention": _attention_features,
 }

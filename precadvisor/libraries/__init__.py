@@ -60,6 +60,7 @@ USUAL_LIBRARIES = {
     "fft": ("cufft", "numpy"),
     "gemm": ("cublas", "numpy"),
     "solve": ("cusolver", "numpy", "torch"),
+    "conv1d": ("scipy", "torch"),
     "conv2d": ("cudnn", "scipy", "torch"),
     "elementwise": ("numpy", "torch"),
     "attention": ("torch",),

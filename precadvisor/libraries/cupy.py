@@ -21,9 +21,9 @@ from precadvisor.runners.array_runners import (
     ArrayFft,
     ArrayGemm,
     ArrayRunner,
-    NdimageFilter,
 )
 from precadvisor.runners.base import Library, Quirks, Run, Runner
+from precadvisor.runners.filtering import SignalConv1d, SignalFilter
 from precadvisor.runners.locate import locate_package
 from precadvisor.runners.nvidia import CudaView, ordinal
 from precadvisor.runners.routine import Routine
@@ -166,8 +166,12 @@ class _Gemm(OnCupy, ArrayGemm):
     candidate_rules = (bfloat16, stacked_halves)
 
 
-class _Filter(OnCupy, NdimageFilter):
-    module = "cupyx.scipy.ndimage"
+class _Conv1d(OnCupy, SignalConv1d):
+    package = "cupyx.scipy"
+
+
+class _Filter(OnCupy, SignalFilter):
+    package = "cupyx.scipy"
 
 
 class _Elementwise(OnCupy, ArrayElementwise):
@@ -190,7 +194,7 @@ LIBRARY = Library(
     release=_release,
     locate=partial(locate_package, "cupy", "cupy-cuda13x", "cupy-cuda12x", "cupy-cuda11x"),
     install_command=partial(install_command, "cupy"),
-    runners=(_Fft, _Gemm, _Filter, _Elementwise),
+    runners=(_Fft, _Gemm, _Conv1d, _Filter, _Elementwise),
     quirks=Quirks(promotes_float16=True),
     array_types=NUMPY_TYPES,
     adapter=CupyAdapter,

@@ -1,8 +1,9 @@
-"""NumPy's FFTs, matrix products, solves and elementwise operations."""
+"""NumPy's FFTs, matrix products, solves, filters and elementwise operations."""
 
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from precadvisor.arrays.adapter import ArrayAdapter
 from precadvisor.backends.memory import Memory
@@ -11,10 +12,13 @@ from precadvisor.catalog.facts.library_limits import library_limit
 from precadvisor.core.setting import Setting
 from precadvisor.runners.array_runners import NUMPY_TYPES, ArrayElementwise, ArrayFft, ArrayGemm
 from precadvisor.runners.base import Library, Quirks
+from precadvisor.runners.filtering import ArrayConv1d
 from precadvisor.runners.locate import locate_package
 from precadvisor.runners.routine import Routine
 from precadvisor.runners.rule import OUR_MEASUREMENTS, Outcome, Verdict, rule, unsupported
 from precadvisor.runners.solving import ArraySolve, Refinement
+from precadvisor.runners.templates import Snippet
+from precadvisor.workloads.conv1d import Method
 
 
 @rule(
@@ -95,6 +99,34 @@ class _Solve(ArraySolve):
         return self.cast_line("ab", setting), "x = np.linalg.solve(a, b)"
 
 
+class _Conv1d(ArrayConv1d):
+    """Filters each signal with `np.correlate`, which is direct."""
+
+    methods = (Method.DIRECT,)
+
+    @property
+    def _start(self) -> int:
+        """The place of the first output in the full correlation."""
+        return (self.workload.kernel - 1) // 2
+
+    def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
+        import numpy as np
+
+        same = slice(self._start, self._start + self.workload.shape[0])
+
+        def call(x: Any, w: Any) -> Any:
+            rows = [np.correlate(row, w[0], "full")[same] for row in x]
+            return rows[0][None] if len(rows) == 1 else np.stack(rows)
+
+        return Routine(call)
+
+    def snippet(self, setting: Setting, language: str) -> Snippet:
+        call = (
+            f'np.stack([np.correlate(row, w, "full")[{self._start} : {self._start} + len(row)] for row in x])'
+        )
+        return super().snippet(setting, language).adding(imports=None, call=call)
+
+
 class _Elementwise(ArrayElementwise):
     candidate_rules = (slow_float16,)
 
@@ -105,7 +137,7 @@ LIBRARY = Library(
     kinds=("cpu",),
     locate=partial(locate_package, "numpy"),
     install_command=partial(install_command, "numpy"),
-    runners=(_Fft, _Gemm, _Solve, _Elementwise),
+    runners=(_Fft, _Gemm, _Solve, _Conv1d, _Elementwise),
     quirks=Quirks(promotes_float16=True, ignores_half_hardware=True),
     array_types=NUMPY_TYPES,
     adapter=ArrayAdapter,

@@ -1,4 +1,4 @@
-"""SciPy's FFTs, solves and image filters."""
+"""SciPy's FFTs, solves and filters."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -8,12 +8,14 @@ from typing import Any
 from precadvisor.backends.memory import Memory
 from precadvisor.catalog.facts.installing import install_command
 from precadvisor.core.setting import Option, Setting
-from precadvisor.runners.array_runners import ArrayFft, NdimageFilter
+from precadvisor.runners.array_runners import ArrayFft
 from precadvisor.runners.base import Library, Quirks
+from precadvisor.runners.filtering import SignalConv1d, SignalFilter
 from precadvisor.runners.locate import locate_package
 from precadvisor.runners.routine import Routine
 from precadvisor.runners.solving import ArraySolve
 from precadvisor.runners.templates import Snippet
+from precadvisor.workloads.conv1d import Method
 
 _SMALL_WEIGHTS = 1e-4
 
@@ -50,23 +52,33 @@ class _Fft(ArrayFft):
         return super().snippet(setting, language).adding(workers=workers)
 
 
-class _Filter(NdimageFilter):
-    """Image filters with scipy.ndimage."""
+def _for_tiny_weights(routine: Routine) -> Routine:
+    """Return a filter's routine with tiny weights rescaled, which scipy.ndimage would treat as zero."""
+    correlate = routine.call
 
-    module = "scipy.ndimage"
+    def call(x: Any, weights: Any) -> Any:
+        # SciPy takes weights under 2.2e-16 for zeros, however small the others are.
+        if 0 < (unit := abs(weights).max()) < _SMALL_WEIGHTS:
+            return correlate(x, weights / unit) * unit
+        return correlate(x, weights)
+
+    return Routine(call)
+
+
+class _Conv1d(SignalConv1d):
+    package = "scipy"
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
-        """Build the filter routine, rescaling tiny weights that SciPy would treat as zero."""
-        correlate = super().routine(setting, memory, build).call
+        routine = super().routine(setting, memory, build)
+        return _for_tiny_weights(routine) if Method.DIRECT in setting.options else routine
 
-        def call(images: Any, weights: Any) -> Any:
-            """Correlate the images with the weights."""
-            # SciPy takes weights under 2.2e-16 for zeros, however small the others are.
-            if 0 < (unit := abs(weights).max()) < _SMALL_WEIGHTS:
-                return correlate(images, weights / unit) * unit
-            return correlate(images, weights)
 
-        return Routine(call)
+class _Filter(SignalFilter):
+    package = "scipy"
+
+    def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
+        routine = super().routine(setting, memory, build)
+        return routine if setting.options else _for_tiny_weights(routine)
 
 
 LIBRARY = Library(
@@ -75,6 +87,6 @@ LIBRARY = Library(
     kinds=("cpu",),
     locate=partial(locate_package, "scipy"),
     install_command=partial(install_command, "scipy"),
-    runners=(_Fft, ArraySolve, _Filter),
+    runners=(_Fft, ArraySolve, _Conv1d, _Filter),
     quirks=Quirks(promotes_float16=True),
 )

@@ -205,18 +205,3 @@ class ArrayFilter(ImageFilterRunner, ArrayRunner[Conv2d]):
     def shapes_for(self, casts: Sequence[Cast]) -> Sequence[Shape]:
         """Return the operands' shapes without their channel axis."""
         return [(shape[0], *shape[2:]) for shape in self.workload.operand_shapes]
-
-
-class NdimageFilter(ArrayFilter):
-    """An image filter through a module that has the interface of `scipy.ndimage`."""
-
-    template = "ndimage_filter"
-    module: ClassVar[str]
-
-    def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
-        """Return the module's `correlate`, with zeros beyond the image's edges."""
-        return Routine(partial(import_module(self.module).correlate, mode="constant"))
-
-    def usage(self, setting: Setting, language: str) -> Sequence[str]:
-        """Return the lines that cast the image and the weights, and call `correlate`."""
-        return self.cast_line("xw", setting), f'y = {self.module}.correlate(x, w, mode="constant")'

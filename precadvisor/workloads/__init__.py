@@ -2,6 +2,7 @@
 
 from precadvisor.workloads.attention import Attention
 from precadvisor.workloads.base import Workload
+from precadvisor.workloads.conv1d import Conv1d
 from precadvisor.workloads.conv2d import Conv2d
 from precadvisor.workloads.elementwise import Elementwise
 from precadvisor.workloads.fft import Fft1d, Fft2d, Fft3d
@@ -15,6 +16,7 @@ _ALL: tuple[type[Workload], ...] = (
     Fft3d,
     Gemm,
     Solve,
+    Conv1d,
     Conv2d,
     Elementwise,
     Attention,

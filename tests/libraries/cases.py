@@ -16,6 +16,7 @@ from precadvisor.core.precisions import HALVES, WIDE, stored_as
 from precadvisor.core.trial import Installation
 from precadvisor.libraries import LIBRARIES, libraries_for
 from precadvisor.workloads.attention import Attention
+from precadvisor.workloads.conv1d import Conv1d
 from precadvisor.workloads.conv2d import Conv2d
 from precadvisor.workloads.elementwise import Elementwise
 from precadvisor.workloads.fft import Fft1d, Fft2d, Fft3d
@@ -36,6 +37,8 @@ WORKLOADS = [
     Gemm((40, 45, 64)),
     Gemm((21, 18, 35), 2, complex=True),
     Gemm((130, 257, 131), 2),
+    Conv1d((3001,), 2, kernel=40),
+    Conv1d((20,), kernel=33),
     Conv2d((70, 260), 2, kernel=7),
     Conv2d((37, 131), kernel=3),
     Conv2d((40, 36), kernel=5),

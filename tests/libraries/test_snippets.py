@@ -22,7 +22,7 @@ from tests.libraries.cases import allowed_error, local_device, pairings, require
 from tests.optional import require
 from tests.references import reference, relative_error
 
-VARIABLES = {"gemm": "abc", "elementwise": "abc", "conv2d": "xwy", "attention": "qkvy"}
+VARIABLES = {"gemm": "abc", "elementwise": "abc", "conv1d": "xwy", "conv2d": "xwy", "attention": "qkvy"}
 CPP_WORKLOADS = [
     Fft2d((256, 512), 2),
     Fft2d((64, 128), real=True),

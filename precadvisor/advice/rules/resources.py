@@ -42,7 +42,7 @@ def memory(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict | N
 
 @answer_rule(
     "launch-bound",
-    *("fft", "gemm", "conv2d", "elementwise", "attention"),
+    *("fft", "gemm", "conv1d", "conv2d", "elementwise", "attention"),
     source=OUR_MEASUREMENTS,
     fix="Put more work in each call with a larger batch, or replay the calls as a graph.",
 )

@@ -8,6 +8,7 @@ from precadvisor.core.devices import OTHER_GPU_KINDS
 from precadvisor.core.trial import Installation
 from precadvisor.libraries.torch.apply import convert
 from precadvisor.libraries.torch.checkpoints import QuantisedCheckpointRunner
+from precadvisor.libraries.torch.conv1d import Conv1dRunner
 from precadvisor.libraries.torch.networks import TorchNetworkRunner
 from precadvisor.libraries.torch.operations import (
     AttentionRunner,
@@ -50,6 +51,7 @@ LIBRARY = Library(
         FftRunner,
         GemmRunner,
         TorchSolve,
+        Conv1dRunner,
         ConvRunner,
         ElementwiseRunner,
         AttentionRunner,
