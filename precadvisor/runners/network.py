@@ -28,6 +28,7 @@ class NetworkRunner(Runner[Network]):
 
     @classmethod
     def handles(cls, workload: Network) -> bool:
+        """Return whether the workload is plain inference: no training, `generate` or packed weights."""
         return not (workload.training or workload.is_packed or workload.model.generates)
 
     def references(self) -> Sequence[Setting]:

@@ -56,6 +56,7 @@ class OperationData(TrialData):
         return self._operands.rounded(part, given, self._operands.usual_scales(part, given))
 
     def judge(self, trial: Trial, setting: Setting, part: Workload, started: Started) -> Trial:
+        """Record whether the output is finite, its error, and for an FP16 sample its error when scaled."""
         runner = self._runner(setting, part)
         trial = trial._replace(finite=self._finite(started.output))
         if self.reference is None:

@@ -50,11 +50,13 @@ class Gemm(SumOfProducts):
 
     @property
     def operand_shapes(self) -> tuple[Shape, ...]:
+        """Batch × m × k and batch × k × n, each with a last axis of two if complex."""
         m, n, k = self.shape
         return (self.batch, m, k, *self._pair_axis), (self.batch, k, n, *self._pair_axis)
 
     @property
     def output_shape(self) -> Shape:
+        """Batch × m × n, with a last axis of two if complex."""
         return self.batch, self.shape[0], self.shape[1], *self._pair_axis
 
     def operator_for(self, shapes: Sequence[Shape]) -> Callable[..., Any] | None:

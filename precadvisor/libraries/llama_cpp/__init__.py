@@ -103,6 +103,7 @@ class _Runner(SelfTimedRunner):
 
     @classmethod
     def handles(cls, workload: Network) -> bool:
+        """Return whether it is a language model of known structure. A torch module must have a path."""
         structure = workload.structure  # It has a path if the module was loaded from a folder.
         return structure is not None and (workload.model.origin != "module" or bool(structure.path))
 
@@ -124,6 +125,7 @@ class _Runner(SelfTimedRunner):
         return bool(given and not given.converts)
 
     def settings(self) -> Sequence[Setting]:
+        """Return the usual quantisation schemes. For a quantised model, leave out those that are wider."""
         assert self.workload.structure
         given = self.workload.structure.scheme
         usual = [self._setting(*pair) for pair in (*_USUAL.items(), ("int4", _PLAIN_FOUR_BITS))]
@@ -224,11 +226,13 @@ class _Runner(SelfTimedRunner):
         return compare_logits(self._gguf_path(setting, build), self._flags, reference / "logits")
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
+        """Return the shell commands that serve the model, and that make its file from a given GGUF."""
         if not (self.file or self.workload.model.in_ollama):
             return self._serving(f"model-{setting.variant}.gguf")
         return self._commands(setting)
 
     def snippet(self, setting: Setting, language: str) -> Snippet:
+        """Return a shell script that makes the GGUF file if need be, and serves it."""
         model = self.workload.model
         tag = "ollama" if model.in_ollama else model.origin
         return Snippet("llama_cpp.sh", [tag], {"commands": self._commands(setting)})

@@ -99,6 +99,7 @@ class ModelFunction:
         self._lock = threading.Lock()  # A compiled model has one set of buffers.
 
     def __call__(self, feeds: Mapping[str, Any]) -> Any:
+        """Run the model under a lock. Inputs of other shapes get a second, dynamically shaped build."""
         feeds = {name: feeds[name] for name in self._shapes}
         with self._lock:
             if all(-1 in shape or feeds[name].shape == shape for name, shape in self._shapes.items()):

@@ -84,6 +84,7 @@ class TorchNetworkRunner(NetworkRunner):
         return workload.model.path is None and not workload.is_packed
 
     def settings(self) -> Sequence[Setting]:
+        """Return each mix of precision, autocast, layout and CUDA graphs, and the compiled settings."""
         network = self.workload
         on_nvidia = has_cuda(self.device)
         # Other makers' GPUs use TF32 only for matrix products.
