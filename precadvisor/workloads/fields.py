@@ -120,7 +120,11 @@ PARAMETERS = (
     Field("positive_definite", _SWITCH, "solve: the matrix is symmetric and positive definite."),
     Field("in_channels", _SIZE, "conv2d. Default 1."),
     Field("out_channels", _SIZE, "conv2d. Default 1."),
-    Field("kernel", FieldType(int, "K", parse_size), "conv2d: the filter is K×K. Default 3."),
+    Field(
+        "kernel",
+        FieldType(int, "K", parse_size),
+        "conv1d: the taps. Default 63. conv2d: the filter is K×K. Default 3.",
+    ),
     Field("stride", _SIZE, "conv2d. Default 1."),
     Field("groups", _SIZE, "conv2d: as many as the channels for depthwise. Default 1."),
     Field("heads", _SIZE, "attention. Default 8."),
