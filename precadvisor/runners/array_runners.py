@@ -168,6 +168,7 @@ class ArrayGemm(ArrayRunner[Gemm]):
         return list(map(self.setting, COMPLEX_TYPES if self.workload.complex else self.precisions))
 
     def shapes_for(self, casts: Sequence[Cast]) -> Sequence[Shape]:
+        """Return the operands' shapes, without the batch axis if the batch is one."""
         return [shape if self.workload.batch > 1 else shape[1:] for shape in super().shapes_for(casts)]
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
