@@ -15,7 +15,7 @@ from precadvisor.runners.templates import Snippet
 from precadvisor.workloads.conv1d import Conv1d, Method, fft_error
 
 _SIGNAL_FUNCTIONS: dict[str, str] = {Method.FFT: "fftconvolve", Method.OVERLAP: "oaconvolve"}
-_USUALLY_DIRECT = 64  # Up to about so many taps, scipy.signal.correlate chooses the direct method.
+USUALLY_DIRECT = 64  # Up to about so many taps, scipy.signal.correlate chooses the direct method.
 _LEAST_FFT_KERNEL = 7  # A smaller image filter is always quicker done directly.
 _FFT_COPIES = 4  # The padded signal, both spectra and their product.
 
@@ -60,7 +60,7 @@ class SignalConv1d(ArrayConv1d):
 
     def default(self) -> Setting:
         """Return the method that `signal.correlate` would choose."""
-        return self.setting("fp32", Method.DIRECT if self.workload.kernel <= _USUALLY_DIRECT else Method.FFT)
+        return self.setting("fp32", Method.DIRECT if self.workload.kernel <= USUALLY_DIRECT else Method.FFT)
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
         if Method.DIRECT not in setting.options:

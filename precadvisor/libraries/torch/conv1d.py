@@ -7,7 +7,7 @@ from pathlib import Path
 from precadvisor.backends.memory import Memory
 from precadvisor.core.setting import Setting
 from precadvisor.libraries.torch.tensors import OnTorch
-from precadvisor.runners.filtering import ArrayConv1d
+from precadvisor.runners.filtering import USUALLY_DIRECT, ArrayConv1d
 from precadvisor.runners.routine import Routine
 from precadvisor.runners.templates import Snippet
 from precadvisor.workloads.conv1d import Method
@@ -25,6 +25,15 @@ class Conv1dRunner(OnTorch, ArrayConv1d):
     """Filters signals with torch's convolution or its FFT."""
 
     template = "torch_conv1d"
+
+    def settings(self) -> Sequence[Setting]:
+        """Return every method, but on a CPU the direct one only for few taps: many take minutes."""
+        slow = not self.on_accelerator and self.workload.kernel > USUALLY_DIRECT
+        return [each for each in super().settings() if not (slow and Method.DIRECT in each.options)]
+
+    def default(self) -> Setting:
+        """Return the direct method where it is offered, and otherwise the one FFT."""
+        return next(each for each in self.settings() if each.precision == "fp32")
 
     def workspace(self, setting: Setting) -> int:
         # Where oneDNN has no kernel, the CPU unfolds every window into a matrix.
