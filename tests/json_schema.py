@@ -152,7 +152,15 @@ _WRITTEN_AS = {
     Profile: {"libraries": dict[str, Library | None], "trials": list[Trial]},
     Trial: {"workload": Workload, **get_type_hints(Setting), "version": str | None, "data_on": str},
 }
-_LEFT_OUT = {Advice: ("_handover",), Sweep: ("subject",), Gpu: NON_NVIDIA_FIELDS, OtherGpu: NVIDIA_FIELDS}
+_LEFT_OUT = {
+    Advice: (
+        "_handover",
+        "_shown",
+    ),
+    Sweep: ("subject",),
+    Gpu: NON_NVIDIA_FIELDS,
+    OtherGpu: NVIDIA_FIELDS,
+}
 _OPTIONAL = {
     Workload: _PARAMETERS | {"model_digest": str | None},
     Cpu: {name: get_type_hints(Gpu)[name] for name in LIVE_FIELDS},
@@ -178,7 +186,8 @@ MEANINGS = {
         "steps": "From `tune`, in running order. Otherwise empty",
         "usage": "The few lines of code that matter",
         "casts": "For numpy, cupy and torch, the type that `dtype` gives",
-        "on_arrays": "For an operation, by your arrays' type: the question's `dtype`, or else fp32 and fp64",
+        "on_arrays": "By your arrays' type. For an operation: the question's `dtype`, or else fp32 and fp64. "
+        "For a tuned function: fp32, if keeping its arguments in that is faster",
     },
     OnArrays: {
         "best": "What `function()` runs for such arrays. Its time includes every cast and scaling",
@@ -209,7 +218,7 @@ MEANINGS = {
         "name": "The variable that is assigned, the module's path or the ONNX node",
         "precision": "In the pick: the widest that the step uses",
         "max_abs": "The largest magnitude that it reaches on your samples",
-        "problem": "Why it cannot go lower: overflow, underflow, cancellation or rounding",
+        "problem": "Why it stays wide: overflow, underflow, absorption, cancellation, rounding or failed",
     },
     Finding: {
         "rule": "The id of a rule, or an event such as `measurement-incomplete` or `device-assumed`",

@@ -74,6 +74,16 @@ class Advice(Headlined):
     # For a single operation, by the type of the caller's arrays: the question's, or else "fp32" and "fp64".
     on_arrays: Mapping[str, OnArrays] = field(default_factory=dict)
     _handover: Handover | None = field(default=None, compare=False)
+    _shown: str | None = field(default=None, compare=False)  # The answer of `tune`, laid out as text.
+
+    def _repr_html_(self) -> str:
+        """Return what a notebook shows: the headline with the table, the reasons and the warnings."""
+        import html
+
+        from precadvisor.advice.wording import describe
+
+        text = self._shown or "\n\n".join("\n".join(lines) for lines in describe(self).blocks()[:-1] if lines)
+        return f"<pre>{html.escape(text)}</pre>"
 
     @property
     def precision(self) -> str:

@@ -6,17 +6,20 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from precadvisor.advice.answer import Advice, Handover
 from precadvisor.advice.tuned.conclude import TunedAnswer, conclude
 from precadvisor.advice.tuned.ranking import Ranking
+from precadvisor.advice.tuned.wording import notebook_text
 from precadvisor.api.advising import find_target
 from precadvisor.api.config import load_config
 from precadvisor.api.question import checked_samples
 from precadvisor.api.remote import is_url
 from precadvisor.api.tuning_race import race
-from precadvisor.arrays.values import adapter_for, leaves
+from precadvisor.arrays.adapter import imported_adapters
+from precadvisor.arrays.values import adapter_for, is_array
 from precadvisor.backends import HOST, backend_of, is_local_device
 from precadvisor.core.devices import Device
 from precadvisor.core.errors import BadInput, DeadlineError, NoAnswer, WorkerError
@@ -26,8 +29,11 @@ from precadvisor.libraries import LIBRARIES, onnxruntime, parse_library, torch
 from precadvisor.trials.detection import select_device
 from precadvisor.trials.installations import find_libraries
 from precadvisor.trials.machine import Machine
+from precadvisor.trials.metrics import call_error
 from precadvisor.trials.worker.pool import Progress
-from precadvisor.tuning.functions.handover import TunedFunction
+from precadvisor.tuning.functions.handover import TunedFunction, program_as_tuned
+from precadvisor.tuning.functions.program import needs_arguments
+from precadvisor.tuning.functions.state import walk
 from precadvisor.tuning.module_handover import TunedModule, module_snippet
 from precadvisor.tuning.packing import PackedTarget, module_of, pack_target, pickle_for_worker
 from precadvisor.tuning.report import FunctionGlobals, ModelSource, TuningReport
@@ -45,7 +51,7 @@ _SEARCHING_SHARE = 0.75  # Of a model's time. The rest is for the race of runtim
 
 def tune(
     target: Any,
-    samples: list[Any],
+    samples: list[Any] | None = None,
     *,
     tolerance: float | None = None,
     metric: str | Callable[[Any, Any], float] | None = None,
@@ -61,17 +67,15 @@ def tune(
     run many times, on copies, in another process. Raises `BadInput` if it cannot be tuned, as when it raises
     or is random, and `NoAnswer` if it does not finish in time.
     """
-    return run_tuning(**locals()).advice
+    tuned = run_tuning(**locals())
+    return replace(tuned.advice, _shown=notebook_text(tuned))
 
 
 def run_tuning(target: Any, samples: object, progress: Progress | None = None, **given: Any) -> TunedAnswer:
     """Do what `tune` does, and also return what the terminal and the page show. `given` are its keywords."""
     options = {name: FIELDS[name].parse(value) for name, value in given.items() if value is not None}
-    config, calls, packed = (
-        load_config(),
-        list(map(parse_call, checked_samples(samples))),
-        pack_target(target),
-    )
+    config, calls = load_config(), list(map(parse_call, checked_samples(_or_one_call(target, samples))))
+    packed = pack_target(target, calls[0])
     libraries = parse_several(options.get("libraries", ()), parse_library)
     precisions = options.get("precisions", ())
     config.check_allowed([*libraries, *precisions])
@@ -92,13 +96,30 @@ def run_tuning(target: Any, samples: object, progress: Progress | None = None, *
             precisions=precisions,
             libraries=libraries,
             banned=config.banned + (() if wants_int8 else ("int8",)),
+            defaults=tuple({"tolerance", "metric"} - {*options, config.tolerance and "tolerance"}),
+            settings={} if packed.kind in ("module", "onnx") else _array_settings(),
         )
         with machine.workers.limited_to(1 if packed.kind == "function" else _SEARCHING_SHARE):
             report = _run_worker(machine, request)
+        request = request._replace(tolerance=report.tolerance, metric=report.metric)
         original = Original(module_of(target))  # The worker had only a copy, which later edits do not reach.
         ranking = Ranking(request, report, _race_if_possible(machine, request, report, original))
-        handover, snippet = _handover_and_snippet(ranking, original)
+        handover, snippet = _handover_and_snippet(ranking, original, packed, calls)
         return conclude(ranking, (*findings, *machine.findings), handover, snippet)
+
+
+def _or_one_call(target: object, samples: object) -> object:
+    """Return the samples, or one call with no arguments if there are none and the target may need none."""
+    if not (samples is None or (isinstance(samples, list) and not samples)):
+        return samples
+    if isinstance(target, str):
+        return [()] if ":" in target and not target.lower().endswith(".onnx") else samples
+    return [()] if callable(target) and not (module_of(target) or needs_arguments(target)) else samples
+
+
+def _array_settings() -> dict[str, dict[str, Any]]:
+    """Return the settings of this process's array libraries that a worker must share, by library."""
+    return {adapter.module: settings for adapter in imported_adapters() if (settings := adapter.settings())}
 
 
 def _race_if_possible(
@@ -119,15 +140,28 @@ def _race_if_possible(
     return race(machine, request, question, report)
 
 
-def _handover_and_snippet(ranking: Ranking, original: Original) -> tuple[Handover | None, str | None]:
+def _handover_and_snippet(
+    ranking: Ranking, original: Original, packed: PackedTarget, calls: list[SampleCall]
+) -> tuple[Handover | None, str | None]:
     """Return what delivers the choice as a callable or a folder, and the choice's code."""
     best, context, request = ranking.best, ranking.report.context, ranking.request
     if best is None or context is None:
         return None, None
     if isinstance(context, FunctionGlobals):
         proposal = ranking.proposal_of(best)
-        function = TunedFunction(proposal.source, context) if proposal and proposal.source else None
-        return function, function.snippet if function else None
+        if not (proposal and proposal.source):
+            return None, None
+        proposals = ranking.report.proposals
+        widest = next((each.source for each in proposals if each.is_widest), None)
+        function = TunedFunction(
+            source=proposal.source,
+            globals=context,
+            program=program_as_tuned(packed.program, context, calls),
+            error=partial(call_error, request.metric),
+            is_original=best is ranking.original,
+            wide_source=None if proposals[0].accurate else widest,
+        )
+        return function, function.snippet
     if context.question:
         handover = ranking.race._handover if ranking.race else None
         return handover, _model_snippet(ranking, best, context.question)
@@ -161,12 +195,14 @@ def _select_device(
         devices = target.profile.devices
         return next((d for d in devices if backend_of(d).accelerator), devices[0]), target.findings
     if name.lower() == "auto":
-        places = [adapter_for(value).place(value) for value in leaves(calls[0].values)]
+        held = [*packed.program.owner, *packed.program.values.values()] if packed.program else []
+        state = walk({f"x{place}": value for place, value in enumerate([*calls[0].values, *held])})
+        places = [adapter_for(value).place(value) for value in state.values() if is_array(value)]
         placed = next((each for each in (packed.place, *places) if each not in (None, HOST.kind)), None)
         name = placed or (name if packed.kind in ("onnx", "module") else HOST.kind)
     library = (onnxruntime if packed.kind == "onnx" else torch).LIBRARY
     device = select_device(machine, name, [library.name])
-    if not (device.kind in library.kinds and library.sees(device)):
+    if packed.kind != "function" and not (device.kind in library.kinds and library.sees(device)):
         raise BadInput(
             f"tune needs {library.title}, which does not reach the {device.name}; see `precadvisor doctor`"
         )

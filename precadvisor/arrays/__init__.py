@@ -3,6 +3,6 @@
 Defining a subclass of `ArrayAdapter` registers it. An adapter imports its library only when it is made.
 """
 
-from precadvisor.arrays import cupy, sparse, torch
+from precadvisor.arrays import cupy, jax, labelled, sparse, torch
 
-__all__ = ["cupy", "sparse", "torch"]
+__all__ = ["cupy", "jax", "labelled", "sparse", "torch"]

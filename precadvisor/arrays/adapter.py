@@ -2,7 +2,8 @@
 
 import math
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, lru_cache, partial
 from importlib import import_module
 from typing import Any, ClassVar, NamedTuple
@@ -11,6 +12,8 @@ from precadvisor.backends.arrays import ARRAY_TYPES, Shape
 from precadvisor.core.precisions import COMPLEX_TYPES, PRECISIONS, QUANTISED
 
 HOST = "cpu"
+# The names of the functions and methods that multiply matrices.
+PRODUCTS = ("matmul", "dot", "mm", "bmm", "addmm", "linear", "einsum", "tensordot", "dot_general")
 _SAMPLED_VALUES = 256
 _MODERATE_NORM = 1e9  # Within this of 1, the squares that matter stay in FP32's range.
 
@@ -44,6 +47,14 @@ class ArrayAdapter:
     tuned_precisions: ClassVar[tuple[str, ...]] = ("fp32", "fp16")  # What `tune` may lower an operation to.
     # Whether arithmetic cheaply widens its narrower operand, and takes wide integers to FP64.
     promotes_like_numpy: ClassVar[bool] = True
+    is_container: ClassVar[bool] = False  # It wraps NumPy's arrays, as a sparse matrix or a table does.
+    may_be_consumed: ClassVar[bool] = False  # A call may take an argument's memory.
+    compiles: ClassVar[bool] = False  # Its compiled code may round otherwise than the same code run eagerly.
+    waits_by_result: ClassVar[bool] = False  # It cannot wait for a whole device.
+    # For matrix products on a GPU, by precision: the body of a function that calls `product` in it.
+    product_modes: ClassVar[Mapping[str, str]] = {}
+    helper_modules: ClassVar[tuple[str, ...]] = ()  # What those bodies and `fp64_decorator` refer to.
+    tf32_switch: ClassVar[str | None] = None  # How the user turns TF32 off.
 
     def __init__(self) -> None:
         self.xp: Any = import_module(self.module)
@@ -54,10 +65,10 @@ class ArrayAdapter:
         return issubclass(kind, getattr(sys.modules.get(cls.module), cls.array_class, ()))
 
     @classmethod
-    def can_trace(cls, value: object) -> bool:
-        """Return whether `tune` follows a value as one of this library's arrays or scalars."""
+    def can_trace(cls, kind: type) -> bool:
+        """Return whether `tune` follows a class as one of this library's arrays or scalars."""
         scalar_class = getattr(sys.modules.get(cls.module), "generic", ())
-        return cls.is_array_class(type(value)) or isinstance(value, scalar_class)
+        return cls.is_array_class(kind) or issubclass(kind, scalar_class)
 
     def place(self, x: Any) -> str:
         """Return the id of the device that the array is on."""
@@ -229,6 +240,14 @@ class ArrayAdapter:
         """Return the library's object for a dtype such as "float32"."""
         return getattr(self.xp, type_name)
 
+    def dtype_of(self, x: Any) -> Any:
+        """Return the dtype of all the array's values, or None for a table whose columns differ."""
+        return x.dtype
+
+    def columns(self, x: Any) -> list[tuple[Any, Any]] | None:
+        """Return a table's columns, each with its label. Return None for anything but a table."""
+        return None
+
     def is_dtype(self, value: object) -> bool:
         """Return whether a value can be passed as a `dtype` argument for floating-point arrays."""
         if isinstance(value, type):
@@ -243,8 +262,18 @@ class ArrayAdapter:
         """Return the method call that casts an array. With `may_match`, it may have the dtype already."""
         return f".astype({alias}.{type_name}, copy=False)" if may_match else f".astype({alias}.{type_name})"
 
+    def copy_where_source(self, alias: str, target: str, values: str, condition: str) -> str:
+        """Return the statement that writes values into an array wherever a condition holds."""
+        return f"{alias}.copyto({target}, {values}, where={condition})"
+
+    def uses_tf32(self, verb: str) -> bool:
+        """Return whether the function of that name runs FP32 arrays in TF32 on a GPU, as things are set."""
+        return False
+
     def load_source(self, x: Any, expression: str) -> str | None:
         """Return code that rebuilds `x` from an expression for its NumPy array, or None if none can."""
+        if self.is_container:
+            return None
         if type(x) is not getattr(self.xp, self.array_class):  # A subclass may hold more than its values.
             return None if self.is_array_class(type(x)) else f"{expression}[()]"
         return expression if self.module == ArrayAdapter.module else f"{self.module}.asarray({expression})"
@@ -268,6 +297,57 @@ class ArrayAdapter:
     def from_numpy(self, x: Any) -> Any:
         """Return a NumPy array as one of this library's."""
         return self.xp.asarray(x)
+
+    def is_read_only(self, x: Any) -> bool:
+        """Return whether the array's values can never change."""
+        flags = getattr(x, "flags", None) if not self.is_container else None
+        if getattr(flags, "writeable", True):
+            return False
+        return not hasattr(base := self.base(x), "flags") or self.is_read_only(base)
+
+    def is_consumed(self, x: Any) -> bool:
+        """Return whether a call has taken the array's memory, so that it cannot be used again."""
+        return False
+
+    def overwrite(self, x: Any, values: Any) -> None:
+        """Write another array's values into `x`."""
+        if getattr(x.flags, "writeable", True):
+            x[...] = values
+
+    def overlaps(self, x: Any, other: Any) -> bool:
+        """Return whether a dense array may share memory with another array."""
+        if self.is_container or not self.is_array_class(type(other)):
+            return False
+        return bool(self.xp.may_share_memory(x, other))
+
+    def wait_for(self, x: Any) -> None:
+        """Wait until the array is computed, if the library has no way to wait for a whole device."""
+        return
+
+    def settings(self) -> dict[str, Any]:
+        """Return the library's settings in this process that change results, for a worker to adopt."""
+        return {}
+
+    @classmethod
+    def adopt_settings(cls, settings: dict[str, Any]) -> None:
+        """Apply the caller's `settings` in a worker, before any of its arrays are loaded."""
+        return
+
+    def uncompiled(self, function: Any) -> tuple[Any, str] | None:
+        """Return the function under the library's `jit`, with that decorator's code. Else return None."""
+        return None
+
+    def eager(self) -> AbstractContextManager[Any]:
+        """Return a context in which nothing is compiled, so that each operation's values can be seen."""
+        return nullcontext()
+
+    def fp64_decorator(self) -> str | None:
+        """Return the decorator that a function needs in order to use FP64, if that is switched off."""
+        return None
+
+    def with_fp64(self) -> AbstractContextManager[Any]:
+        """Return a context that has the effect of `fp64_decorator`."""
+        return nullcontext()
 
     def use_device(self, place: str) -> Callable[[], None]:
         """Make an accelerator the current device, and return the function that waits for its work."""
@@ -311,6 +391,13 @@ def _instance(maker: Callable[[], ArrayAdapter]) -> ArrayAdapter:
 def adapter_named(module: str) -> ArrayAdapter:
     """Return the adapter of the library with that module name."""
     return next(adapter for adapter in _adapter_classes() if adapter.module == module)()
+
+
+def adopt_settings(settings: Mapping[str, dict[str, Any]]) -> None:
+    """Apply the caller's settings of the array libraries, which are given by their module names."""
+    for adapter in _adapter_classes():
+        if adapter.module in settings:
+            adapter.adopt_settings(settings[adapter.module])
 
 
 def main_adapter(modules: Collection[str]) -> ArrayAdapter:

@@ -1,10 +1,22 @@
 """The array adapter for CuPy."""
 
+import os
 from collections.abc import Callable
 from importlib import import_module
+from types import MappingProxyType
 from typing import Any
 
-from precadvisor.arrays.adapter import ArrayAdapter
+from precadvisor.arrays.adapter import PRODUCTS, ArrayAdapter
+
+_IN_TF32 = """\
+from cupy._core import _routines_linalg as linalg
+
+before = linalg.get_compute_type("f")
+linalg.set_compute_type("f", linalg.COMPUTE_TYPE_TF32)
+try:
+    return product()
+finally:
+    linalg.set_compute_type("f", before)"""
 
 
 class CupyAdapter(ArrayAdapter):
@@ -14,6 +26,8 @@ class CupyAdapter(ArrayAdapter):
     follows_current_device = True
     runs_on_accelerators = True
     computes_in_half = True
+    product_modes = MappingProxyType({"tf32": _IN_TF32})
+    tf32_switch = "For FP32, unset CUPY_TF32."
 
     def cast(self, x: Any, precision: str) -> Any:
         if precision == "bf16":
@@ -53,6 +67,9 @@ class CupyAdapter(ArrayAdapter):
 
     def stream(self, ordinal: int) -> int:
         return int(self.xp.cuda.get_current_stream(ordinal).ptr)
+
+    def uses_tf32(self, verb: str) -> bool:
+        return verb in PRODUCTS and os.environ.get("CUPY_TF32", "0") not in ("0", "")
 
     def use_device(self, place: str) -> Callable[[], None]:
         gpu = self.xp.cuda.Device(int(place.partition(":")[2]))

@@ -8,22 +8,29 @@ _FORMATS = ("csr", "csc", "coo", "dia", "bsr")  # These keep their values in one
 
 
 class SparseAdapter(ArrayAdapter):
-    """Sparse matrices have NumPy's dtypes and casts, so their `module` is NumPy."""
+    """Sparse matrices have NumPy's dtypes and casts, so their `module` is NumPy. They stay sparse."""
+
+    is_container = True
 
     @classmethod
     def is_array_class(cls, kind: type) -> bool:
         return False
 
     @classmethod
-    def can_trace(cls, value: object) -> bool:
-        from_scipy = any(base.__module__.startswith("scipy.sparse") for base in type(value).__mro__)
-        return from_scipy and getattr(value, "format", None) in _FORMATS
+    def can_trace(cls, kind: type) -> bool:
+        return hasattr(kind, "tocsr") and any(b.__module__.startswith("scipy.sparse") for b in kind.__mro__)
 
     def to_host(self, x: Any) -> Any:
-        return x.toarray()
+        """Return the stored values, row by row."""
+        rows = x.tocsr(copy=True)
+        rows.sum_duplicates()
+        return rows.data
 
     def stored_values(self, x: Any) -> Any:
-        return x.data
+        return x.data if x.format in _FORMATS else x.tocsr().data
 
-    def load_source(self, x: Any, expression: str) -> str | None:
-        return None
+    def copy(self, x: Any) -> Any:
+        return x.copy()
+
+    def overwrite(self, x: Any, values: Any) -> None:
+        vars(x).update(vars(values.copy()))

@@ -1,10 +1,13 @@
 """The array adapter for torch."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from importlib import import_module
+from types import MappingProxyType
 from typing import Any
 
-from precadvisor.arrays.adapter import ArrayAdapter
+from precadvisor.arrays.adapter import PRODUCTS, ArrayAdapter
 from precadvisor.backends.arrays import ARRAY_TYPES, Shape
 
 _CAST_METHODS = {
@@ -14,6 +17,13 @@ _CAST_METHODS = {
     "complex128": "cdouble",
     "complex64": "cfloat",
 }
+_IN_TF32 = """\
+matmul = torch.backends.cuda.matmul
+allowed, matmul.allow_tf32 = matmul.allow_tf32, True
+try:
+    return product()
+finally:
+    matmul.allow_tf32 = allowed"""
 
 
 class TorchAdapter(ArrayAdapter):
@@ -26,6 +36,9 @@ class TorchAdapter(ArrayAdapter):
     computes_in_half = True
     tuned_precisions = ("fp32", "fp16", "bf16")
     promotes_like_numpy = False
+    product_modes = MappingProxyType({"tf32": _IN_TF32})
+    helper_modules = ("torch",)
+    tf32_switch = "For FP32, set allow_tf32 to False in torch.backends.cudnn and torch.backends.cuda.matmul."
 
     def place(self, x: Any) -> str:
         return str(x.device)
@@ -124,6 +137,31 @@ class TorchAdapter(ArrayAdapter):
     def cast_source(self, alias: str, type_name: str, *, may_match: bool) -> str:
         return f".{_CAST_METHODS.get(type_name, type_name)}()"
 
+    def copy_where_source(self, alias: str, target: str, values: str, condition: str) -> str:
+        return f"{target}.copy_({alias}.where({condition}, {values}, {target}))"
+
+    def uses_tf32(self, verb: str) -> bool:
+        settings = self.settings()
+        if verb.startswith("conv"):
+            return "cudnn" not in settings
+        return verb in PRODUCTS and "matmul" in settings
+
+    def settings(self) -> dict[str, Any]:
+        """Return the TF32 switches that are not at their defaults."""
+        found = {}
+        with suppress(RuntimeError):  # They cannot be read once torch's newer switches have been set.
+            if self.xp.backends.cuda.matmul.allow_tf32:
+                found["matmul"] = True
+            if not self.xp.backends.cudnn.allow_tf32:
+                found["cudnn"] = False
+        return found
+
+    @classmethod
+    def adopt_settings(cls, settings: dict[str, Any]) -> None:
+        for name, allowed in settings.items():
+            backends = import_module("torch").backends
+            (backends.cudnn if name == "cudnn" else backends.cuda.matmul).allow_tf32 = allowed
+
     def load_source(self, x: Any, expression: str) -> str | None:
         return f'torch.from_numpy({expression}).to("{x.device}", {x.dtype})'
 
@@ -136,6 +174,14 @@ class TorchAdapter(ArrayAdapter):
     def to_numpy(self, x: Any) -> Any:
         x = x.detach().cpu()
         return self.to_host(x.float() if x.dtype == self.xp.bfloat16 else x)
+
+    def overwrite(self, x: Any, values: Any) -> None:
+        x.detach().copy_(values.detach())
+
+    def overlaps(self, x: Any, other: Any) -> bool:
+        if not isinstance(other, self.xp.Tensor):
+            return False
+        return bool(x.untyped_storage().data_ptr() == other.untyped_storage().data_ptr())
 
     def use_device(self, place: str) -> Callable[[], None]:
         device = self.xp.device(place)

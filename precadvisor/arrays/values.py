@@ -44,26 +44,28 @@ class ArraySpec(NamedTuple):
         return self._replace(precision=precision, promotes=False)
 
 
-_Description = tuple[ArrayAdapter | None, ArraySpec | None]
-_descriptions: dict[tuple[type, object], _Description] = {}
+_adapters: dict[type, ArrayAdapter | None] = {}
+_specs: dict[tuple[type, object], ArraySpec | None] = {}
 
 
-def _describe(value: Any) -> _Description:
-    """Return a value's adapter and spec. They are cached, as the tracer asks for every operand."""
-    kind = type(value)
-    if not (hasattr(kind, "dtype") or kind.__module__.startswith("scipy.sparse")):
-        return None, None
-    key = kind, value.dtype
-    if key not in _descriptions:
-        adapter = next((each for each in imported_adapters() if each.can_trace(value)), None)
-        _descriptions[key] = adapter, _make_spec(adapter, value) if adapter else None
-    return _descriptions[key]
+def _adapter_of(kind: type) -> ArrayAdapter | None:
+    """Return the adapter that traces a class. It is cached, as the tracer asks for every operand."""
+    if kind not in _adapters:
+        _adapters[kind] = next((each for each in imported_adapters() if each.can_trace(kind)), None)
+    return _adapters[kind]
 
 
-def _make_spec(adapter: ArrayAdapter, value: Any) -> ArraySpec | None:
+def precision_named(type_name: str) -> str | None:
+    """Return the precision of a real or complex dtype such as "float32", or None for any other."""
+    return _FLOATS.get(type_name) or _COMPLEX.get(type_name)
+
+
+def _make_spec(adapter: ArrayAdapter, value: Any, dtype: Any) -> ArraySpec | None:
     """Return the spec of one of the adapter's values, or None if its dtype is not one that we trace."""
-    name = getattr(value.dtype, "name", None) or adapter.type_name(value)  # The name has no byte order.
-    precision = _FLOATS.get(name) or _COMPLEX.get(name)
+    if dtype is None:
+        return None
+    name = getattr(dtype, "name", None) or adapter.type_name(value)  # The name has no byte order.
+    precision = precision_named(name)
     if not (precision or name.startswith(("int", "uint", "bool"))):
         return None
     promotes = adapter.promotes_like_numpy and name.endswith(("int32", "int64"))
@@ -72,12 +74,21 @@ def _make_spec(adapter: ArrayAdapter, value: Any) -> ArraySpec | None:
 
 def spec_of(value: object) -> ArraySpec | None:
     """Return the spec of a numeric array or array scalar, and None for anything else."""
-    return _describe(value)[1]
+    if (adapter := _adapter_of(type(value))) is None:
+        return None
+    if (key := (type(value), adapter.dtype_of(value))) not in _specs:
+        _specs[key] = _make_spec(adapter, value, key[1])
+    return _specs[key]
+
+
+def is_array(value: object) -> bool:
+    """Return whether a value is an array, an array scalar or a table, of any dtype."""
+    return _adapter_of(type(value)) is not None
 
 
 def adapter_for(array: object) -> ArrayAdapter:
     """Return the adapter that traces a value. NumPy's serves for plain numbers."""
-    return _describe(array)[0] or adapter_named(ArrayAdapter.module)
+    return _adapter_of(type(array)) or adapter_named(ArrayAdapter.module)
 
 
 def cast(array: Any, spec: ArraySpec) -> Any:
@@ -86,7 +97,12 @@ def cast(array: Any, spec: ArraySpec) -> Any:
 
 
 def rounded(array: Any, spec: ArraySpec) -> Any:
-    """Round the values to the spec's 16-bit type, and return them in FP32, which every library is fast in."""
+    """Round the values to the spec's narrow type, and return them in FP32, which every library is fast in."""
+    if spec.precision == "tf32":
+        # Veltkamp's splitting, which keeps 11 bits.
+        array = cast(array, spec.at("fp32"))
+        scaled = array * (2.0**13 + 1)
+        return scaled - (scaled - array)
     if spec.precision == "bf16" and "bf16" not in spec.adapter.tuned_precisions:
         import ml_dtypes  # It adds the type to libraries that use NumPy's dtypes.
 
@@ -112,14 +128,18 @@ def to_numpy(value: object) -> NDArray[Any]:
 
 def leaves(value: Any) -> Iterator[Any]:
     """Yield the arrays and numbers in a value, looking inside containers and dataclasses."""
-    if spec_of(value) or isinstance(value, int | float | complex):
+    if is_array(value) and (columns := adapter_for(value).columns(value)) is not None:
+        yield from leaves([column for _, column in columns])
+    elif spec_of(value) or isinstance(value, int | float | complex):
         yield value
     elif isinstance(value, Mapping | tuple | list):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from leaves(item)
+    elif isinstance(value, type):
+        return
     elif dataclasses.is_dataclass(value):
         yield from leaves([getattr(value, field.name) for field in dataclasses.fields(value)])
-    elif hasattr(value, "to_numpy") and spec_of(values := value.to_numpy()):
+    elif hasattr(value, "to_numpy") and spec_of(values := value.to_numpy()):  # A column with missing values.
         yield values
 
 

@@ -11,11 +11,14 @@ from precadvisor.cli.output import JsonFlag, bold, columns, join_blocks, json_te
 from precadvisor.core.errors import BadInput, NoAnswer
 from precadvisor.core.units import printable
 from precadvisor.workloads.metric import NAMES
-from precadvisor.workloads.question import DEFAULT_TOLERANCE
+from precadvisor.workloads.question import DEFAULT_TOLERANCE, FP64_TOLERANCE
 
 _TARGET = "file.py:name or module:name, of a function, a torch module or its method; or an ONNX file."
-_INPUT = "One call: a .npy file, or a .npz file of keywords. Repeat it; three or more are best."
-_TOLERANCE = f"The largest error, such as 1e-3 or 0.1%. Default {DEFAULT_TOLERANCE}."
+_INPUT = "One call: a .npy, .csv or .wav file, or a .npz or .mat file of keywords. Three or more are best."
+_TOLERANCE = (
+    f"The largest error, such as 1e-3. Default {DEFAULT_TOLERANCE}; {FP64_TOLERANCE:g} for FP64 results."
+)
+_METRIC = f"What the tolerance bounds: {', '.join(NAMES)}. Default relative; l2 for a model."
 _DEVICE = (
     "auto (the default), cpu or cuda:N; or a product's name, a profile or a capture, which is not timed."
 )
@@ -25,10 +28,7 @@ def tune(
     target: Annotated[str, typer.Argument(metavar="TARGET", help=_TARGET)],
     inputs: Annotated[list[str] | None, typer.Option("--input", metavar="FILE", help=_INPUT)] = None,
     tolerance: Annotated[str | None, typer.Option(metavar="X", help=_TOLERANCE)] = None,
-    metric: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help=f"What the tolerance bounds: {', '.join(NAMES)}. Default l2."),
-    ] = None,
+    metric: Annotated[str | None, typer.Option(metavar="NAME", help=_METRIC)] = None,
     device: Annotated[str | None, typer.Option("--device", metavar="DEVICE", help=_DEVICE)] = None,
     libraries: Annotated[
         list[str] | None,
@@ -61,7 +61,7 @@ def tune(
     from precadvisor.pages.tuned import render_page
     from precadvisor.runners.saved import unused_folder
 
-    if not inputs:
+    if not inputs and target.lower().endswith(".onnx"):
         raise BadInput("give --input FILE: a .npy file, or a .npz file of keywords, for each call")
     if code and as_json:
         raise BadInput("--code prints only the code, so it does not go with --json")
@@ -71,7 +71,7 @@ def tune(
         check_writable(html)
     given = {"tolerance": tolerance, "metric": metric, "device": device, "timeout": timeout}
     with progress_line() as progress:
-        samples = list(map(Path, inputs))
+        samples = list(map(Path, inputs or ()))
         tuned = run_tuning(
             target, samples, progress, libraries=libraries, precisions=precisions, refresh=refresh, **given
         )

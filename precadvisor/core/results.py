@@ -69,7 +69,8 @@ class Step(Plain):
     line: int | None = None
     precision: str
     max_abs: float
-    problem: str | None = None  # "overflow", "underflow", "cancellation" or "rounding"
+    # "overflow", "underflow", "absorption", "cancellation", "rounding" or "failed".
+    problem: str | None = None
 
 
 def setting_of(candidate: Candidate) -> Setting:

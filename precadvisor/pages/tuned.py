@@ -45,7 +45,7 @@ def render_page(tuned: TunedAnswer) -> str:
         tuned=tuned,
         advice=tuned.advice,
         axis=axis,
-        types={name: (least, PRECISIONS[name]) for name, least in SMALLEST_NORMAL.items()},
+        types={name: (least, PRECISIONS[name]) for name, least in SMALLEST_NORMAL.items() if name != "tf32"},
         wording=wording,
         version=__version__,
     )

@@ -21,6 +21,8 @@ _MOST_HISTORIES = 1024
 _PASS_MARGIN, _MISS_MARGIN, _MERGE_DISTANCE = 1 / 3, 1.0, 1.0
 # Reading a few values from a GPU takes up to 0.1 ms, which should be a small part of the call.
 _LEAST_SECONDS_TO_READ_VALUES = 1e-3
+# Periodic comparisons may take this share of a function's time. One of under a millisecond counts as free.
+_CHECKING_SHARE, _FREE_SECONDS = 0.01, 1e-3
 _SMALLEST, _LARGEST = 5e-324, 1.7e308
 
 Magnitudes = Sequence[float]
@@ -68,7 +70,7 @@ def worst_error(result: object, reference: object) -> float:
     return max((adapter.relative_error(x, truth) for (adapter, x), (_, truth) in pairs), default=0)
 
 
-def _magnitudes(arrays: Arrays) -> Magnitudes:
+def magnitudes(arrays: Arrays) -> Magnitudes:
     """Return two numbers for each array: log2 of its largest value, and of that over its range.
 
     Both come from a sample of its values.
@@ -83,9 +85,9 @@ def _magnitudes(arrays: Arrays) -> Magnitudes:
     return found
 
 
-def _non_finite_part(result: object) -> float:
-    """Return 0 for a result that is finite, and otherwise infinity or NaN."""
-    peaks = [float(adapter.largest(x)) for adapter, x in _floating(_arrays_in(result))]
+def non_finite_part(arrays: Arrays) -> float:
+    """Return 0 for arrays that are finite, and otherwise infinity or NaN."""
+    peaks = [float(adapter.largest(x)) for adapter, x in _floating(arrays)]
     return sum(peak for peak in peaks if not math.isfinite(peak))
 
 
@@ -108,10 +110,10 @@ def with_cost_of(guard: Guard, call: Callable[[], Any], arguments: object) -> Ca
     """Return the call with the guard's per-call work added, so that a trial times that too."""
 
     def guarded() -> Any:
-        _magnitudes(_arrays_in(arguments))
+        magnitudes(_arrays_in(arguments))
         result = call()
         if guard is Guard.FULL:
-            _non_finite_part(result)
+            non_finite_part(_arrays_in(result))
         return result
 
     return call if guard is Guard.NONE else guarded
@@ -140,13 +142,14 @@ class _Region:
 
 
 @dataclass
-class _History:
+class History:
     """The results of the comparisons so far, for calls with the same types, shapes and scalars."""
 
     passed: list[_Region] = field(default_factory=list)
     missed: list[_Region] = field(default_factory=list)
     unreliable: bool = False  # It failed at magnitudes where it had passed, so they predict nothing.
     gives_infinity: bool = False  # The accurate version does too, as for masked logits.
+    events: set[Hashable] = field(default_factory=set)  # The branches and floating-point errors that passed.
     calls: int = 0
     next_check: int = 1
 
@@ -176,6 +179,11 @@ class _History:
     def schedule_check(self) -> None:
         """Set the next periodic comparison, at an interval that doubles each time."""
         self.next_check = self.calls + min(self.calls, _LONGEST_INTERVAL)
+
+    def space_out(self, check_seconds: float, call_seconds: float) -> None:
+        """Put off the next periodic comparison until the calls before it make its cost negligible."""
+        interval = (check_seconds - _FREE_SECONDS) / (_CHECKING_SHARE * max(call_seconds, 1e-6))
+        self.next_check = max(self.next_check, self.calls + min(int(interval), _LONGEST_INTERVAL))
 
     def add_miss(self, point: Magnitudes) -> None:
         """Record that the fast version was wrong at these magnitudes."""
@@ -208,7 +216,7 @@ class Checked:
     ) -> None:
         self.fast, self.accurate, self._tolerance, self._name = fast, accurate, tolerance, name
         self._error, self._state, self._guard = error, state, guard
-        self._histories: dict[Hashable, _History] = {}
+        self._histories: dict[Hashable, History] = {}
         self._lock, self._warned = threading.Lock(), False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -217,7 +225,7 @@ class Checked:
         if (due or self._guard is not Guard.NONE) and any(adapter.is_capturing(x) for adapter, x in arrays):
             reliable = history.has_passed(None) and not history.has_missed(None)
             return (self.fast if reliable else self.accurate)(*args, **kwargs)
-        point = _magnitudes(arrays) if due or self._reads_magnitudes(arrays) else None
+        point = magnitudes(arrays) if due or self._reads_magnitudes(arrays) else None
         if history.has_missed(point):
             if due:
                 history.schedule_check()
@@ -226,13 +234,13 @@ class Checked:
             result = self.fast(*args, **kwargs)
         except Exception as error:
             reference = self.accurate(*args, **kwargs)  # Where the call itself is wrong, this raises too.
-            self._record_miss(history, _magnitudes(arrays), f"failed ({describe_exception(error)})")
+            self._record_miss(history, magnitudes(arrays), f"failed ({describe_exception(error)})")
             return reference
-        peak = _non_finite_part(result) if self._guard is Guard.FULL else 0
+        peak = non_finite_part(_arrays_in(result)) if self._guard is Guard.FULL else 0
         expected = peak == 0 or (peak == math.inf and history.gives_infinity)
         if expected and not due and history.has_passed(point):
             return result
-        return self._compare(history, point or _magnitudes(arrays), result, self.accurate(*args, **kwargs))
+        return self._compare(history, point or magnitudes(arrays), result, self.accurate(*args, **kwargs))
 
     def for_one_signature(self) -> Callable[..., Any]:
         """Return a callable with less overhead, for a caller whose arrays never change in type or shape."""
@@ -249,7 +257,7 @@ class Checked:
 
         return call
 
-    def _history_of(self, arguments: object) -> tuple[_History, Arrays]:
+    def _history_of(self, arguments: object) -> tuple[History, Arrays]:
         """Return the history of calls like this one, and the arrays among its arguments."""
         key: list[Hashable] = [self._state()]
         arrays = []
@@ -260,12 +268,16 @@ class Checked:
             else:
                 is_scalar = isinstance(leaf, int | float | complex | str | Enum) or hasattr(leaf, "dtype")
                 key.append(repr(leaf) if is_scalar else type(leaf).__qualname__)
-        if (history := self._histories.get(tuple(key))) is None:
+        return self._history_for(tuple(key)), arrays
+
+    def _history_for(self, key: Hashable) -> History:
+        """Return the history under a key, which is new if there was none."""
+        if (history := self._histories.get(key)) is None:
             with self._lock:
                 if len(self._histories) >= _MOST_HISTORIES:
                     del self._histories[next(iter(self._histories))]
-                history = self._histories.setdefault(tuple(key), _History())
-        return history, arrays
+                history = self._histories.setdefault(key, History())
+        return history
 
     def _reads_magnitudes(self, arrays: Arrays) -> bool:
         """Return whether the guard reads the magnitudes of these arrays on an ordinary call."""
@@ -273,22 +285,26 @@ class Checked:
             return all(adapter.is_idle(x) for adapter, x in arrays)
         return self._guard is not Guard.NONE
 
-    def _compare(self, history: _History, point: Magnitudes, result: Any, reference: Any) -> Any:
+    def _compare(self, history: History, point: Magnitudes, result: Any, reference: Any) -> Any:
         """Compare the two results and record the outcome. Return the fast one only if it is accurate."""
-        error = self._error(result, reference)
+        if not self._judge(history, point, self._error(result, reference)):
+            return reference
+        if self._guard is Guard.FULL and non_finite_part(_arrays_in(reference)) == math.inf:
+            history.gives_infinity = True
+        return result
+
+    def _judge(self, history: History, point: Magnitudes, error: float) -> bool:
+        """Record the outcome of a comparison, and return whether it passed."""
         if not error <= self._tolerance:  # NaN misses too.
             problem = f"had an error of {error:.1e}, over the tolerance of {self._tolerance:g}"
             self._record_miss(history, point, problem if math.isfinite(error) else "gave infinity or NaN")
-            return reference
-        gives_infinity = self._guard is Guard.FULL and _non_finite_part(reference) == math.inf
+            return False
         with self._lock:
-            if gives_infinity:
-                history.gives_infinity = True
             # An error near the tolerance says nothing about slightly larger values.
             history.add_pass(point, _PASS_MARGIN if error <= self._tolerance / 2 else 0)
-        return result
+        return True
 
-    def _record_miss(self, history: _History, point: Magnitudes, problem: str) -> None:
+    def _record_miss(self, history: History, point: Magnitudes, problem: str) -> None:
         """Record that the fast version was wrong, and warn the first time."""
         with self._lock:
             history.add_miss(point)

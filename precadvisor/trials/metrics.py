@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,10 @@ from precadvisor.workloads.pickling import unpickled
 
 _ENOUGH_ROWS = 500  # With more, the count of changed rows speaks for itself.
 _RUNNERS_UP = 7
+# For `relative`. Values that are near zero by chance have large errors of their own, hence the divisors.
+_MOST_VALUES, _VALUE_DIVISOR, _COLUMN_DIVISOR = 0.9, 30, 300
+_SAMPLED_VALUES, _LONGEST_ROW, _FEWEST_ROWS = 20_000, 256, 16
+_FP64_NOISE = 1e-14  # A column that is this much smaller than the largest is the rounding of a zero.
 
 Array = NDArray[Any]
 
@@ -73,7 +78,9 @@ def _real_fp64(values: Array) -> Array:
 def _is_finite(reference: Array, output: Array) -> bool:
     """Return whether the output is finite wherever the reference is."""
     finite = np.isfinite(output)
-    return bool((finite | ~np.isfinite(reference) if output.shape == reference.shape else finite).all())
+    return bool(finite.all()) or bool(
+        (finite | ~np.isfinite(reference) if output.shape == reference.shape else finite).all()
+    )
 
 
 def _rows(values: Array) -> Array:
@@ -83,14 +90,15 @@ def _rows(values: Array) -> Array:
 
 def _finite_part(reference: Array, output: Array) -> tuple[Array, Array]:
     """Return both arrays with zeros wherever the reference is not finite."""
-    known = np.isfinite(reference)
+    if (known := np.isfinite(reference)).all():
+        return reference, output
     return np.where(known, reference, 0), np.where(known, output, 0)
 
 
 def _scaled_finite_part(reference: Array, output: Array) -> tuple[Array, Array]:
     """Return `_finite_part`, rescaled if its sum of squares would leave FP64's range."""
     reference, output = _finite_part(reference, output)
-    largest = float(np.abs(reference).max())
+    largest = float(max(reference.max(), -reference.min()))
     if not largest or 1e-100 < largest < 1e100:
         return reference, output
     return reference / largest, output / largest
@@ -100,6 +108,32 @@ def _l2(reference: Array, output: Array) -> Any:
     """Return a list with the relative L2 error, or an empty one if the reference is all zeros."""
     reference, output = _scaled_finite_part(reference, output)
     return [np.linalg.norm(output - reference) / size] if (size := np.linalg.norm(reference)) else []
+
+
+def _relative(reference: Array, output: Array, dtype: np.dtype[Any]) -> Any:
+    """Return a list with the largest of the L2 error, most values' own errors, and each column's.
+
+    `dtype` is the output's own. Values that are too small for it to hold count only in the L2 error.
+    """
+    width = 2 if dtype.kind == "c" else 1  # The numbers for each value.
+    least = float(np.finfo(dtype).tiny) if dtype.kind in "fc" else 0
+    reference, output = _scaled_finite_part(reference, output)
+    columns = reference.shape[-1] // width if reference.ndim else 1
+    sides = [each.reshape(-1, columns, width) for each in (reference, output - reference)]
+    sizes, errors = (np.einsum("ijk,ijk->j", each, each) for each in sides)
+    if not sizes.any():
+        return []
+    found = [math.sqrt(errors.sum() / sizes.sum())]
+    if columns <= _LONGEST_ROW or len(sides[0]) >= _FEWEST_ROWS:
+        real = sizes > max(_FP64_NOISE**2 * sizes.max(), least**2 * len(sides[0]))
+        found.append(math.sqrt((errors[real] / sizes[real]).max(initial=0)) / _COLUMN_DIVISOR)
+    step = reference.size // width // _SAMPLED_VALUES | 1
+    sizes, errors = (np.abs(each.reshape(-1, width)[::step]).max(axis=1) for each in sides)
+    if (held := sizes > least).any():
+        with np.errstate(over="ignore"):
+            own = errors[held] / sizes[held]
+        found.append(min(np.quantile(own, _MOST_VALUES, method="lower"), 1e300) / _VALUE_DIVISOR)
+    return [max(found)]
 
 
 def _max_abs(reference: Array, output: Array) -> Any:
@@ -149,6 +183,14 @@ def error_of(metric: Metric, samples: Sequence[Compared]) -> float | None:
     return judge(metric, samples).error
 
 
+def call_error(metric: Metric, outputs: Sequence[Array], references: Sequence[Array]) -> float:
+    """Return the error of one call's outputs, which is infinite if they cannot be compared."""
+    found = score(metric, Compared(references, outputs))
+    if len(outputs) != len(references) or found.outputs is None:
+        return math.inf
+    return judge_scores(metric, [found]).error or 0
+
+
 def score(metric: Metric, sample: Compared) -> Score:
     """Compare one sample's outputs with the reference's."""
     pairs = sample.pairs()
@@ -158,16 +200,18 @@ def score(metric: Metric, sample: Compared) -> Score:
         return Score(outputs=[_OutputScore(_by_function(unpickled(metric.pickled), sample), 1)])
     if any(reference.shape != output.shape for reference, output in pairs):
         return Score()  # As when a detector finds more objects.
-    return Score(outputs=[_score_output(metric, *pair) for pair in pairs])
+    typed = zip(pairs, sample.outputs, strict=False)
+    return Score(outputs=[_score_output(metric, *pair, output.dtype) for pair, output in typed])
 
 
-def _score_output(metric: Metric, reference: Array, output: Array) -> _OutputScore:
+def _score_output(metric: Metric, reference: Array, output: Array, dtype: np.dtype[Any]) -> _OutputScore:
     """Score one output. Integers, such as labels and tokens, are judged by the share that differ."""
     if not reference.size:
         return _OutputScore(0, 0)
     if _is_discrete(reference):
         return _OutputScore(float(np.mean(reference != output)), reference.size)
-    errors = _METRICS[metric.name](reference, output)
+    measure = partial(_relative, dtype=dtype) if metric.name == "relative" else _METRICS[metric.name]
+    errors = measure(reference, output)
     if not len(errors):  # A reference of zeros has no relative error, so any other output is wrong.
         return _OutputScore(float(output[np.isfinite(reference)].any()), 1)
     error = float(np.mean(errors) if metric.pools_rows else np.max(errors))

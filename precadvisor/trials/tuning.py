@@ -3,6 +3,7 @@
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from math import inf
 
 from precadvisor.backends import backend_of
@@ -11,14 +12,14 @@ from precadvisor.core.errors import BadInput
 from precadvisor.core.trial import Trial, failed_trial
 from precadvisor.trials.masks import token_masks
 from precadvisor.trials.metrics import Compared, Score, judge_scores, score
-from precadvisor.trials.timing import PROGRAM_SAMPLING, Rival, Timer
+from precadvisor.trials.timing import PROGRAM_SAMPLING, Burst, Rival, Timer
 from precadvisor.tuning.flow import Tuning
 from precadvisor.tuning.original import user_error
 from precadvisor.tuning.report import Proposal, TuningReport
 from precadvisor.tuning.request import TuningRequest
 from precadvisor.tuning.samples import SampleCall
 from precadvisor.tuning.targets import load_tunable
-from precadvisor.tuning.tunable import Outputs, Tunable
+from precadvisor.tuning.tunable import Outputs, Runnable, Tunable
 
 
 def tune(request: TuningRequest) -> Iterator[TuningReport | BadInput | str]:
@@ -31,6 +32,26 @@ def tune(request: TuningRequest) -> Iterator[TuningReport | BadInput | str]:
         yield from Tuning(tunable, _Examiner(tunable), start).run()
     except BadInput as error:
         yield error
+
+
+def _burst_of(runnable: Runnable, sample: SampleCall, synchronize: Callable[[], None]) -> Burst:
+    """Return what times a number of calls. Each starts from the same arguments, if they change them."""
+    timed_call = runnable.timed_call or (lambda: sample)
+    if (reset := runnable.reset) is None:
+        return wall_clock_burst(partial(runnable.run, timed_call()), synchronize)
+
+    def burst(repeats: int) -> float:
+        seconds = 0.0
+        for _ in range(repeats):
+            call = timed_call()
+            synchronize()
+            try:
+                seconds += wall_clock_burst(partial(runnable.run, call), synchronize)(1)
+            finally:
+                reset()
+        return seconds
+
+    return burst
 
 
 class _Examiner:
@@ -59,15 +80,15 @@ class _Examiner:
         return Trial(finite=False) if any(each.outputs is None for each in scores) else trial
 
     def time(
-        self, entries: Sequence[tuple[Proposal, Callable[[], object]]], effort: str, deadline: float
+        self, entries: Sequence[tuple[Proposal, Runnable]], effort: str, deadline: float
     ) -> Iterator[tuple[int, Trial]]:
         """Time the proposals' calls against each other, and yield each one's index with its trial."""
         device, synchronize = self._request.device, self._tunable.synchronize
         watch = backend_of(device).open_watch(device)
         rivals: dict[int, Rival] = {}
         fastest = inf
-        for index, (proposal, call) in enumerate(entries):
-            burst = wall_clock_burst(call, synchronize)
+        for index, (proposal, runnable) in enumerate(entries):
+            burst = _burst_of(runnable, self._tunable.calls[0], synchronize)
             try:
                 seconds = proposal.trial.seconds or burst(1)
             except Exception as error:

@@ -2,16 +2,21 @@
 
 import math
 import os
+from collections.abc import Callable
 from typing import NamedTuple
 
-from precadvisor.core.precisions import FP16_SMALLEST_NORMAL, PRECISIONS, unit_roundoff
+from precadvisor.core.precisions import PRECISIONS, range_of, stored_as, unit_roundoff
 from precadvisor.core.results import Finding, Step
 from precadvisor.tuning.ranges import ValueRange
 from precadvisor.tuning.report import Diagnosis
 
-SMALLEST_NORMAL = {"fp64": 2.0**-1022, "fp32": 2.0**-126, "bf16": 2.0**-126, "fp16": FP16_SMALLEST_NORMAL}
+SMALLEST_NORMAL = {name: range_of(stored_as(name))[0] for name in ("fp64", "fp32", "tf32", "bf16", "fp16")}
 _LARGE_FACTOR = 16  # Four bits are lost.
-_URGENCY = ("overflow", "underflow", "cancellation", "rounding")
+_URGENCY = ("overflow", "underflow", "absorption", "failed", "cancellation", "rounding")
+_SMALLEST = {"fp32": 2.0**-149, "fp16": 2.0**-24}  # The smallest subnormal numbers.
+# An update is absorbed if it is under this many roundings of its value: its error then grows with each step.
+_LEAST_UPDATE = {"fp32": 256, "fp16": 4, "bf16": 4}
+_LONG_SUM = 1000
 
 
 class Symptoms(NamedTuple):
@@ -24,6 +29,22 @@ class Symptoms(NamedTuple):
     subtracts: bool = False  # Whether its operands can cancel.
     accumulates: bool = False
     periodic: bool = False
+    terms: int = 0  # How many values it sums for each of its results.
+    update: float = math.inf  # If it updates a variable: the update's size over the variable's.
+    epsilon: float = 0  # A constant that it adds, or takes as a lower limit.
+    scales: bool = True  # Whether a factor on its input can be undone on its result.
+    softmax: bool = False  # Whether it is an exponential that is divided by its own sum.
+    failure: str | None = None  # How the run in the lower precision ended here.
+
+    def is_absorbed(self, precision: str) -> bool:
+        """Return whether the step makes an update that the precision would all but lose."""
+        return precision in _LEAST_UPDATE and self.update < _LEAST_UPDATE[precision] * unit_roundoff(
+            precision
+        )
+
+    def loses_epsilon(self, precision: str) -> bool:
+        """Return whether the step's constant is zero in the precision."""
+        return 0 < self.epsilon <= _SMALLEST.get(precision, 0) / 2
 
     def out_of_range(self, precision: str) -> str | None:
         """Return "overflow" or "underflow" if the precision cannot hold the step's values, else None."""
@@ -38,9 +59,17 @@ class Symptoms(NamedTuple):
         """Name the problem of a step that is known to need more than the precision."""
         if problem := self.out_of_range(precision):
             return problem
+        if self.loses_epsilon(precision):
+            return "underflow"
+        if self.is_absorbed(precision):
+            return "absorption"
+        if self.failure:
+            return "failed"
         if self.error == math.inf and 0 < self._smallest < SMALLEST_NORMAL.get(precision, 0):
             return "underflow"
-        shrinks = self.result.typical * _LARGE_FACTOR < self.operand.typical or self.operand.offset
+        shrinks = self.result.typical * _LARGE_FACTOR < self.operand.typical
+        if self.operand.offset:  # Such values cancel in a difference, and never in a sum.
+            shrinks = not self.terms
         return "cancellation" if self.subtracts and self.amplifies and shrinks else "rounding"
 
     @property
@@ -61,7 +90,7 @@ class Symptoms(NamedTuple):
         problem = self.problem(precision)
         if precision not in SMALLEST_NORMAL:
             return 0, -self.operand.largest / (self.operand.typical or 1)
-        return _URGENCY.index(problem), -self.growth if problem in _URGENCY[2:] and self.amplifies else 0
+        return _URGENCY.index(problem), -self.growth if problem in _URGENCY[4:] and self.amplifies else 0
 
 
 def describe_step(step: Step) -> str:
@@ -77,26 +106,62 @@ def diagnose(step: Step, symptoms: Symptoms, precision: str) -> Diagnosis:
     return Diagnosis(precision, step.name, problem, finding)
 
 
+def diagnose_result(step: Step, symptoms: Symptoms, precision: str) -> Diagnosis:
+    """Explain why no result of the type that the function returns is within the tolerance."""
+    symptoms = Symptoms(symptoms.result, symptoms.result)
+    problem = symptoms.out_of_range(precision) or "rounding"
+    what = _EXPLAINERS[problem](symptoms, precision)[0]
+    message = f"No {precision} result can meet the tolerance: {describe_step(step)} {what}."
+    finding = Finding(f"step-{problem}", "info", message, "Return a wider type, or allow a larger tolerance.")
+    return Diagnosis(precision, step.name, problem, finding, is_about_the_result=True)
+
+
 def harmless_overflow(step: Step, symptoms: Symptoms, precision: str) -> Finding:
     """Return the warning for a step that overflows although the result is accurate."""
     message = f"{diagnose(step, symptoms, precision).finding.message} The result was right all the same."
     return Finding("step-overflow", "warning", message, "Check that it is meant to, as a mask is.")
 
 
-def _overflow(symptoms: Symptoms, precision: str) -> tuple[str, str]:
+def _overflow(symptoms: Symptoms, precision: str) -> tuple[str, str | None]:
     """Return the message and the fix for a step whose values are too large."""
     limit, given = PRECISIONS[precision].largest, symptoms.operand.largest
     how = f"it is given {given:.3g}" if given > limit else f"it reaches {symptoms.result.largest:.3g}"
     held = f"{limit:.0f}" if limit < 1e6 else f"{limit:.2g}"
-    return f"overflows: {how}, and the type holds {held}", "To go lower, scale its input down."
+    what = f"overflows: {how}, and the type holds {held}"
+    if symptoms.softmax:
+        return what, "To go lower, subtract the maximum along the summed axis first, which keeps the result."
+    return what, "To go lower, scale its input down and its result back up." if symptoms.scales else None
 
 
-def _underflow(symptoms: Symptoms, precision: str) -> tuple[str, str]:
+def _underflow(symptoms: Symptoms, precision: str) -> tuple[str, str | None]:
     """Return the message and the fix for a step whose values are too small."""
     least = SMALLEST_NORMAL[precision]
+    cure: str | None
+    if symptoms.loses_epsilon(precision):
+        cure = f"To go lower, use an epsilon of at least {least:.1g}, if your data allows that."
+        return f"underflows: its epsilon of {symptoms.epsilon:g} becomes 0", cure
     small = next((x for x in (symptoms.result.typical, symptoms.operand.largest) if 0 < x < least), None)
     values = f"its values are near {small:.2g}" if small else f"its values fall to {symptoms._smallest:.2g}"
-    return f"underflows: {values}, and digits are lost below {least:.2g}", "To go lower, scale its input up."
+    cure = "To go lower, scale its input up and its result back down." if symptoms.scales else None
+    return f"underflows: {values}, and digits are lost below {least:.2g}", cure
+
+
+def _absorption(symptoms: Symptoms, precision: str) -> tuple[str, str]:
+    """Return the message and the fix for an update that is too small for its variable."""
+    size = symptoms.operand.typical
+    sizes = f"up to {symptoms.update * size:.2g} on values near {size:.3g}"
+    what = f"absorbs its update: {sizes}, where the type moves in steps of {_gap(size, precision):.2g}"
+    return what, "To go lower, keep the change apart from the starting value."
+
+
+def _failed(symptoms: Symptoms, precision: str) -> tuple[str, None]:
+    """Return the message for a step at which the trial ended. No cure is known."""
+    return f"fails: {str(symptoms.failure).rstrip('.')}", None
+
+
+def _gap(value: float, precision: str) -> float:
+    """Return the distance between neighbouring numbers of the precision, near the value."""
+    return 2 * unit_roundoff(precision) * 2.0 ** math.floor(math.log2(value or 1))
 
 
 def _cancellation(symptoms: Symptoms, precision: str) -> tuple[str, str]:
@@ -112,7 +177,10 @@ def _rounding(symptoms: Symptoms, precision: str) -> tuple[str, str]:
         values = f"values near {symptoms.operand.typical:.2g} and up to {symptoms.operand.largest:.3g}"
         return f"rounds too coarsely: one scale must serve {values}", "Leave it in floating point."
     largest = max(symptoms.operand.largest, symptoms.result.largest)
-    gap = 2 * unit_roundoff(precision) * 2.0 ** math.floor(math.log2(largest or 1))
+    if symptoms.terms >= _LONG_SUM:
+        what = f"rounds in a long sum: it adds {symptoms.terms:,} values near {symptoms.operand.typical:.3g}"
+        return what, "Accumulate in a wider type, by its dtype argument."
+    gap = _gap(largest, precision)
     what = f"rounds too coarsely: its values reach {largest:.3g}, where the type moves in steps of {gap:.2g}"
     if symptoms.periodic:
         return what, "To go lower, reduce the phase to one turn first."
@@ -127,4 +195,6 @@ def _rounding(symptoms: Symptoms, precision: str) -> tuple[str, str]:
     return what, "Keep it wide, or allow a larger tolerance."
 
 
-_EXPLAINERS = dict(zip(_URGENCY, (_overflow, _underflow, _cancellation, _rounding), strict=True))
+_EXPLAINERS: dict[str, Callable[[Symptoms, str], tuple[str, str | None]]] = dict(
+    zip(_URGENCY, (_overflow, _underflow, _absorption, _failed, _cancellation, _rounding), strict=True)
+)

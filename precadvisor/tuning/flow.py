@@ -13,7 +13,7 @@ from precadvisor.core.errors import BadInput
 from precadvisor.core.precisions import HALVES, PRECISIONS, widest
 from precadvisor.core.results import DISTURBED, Finding, Step
 from precadvisor.core.trial import Trial, failed_trial
-from precadvisor.tuning.diagnosis import Symptoms, diagnose, harmless_overflow
+from precadvisor.tuning.diagnosis import Symptoms, diagnose, diagnose_result, harmless_overflow
 from precadvisor.tuning.original import copy_outputs
 from precadvisor.tuning.report import Diagnosis, Proposal, TuningReport
 from precadvisor.tuning.samples import SampleCall
@@ -22,6 +22,8 @@ from precadvisor.tuning.tunable import Outputs, PrecisionMix, Runnable, Tunable
 
 _SEARCHING_SHARE, _WORKING_SHARE = 0.55, 0.85  # Of the time.
 _CLOSE_SHARE, _FINALISTS = 0.1, 2
+_OVERFLOWS = "A step overflows, although the labels came out right."
+_ABSORBS = "It absorbs an update, so its error grows with every step beyond the samples'."
 
 Score = TypeVar("Score")
 
@@ -36,14 +38,14 @@ class Examiner(Protocol[Score]):
         """Combine the scores of several samples into an untimed trial."""
 
     def time(
-        self, entries: Sequence[tuple[Proposal, Callable[[], object]]], effort: str, deadline: float
+        self, entries: Sequence[tuple[Proposal, Runnable]], effort: str, deadline: float
     ) -> Iterator[tuple[int, Trial]]:
         """Time the proposals' calls against each other, and yield each one's index with its trial."""
 
 
 def _is_lower(precision: str, other: str) -> bool:
-    """Return whether a precision has fewer bits than the other."""
-    return PRECISIONS[precision].bits < PRECISIONS[other].bits
+    """Return whether a precision has fewer bits than the other. TF32 comes just under FP32."""
+    return PRECISIONS[precision].bits < PRECISIONS[other].bits or (precision, other) == ("tf32", "fp32")
 
 
 class Tuning(Generic[Score]):
@@ -52,6 +54,7 @@ class Tuning(Generic[Score]):
     def __init__(self, tunable: Tunable, examiner: Examiner[Score], start: float) -> None:
         self._tunable, self._request = tunable, tunable.request
         self._examiner, self._start = examiner, start
+        self._deadline = start + self._request.seconds * _WORKING_SHARE
         self._scores: dict[tuple[PrecisionMix, int], Score] = {}  # By mix and sample.
         self._failures: dict[PrecisionMix, Trial] = {}
         self._search_samples = [0]  # The others only confirm a result, and join if they refute it.
@@ -60,11 +63,12 @@ class Tuning(Generic[Score]):
         self._diagnoses: list[Diagnosis] = []
         self._problems: dict[str, dict[int, str]] = {}  # By precision and part.
         self._findings: list[Finding] = []
-        self._overflowing: set[PrecisionMix] = set()  # Ruled out by their ranges, whatever their error.
-        self._complete = True
+        self._objections: dict[PrecisionMix, str] = {}  # These are ruled out, whatever their error.
+        self._on_fp32_arguments: tuple[Trial, Trial] | None = None
+        self._complete, self._reference = True, widest(tunable.widest or ["fp64"])
         floats = [values.size for values in tunable.reference(0) if values.dtype.kind in "fc"]
         if floats and not any(np.isfinite(values).any() for values in tunable.reference(0)):
-            raise BadInput(f"{tunable.name} gives no finite value even in {widest(tunable.widest)}")
+            raise BadInput(f"{tunable.name} gives no finite value even in {self._reference}")
         self._only_labels = not floats
         # The error of a few values varies much from one input to the next, so those get more room.
         draws = min(floats, default=math.inf) * len(tunable.calls)
@@ -73,10 +77,15 @@ class Tuning(Generic[Score]):
     def run(self) -> Iterator[TuningReport | str]:
         """Yield a line of progress before each stage, and a report whenever more is known."""
         tunable, wide = self._tunable, self._tunable.widest
+        if tunable.absorbs_in_a_loop():
+            self._objections[tunable.original] = _ABSORBS
         self._propose(tunable.original)
         yield self._report(final=False)._replace(context=tunable.context())
         if not self._proposals[tunable.original].accurate:
             self._propose(wide)
+            if self._blame_the_result_type():
+                yield self._report(final=True)
+                return
         for precision in self._precisions_to_try():
             yield f"lowering {tunable.name} to {precision}"
             mix = self._lower(wide, precision)
@@ -87,12 +96,42 @@ class Tuning(Generic[Score]):
             yield self._report(final=False)
         self._time_newcomers()
         self._time_finalists()
+        self._try_fp32_arguments()
         yield self._report(final=True)
+
+    def _blame_the_result_type(self) -> bool:
+        """Return whether the cast to the result's type alone misses the tolerance, and explain it if so."""
+        tunable = self._tunable
+        if not tunable.rounds_results or _meets(self._judge(tunable.widest, [0]), self._request.tolerance):
+            return False
+        if found := tunable.result_part():
+            part, precision = found
+            diagnosis = diagnose_result(self._step_of(part), tunable.symptoms(None)[part], precision)
+            self._diagnoses.append(diagnosis)
+            self._problems[precision] = {part: diagnosis.problem}
+        return True
+
+    def _try_fp32_arguments(self) -> None:
+        """Judge and time the original on arguments that the caller would keep in FP32, and so not cast."""
+        original, request = self._tunable.original, self._request
+        is_open = not request.precisions and "fp32" not in request.banned
+        if not (is_open and original in self._runnables) or self._is_late(_SEARCHING_SHARE):
+            return
+        if (found := self._tunable.on_fp32_arguments()) is None:
+            return
+        runnable, samples = found
+        if _meets(trial := self._judge(("fp32 arguments",), range(samples), runnable=runnable), self._limit):
+            own = self._proposals[original]
+            entries = [(own, self._runnables[original]), (own._replace(trial=trial), runnable)]
+            trials = dict(self._examiner.time(entries, "quick", self._deadline))
+            self._on_fp32_arguments = trials[0], trials[1]
 
     def _precisions_to_try(self) -> list[str]:
         """Return the precisions to lower the target to, the widest first."""
         tunable, request = self._tunable, self._request
-        lower = [p for p in ("fp32", *HALVES, "int8") if _is_lower(p, widest(tunable.widest))]
+        lower = [p for p in ("fp32", "tf32", *HALVES, "int8") if _is_lower(p, self._reference)]
+        if tunable.kind != "function":  # A model's TF32 is tried in the race of runtimes.
+            lower = [p for p in lower if p != "tf32"]
         if request.precisions:  # FP32 is then still the type of the steps that cannot go as low as asked.
             lower = [p for p in lower if any(p == q or _is_lower(q, p) for q in request.precisions)]
             return [p for p in lower if p in (*request.precisions, "fp32") and tunable.lowerable(p)]
@@ -123,15 +162,21 @@ class Tuning(Generic[Score]):
             for part, each in symptoms.items()
             if each.out_of_range(precision) == "overflow" and part in suspects
         ]
+        absorbing = tunable.absorbing(symptoms, precision)
         suspects.sort(key=lambda part: -suspicion.get(part, 0))
         # A few labels or tokens can come out right in spite of an overflow, and the next ones wrong.
         if forced := frozenset(overflowing if self._only_labels else ()):
-            self._overflowing.add(uniform)
+            self._objections[uniform] = _OVERFLOWS
+        if absorbed := absorbing.intersection(suspects):
+            forced |= absorbed
+            self._objections[uniform] = _ABSORBS
         rest = [part for part in suspects if part not in forced]
         needed = forced | self._search(rest, lambda kept: lowered(kept | forced))
         if needed and self._search_samples[-1]:  # The sample that refuted an earlier result shows the cause.
             symptoms = tunable.symptoms(uniform, self._search_samples[-1])
         blamed = tunable.blamed(needed, symptoms)
+        if absorbed:  # The parts that only hold the variable have no problem of their own.
+            blamed = blamed - absorbing | {p for p, each in symptoms.items() if each.is_absorbed(precision)}
         self._diagnose([part for part in symptoms if part in blamed], symptoms, precision)
         if overflowing and not needed:
             first = overflowing[0]
@@ -141,6 +186,7 @@ class Tuning(Generic[Score]):
         must_go_low = asked and widest(tunable.original) not in asked
         if tunable.is_timed(precision) and not must_go_low:
             mixes += tunable.with_fewer_casts(best, wide)
+            mixes += [] if forced else tunable.by_hand(best, precision)
         if needed and overflowing and precision == "fp16" and not self._only_labels:
             mixes += tunable.with_more_range(best, needed)
         for mix in mixes:
@@ -222,7 +268,10 @@ class Tuning(Generic[Score]):
             return self._scores[mix, sample]
         reference, call = self._tunable.reference(sample), self._tunable.calls[sample]
         try:
-            outputs = copy_outputs(runnable.run(call)) if runnable else self._tunable.outputs(mix, sample)
+            if runnable is None:
+                outputs = self._tunable.outputs(mix, sample)
+            else:
+                outputs = runnable.outputs(sample) if runnable.outputs else copy_outputs(runnable.run(call))
         except BadInput:
             raise
         except Exception as error:  # Such as a matrix that rounding has made singular.
@@ -259,7 +308,7 @@ class Tuning(Generic[Score]):
         timed = is_original or all(map(tunable.is_timed, set(mix) - set(tunable.original)))
         samples = list(self._all_samples())
         judge = partial(self._judge, mix, limit=tolerance)
-        is_reference = mix == tunable.widest
+        is_reference = mix == tunable.widest and not tunable.rounds_results
         trial = Trial(error=0.0) if is_reference else judge(samples)
         runnable = None
         if is_original:
@@ -270,12 +319,16 @@ class Tuning(Generic[Score]):
             except Exception as error:
                 trial = failed_trial(error)
         source = runnable.source if runnable else None
-        if source and any(source == other.source for other in self._proposals.values()):
+        is_emulated_tf32 = "tf32" in mix and not timed  # In NumPy, its source is that of FP32.
+        if source and not is_emulated_tf32 and any(source == p.source for p in self._proposals.values()):
             return
         if runnable and timed and not is_original and trial.meets(tolerance):
             trial = judge(samples, runnable=runnable)
-        accurate = _meets(trial, tolerance if is_original else self._limit) and mix not in self._overflowing
-        self._proposals[mix] = Proposal(tunable.setting(mix), trial, accurate, may_gain, source)
+        objection, is_widest = self._objections.get(mix), mix == tunable.widest
+        accurate = _meets(trial, tolerance if is_original or is_widest else self._limit) and not objection
+        self._proposals[mix] = Proposal(
+            tunable.setting(mix), trial, accurate, may_gain, source, objection=objection, is_widest=is_widest
+        )
         if runnable and timed and self._request.is_local and not trial.failure:
             self._runnables[mix] = runnable
 
@@ -310,10 +363,8 @@ class Tuning(Generic[Score]):
     def _time(self, mixes: list[PrecisionMix], effort: str) -> None:
         """Time these mixes and the original on the first sample. One that raises drops out as failed."""
         mixes = [mix for mix in dict.fromkeys([self._tunable.original, *mixes]) if mix in self._runnables]
-        call = self._tunable.calls[0]
-        entries = [(self._proposals[mix], partial(self._runnables[mix].run, call)) for mix in mixes]
-        deadline = self._start + self._request.seconds * _WORKING_SHARE
-        for index, trial in self._examiner.time(entries, effort, deadline):
+        entries = [(self._proposals[mix], self._runnables[mix]) for mix in mixes]
+        for index, trial in self._examiner.time(entries, effort, self._deadline):
             mix, proposal = mixes[index], entries[index][0]
             accurate = proposal.accurate and not trial.failure
             self._proposals[mix] = proposal._replace(trial=trial, accurate=accurate)
@@ -335,13 +386,16 @@ class Tuning(Generic[Score]):
         return TuningReport(
             name=tunable.name,
             kind=tunable.kind,
-            shape=tuple(max(arrays, key=size_of).shape) if arrays else (),
+            shape=tuple(getattr(max(arrays, key=size_of), "shape", ())) if arrays else (),
             proposals=tuple(proposals),
             diagnoses=tuple(self._diagnoses),
             findings=(*tunable.findings, *self._findings, *self._too_few_samples(), *self._disturbance()),
-            reference=widest(tunable.widest),
+            reference=self._reference,
             complete=final and self._complete,
             context=None,
+            tolerance=self._request.tolerance,
+            metric=self._request.metric,
+            on_fp32_arguments=self._on_fp32_arguments,
         )
 
     def _problems_of(self, mix: PrecisionMix) -> dict[int, str]:
@@ -360,7 +414,7 @@ class Tuning(Generic[Score]):
 
     def _too_few_samples(self) -> list[Finding]:
         """Return a warning if no sample was left to confirm the result."""
-        if len(self._search_samples) < len(self._tunable.calls):
+        if len(self._search_samples) < len(self._tunable.calls) or not self._tunable.calls[0].values:
             return []
         what = "one sample" if len(self._tunable.calls) == 1 else "every sample"
         message = f"The search used {what}, so there were too few to confirm the result on unseen data."

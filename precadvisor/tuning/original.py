@@ -49,11 +49,11 @@ def are_equal(first: Sequence[Array], second: Sequence[Array], within: float = 0
     def close(a: Array, b: Array) -> bool:
         if np.array_equal(a, b, equal_nan=a.dtype.kind in "fc"):
             return True
-        return bool(
-            a.shape == b.shape
-            and a.dtype.kind in "fc"
-            and np.linalg.norm(a - b) <= within * np.linalg.norm(a)
-        )
+        if a.shape != b.shape or a.dtype.kind not in "fc":
+            return False
+        finite = np.isfinite(a)
+        same_gaps = np.array_equal(finite, np.isfinite(b))
+        return bool(same_gaps and np.linalg.norm(a[finite] - b[finite]) <= within * np.linalg.norm(a[finite]))
 
     return len(first) == len(second) and all(map(close, first, second))
 

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from precadvisor.core.errors import BadInput
 from precadvisor.core.units import describe_exception, quote
-from precadvisor.tuning.functions.program import program_of
+from precadvisor.tuning.functions.program import Program, program_of
+from precadvisor.tuning.samples import SampleCall
 from precadvisor.workloads.pickling import pickled
 
 _FORMS = "a function, a torch module or one of its methods, an ONNX file, file.py:name or module:name"
@@ -21,6 +22,7 @@ class PackedTarget(NamedTuple):
     target: bytes | str
     folders: tuple[str, ...]
     place: str | None = None  # The device that its weights are on.
+    program: Program | None = None  # For a function, with the caller's own values.
 
 
 def module_of(target: object) -> Any:
@@ -44,7 +46,7 @@ def method_of(target: object) -> str:
     return "forward" if found in ("__call__", "_wrapped_call_impl") else found
 
 
-def pack_target(target: object) -> PackedTarget:
+def pack_target(target: object, call: SampleCall) -> PackedTarget:
     """Pack a function, a module, a method, a path or a name. Raise `BadInput` for anything else."""
     folders = tuple(os.path.abspath(entry) for entry in (*sys.path, ".") if isinstance(entry, str))
     if isinstance(target, str | os.PathLike):
@@ -57,8 +59,9 @@ def pack_target(target: object) -> PackedTarget:
         return PackedTarget(
             "module", pickle_for_worker((module, method_of(target)), homes, "the module"), folders, place
         )
-    program = program_of(target)
-    return PackedTarget("function", pickle_for_worker(program, program.homes, "the target"), folders)
+    program = program_of(target, call)
+    data = pickle_for_worker(program.for_a_worker, program.homes, "the target")
+    return PackedTarget("function", data, folders, program=program)
 
 
 def pickle_for_worker(value: object, homes: Iterable[str], what: str) -> bytes:

@@ -7,6 +7,7 @@ from precadvisor.core.results import Finding, Step
 from precadvisor.core.setting import Setting
 from precadvisor.core.trial import Trial
 from precadvisor.tuning.ranges import ValueRange
+from precadvisor.workloads.metric import Metric
 from precadvisor.workloads.question import Question
 
 
@@ -25,6 +26,7 @@ class Diagnosis(NamedTuple):
     step: str
     problem: str
     finding: Finding
+    is_about_the_result: bool = False  # Whether the type that is returned is itself too narrow.
 
 
 class Proposal(NamedTuple):
@@ -36,19 +38,35 @@ class Proposal(NamedTuple):
     may_gain: bool = True  # Whether the device and the library can be faster in its precision.
     source: str | None = None  # For a function, its source with the casts.
     steps: tuple[StepDetail, ...] = ()
+    objection: str | None = None  # Why it is ruled out, whatever its error on the samples.
+    is_widest: bool = False
+
+
+class Verified(NamedTuple):
+    """What a function's samples had in common, and what the function changed in them."""
+
+    types: frozenset[tuple[str, ...]]  # The path and the type of each array or object that any had.
+    always: frozenset[tuple[str, ...]]  # Those that all had.
+    written: frozenset[str]  # The paths of the arrays and containers that it writes to.
+    has_effects: bool  # Whether it changes anything at all, be it only a random generator.
+    rounds: int  # Of its `while` loops.
 
 
 class FunctionGlobals(NamedTuple):
     """What a function's rewritten source needs in order to run."""
 
     name: str
-    header: str  # Imports and plain constants.
-    pickled: bytes  # The other global values, by name.
+    one_step: str | None  # Why it was tuned as one step, if it was.
+    imports: tuple[str, ...]
+    aliases: Mapping[str, str]  # The names that casts use for modules, by module.
+    constants: tuple[str, ...]  # The statements that define its plain constants.
+    comment: str  # It says what the source was verified for, and names the other globals.
+    verified: Verified
+    program: bytes  # Pickled, if the caller gave only its name.
     archive: bytes  # The arrays among them, as a .npz file.
     loaders: Mapping[str, str]  # For each of those, the expression that reads it from `_arrays`.
     modules: tuple[str, ...]  # The libraries that those expressions use.
     objects: tuple[str, ...]  # The names of the remaining values, which no saved file can hold.
-    prelude: str  # For the snippet: the header, with a comment that names the other values.
 
 
 class ModelSource(NamedTuple):
@@ -72,3 +90,7 @@ class TuningReport(NamedTuple):
     reference: str  # The precision that errors are measured against.
     complete: bool
     context: FunctionGlobals | ModelSource | None  # What the result is built from. Only the first has it.
+    tolerance: float  # This and the metric may be defaults that depend on the target.
+    metric: Metric
+    # Timed side by side: the original on the samples, and on arguments that are kept in FP32.
+    on_fp32_arguments: tuple[Trial, Trial] | None = None

@@ -1,9 +1,11 @@
 """What a worker is asked to tune."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from precadvisor.core.devices import Device
 from precadvisor.workloads.metric import Metric
+from precadvisor.workloads.question import FP64_TOLERANCE
 
 
 class TuningRequest(NamedTuple):
@@ -21,9 +23,20 @@ class TuningRequest(NamedTuple):
     libraries: tuple[str, ...] = ()
     banned: tuple[str, ...] = ()
     seconds: float = 0
+    defaults: tuple[str, ...] = ()  # Which of "tolerance" and "metric" the user left open.
+    settings: Mapping[str, dict[str, Any]] = {}  # The caller's, by array library.
+
+    def for_function(self, *, in_fp64: bool) -> "TuningRequest":
+        """Return the request with a function's defaults. `in_fp64` says whether its results are FP64."""
+        tolerance = FP64_TOLERANCE if in_fp64 and "tolerance" in self.defaults else self.tolerance
+        metric = Metric("relative") if "metric" in self.defaults else self.metric
+        return self._replace(tolerance=tolerance, metric=metric)
+
+    def allows_library(self, library: str) -> bool:
+        """Return whether the user's limits allow that library."""
+        return library not in self.banned and library in (self.libraries or [library])
 
     def allows(self, library: str, precision: str) -> bool:
         """Return whether the user's limits allow that library and precision."""
-        if library in self.banned or precision in self.banned:
-            return False
-        return precision in (self.precisions or [precision]) and library in (self.libraries or [library])
+        is_wanted = precision in (self.precisions or [precision])
+        return is_wanted and precision not in self.banned and self.allows_library(library)

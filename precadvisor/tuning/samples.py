@@ -5,13 +5,11 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from precadvisor.arrays.values import map_arrays
+from precadvisor.arrays.values import is_array, map_arrays
 from precadvisor.core.reading import check_size
-from precadvisor.workloads.sample import LARGEST_ARCHIVED, read_arrays
-
-_ENDINGS = (".npy", ".npz")
+from precadvisor.tuning.input_files import ENDINGS, read_input
+from precadvisor.workloads.sample import LARGEST_ARCHIVED
 
 
 class SampleCall(NamedTuple):
@@ -36,24 +34,26 @@ class SampleCall(NamedTuple):
 
 
 def parse_call(sample: object) -> SampleCall:
-    """Return the call for an array, a tuple of arguments, a dict of keywords, or a .npy or .npz file."""
-    if isinstance(sample, os.PathLike) or (isinstance(sample, str) and sample.lower().endswith(_ENDINGS)):
+    """Return the call for an array, a tuple of arguments, a dict of keywords, or a file of arrays."""
+    if isinstance(sample, os.PathLike) or (isinstance(sample, str) and sample.lower().endswith(ENDINGS)):
         return _read_call(os.path.expanduser(os.fspath(sample)))
-    if isinstance(sample, Mapping):
+    if isinstance(sample, Mapping) and not is_array(sample):
         return SampleCall((), {str(name): value for name, value in sample.items()})
     return SampleCall(tuple(sample) if type(sample) is tuple else (sample,), {})
 
 
 def _read_call(path: str) -> SampleCall:
     """Read a call from a file. Arrays that were saved without a name are positional."""
-    keywords = {name: _as_argument(values) for name, values in read_arrays(path).items()}
+    keywords = {name: _as_argument(values) for name, values in read_input(path).items()}
     args: list[Any] = []
     while f"arr_{len(args)}" in keywords:
         args.append(keywords.pop(f"arr_{len(args)}"))
     return SampleCall(tuple(args), keywords, from_file=True)
 
 
-def _as_argument(values: NDArray[Any]) -> object:
+def _as_argument(values: Any) -> object:
     """Return a file's array in memory and in native byte order, or as a Python number if it has no axes."""
+    if not isinstance(values, np.ndarray):
+        return values
     check_size(values.nbytes, LARGEST_ARCHIVED, "an array to tune on")
     return np.array(values, values.dtype.newbyteorder("=")) if values.ndim else values.item()

@@ -4,7 +4,6 @@ import importlib
 import importlib.util
 import inspect
 import os
-import pickle
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -12,19 +11,26 @@ from functools import reduce
 from types import ModuleType
 from typing import Any
 
-from precadvisor.arrays.adapter import ArrayAdapter, adapter_named, imported_adapters, main_adapter
+from precadvisor.arrays.adapter import (
+    ArrayAdapter,
+    adapter_named,
+    adopt_settings,
+    imported_adapters,
+    main_adapter,
+)
 from precadvisor.arrays.torch import TorchAdapter
 from precadvisor.arrays.values import adapter_for, leaves, spec_of
 from precadvisor.backends import backend_of
 from precadvisor.core.errors import BadInput
 from precadvisor.core.units import join_words, quote
-from precadvisor.tuning.functions.program import Program, program_of
+from precadvisor.tuning.functions.program import Program, needs_arguments, program_of
 from precadvisor.tuning.functions.tunable import TunableFunction
 from precadvisor.tuning.original import user_error
 from precadvisor.tuning.packing import method_of, module_of
 from precadvisor.tuning.request import TuningRequest
 from precadvisor.tuning.samples import SampleCall
 from precadvisor.tuning.tunable import Tunable
+from precadvisor.workloads.pickling import unpickled
 
 
 def load_tunable(request: TuningRequest) -> Tunable:
@@ -33,9 +39,10 @@ def load_tunable(request: TuningRequest) -> Tunable:
     sys.path += [
         folder for folder in request.folders if folder not in sys.path
     ]  # Last, to shadow no library.
+    adopt_settings(request.settings)
     try:
-        calls = pickle.loads(request.samples)  # Both were made by the caller's own process.
-        target: Any = pickle.loads(request.target) if isinstance(request.target, bytes) else request.target
+        calls = unpickled(request.samples)  # Both were made by the caller's own process.
+        target: Any = unpickled(request.target) if isinstance(request.target, bytes) else request.target
     except Exception as error:
         raise user_error("copying the target and its samples to a worker", error) from None
     if request.kind == "onnx":
@@ -47,9 +54,13 @@ def load_tunable(request: TuningRequest) -> Tunable:
         from precadvisor.tuning.torch_module import TunableModule
 
         module, method = target if request.kind == "module" else (module_of(target), method_of(target))
+        if not calls[0].values:
+            raise BadInput("a model needs samples: give --input FILE for each call")
         calls = [call.with_arrays(TorchAdapter().xp.as_tensor) for call in calls]
         return TunableModule(request, module, method, *_on_the_device(request, calls))
-    program = target if isinstance(target, Program) else program_of(target)
+    if request.kind == "name" and not calls[0].values and needs_arguments(target):
+        raise BadInput("give --input FILE: a .npy file, or a .npz file of keywords, for each call")
+    program = target if isinstance(target, Program) else program_of(target, calls[0])
     calls = [_in_its_arrays(program, call) for call in calls]
     return TunableFunction(request, program, *_on_the_device(request, calls))
 
@@ -107,6 +118,7 @@ def _array_libraries(values: Iterable[object]) -> set[str]:
     """Return the array libraries among the modules in `values`. SciPy counts as NumPy."""
     packages = {value.__name__.partition(".")[0] for value in values if inspect.ismodule(value)}
     found = packages & {adapter.module for adapter in imported_adapters()}
+    found |= {adapter.module for adapter in imported_adapters() if packages & set(adapter.helper_modules)}
     return found | {ArrayAdapter.module} if "scipy" in packages else found
 
 
@@ -121,7 +133,9 @@ def _on_the_device(
     if not adapter.runs_on_accelerators:  # The function may move its arguments to the current device itself.
         adapter = next((each for each in imported_adapters() if each.follows_current_device), adapter)
     if not adapter.runs_on_accelerators:
-        raise BadInput(f"a function of NumPy arrays cannot run on {device.id}; give torch or CuPy arrays")
+        raise BadInput(
+            f"a function of NumPy arrays cannot run on {device.id}; give torch, CuPy or JAX arrays"
+        )
     place = backend_of(device).place(device)
     synchronize = adapter.use_device(place)
     return [call.with_arrays(lambda x: adapter_for(x).to_device(x, place)) for call in calls], synchronize

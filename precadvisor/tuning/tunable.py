@@ -25,6 +25,10 @@ class Runnable(NamedTuple):
 
     run: Callable[[SampleCall], Any]
     source: str | None = None
+    # For a target that may change its arguments, or takes others than the samples':
+    outputs: Callable[[int], Outputs] | None = None  # Runs a sample, and returns what is to be judged.
+    timed_call: Callable[[], SampleCall] | None = None
+    reset: Callable[[], None] | None = None  # Undoes a timed call.
 
 
 class Tunable(ABC):
@@ -37,6 +41,7 @@ class Tunable(ABC):
     original: PrecisionMix  # As the user wrote it.
     widest: PrecisionMix  # As the reference runs.
     most_trials: int  # In one search. It would need more only where many parts must stay wide.
+    rounds_results = False  # Whether even the widest mix returns a narrower type than the reference's.
 
     def __init__(self, request: TuningRequest) -> None:
         self.request = request
@@ -80,6 +85,26 @@ class Tunable(ABC):
     def blamed(self, needed: frozenset[int], symptoms: Mapping[int, Symptoms]) -> frozenset[int]:
         """Return the parts that have a problem, given those that must stay wide."""
         return needed
+
+    def absorbing(self, symptoms: Mapping[int, Symptoms], precision: str) -> frozenset[int]:
+        """Return the parts that must be wider than the precision, or else a small update would be lost."""
+        return frozenset()
+
+    def absorbs_in_a_loop(self) -> bool:
+        """Return whether the original itself keeps losing an update."""
+        return False
+
+    def result_part(self) -> tuple[int, str] | None:
+        """Return the part that computes the result, and the precision that the result is rounded to."""
+        return None
+
+    def by_hand(self, mix: PrecisionMix, precision: str) -> list[PrecisionMix]:
+        """Return other mixes worth timing, which a person would try."""
+        return []
+
+    def on_fp32_arguments(self) -> tuple[Runnable, int] | None:
+        """Return the original on arguments that are kept in FP32, and the number of such samples."""
+        return None
 
     def with_fewer_casts(self, mix: PrecisionMix, wide: PrecisionMix) -> list[PrecisionMix]:
         """Return other mixes worth timing, which leave more parts as in `wide` to save casts."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from precadvisor.core.errors import BadInput
 from precadvisor.core.units import describe_exception, printable, quote
 
-NAMES = ("l2", "max-abs", "cosine", "top1", "kl")
+NAMES = ("l2", "relative", "max-abs", "cosine", "top1", "kl")
 
 
 class Metric(NamedTuple):

@@ -38,6 +38,12 @@ class GridAdapter(ArrayAdapter):
     def cast_source(self, alias, type_name, *, may_match):
         return f'.stored_as("{type_name}")'
 
+    def copy(self, x):
+        return Grid(x.cells.copy())
+
+    def overwrite(self, x, values):
+        x.cells[...] = values.cells
+
     def size(self, x):
         return x.cells.size
 

@@ -28,7 +28,7 @@ def clock(monkeypatch):
             self.seconds, self.calls = {}, dict.fromkeys(["fp64", "mixed", "fp32"], 0)
 
         def burst_for(self, call, synchronize):
-            source = sources[call.func]
+            source = sources.get(call.func, "")  # The original on FP32 arguments has none.
             first_cast = source.find("float32")
             kind = "fp64" if first_cast < 0 else "fp32" if first_cast < source.find("step =") else "mixed"
 

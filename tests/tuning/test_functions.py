@@ -21,27 +21,11 @@ from precadvisor.workloads.metric import Metric
 from tests.cli.running import run
 from tests.optional import require_module
 from tests.tuning import functions
+from tests.tuning.cases import error_of, lowered, normal, problems
 
 pytestmark = pytest.mark.usefixtures("in_process")
 WEIGHTS = np.linspace(1, 2, 500)
 NOISE = np.random.default_rng().random(500)
-
-
-def normal(mean=0.0, size=(40, 500), dtype=np.float64):
-    return [np.random.default_rng(seed).normal(mean, 1, size).astype(dtype) for seed in range(3)]
-
-
-def lowered(function, samples, tolerance=1e-4, **more):
-    return precadvisor.tune(function, samples, tolerance=tolerance, **{"precisions": ["fp32"], **more})
-
-
-def problems(advice):
-    return {step.name: step.problem for step in advice.steps if step.problem}
-
-
-def error_of(ours, theirs):
-    assert (type(ours), np.asarray(ours).dtype) == (type(theirs), np.asarray(theirs).dtype)
-    return np.linalg.norm(np.subtract(ours, theirs)) / np.linalg.norm(theirs)
 
 
 @pytest.mark.parametrize("case", functions.CASES, ids=lambda case: case.function.__name__)
@@ -67,7 +51,10 @@ def test_the_source_keeps_its_comments_and_gains_the_fewest_casts():
 
     advice = lowered(smooth, normal(1e7))
     assert advice.snippet == (
-        "import numpy as np\n\n# It uses your own WEIGHTS.\n\n"
+        "import numpy as np\n\n"
+        "# Verified to an error of 0.0001 (relative), only for calls like these:\n"
+        "# - x: float64 (40, 500), up to 1e+07\n# - WEIGHTS: float64 (500,), up to 2\n"
+        "# It uses your own WEIGHTS.\n\n"
         "WEIGHTS32 = WEIGHTS.astype(np.float32)\n\n\n"
         'def smooth(x, gain=2.0):\n    """Évite les pertes."""\n'
         "    centred = x - x.mean()  # The offset goes.\n"
@@ -112,7 +99,8 @@ def test_arrays_that_it_makes_promote_nothing():
     advice = lowered(ramp, normal())
     unconverted = advice.snippet.replace(".astype(np.float64)", "")
     exec(unconverted, scope := {})
-    assert (scope["ramp"](normal()[0]).dtype, advice.best.overrides) == (np.float32, {})
+    assert scope["ramp"](normal()[0]).dtype == np.float32
+    assert advice.best.overrides == {"linspace": "fp64"}  # Only its result is cast.
 
 
 @pytest.mark.parametrize(("scale", "problem"), [(1e25, "overflow"), (1e-25, "underflow")])
@@ -293,11 +281,6 @@ def _raises(x):
     return x[10**6]
 
 
-def _changes(x):
-    x -= 1
-    return x
-
-
 @pytest.mark.parametrize(
     ("target", "said"),
     [
@@ -305,7 +288,6 @@ def _changes(x):
             _raises,
             rf"raised IndexError.* at test_functions.py:{_raises.__code__.co_firstlineno + 1}, in `return x",
         ),
-        (_changes, "changes argument 1 in place"),
         (lambda x: x + np.random.random(), "different results for the same input"),
         (lambda x: "done", "returns no arrays"),
         (lambda x: sys.exit(3), "raised SystemExit"),

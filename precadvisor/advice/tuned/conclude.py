@@ -7,9 +7,16 @@ from typing import NamedTuple
 from precadvisor.advice.answer import Advice, Handover
 from precadvisor.advice.tuned.headline import headline, shown_diagnoses
 from precadvisor.advice.tuned.ranking import Ranking
-from precadvisor.core.results import DISTURBED, Finding
+from precadvisor.core.results import DISTURBED, Finding, OnArrays
 from precadvisor.tuning.diagnosis import describe_step
 from precadvisor.tuning.report import StepDetail
+
+_FP32_ARGUMENTS = Finding(
+    "fp32-arguments",
+    "info",
+    "Casts at the edges eat into the gain. On FP32 arrays, your own code is within the tolerance.",
+    "Keep the arguments in FP32 from the start. function() takes them too.",
+)
 
 
 class TunedAnswer(NamedTuple):
@@ -30,7 +37,8 @@ def conclude(
     explaining = {each.precision for each in shown_diagnoses(report, steps)} if best else set()
     diagnoses = sorted(report.diagnoses, key=lambda each: each.precision not in explaining)
     disturbed = [finding for finding in (race.findings if race else ()) if finding.rule == DISTURBED]
-    own_findings = (*report.findings, *disturbed[:1])
+    kept = ranking.on_fp32_arguments()
+    own_findings = (*report.findings, *([_FP32_ARGUMENTS] if kept else []), *disturbed[:1])
     complete = report.complete and (race is None or race.complete)
     sentences = [headline(ranking, steps, complete=complete)]
     if any(finding.rule == DISTURBED for finding in own_findings):
@@ -53,6 +61,11 @@ def conclude(
         snippet=snippet,
         metric=request.metric.name,
         steps=tuple(detail.step for detail in steps),
+        on_arrays={
+            "fp32": OnArrays(tolerance=request.tolerance, best=kept, baseline=kept, candidates=(kept,))
+        }
+        if kept
+        else {},
         _handover=handover,
     )
     return TunedAnswer(advice, report.name, steps, report.reference)

@@ -16,16 +16,21 @@ def headline(ranking: Ranking, steps: Sequence[StepDetail], *, complete: bool) -
     if best is None:
         asked = join_words(ranking.request.precisions or ["any precision"], "or")
         sentences = [f"No way was found to run {name} in {asked} within the tolerance{cause}."]
+        sentences += [each.finding.message for each in ranking.report.diagnoses if each.is_about_the_result]
         if ranking.original.status == "failed":
-            sentences.append(_original_problem(ranking.original))
+            sentences.append(_original_problem(ranking))
     elif best is ranking.original:
         sentences = _keep(ranking, cause, complete=complete)
     else:
         sentences = [
             f"Run {name} in {_describe_choice(ranking, best, steps)}.",
             _gain(ranking, best),
-            _original_problem(ranking.original),
+            _original_problem(ranking),
         ]
+    if best and (kept := ranking.on_fp32_arguments()):
+        sentences.append(
+            f"With its arguments kept in fp32, it is {kept.speedup:.2f}× as fast as the original."
+        )
     if not complete:
         sentences.append("The time ran out, so this is the best so far.")
     return " ".join(filter(None, sentences))
@@ -81,7 +86,7 @@ def _describe_choice(ranking: Ranking, best: Candidate, steps: Sequence[StepDeta
 
 def _gain(ranking: Ranking, best: Candidate) -> str:
     """Say how fast and how accurate the choice is."""
-    error = f"an error of {best.error:.1e}" if best.error else "the same result"
+    error = f"an error of {best.error:.1e}" if best.error else _no_error(ranking)
     if gain := best.speedup:
         speed = f"is {gain:.2f}× as fast as" if gain >= 1 else f"takes {1 / gain:.2f}× as long as"
         return f"It {speed} the original, with {error}."
@@ -90,11 +95,25 @@ def _gain(ranking: Ranking, best: Candidate) -> str:
     return f"It has {error}, and was not timed, as {ranking.request.device.name} is not on this machine."
 
 
-def _original_problem(original: Candidate) -> str:
+def _no_error(ranking: Ranking) -> str:
+    """Describe an error of zero. By some metrics, results that differ have it too."""
+    metric = ranking.request.metric
+    is_exact = metric.name in ("l2", "relative", "max-abs") and not metric.pickled
+    if is_exact and ranking.original.error == 0:
+        return "the same result"
+    return f"no error against {ranking.report.reference}" if is_exact else f"an error of 0 by {metric.name}"
+
+
+def _original_problem(ranking: Ranking) -> str:
     """Say what is wrong with the original, or return an empty string."""
+    original, proposal = ranking.original, ranking.report.proposals[0]
     if original.status == "ok":
         return ""
+    if proposal.trial.failure and ranking.report.kind == "function":
+        return f"The original raises {proposal.trial.failure.rstrip('.')}."
     if original.status == "failed":
         reasons = [finding.message for finding in original.findings if finding.severity == "error"]
         return " ".join(["The original could not be timed.", *reasons[:1]])
+    if proposal.objection and proposal.trial.meets(ranking.request.tolerance):
+        return "The original absorbs an update, which a longer run would show."
     return f"The original has {original.error:.1e}." if original.error else "The original is not finite."

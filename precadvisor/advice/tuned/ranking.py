@@ -34,6 +34,19 @@ class Ranking:
             return self.original
         return choose_lowest([candidate for candidate in usable if self._looks_faster(candidate)] or usable)
 
+    def on_fp32_arguments(self) -> Candidate | None:
+        """Return the original on arguments kept in FP32, if that is clearly faster than the choice."""
+        if self.report.on_fp32_arguments is None or self.best is None:
+            return None
+        original, trial = self.report.on_fp32_arguments
+        if not (original.seconds and trial.seconds):
+            return None
+        speedup = original.seconds / trial.seconds
+        if speedup < max(FUNCTION_TIE * (self.best.speedup or 1), TIE):
+            return None
+        changes = {"seconds": trial.seconds, "spread": trial.spread, "speedup": speedup, "error": trial.error}
+        return replace(self.original, precision="fp32", overrides={}, status="ok", findings=(), **changes)  # type: ignore[arg-type]
+
     def proposal_of(self, candidate: Candidate) -> Proposal | None:
         """Return the proposal behind a candidate, or None if only the race tried it."""
         pairs = zip(self.candidates, self.report.proposals, strict=False)
@@ -87,7 +100,10 @@ class Ranking:
             why = Finding("trial-failed", "error", f"It failed: {trial.failure}.")
             return replace(candidate, status="failed", findings=(why,))
         causes = [each.finding for each in self.report.diagnoses if each.precision == setting.precision]
-        return replace(candidate, status="inaccurate", findings=(self._why_inaccurate(trial.error), *causes))
+        why = self._why_inaccurate(trial.error)
+        if proposal.objection and trial.meets(self.request.tolerance):
+            why = Finding("tolerance", "error", proposal.objection)
+        return replace(candidate, status="inaccurate", findings=(why, *causes))
 
     def _why_inaccurate(self, error: float | None) -> Finding:
         """Return the finding that rejects a proposal with that error. None stands for no finite error."""

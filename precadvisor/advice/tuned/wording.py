@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from precadvisor.advice.reasons import reason_of
 from precadvisor.advice.tuned.conclude import TunedAnswer
-from precadvisor.advice.wording import SCREEN_LINES, _aligned, _wrapped
+from precadvisor.advice.wording import SCREEN_COLUMNS, SCREEN_LINES, _aligned, _wrapped
 from precadvisor.core.results import DISTURBED, Candidate
 from precadvisor.core.units import format_seconds, format_speed, printable
 from precadvisor.tuning.report import StepDetail
@@ -37,6 +37,13 @@ def blocks(tuned: TunedAnswer, width: int) -> list[list[str]]:
         if room > wanted or len(reasons) < 2:
             return [others[0], _step_table(tuned, max(room, _LEAST_STEPS), width), *others[1:]]
         reasons.pop()
+
+
+def notebook_text(tuned: TunedAnswer) -> str:
+    """Return what a notebook shows. It has room for every reason, and takes no flags."""
+    headline, steps, table, *_ = blocks(tuned, SCREEN_COLUMNS)
+    reasons = [line for each in reasons_of(tuned) for line in _wrapped(each, SCREEN_COLUMNS, "- ", "  ")]
+    return "\n\n".join("\n".join(lines) for lines in (headline, steps, table, reasons) if lines)
 
 
 def reasons_of(tuned: TunedAnswer) -> list[str]:

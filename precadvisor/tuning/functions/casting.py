@@ -1,19 +1,42 @@
 """Runs a program with each operation in a planned precision, and notes the casts that this takes."""
 
+import sys
+import textwrap
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from precadvisor.arrays.values import ArraySpec, cast, leaves, map_arrays, rounded, size_of, spec_of
+from precadvisor.arrays.adapter import PRODUCTS
+from precadvisor.arrays.values import (
+    ArraySpec,
+    adapter_for,
+    cast,
+    leaves,
+    map_arrays,
+    rounded,
+    size_of,
+    spec_of,
+)
 from precadvisor.core.errors import Error
-from precadvisor.core.precisions import HALVES, PRECISIONS
+from precadvisor.core.precisions import HALVES, PRECISIONS, stored_as, widest
+from precadvisor.tuning.functions.drop_ins import DropIn, computes_in_fp64, drop_in_for
 from precadvisor.tuning.functions.operations import Source
-from precadvisor.tuning.functions.tracer import Observation, Tracer, castable_parts, execute
+from precadvisor.tuning.functions.tracer import (
+    Observation,
+    Tracer,
+    callee_of,
+    castable_parts,
+    execute,
+    most_rounds,
+)
 
-RESULT, TYPE = -1, -2  # Places beside an operation's operands: its result, and the `dtype` that it is given.
+# Places beside an operation's operands: its result, the `dtype` that it is given, and the call as a whole.
+RESULT, TYPE, CALL = -1, -2, -3
+# In a mix, in place of a precision: it takes its operands as they come; it is FP32 in SciPy's function.
+AS_GIVEN, DROP_IN = "as given", "drop-in"
 _SUMS = ("sum", "mean", "cumsum")  # They can add in a wider type without a copy in it.
 
 
@@ -33,6 +56,8 @@ class SourceCast:
     only_arguments: bool = True  # Whether it only ever changed what the caller passed in.
     sometimes_idle: bool = False
     container: type | None = None  # Of a result that holds several arrays.
+    drop_in: DropIn | None = None  # What is called in place of the function.
+    helper: str | None = None  # The source of the function that runs a product in its precision.
 
 
 class Casting(Tracer):
@@ -43,13 +68,26 @@ class Casting(Tracer):
         source: Source,
         seen: Mapping[int, Observation],
         precisions: Mapping[int, str],
-        imitated: Callable[[str], bool],
+        imitated: Collection[str],
         unsupported: set[tuple[int, str]],
     ) -> None:
         """`precisions` has the operations that take casts. `unsupported` grows as they refuse a type."""
         super().__init__(source)
-        self._seen, self._precisions, self._unsupported = seen, precisions, unsupported
-        self._imitated = {precision for precision in HALVES if imitated(precision)}
+        self._seen, self.precisions, self._unsupported, self._imitated = (
+            seen,
+            precisions,
+            unsupported,
+            imitated,
+        )
+        self.uses_fp64 = "fp64" in precisions.values()
+        self.uses_scipy, self.restores_types = False, True
+        self.product_modes: Mapping[str, str] = {}
+        self.ran: dict[int, str] = {}  # The precision that each operation was seen to compute in.
+        self.copies: dict[str, Any] = {}  # By parameter: the copy that is written to in its place.
+        self.last: int | None = None  # The step that started last.
+        self._written: Collection[str] = ()
+        self._entered: list[Any] = []
+        self._most_rounds = 0
         self._own = {index: each.own for index, each in seen.items()}
         self._idle: set[tuple[int, int]] = set()
         self.casts: dict[tuple[int, int], SourceCast] = {}
@@ -59,30 +97,64 @@ class Casting(Tracer):
         self.synchronize: Callable[[], None] = lambda: None
         self.watch: Callable[[int, list[Any], Any], None] = lambda index, values, result: None
 
+    @property
+    def drop_in_modules(self) -> set[str]:
+        """The modules whose functions have been called in place of NumPy's."""
+        return {each.drop_in.module for each in self.casts.values() if each.drop_in}
+
+    def start(self, written: Collection[str], rounds: int) -> None:
+        """Get ready for a run of a function that writes to those paths, and loops for so many rounds."""
+        self._written, self._entered = written, []
+        self.rounds, self._most_rounds = 0, most_rounds(rounds)
+        self.runs.clear()
+        self.copies.clear()
+
+    def loop(self) -> None:
+        """Count a round of a `while` loop. Raise `EndlessLoop` if there are far too many."""
+        super().loop()
+        if self.rounds > self._most_rounds:
+            raise EndlessLoop("a loop no longer ends")
+
     def handle(self, index: int, values: list[Any], keys: list[str]) -> Any:
         """Run an operation in its planned precision. Raise `EndlessLoop` if it runs far too often."""
         self.runs[index] += 1
-        if self.runs[index] > 20 * self._seen[index].runs + 200:
+        if self.runs[index] > most_rounds(self._seen[index].runs):
             raise EndlessLoop("a loop no longer ends")
-        if self.operations[index].kind == "return":
-            result = self._restore_types(index, values[0])
+        if (kind := self.operations[index].kind) == "return":
+            result = self._restore_types(index, values[0]) if self.restores_types else values[0]
+        elif kind == "entry":
+            result = self._enter(index, values[0])
         else:
+            self.last = index
             result = self._run_in_precision(index, values, keys)
         self.watch(index, values, result)
         return result
 
+    def _enter(self, index: int, value: Any) -> Any:
+        """Return an array that the function is given, in its planned precision."""
+        path, spec = self.operations[index].verb, spec_of(value)
+        if index not in self.precisions or spec is None:
+            return value
+        copy = self._cast(index, 0, value, spec, self.precisions[index])
+        if copy is not value and path in self._written:
+            self._entered.append(copy)
+            if path.isidentifier():
+                self.copies.setdefault(path, copy)
+        return copy
+
     def _run_in_precision(self, index: int, values: list[Any], keys: list[str]) -> Any:
         """Run an operation in its planned precision, or in a wider one if it refuses that dtype."""
-        if index not in self._precisions:
+        if index not in self.precisions:
             return self._run_timed(index, values, keys)
-        precision = supported(index, self._precisions[index], self._own[index], self._unsupported)
+        planned = supported(index, self.precisions[index], self._own[index], self._unsupported)
+        precision = arithmetic_of(planned)
         try:
             given, given_keys = self._cast_operands(index, list(values), keys, precision)
-            result = self._run_timed(index, given, given_keys)
+            result = self._run_timed(index, given, given_keys, planned)
         except Exception as error:
-            if precision == self._own[index] or not _refuses_the_type(error):
+            if planned == self._own[index] or not _refuses_the_type(error):
                 raise
-            self._unsupported.add((index, precision))
+            self._unsupported.add((index, planned))
             self.casts = {site: each for site, each in self.casts.items() if site[0] != index}
             return self._run_in_precision(index, values, keys)
         spec = spec_of(result)
@@ -92,14 +164,53 @@ class Casting(Tracer):
             self.seconds[index] += time.perf_counter() - start
         return result
 
-    def _run_timed(self, index: int, values: list[Any], keys: list[str]) -> Any:
-        """Run an operation, and add its time to `seconds`."""
+    def _run_timed(self, index: int, values: list[Any], keys: list[str], planned: str | None = None) -> Any:
+        """Run an operation, add its time to `seconds`, and note the precision that it computed in."""
         self.synchronize()
         start = time.perf_counter()
-        result = execute(self.operations[index], values, keys)
+        if planned in ("fp32", "tf32", DROP_IN) and planned != self._own[index]:
+            result = self._run_lowered(index, values, keys, planned)
+        else:
+            result = execute(self.operations[index], values, keys)
+        if (adapter := adapter_for(result)).waits_by_result and not adapter.is_capturing(result):
+            adapter.wait_for(result)
         self.synchronize()
         self.seconds[index] += time.perf_counter() - start
+        if not (run := self.runs[index]) & (run - 1):  # A loop's runs are mostly alike.
+            self._note_precision(index, values, result, planned)
         return result
+
+    def _run_lowered(self, index: int, values: list[Any], keys: list[str], planned: str) -> Any:
+        """Run an operation on FP32 operands: in a GPU's mode for products, by SciPy, or as it is."""
+        operation, spec = self.operations[index], next(iter(self._seen[index].results))
+        if operation.verb in PRODUCTS and planned in self._imitated:
+            values = [rounded(x, s.at(planned)) if (s := spec_of(x)) and s.precision else x for x in values]
+        elif operation.verb in PRODUCTS and planned in self.product_modes:
+            text = f"def in_{planned}(product):\n{textwrap.indent(self.product_modes[planned], '    ')}\n"
+            self.casts[index, CALL] = SourceCast(spec.at(planned), helper=text)
+            scope: dict[str, Any] = {name: sys.modules[name] for name in spec.adapter.helper_modules}
+            exec(text, scope)
+            return scope[f"in_{planned}"](lambda: execute(operation, values, keys))
+        positional = len(values) - len(keys)
+        drop_in = drop_in_for(callee_of(operation, values), positional - 1, keys)
+        if drop_in and self.uses_scipy and len(values) == len(operation.operands):
+            self.casts[index, CALL] = SourceCast(spec, drop_in=drop_in)
+            named = dict(zip(keys, values[positional:], strict=True))
+            return drop_in.function(*values[1:positional], **named, **drop_in.added)
+        return execute(operation, values, keys)
+
+    def _note_precision(self, index: int, values: list[Any], result: Any, planned: str | None) -> None:
+        """Record the widest precision among an operation's result and its arrays."""
+        operands = (
+            [] if self._seen[index].takes_type else [x for x in map(spec_of, values) if x and not x.scalar]
+        )
+        specs = [*operands, *map(spec_of, result if isinstance(result, tuple) else [result])]
+        found = [spec.precision for spec in specs if spec and spec.precision]
+        if (index, CALL) not in self.casts and computes_in_fp64(callee_of(self.operations[index], values)):
+            found.append("fp64")
+        if found:
+            precision = widest([*found, *([self.ran[index]] if index in self.ran else [])])
+            self.ran[index] = "tf32" if planned == "tf32" and precision == "fp32" else precision
 
     def _cast_operands(
         self, index: int, values: list[Any], keys: list[str], precision: str
@@ -186,15 +297,19 @@ class Casting(Tracer):
         own = self._own[index]
 
         def restored(array: Any) -> Any:
-            if not ((spec := spec_of(array)) and spec.precision):
+            if not ((spec := spec_of(array)) and spec.precision) or any(array is x for x in self._entered):
                 return array
             return (
                 cast(array, spec.at(own)) if own in self._imitated else self._cast(index, 0, array, spec, own)
             )
 
-        if spec_of(value):
+        if spec := spec_of(value):
+            keywords = getattr(self.operations[index].node, "keywords", ())
+            if spec.precision and any(each.arg == "out" for each in keywords):
+                # It has the type of the caller's array, if one is given, and that must not be copied.
+                self.casts.setdefault((index, 0), SourceCast(spec.at(own))).sometimes_idle = True
             return restored(value)
-        if not (items := castable_parts(value)):
+        if self._entered or not (items := castable_parts(value)):
             return value
         restored_items = map_arrays(items, restored)
         if all(new is old for new, old in zip(restored_items, leaves(items), strict=True)):
@@ -211,9 +326,14 @@ class Casting(Tracer):
         return self.casts
 
 
+def arithmetic_of(planned: str) -> str:
+    """Return the precision of the operands of an operation that is planned so."""
+    return "fp32" if planned == DROP_IN else stored_as(planned)
+
+
 def supported(index: int, precision: str, own: str, unsupported: set[tuple[int, str]]) -> str:
     """Return the precision, or else FP32 or the operation's own, whichever it has not refused."""
-    choices = (precision, "fp32") if precision in HALVES and own not in HALVES else (precision,)
+    choices = (precision, "fp32") if precision in (*HALVES, "tf32") and own not in HALVES else (precision,)
     return next((choice for choice in choices if (index, choice) not in unsupported), own)
 
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from functools import cached_property
 
+from precadvisor.core.precisions import accuracy_rank, stored_as
 from precadvisor.tuning.functions.tracer import CONSTANT, Observation
 
 _CALL_SECONDS = 1e-6
@@ -44,7 +45,7 @@ class DataFlow:
                 known = [precisions[origin] for origin in origins if origin in precisions]
                 known += [p for origin in origins if origin in self.given and (p := self.given[origin][0])]
                 keeps = index in fixed or not known
-                precisions[index] = self.own[index] if keeps else max(known, key=lambda name: name[2:])
+                precisions[index] = self.own[index] if keeps else stored_as(min(known, key=accuracy_rank))
         return precisions
 
 
@@ -68,11 +69,12 @@ class Costs:
         total = sum(self._seconds.get(pair, 0) for pair in precisions.items())
         casts: Counter[tuple[int, str]] = Counter()
         for index, seen in flow.seen.items():
+            wanted = stored_as(precisions[index])
             for origins in () if seen.takes_type else seen.origins.values():
                 for origin, values in origins.items():
                     comes_in = precisions.get(origin) or flow.given.get(origin, (None, 0))[0]
-                    if origin != CONSTANT and (comes_in or flow.own[index]) != precisions[index]:
-                        casts[origin, precisions[index]] += values
+                    if origin != CONSTANT and stored_as(comes_in or flow.own[index]) != wanted:
+                        casts[origin, wanted] += values
         for (origin, _), values in casts.items():
             made = flow.seen.get(origin)
             whole, runs = (made.values, made.runs) if made else (flow.given[origin][1], 1)

@@ -3,13 +3,17 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from contextlib import suppress
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
-from precadvisor.arrays.values import spec_of
+from precadvisor.arrays.adapter import PRODUCTS
+from precadvisor.arrays.values import adapter_for, size_of, spec_of
+from precadvisor.core.units import describe_exception
 from precadvisor.tuning.diagnosis import Symptoms
-from precadvisor.tuning.functions.casting import Casting
+from precadvisor.tuning.functions.absorption import ADDITIONS, Addition, update_shares
+from precadvisor.tuning.functions.casting import Casting, EndlessLoop
 from precadvisor.tuning.functions.costs import DataFlow
+from precadvisor.tuning.functions.operations import Source
 from precadvisor.tuning.ranges import (
     Sketch,
     ValueRange,
@@ -23,21 +27,49 @@ from precadvisor.tuning.ranges import (
 _PERIODIC = ("sin", "cos", "tan", "exp", "mod", "fmod", "remainder", "sinc", "polar")
 _SUBTRACTING = ("add", "sub", "iadd", "isub", "subtract", "diff", "gradient", "sum", "mean", "var", "std")
 _ACCUMULATING = ("iadd", "sum", "mean", "cumsum", "dot", "matmul", "einsum", "cumprod", "trapezoid")
+_GUARDED = ("add", "iadd", "maximum", "clip", "clamp", "clamp_min", "where")  # They may take an epsilon.
+# A factor on their operands comes out as a known factor on their result.
+_SCALING = (
+    "mul",
+    "imul",
+    "multiply",
+    "square",
+    "pow",
+    "norm",
+    "sum",
+    "mean",
+    "var",
+    "std",
+    "cumsum",
+    *PRODUCTS,
+)
 _LARGE_PHASE, _LONG_SUM = 100, 16
+
+
+class Errors(NamedTuple):
+    """What one run in a lower precision showed."""
+
+    first: Mapping[int, float]  # Each operation's error in its first run.
+    worst: Mapping[int, float]
+    failures: Mapping[int, str]  # What was raised, by the step that had started last.
 
 
 def _first_float(result: Any) -> Any:
     """Return the result, or the first item of a tuple, that is a floating-point array. Else None."""
     parts = result if isinstance(result, tuple) else (result,)
-    return next((part for part in parts if (spec := spec_of(part)) and spec.precision), None)
+    floats = (part for part in parts if (spec := spec_of(part)) and spec.precision)
+    return next((part for part in floats if not adapter_for(part).is_capturing(part)), None)
 
 
 class Examination:
     """Records each operation's values in the reference, and compares other runs with them."""
 
-    def __init__(self, flow: DataFlow, run: Callable[[Casting, int], Any]) -> None:
+    def __init__(self, source: Source, flow: DataFlow, run: Callable[[Casting, int], Any]) -> None:
         """`run` traces every operation on one of the samples."""
-        self._flow, self._run = flow, run
+        self._source, self._flow, self._run = source, flow, run
+        self._additions: dict[int, Addition] = {}
+        self._constants: dict[int, float] = {}  # By operation: the plain number that it is given.
+        self._terms: dict[int, int] = {}  # By operation: its operand's values for each of its result's.
         self.ranges: dict[int, ValueRange] = defaultdict(ValueRange)
         self._operands: dict[int, ValueRange] = defaultdict(ValueRange)
         self._sketches: dict[tuple[int, int, int], Sketch] = {}  # By sample, operation and run.
@@ -53,8 +85,10 @@ class Examination:
                 largest[index] = max(largest[index], largest_magnitude(first))
                 return
             self.ranges[index] = merge_ranges(self.ranges[index], range_of(first))
-            given = [range_of(v) for v in values if v is not None and _first_float(v) is v]
-            self._operands[index] = max([self._operands[index], *given])
+            given = {p: range_of(v) for p, v in enumerate(values) if v is not None and _first_float(v) is v}
+            self._operands[index] = max([self._operands[index], *given.values()])
+            self._terms[index] = max((size_of(values[p]) for p in given), default=0) // max(size_of(first), 1)
+            self._note_operands(index, values, given)
             self._sketches[sample, index, run] = sketch(first)
 
         casting.watch = watch
@@ -62,8 +96,29 @@ class Examination:
         for index, value in largest.items():
             self.ranges[index] = merge_ranges(self.ranges[index], ValueRange(value))
 
-    def errors(self, casting: Casting, sample: int) -> list[Mapping[int, float]]:
-        """Run a sample with the tracer. Return each operation's error in its first run, and in its worst."""
+    def _note_operands(self, index: int, values: list[Any], given: Mapping[int, ValueRange]) -> None:
+        """Record an operation's constant, and how the operands of an addition compare in size."""
+        verb = self._source.operations[index].verb
+        constants = {p: abs(v) for p, v in enumerate(values) if type(v) in (float, int) and v}
+        if constants and verb in _GUARDED:
+            self._constants[index] = min(constants.values())
+        sizes = {p: ValueRange(v, v, v) for p, v in constants.items()} | dict(given)
+        if verb in ADDITIONS and sizes.keys() == {0, 1}:
+            place = max(sizes, key=lambda p: sizes[p].typical)
+            size = sizes[place].typical
+            share = sizes[1 - place].largest / size if size else 0
+            if index not in self._additions or share > self._additions[index].share:
+                self._additions[index] = Addition(share, size, place, bool(constants))
+
+    @cached_property
+    def _update_shares(self) -> dict[int, float]:
+        """For each update of a variable, its size over the variable's."""
+        samples = len({sample for sample, _, _ in self._sketches}) or 1
+        runs = {index: seen.runs // samples for index, seen in self._flow.seen.items()}
+        return update_shares(self._source, self._additions, runs)
+
+    def errors(self, casting: Casting, sample: int) -> Errors:
+        """Run a sample with the tracer, and return each operation's error."""
         first: dict[int, float] = {}
         worst: dict[int, float] = {}
 
@@ -74,12 +129,19 @@ class Examination:
                 first.setdefault(index, worst[index])
 
         casting.watch = watch
-        with suppress(Exception):  # What ran before it is still known.
+        try:
             self._run(casting, sample)
-        return [first, worst]
+        except Exception as error:  # What ran before it is still known.
+            reason = (
+                str(error) if isinstance(error, EndlessLoop) else f"it raises {describe_exception(error)}"
+            )
+            return Errors(first, worst, {} if casting.last is None else {casting.last: reason})
+        return Errors(first, worst, {})
 
-    def symptoms(self, index: int, verb: str, errors: list[Mapping[int, float]], floor: float) -> Symptoms:
-        """Return one operation's symptoms, given the result of `errors`. `floor` is one rounding's error."""
+    def symptoms(self, index: int, errors: Errors | None, floor: float) -> Symptoms:
+        """Return one operation's symptoms. `floor` is one rounding's error."""
+        verb, runs = self._source.operations[index].verb, self._flow.seen[index].runs
+        measured = (errors.first, errors.worst) if errors else ()
 
         def growth(known: Mapping[int, float]) -> float:
             given = max([floor, *(known.get(source, 0) for source in self._flow.sources[index] - {index})])
@@ -88,10 +150,21 @@ class Examination:
         return Symptoms(
             self.ranges[index],
             self._operands[index],
-            max((known.get(index, 0) for known in errors), default=0),
-            max(map(growth, errors), default=1),
-            subtracts=verb in _SUBTRACTING
-            and not (verb == "iadd" and self._flow.seen[index].runs > _LONG_SUM),
+            max((known.get(index, 0) for known in measured), default=0),
+            max(map(growth, measured), default=1),
+            subtracts=verb in _SUBTRACTING and not (verb == "iadd" and runs > _LONG_SUM),
             accumulates=verb in _ACCUMULATING,
             periodic=verb in _PERIODIC and self._operands[index].largest > _LARGE_PHASE,
+            terms=self._terms.get(index, 0) if verb in ("sum", "mean") else 0,
+            update=self._update_shares.get(index, math.inf),
+            epsilon=self._constants.get(index, 0),
+            scales=verb in _SCALING,
+            softmax=verb == "exp" and self._is_normalised(index),
+            failure=errors.failures.get(index) if errors else None,
         )
+
+    def _is_normalised(self, index: int) -> bool:
+        """Return whether an operation's result is divided by its own sum."""
+        sources, operations = self._flow.sources, self._source.operations
+        sums = {i for i in sources if operations[i].verb == "sum" and index in sources[i]}
+        return any(operations[i].verb.endswith("truediv") and sources[i] & sums for i in sources)

@@ -3,6 +3,7 @@
 import ast
 import inspect
 import io
+import re
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
@@ -10,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from precadvisor.arrays.adapter import adapter_named, imported_adapters
+from precadvisor.arrays.adapter import imported_adapters
 from precadvisor.arrays.values import adapter_for, spec_of, to_numpy
 from precadvisor.core.units import join_words
 from precadvisor.tuning.functions.program import Program
-from precadvisor.tuning.report import FunctionGlobals
+from precadvisor.tuning.report import FunctionGlobals, Verified
 from precadvisor.workloads.pickling import _is_apps_own, pickled
 
 _LONGEST_CONSTANT = 2000  # Characters.
@@ -24,14 +25,24 @@ def alias_of(library: str, values: Mapping[str, Any], taken: set[Any]) -> str:
     """Return the name that the source imports a library as, or a free one that it can use."""
     if own := next((name for name, value in values.items() if value is sys.modules[library]), None):
         return own
-    return next(name for name in (adapter_named(library).alias, library, f"{library}_") if name not in taken)
+    usual = [adapter.alias for adapter in imported_adapters() if adapter.module == library]
+    plain = library.replace(".", "_")
+    return next(name for name in (*usual, plain, f"{plain}_") if name not in taken)
 
 
-def capture_globals(name: str, values: Mapping[str, Any], program: Program) -> FunctionGlobals:
-    """Sort a function's globals into imports, constants, arrays and other objects, and pack them."""
+def capture_globals(
+    program: Program, aliases: Mapping[str, str], verified: Verified, comment: str, *, whole: bool
+) -> FunctionGlobals:
+    """Sort a function's globals into imports, constants, arrays and other objects, and pack them.
+
+    With `whole`, the program itself is packed too, for a caller who has only its name.
+    """
     text = "\n".join(definition.text for definition in program.definitions)
     imports, constants, others, arrays, loaders = [], [], {}, {}, {}
-    for key, value in values.items():
+    used = set(re.findall(r"\w+", text))
+    for key, value in program.values.items():
+        if key not in used:
+            continue
         if line := _import_of(key, value):
             imports += [line, *_submodules(key, value, text)]
         elif constant := _constant(value):
@@ -45,24 +56,29 @@ def capture_globals(name: str, values: Mapping[str, Any], program: Program) -> F
     np.savez(archive, **named)
     objects = tuple(key for key in others if key not in loaders)
     note = [f"# It uses your own {join_words([*loaders, *objects])}."] if others else []
-    header, prelude = _block(imports, constants), _block(imports, [*constants, *note])
     return FunctionGlobals(
-        name=name,
-        header=header,
-        pickled=pickled(others, program.homes),
+        name=program.name,
+        one_step=program.opaque,
+        imports=tuple(imports),
+        aliases=aliases,
+        constants=tuple(constants),
+        comment="\n".join([comment, *note]),
+        verified=verified,
+        program=pickled(program.for_a_worker, program.homes) if whole else b"",
         archive=archive.getvalue(),
         loaders=loaders,
         modules=tuple(sorted({adapter_for(others[key]).module for key in loaders})),
         objects=objects,
-        prelude=prelude,
     )
 
 
-def _block(imports: list[str], lines: list[str]) -> str:
-    """Return the sorted imports without repeats, followed by the lines."""
+def header_of(captured: FunctionGlobals, source: str) -> str:
+    """Return the imports that a version's source needs, sorted and unique, and then the constants."""
+    modules = {alias: name for name, alias in captured.aliases.items() if re.search(rf"\b{alias}\.", source)}
+    imports = [*captured.imports, *(f"import {_renamed(name, alias)}" for alias, name in modules.items())]
     single = [ast.unparse(node) for line in imports for node in _one_by_one(ast.parse(line).body[0])]
     ordered = sorted(set(single), key=lambda line: (line.startswith("from"), line))
-    return "\n\n".join(filter(None, map("\n".join, (ordered, lines))))
+    return "\n\n".join(filter(None, map("\n".join, (ordered, captured.constants))))
 
 
 def _one_by_one(node: Any) -> list[ast.AST]:

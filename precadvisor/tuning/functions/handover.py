@@ -1,17 +1,21 @@
 """A tuned function as text, as a callable and as a saved folder."""
 
-import linecache
-import pickle
+import functools
+from collections.abc import Callable, Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from precadvisor.core.digest import digest
 from precadvisor.core.errors import NoAnswer
 from precadvisor.core.setting import Setting
 from precadvisor.core.units import join_words
 from precadvisor.runners.saved import RUN_FILE
-from precadvisor.tuning.functions.operations import compile_source
+from precadvisor.tuning.functions.checking import CheckedFunction, CompiledSource
+from precadvisor.tuning.functions.global_values import header_of
+from precadvisor.tuning.functions.program import Program, as_one_step
 from precadvisor.tuning.report import FunctionGlobals
+from precadvisor.tuning.samples import SampleCall
+from precadvisor.workloads.pickling import unpickled
 
 _ARRAYS_FILE = "arrays.npz"
 
@@ -21,20 +25,42 @@ class TunedFunction(NamedTuple):
 
     source: str
     globals: FunctionGlobals
+    program: Program | None  # The caller's own, unless only the worker has imported it.
+    error: Callable[[Any, Any], float]  # Of a call's outputs, against the accurate version's.
+    is_original: bool
+    wide_source: str | None  # The accurate version, where the original is not accurate.
 
     @property
     def snippet(self) -> str:
         """The source with its imports and constants, to paste into the user's program."""
-        return _join_code(self.globals.prelude, self.source)
+        return _join_code(header_of(self.globals, self.source), self.globals.comment, self.source)
 
-    def function(self, advice: object, setting: Setting, *, check: bool) -> Any:
-        """Compile and return the function. Its globals are copies, as they were when it was tuned."""
-        text = _join_code(self.globals.header, self.source)
-        scope = pickle.loads(self.globals.pickled)  # Made by our own worker.
-        file = f"<tuned {self.globals.name} {digest(text)[:8]}>"
-        linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file  # For tracebacks.
-        exec(compile_source(text, file), scope)
-        return scope[self.globals.name]
+    def function(self, advice: Any, setting: Setting, *, check: bool) -> Any:
+        """Return the tuned function, with the original's signature. It reads the globals at each call."""
+        captured = self.globals
+        program = self.program or unpickled(captured.program)  # Made by our own worker.
+        if self.is_original:
+            return program.whole
+        modules = {alias: import_module(name) for name, alias in captured.aliases.items()}
+        program = program._replace(values=modules | program.values)
+        if check:
+            error = None if self.source == self.wide_source else self.error
+            run: Callable[..., Any] = CheckedFunction(
+                program,
+                captured.verified,
+                self.source,
+                advice.tolerance,
+                error=error,
+                wide_source=self.wide_source,
+            )
+        else:
+            run = functools.partial(_run_unchecked, program, CompiledSource(self.source, program.name))
+
+        @functools.wraps(program.whole, updated=())
+        def tuned(*args: Any, **kwargs: Any) -> Any:
+            return run(*args, **kwargs)
+
+        return tuned
 
     def write(self, advice: object, setting: Setting, folder: Path) -> None:
         """Write run.py and the global arrays. Raise `NoAnswer` if a global cannot be saved."""
@@ -53,10 +79,19 @@ class TunedFunction(NamedTuple):
         entry = f"def load():\n    return {captured.name}\n"
         if captured.name == "load":
             entry = "_tuned = load\n\n\ndef load():\n    return _tuned\n"
-        text = _join_code(
-            "from __future__ import annotations", captured.header, "\n".join(loading), self.source
-        )
+        header = "from __future__ import annotations", header_of(captured, self.source), "\n".join(loading)
+        text = _join_code(*header, captured.comment, self.source)
         (folder / RUN_FILE).write_text(f"{text}\n\n{entry}", encoding="utf-8")
+
+
+def program_as_tuned(program: Program | None, captured: FunctionGlobals, calls: Sequence[SampleCall]) -> Any:
+    """Return the caller's program in the form that the worker tuned, which may be as one step."""
+    return as_one_step(program, captured.one_step, calls) if program and captured.one_step else program
+
+
+def _run_unchecked(program: Program, source: CompiledSource, /, *args: Any, **kwargs: Any) -> Any:
+    """Call the rewritten source on the globals as they are now."""
+    return source.given(program.current_values())(*program.bound, *args, **kwargs)
 
 
 def _join_code(*parts: str) -> str:

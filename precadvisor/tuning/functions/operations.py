@@ -3,15 +3,17 @@
 import ast
 import copy
 import operator
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from types import CodeType
 from typing import Any
 
 from precadvisor.tuning.functions.program import Definition, Program
 
-# The tracer's two methods, as the traced code names them.
-RUN, ROOT = "_precadvisor_run", "_precadvisor_root"
+# The tracer's methods, as the traced code names them.
+RUN, ROOT, STORE = "_precadvisor_run", "_precadvisor_root", "_precadvisor_store"
+LOOP = "_precadvisor_loop"
 TRACED = "<traced>"  # The file of that code.
 _OPERATORS = {
     ast.Add: "add",
@@ -34,10 +36,10 @@ _LONG_STATEMENT = 3  # With this many calls or more, each is a step of its own.
 class Operation:
     """One piece of arithmetic, call or returned value in the source."""
 
-    kind: str  # "arithmetic", "update" (as by +=), "call", "method" or "return"
+    kind: str  # "arithmetic", "update" (as by +=), "call", "method", "entry" or "return"
     node: ast.AST
     operands: list[ast.expr]  # A call's first is what is called, or what its method belongs to.
-    verb: str  # The operator's or the function's name.
+    verb: str  # The operator's or the function's name. For an entry, the path of the array that comes in.
     definition: Definition
     statement: ast.stmt
     call: "ast.Call | None" = None  # In a long statement, the inner call that it belongs to.
@@ -47,6 +49,16 @@ class Operation:
     def apply(self) -> Callable[..., Any]:
         """The function from `operator` that does its arithmetic."""
         return getattr(operator, self.verb)  # type: ignore[no-any-return]
+
+    @property
+    def is_a_step(self) -> bool:
+        """Whether it computes, and does not only take in an array or return one."""
+        return self.kind not in ("entry", "return")
+
+    @property
+    def writes(self) -> bool:
+        """Whether it puts its result into an array that exists."""
+        return self.kind == "update" or "out" in self.keywords
 
     @property
     def line(self) -> int:
@@ -91,7 +103,10 @@ def _returned(node: ast.expr) -> Iterator[ast.expr]:
 class Source:
     """A parsed program, with its operations in the order of evaluation."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(
+        self, program: Program, entries: Callable[[Collection[str]], list[str]] | None = None
+    ) -> None:
+        """`entries` gives the paths of the arrays that may be cast on entry, for the target's parameters."""
         self.program = program
         self.trees = {definition: ast.parse(definition.text) for definition in program.definitions}
         nodes = [node for tree in self.trees.values() for node in ast.walk(tree)]
@@ -99,7 +114,18 @@ class Source:
         self.names = {getattr(n, field, None) for n in nodes for field in ("id", "arg", "attr", "name")}
         self.branches = any(isinstance(node, _BRANCHES) for node in nodes)
         self._own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+        self.target = target = self.function(program.definitions[-1])
+        args = target.args
+        positional = [*args.posonlyargs, *args.args]
+        defaults = [
+            *zip(positional[::-1], args.defaults[::-1], strict=False),
+            *zip(args.kwonlyargs, args.kw_defaults, strict=True),
+        ]
+        self.optional = {parameter.arg for parameter, default in defaults if default}
         self.operations: list[Operation] = []
+        for path in entries([each.arg for each in (*positional, *args.kwonlyargs)]) if entries else ():
+            node = ast.parse(path, mode="eval").body
+            self.operations.append(Operation("entry", node, [node], path, program.definitions[-1], target))
         for definition, tree in self.trees.items():
             for statement in self.function(definition).body:
                 self._visit(
@@ -132,13 +158,15 @@ class Source:
         elif isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
             add("arithmetic", node, [node.operand], "neg")
         elif isinstance(node, ast.AugAssign) and type(node.op) in _OPERATORS:
-            if isinstance(node.target, ast.Name):
+            # The traced code evaluates the target twice.
+            if not any(isinstance(each, ast.Call | ast.NamedExpr) for each in ast.walk(node.target)):
                 add("update", node, [node.target, node.value], f"i{_OPERATORS[type(node.op)]}")
         elif isinstance(node, ast.Call) and getattr(node.func, "id", "") not in (*self._own, *_FRAME_READERS):
             head = node.func.value if isinstance(node.func, ast.Attribute) else node.func
             keys = [keyword.arg or "" for keyword in node.keywords]
-            plain = all(keys) and not any(isinstance(argument, ast.Starred) for argument in node.args)
-            given = [*node.args, *(keyword.value for keyword in node.keywords)] if plain else []
+            given = list(takewhile(lambda each: not isinstance(each, ast.Starred), node.args))
+            if all(keys) and len(given) == len(node.args):  # Or else their places are not known.
+                given += [keyword.value for keyword in node.keywords]
             add(
                 "call" if head is node.func else "method", node, [head, *given], _called_name(node.func), keys
             )
@@ -153,15 +181,21 @@ class Source:
             return False
         return sum(isinstance(node, ast.Call) for node in ast.walk(value)) >= _LONG_STATEMENT
 
-    def traced(self, indices: Container[int]) -> list[CodeType]:
-        """Compile each definition so that the operations at those indices run through the tracer."""
+    def traced(self, indices: Container[int], *, stores: bool = False) -> list[CodeType]:
+        """Compile each definition so that the operations at those indices run through the tracer.
+
+        With `stores`, the tracer is also shown each array that is assigned into.
+        """
+        entries: list[ast.stmt] = []
         at: dict[ast.AST, list[int]] = {}
         roots: dict[ast.AST, tuple[int, int]] = {}
         for index, operation in enumerate(self.operations):
-            if index in indices:
+            if index in indices and operation.kind == "entry":
+                entries += ast.parse(f"{operation.verb} = {RUN}({index}, {operation.verb})").body
+            elif index in indices:
                 at.setdefault(operation.node, []).append(index)
                 for place, operand in enumerate(operation.operands):
-                    if (root := root_of(operand)) and root is not operand and operation.kind != "update":
+                    if (root := root_of(operand)) and root is not operand:
                         roots[root] = index, place
 
         def rebuilt(node: Any) -> Any:
@@ -169,9 +203,15 @@ class Source:
                 return list(map(rebuilt, node))
             if not isinstance(node, ast.AST):
                 return node
-            new = copy.copy(node)
+            new: Any = copy.copy(node)
             for field, value in ast.iter_fields(node):
                 setattr(new, field, rebuilt(value))
+            if stores and isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
+                new.value = _call(STORE, [new.value])
+            if isinstance(node, ast.While):
+                new.body = [ast.Expr(_call(LOOP, [])), *new.body]
+            if node is self.target:
+                new.body = [*entries, *new.body]
             if node in roots:
                 new = ast.copy_location(_call(ROOT, [*map(ast.Constant, roots[node]), new]), node)
             for index in at.get(node, ()):
@@ -204,9 +244,7 @@ def _through_tracer(index: int, kind: str, node: Any) -> ast.AST:
     if kind == "return":
         return _call(RUN, [number, node])
     if kind == "update":
-        return ast.Assign(
-            [node.target], _call(RUN, [number, ast.Name(node.target.id, ast.Load()), node.value])
-        )
+        return ast.Assign([node.target], _call(RUN, [number, node.target, node.value]))
     if kind == "arithmetic":
         operands = [node.operand] if isinstance(node, ast.UnaryOp) else [node.left, node.right]
         return _call(RUN, [number, *operands])

@@ -1,4 +1,4 @@
-"""A function's source, that of the user's own helpers, and the global values that they use."""
+"""A function's source, that of the user's own helpers and methods, and the global values that they use."""
 
 import ast
 import builtins
@@ -7,11 +7,20 @@ import keyword
 import sys
 import textwrap
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
+from precadvisor.arrays.adapter import imported_adapters
+from precadvisor.arrays.values import is_array
+from precadvisor.tuning.functions.editing import Editor
+from precadvisor.tuning.functions.state import attributes, is_users_module
+from precadvisor.tuning.samples import SampleCall
 from precadvisor.workloads.pickling import _is_apps_own
+
+GLOBAL = "global "  # Before a global's name in a path, to tell it from a parameter.
+_UNKNOWN: Any = object()
 
 
 class Definition(NamedTuple):
@@ -30,100 +39,349 @@ class Program(NamedTuple):
     values: dict[str, Any]  # The globals that they use.
     whole: Any  # The target itself.
     opaque: str | None = None  # Why its source cannot be traced, if so.
+    # Only the caller's process has these: what reads each value as it is now, and each helper, beside the
+    # function that it gave at first.
+    readers: Mapping[str, Callable[[], Any]] = {}
+    helpers: Sequence[tuple[Callable[[], Any], Any]] = ()
 
     @property
     def name(self) -> str:
         """The target's name."""
-        return self.definitions[-1].name
+        return self.definitions[-1].name if self.definitions else name_of(self.whole)
+
+    @property
+    def owner(self) -> tuple[Any, ...]:
+        """The object that the target is a method of, or the callable object that it is, if either."""
+        if inspect.ismethod(self.whole):
+            return (self.whole.__self__,)
+        return (self.whole,) if _users_method(self.whole, "__call__") else ()
+
+    @property
+    def bound(self) -> tuple[Any, ...]:
+        """What the source takes before the caller's arguments: `self`, if it is a method's."""
+        return () if self.opaque else self.owner
+
+    def current_values(self) -> dict[str, Any]:
+        """Return the globals as they are now."""
+        return self.values | {name: read() for name, read in self.readers.items()}
+
+    @property
+    def for_a_worker(self) -> "Program":
+        """The program without what ties it to this process."""
+        return self._replace(readers={}, helpers=())
 
     @property
     def homes(self) -> set[str]:
         """The modules that its values come from."""
-        values = [self.whole, getattr(self.whole, "func", None), *self.values.values()]
+        values = [self.whole, *self.owner, getattr(self.whole, "func", None), *self.values.values()]
         owners = [v.__name__ if inspect.ismodule(v) else getattr(v, "__module__", None) for v in values]
         return {owner for owner in owners if isinstance(owner, str)}
+
+
+class Roots:
+    """Names all that a call of a program starts from: `self`, the arguments and the globals."""
+
+    def __init__(self, program: Program) -> None:
+        self._names = [each.name for each in parameters_of(program.whole) if each.kind < each.VAR_POSITIONAL]
+        method = getattr(program.whole, "__func__", None) or _users_method(program.whole, "__call__")
+        self._owner = {
+            each.name: own for each, own in zip(parameters_of(method), program.owner, strict=False)
+        }
+
+    def __call__(self, call: SampleCall, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the roots of a call's state, given the globals' values."""
+        names = [*self._names, *(f"x{place}" for place in range(len(self._names), len(call.args)))]
+        arguments = dict(zip(names, call.args, strict=False)) | call.kwargs
+        return self._owner | arguments | {GLOBAL + name: value for name, value in values.items()}
 
 
 class _NoSource(Exception):
     """Raised with the reason that a function's source cannot be used."""
 
-    pass
 
-
-def program_of(function: Any) -> Program:
-    """Collect a function's source, helpers and globals, without running any of the user's code."""
-    collector = _Collector()
+def parameters_of(function: Any) -> list[inspect.Parameter]:
+    """Return a callable's parameters, or none if it does not tell them."""
     try:
-        collector.add(_identifier(getattr(function, "__name__", "")), function)
+        return list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        return []
+
+
+def needs_arguments(function: Any) -> bool:
+    """Return whether a callable cannot be called with no arguments, or does not tell."""
+    try:
+        inspect.signature(function).bind()
+    except (TypeError, ValueError):
+        return True
+    return False
+
+
+def program_of(function: Any, call: SampleCall | None = None) -> Program:
+    """Collect a function's source, helpers and globals, without running any of the user's code.
+
+    The arguments of `call` show which methods it calls.
+    """
+    collector, program = _Collector(), Program((), {}, function)
+    plain = getattr(function, "__func__", None) or _users_method(function, "__call__") or function
+    args, kwargs = (call.args, call.kwargs) if call else ((), {})
+    try:
+        collector.add(name_of(function), plain, (*program.owner, *args), kwargs)
     except _NoSource as reason:
-        return Program((), {}, function, str(reason))
-    return Program(tuple(collector.definitions), collector.values, function)
+        return program._replace(opaque=str(reason))
+    definitions = tuple(collector.definitions)
+    return Program(definitions, collector.values, function, None, collector.readers, collector.helpers)
 
 
-def as_one_step(function: Any, reason: str, positional: int, keywords: list[str]) -> Program:
-    """Wrap a callable as a program of one call, so that only its arguments and its result are cast."""
-    name = _identifier(getattr(getattr(function, "func", function), "__name__", type(function).__name__))
-    names = [f"x{place}" for place in range(positional)]
-    with suppress(TypeError, ValueError):
-        own = [p.name for p in inspect.signature(function).parameters.values() if p.kind < p.VAR_POSITIONAL]
-        names = [*own[:positional], *names[len(own) :]]
-    given = ", ".join([*names, *(f"{key}={key}" for key in keywords)])
-    text = f"def {name}({', '.join([*names, *keywords])}):\n    return original_{name}({given})\n"
-    return Program((Definition(name, text, None, 1),), {f"original_{name}": function}, function, reason)
+def as_one_step(program: Program, reason: str, calls: Sequence[SampleCall]) -> Program:
+    """Wrap a callable as a program of one call, so that only its arguments and its result are cast.
+
+    The parameters up to the last array are named, and any others are passed on as they come.
+    """
+    function, name, kinds = program.whole, program.name, inspect.Parameter
+    own = [each for each in parameters_of(function) if each.kind < kinds.VAR_POSITIONAL]
+    count = max((place + 1 for call in calls for place, x in enumerate(call.args) if is_array(x)), default=0)
+    keys = [key for call in calls for key, x in call.kwargs.items() if is_array(x)]
+    count = max([count, *(place + 1 for place, each in enumerate(own) if each.name in keys)])
+    named = [*own, *(kinds(f"x{place}", kinds.POSITIONAL_ONLY) for place in range(len(own), count))][:count]
+    later = [key for key in dict.fromkeys(keys) if key not in [each.name for each in named]]
+    defaults = {each.name: each.default for each in parameters_of(function) if each.default is not each.empty}
+    values = program.values | {f"original_{name}": function}  # Its globals are still watched.
+
+    def declared(key: str) -> str:
+        if key not in defaults:
+            return key
+        if isinstance(defaults[key], int | str | None):
+            return f"{key}={defaults[key]!r}"
+        values[f"default_{key}"] = defaults[key]
+        return f"{key}=default_{key}"
+
+    taken = [*(declared(each.name) for each in named), "*args", *map(declared, later), "**kwargs"]
+    given = [*(each.name for each in named), "*args", *(f"{key}={key}" for key in later), "**kwargs"]
+    text = f"def {name}({', '.join(taken)}):\n    return original_{name}({', '.join(given)})\n"
+    return Program((Definition(name, text, None, 1),), values, function, reason, program.readers)
 
 
-def _identifier(name: str) -> str:
-    """Return the name if a function can be defined with it, and else "anonymous"."""
+def name_of(function: Any) -> str:
+    """Return a callable's name if a function can be defined with it, and else "anonymous"."""
+    name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
     return name if name.isidentifier() and not keyword.iskeyword(name) else "anonymous"
 
 
-def _is_users_function(value: Any) -> bool:
+def is_users_function(value: Any) -> bool:
     """Return whether a value is a Python function from the user's own code, and not from a library."""
-    if not inspect.isfunction(value):
-        return False
-    home = sys.modules.get(value.__module__ or "")
-    return not getattr(home, "__file__", None) or _is_apps_own(home)
+    value = _uncompiled(value)[0]
+    return inspect.isfunction(value) and is_users_module(value.__module__ or "__main__")
+
+
+def _users_method(value: Any, name: str) -> Any:
+    """Return the user's function that is an object's method of that name, or None."""
+    if inspect.isclass(value) or inspect.ismodule(value) or name in attributes(value):
+        return None
+    method = inspect.getattr_static(type(value), name, None)
+    return method if is_users_function(method) else None
+
+
+def _uncompiled(function: Any) -> tuple[Any, str | None]:
+    """Return the function under an array library's `jit`, with the decorator that compiles it again."""
+    found = (adapter.uncompiled(function) for adapter in imported_adapters())
+    return next(filter(None, found), (function, None))
 
 
 class _Collector:
-    """Collects functions into one namespace. A helper whose names would clash stays a single step."""
+    """Collects functions from any module or class into one namespace, renaming what would clash."""
 
     def __init__(self) -> None:
         self.definitions: list[Definition] = []
         self.values: dict[str, Any] = {}
-        self._meanings: dict[str, Any] = {}
+        self.readers: dict[str, Callable[[], Any]] = {}
+        self.helpers: list[tuple[Callable[[], Any], Any]] = []
+        self._names: dict[Hashable, str] = {}
+        self._taken: set[str] = set()
+        self._target = ""
 
-    def add(self, name: str, function: Any) -> None:
-        """Add a function under that name, after its helpers. Raise `_NoSource` if it cannot be traced."""
-        inner = inspect.unwrap(function)
-        if not inspect.isfunction(function) or not inspect.isfunction(inner):
-            raise _NoSource("it is not a plain Python function")
-        definition, node = _definition(name, inner)
-        if inner is not function and not node.decorator_list:
-            raise _NoSource("it is wrapped in another function")
-        used = _used_values(inner, node)
-        if any(self._meanings.get(key, value) is not value for key, value in used.items()):
-            raise _NoSource("its names clash")
-        if used.get(name, function) is not function:
-            raise _NoSource("it uses another thing of its own name")
-        self._meanings[name] = function
-        new = {key: value for key, value in used.items() if key not in self._meanings}
-        self._meanings |= new
-        for key, value in new.items():
-            try:
-                if not _is_users_function(value):
-                    raise _NoSource
-                self.add(key, value)
-            except _NoSource:
-                self.values[key] = value
-        self.definitions.append(definition)
+    def add(self, name: str, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+        """Add a function after its helpers, and return its name. Raise `_NoSource` if it cannot be traced.
+
+        `args` and `kwargs` are what it is called with, as far as that is known.
+        """
+        if id(function) in self._names:
+            return self._names[id(function)]
+        name = self._free(name)
+        definition, inner = _definition(name, function)
+        self._names[id(function)] = name
+        self._target = self._target or name
+        self._taken.add(name)
+        known = dict(zip(inner.__code__.co_varnames[: inner.__code__.co_argcount], args, strict=False))
+        text = _Linker(self, definition.text, inner, known | dict(kwargs)).linked()
+        self.definitions.append(definition._replace(text=text))
+        return name
+
+    def link(
+        self,
+        name: str,
+        place: Hashable,
+        read: Callable[[], Any],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> str:
+        """Return the name that the program has for an outer value, which is a helper if it can be traced."""
+        value = read()
+        if is_users_function(value):
+            with suppress(_NoSource):
+                name = self.add(name, value, args, kwargs or {})
+                if name != self._target:  # The user may put the tuned function in its place.
+                    self.helpers.append((read, value))
+                return name
+        if inspect.ismodule(value) or callable(value):  # Modules that import the same thing share it.
+            place = name, id(value)
+        if place not in self._names:
+            self._names[place] = name = self._free(name)
+            self._taken.add(name)
+            self.values[name], self.readers[name] = value, read
+        return self._names[place]
+
+    def _free(self, name: str) -> str:
+        """Return the name, with a number after it if it is taken."""
+        numbered = (f"{name}_{number}" for number in range(2, len(self._taken) + 3))
+        return next(each for each in (name, *numbered) if each not in self._taken)
 
 
-def _definition(name: str, function: types.FunctionType) -> tuple[Definition, ast.FunctionDef]:
-    """Return a function's source under that name, and its syntax tree. Raise `_NoSource` if it has none."""
+class _Linker:
+    """Rewrites one function so that it reaches its globals, helpers and methods by the program's names."""
+
+    def __init__(
+        self, collector: _Collector, text: str, function: types.FunctionType, known: Mapping[str, Any]
+    ) -> None:
+        self._collector, self._function, self._text = collector, function, text
+        self._tree: Any = ast.parse(text).body[0]
+        self._editor = Editor(text)
+        code, names = function.__code__, [n for n in ast.walk(self._tree) if isinstance(n, ast.Name)]
+        self._outer = {*_global_names(code), *code.co_freevars} - {*code.co_varnames, *code.co_cellvars}
+        self._cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        assigned = {node.id for node in names if not isinstance(node.ctx, ast.Load)}
+        self._known = {name: value for name, value in known.items() if name not in assigned}
+        self._in_body = False
+
+    def linked(self) -> str:
+        """Return the function's text, having added all that it uses to the collector."""
+        tree, function = self._tree, self._function
+        nodes = [*tree.args.defaults, *filter(None, tree.args.kw_defaults)]
+        defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        for node, value in zip(nodes, defaults, strict=False):
+            if isinstance(node, ast.Name) and self._resolve(node) is not value:  # It has changed or gone.
+                self._rename(node, node.id, (id(function), node.id), lambda value=value: value)
+            else:
+                self._visit(node)
+        annotations = [node.annotation for node in ast.walk(tree.args) if isinstance(node, ast.arg)]
+        for node in filter(None, (*tree.decorator_list, *annotations, tree.returns)):
+            self._visit(node)
+        self._in_body = True
+        for statement in tree.body:
+            self._visit(statement)
+        return str(self._editor)
+
+    def _reader(self, name: str) -> Callable[[], Any] | None:
+        """Return what reads an outer variable, or None for a local one or a built-in."""
+        if self._in_body and name not in self._outer:
+            return None
+        read: Callable[[], Any] = partial(self._function.__globals__.__getitem__, name)
+        if name in self._cells:
+            read = partial(getattr, self._cells[name], "cell_contents")
+        elif name == "jax" and not self._in_body:  # In the decorator that we wrote.
+            read = partial(sys.modules.__getitem__, name)
+        try:
+            return None if read() is getattr(builtins, name, _UNKNOWN) else read
+        except (KeyError, ValueError):
+            return None
+
+    def _resolve(self, node: ast.AST) -> Any:
+        """Return the value of a name or of a chain of attributes, if it is known without running code."""
+        if isinstance(node, ast.Name):
+            read = self._reader(node.id)
+            return read() if read else self._known.get(node.id, _UNKNOWN)
+        if isinstance(node, ast.Attribute) and (holder := self._resolve(node.value)) is not _UNKNOWN:
+            return attributes(holder).get(node.attr, _UNKNOWN)
+        return _UNKNOWN
+
+    def _rename(self, node: ast.expr, *link: Any) -> None:
+        """Replace an expression with the program's name for the value that `link` describes."""
+        if (name := self._collector.link(*link)) != getattr(node, "id", None):
+            self._editor.replace(node, name)
+
+    def _visit(self, node: ast.AST, *given: Any) -> None:
+        """Link the names in and under a node. `given` are the arguments that it is called with, if it is."""
+        if isinstance(node, ast.Call):
+            args = [self._resolve(each) for each in node.args]
+            kwargs = {each.arg: self._resolve(each.value) for each in node.keywords if each.arg}
+            if not self._link_method(node, args, kwargs):
+                self._visit(node.func, args, kwargs)
+            for each in (*node.args, *node.keywords):
+                self._visit(each)
+        elif isinstance(node, ast.Name):
+            if read := self._reader(node.id):
+                holder = self._cells.get(node.id, self._function.__globals__)
+                self._rename(node, node.id, (id(holder), node.id), read, *given)
+        elif not self._link_member(node, given):
+            for child in ast.iter_child_nodes(node):
+                self._visit(child)
+
+    def _link_member(self, node: ast.AST, given: Sequence[Any]) -> bool:
+        """Link `module.name`, if the module is the user's own, and return whether it is."""
+        if not (isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load)):
+            return False
+        module, member = self._resolve(node.value), self._resolve(node)
+        if not (inspect.ismodule(module) and _is_apps_own(module)) or member is _UNKNOWN:
+            return False
+        if any(adapter.module == module.__name__ for adapter in imported_adapters()):
+            return False
+        name = f"{module.__name__.rpartition('.')[2]}_{node.attr}"
+        read = partial(vars(module).__getitem__, node.attr)
+        self._rename(node, name, (id(vars(module)), node.attr), read, *given)
+        return True
+
+    def _link_method(self, call: ast.Call, args: list[Any], kwargs: dict[str, Any]) -> bool:
+        """Turn `x.method(y)` into `Class_method(x, y)` if the method is the user's, and return whether."""
+        holder, name = call.func, "__call__"
+        if isinstance(holder, ast.Attribute) and self._resolve(holder) is _UNKNOWN:
+            name, holder = holder.attr, holder.value
+        value = self._resolve(holder)
+        if value is _UNKNOWN or not _users_method(value, name):
+            return False
+        read = partial(getattr, type(value), name)
+        title = f"{type(value).__name__}_{name.strip('_')}"
+        linked = self._collector.link(title, (id(type(value)), name), read, [value, *args], kwargs)
+        self._editor.pass_as_first_argument(call, holder, linked)
+        self._visit(holder)
+        return True
+
+
+def _definition(name: str, function: Any) -> tuple[Definition, types.FunctionType]:
+    """Return a function's source under that name, and the function under its decorators.
+
+    Raise `_NoSource` if it has no source that means the same by itself.
+    """
+    function, decorator = _uncompiled(function)
+    if type(function).__module__.startswith("numba"):
+        raise _NoSource("numba compiles it")
+    inner = inspect.unwrap(function)
+    if not inspect.isfunction(function) or not inspect.isfunction(inner):
+        raise _NoSource("it is not a plain Python function")
+    text, line, node = _source(name, inner)
+    if inner is function:  # Any decorators have left it as it is, or are outside what we were given.
+        lines = [*filter(None, [decorator]), *text.splitlines()[node.lineno - 1 :]]
+        text, line = "\n".join(lines), line + len(text.splitlines()) - len(lines)
+    elif decorator or not (node.decorator_list and is_users_function(inner)):
+        raise _NoSource("it is wrapped in another function")
+    return Definition(name, text.rstrip() + "\n", inner.__code__.co_filename, line), inner
+
+
+def _source(name: str, function: types.FunctionType) -> tuple[str, int, ast.FunctionDef]:
+    """Return a function's text under that name, the number of its first line, and its syntax tree."""
     code = function.__code__
     if code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
         raise _NoSource("it is a generator or a coroutine")
+    if "__class__" in code.co_freevars:
+        raise _NoSource("it calls super()")
     try:
         if code.co_name == "<lambda>":
             text, line = _lambda_as_def(name, function), code.co_firstlineno - 1
@@ -135,9 +393,11 @@ def _definition(name: str, function: types.FunctionType) -> tuple[Definition, as
         raise _NoSource("its source cannot be found") from None
     if not (isinstance(node, ast.FunctionDef) and node.name == name):
         raise _NoSource("its source has changed since it was loaded")
-    if any(isinstance(inner, ast.Global | ast.Nonlocal) for inner in ast.walk(node)):
-        raise _NoSource("it assigns to outer variables")
-    return Definition(name, text.rstrip() + "\n", code.co_filename, line), node
+    for inner in ast.walk(node):
+        shares = isinstance(inner, ast.Nonlocal) and set(inner.names) & set(code.co_freevars)
+        if shares or isinstance(inner, ast.Global):
+            raise _NoSource("it assigns to outer variables")
+    return text, line, node
 
 
 def _lambda_as_def(name: str, function: types.FunctionType) -> str:
@@ -155,21 +415,3 @@ def _global_names(code: types.CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _global_names(constant)
-
-
-def _used_values(function: types.FunctionType, node: ast.FunctionDef) -> dict[str, Any]:
-    """Return the globals and closure variables that a function uses, by name."""
-
-    def names(*nodes: ast.AST | None) -> list[str]:
-        return [n.id for each in nodes if each for n in ast.walk(each) if isinstance(n, ast.Name)]
-
-    code, scope = function.__code__, dict(function.__globals__)
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):
-            scope[name] = cell.cell_contents
-    outer = {*_global_names(code), *code.co_freevars} - {*code.co_varnames, *code.co_cellvars}
-    defaults = [*node.args.defaults, *filter(None, node.args.kw_defaults)]
-    given = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-    scope |= {d.id: value for d, value in zip(defaults, given, strict=False) if isinstance(d, ast.Name)}
-    used = [*names(node.args, node.returns, *node.decorator_list), *(n for n in names(node) if n in outer)]
-    return {n: scope[n] for n in used if n in scope and scope[n] is not getattr(builtins, n, scope)}

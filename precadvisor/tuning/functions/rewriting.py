@@ -1,102 +1,20 @@
 """The user's own source with the casts added. Its comments and its layout stay."""
 
 import ast
-import re
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Container, Mapping
 
 from precadvisor.arrays.values import ArraySpec
-from precadvisor.tuning.functions.casting import RESULT, TYPE, SourceCast
+from precadvisor.core.errors import Error
+from precadvisor.tuning.functions.casting import CALL, RESULT, TYPE, SourceCast
+from precadvisor.tuning.functions.editing import Editor
 from precadvisor.tuning.functions.operations import Source, root_of
 from precadvisor.tuning.functions.program import Definition
 from precadvisor.tuning.functions.scopes import Scope
 from precadvisor.tuning.functions.tracer import Observation
 
 Site = tuple[int, int]  # An operation, and a place among its operands.
-_ATOMS = (ast.Name, ast.Call, ast.Subscript, ast.Attribute)
 _REUSED, _MOSTLY_USED = 1.2, 0.5  # The values that its uses cast, over a variable's.
-
-
-class _Edit(NamedTuple):
-    """A replacement of the bytes from `start` to `end` by `text`."""
-
-    start: int
-    order: tuple[int, ...]  # Among those at one place: what closes goes first, and from the inside out.
-    end: int
-    text: str
-
-
-class _Editor:
-    """Collects edits to one function's source. It works in bytes, as Python counts columns in them."""
-
-    def __init__(self, definition: Definition, parents: Mapping[ast.AST, ast.AST]) -> None:
-        self._bytes, self._parents = definition.text.encode(), parents
-        self._lines = [0, *(found.end() for found in re.finditer(b"\n", self._bytes))]
-        self._edits: list[_Edit] = []
-
-    def _span(self, node: ast.expr | ast.stmt) -> tuple[int, int]:
-        """Return the offsets at which a node starts and ends."""
-        end = self._lines[(node.end_lineno or 0) - 1] + (node.end_col_offset or 0)
-        return self._lines[node.lineno - 1] + node.col_offset, end
-
-    def replace(self, node: ast.expr, text: str) -> None:
-        """Replace an expression with the text."""
-        start, end = self._span(node)
-        self._edits.append(_Edit(start, (3,), end, text))
-
-    def wrap(self, node: ast.expr, before: str, after: str) -> None:
-        """Put text around an expression. With no `before`, `after` is a method call on all of it."""
-        start, end = self._span(node)
-        if not (before or isinstance(node, _ATOMS)):
-            opening, closing = (
-                re.search(rb"\(\s*$", self._bytes[:start]),
-                re.match(rb"\s*\)", self._bytes[end:]),
-            )
-            if opening and closing and not isinstance(self._parents[node], ast.Call):
-                end += closing.end()
-            else:
-                before, after = "(", f"){after}"
-        size, count = end - start, len(self._edits)
-        self._edits += [
-            _Edit(start, (2, -size, -count), start, before),
-            _Edit(end, (0, size, count), end, after),
-        ]
-
-    def add_keyword(self, call: ast.Call, text: str) -> None:
-        """Add a keyword argument at the end of a call."""
-        end = self._span(call)[1] - 1
-        bare = re.sub(rb"#[^\n]*\n\s*$", b"", self._bytes[:end]).rstrip()
-        comma = "" if bare.endswith(b"(") else " " if bare.endswith(b",") else ", "
-        self._edits.append(_Edit(len(bare), (1,), len(bare), comma + text))
-
-    def line_beside(self, binding: ast.stmt) -> tuple[int, str] | None:
-        """Return the offset and indent for a new line after an assignment or at a function's start.
-
-        Return None if the statement shares its line with another.
-        """
-        statement, line = binding, binding.end_lineno or 0
-        if isinstance(binding, ast.FunctionDef):
-            statement = binding.body[ast.get_docstring(binding) is not None]
-            line = statement.lineno - 1
-            while self._bytes[self._lines[line - 1] :].lstrip(b" \t").startswith(b"#"):
-                line -= 1
-        start, end = self._span(statement)
-        indent = self._bytes[self._lines[statement.lineno - 1] : start]
-        shares_its_line = binding is statement and self._bytes[end:].lstrip(b" \t").startswith(b";")
-        return None if indent.strip() or shares_its_line else (self._lines[line], indent.decode())
-
-    def add_line(self, place: tuple[int, str], text: str) -> None:
-        """Insert a line at a place from `line_beside`."""
-        self._edits.append(_Edit(place[0], (1, len(self._edits)), place[0], f"{place[1]}{text}\n"))
-
-    def __str__(self) -> str:
-        """Return the source with all the edits made."""
-        pieces, done = [], 0
-        for edit in sorted(self._edits):
-            pieces += [self._bytes[done : edit.start], edit.text.encode()]
-            done = max(done, edit.end)
-        return b"".join([*pieces, self._bytes[done:]]).decode()
 
 
 class Rewriting:
@@ -111,14 +29,22 @@ class Rewriting:
     ) -> None:
         """`aliases` are the names of the array libraries in the source."""
         self._source, self._seen, self._planned, self._aliases = source, seen, planned, aliases
-        self._texts = {each: _Editor(each, source.parents) for each in source.trees}
+        self._texts = {each: Editor(each.text, source.parents) for each in source.trees}
         self._scopes = {each: Scope(source.function(each), source.parents) for each in source.trees}
-        self._taken = {*source.names, *source.program.values}
+        self._taken = {*source.names, *source.program.values, *aliases.values()}
         self._constants: dict[tuple[str, ArraySpec], str] = {}
 
-    def text(self, casts: Mapping[Site, SourceCast]) -> str:
-        """Return the source of all the functions with the casts written in."""
-        left = dict(casts)
+    def pieces(self, casts: Mapping[Site, SourceCast], copied: Container[str]) -> list[str]:
+        """Return the casts of global arrays and the source of each function, the target last.
+
+        The arrays at the `copied` paths are cast before the target is called.
+        """
+        left, operations = dict(casts), self._source.operations
+        for site, cast in sorted(casts.items()):
+            if operations[site[0]].kind == "entry":
+                del left[site]
+                if operations[site[0]].verb not in copied:
+                    self._cast_argument(operations[site[0]].verb, cast)
         for definition, scope in self._scopes.items():
             for name in scope.parameters:
                 self._cast_on_entry(definition, name, left)
@@ -128,7 +54,20 @@ class Rewriting:
         constants = [
             f"{new} = {name}{self._cast_source(spec)}\n" for (name, spec), new in self._constants.items()
         ]
-        return "\n\n".join(filter(None, ["".join(constants), *map(str, self._texts.values())]))
+        helpers = sorted({cast.helper for cast in casts.values() if cast.helper})
+        return list(filter(None, ["".join(constants), *helpers, *map(str, self._texts.values())]))
+
+    def _cast_argument(self, name: str, cast: SourceCast) -> None:
+        """Cast one of the target's parameters in its first lines."""
+        definition = self._source.program.definitions[-1]
+        if not (place := self._texts[definition].line_beside(self._source.target)):
+            raise Error("its body is on the line of its `def`")
+        new = (
+            f"{self._dtype_source(cast.to)}({name})" if cast.to.scalar else name + self._cast_source(cast.to)
+        )
+        if name in self._source.optional:
+            new = f'{new} if hasattr({name}, "dtype") else {name}'
+        self._texts[definition].add_line(place, f"{name} = {new}")
 
     def _root(self, site: Site) -> ast.Name | None:
         """Return the variable that the operand at a site is, or is a slice or view of."""
@@ -147,6 +86,8 @@ class Rewriting:
         fresh = [s for s in used if s and s in left and (left[s].only_arguments or not scope.stores(name))]
         wanted = {site and self._planned.get(site[0]) for site in used}
         place = self._texts[definition].line_beside(scope.function)
+        if name in self._source.optional and scope.function is self._source.target:
+            return  # Its default may be no array.
         if not (fresh and place and scope.is_steady(name) and (root := left[fresh[0]].root)) or root.scalar:
             return
         share = sum(left[site].values for site in fresh) / max(left[site].root_values or 1 for site in fresh)
@@ -174,7 +115,8 @@ class Rewriting:
                 scope = self._scopes[definition]
                 local = root.id in scope.parameters or scope.stores(root.id)
                 binding = scope.binding(root) if local else None
-                if (binding or not local) and scope.is_steady(root.id):
+                may_be_absent = binding is self._source.target and root.id in self._source.optional
+                if (binding or not local) and scope.is_steady(root.id) and not may_be_absent:
                     groups[definition, root.id, binding, cast.root.at(cast.to.precision)].append(site)
         for (definition, name, binding, spec), sites in groups.items():
             text = self._texts[definition]
@@ -199,6 +141,12 @@ class Rewriting:
         """Write one cast where its operand, its result or its `dtype` argument stands."""
         (index, place), operation = site, self._source.operations[site[0]]
         text, node = self._texts[operation.definition], operation.node
+        if place == CALL and cast.drop_in and isinstance(node, ast.Call):
+            for key, value in cast.drop_in.added.items():
+                text.add_keyword(node, f"{key}={value!r}")
+            return text.replace(node.func, f"{self._aliases[cast.drop_in.module]}.{cast.drop_in.name}")
+        if place == CALL and isinstance(node, ast.expr):
+            return text.wrap(node, f"in_{cast.to.precision}(lambda: ", ")")
         if place == TYPE and (named := self._seen[index].type_place) is not None:
             return text.replace(operation.operands[named], self._dtype_source(cast.to))
         if place == TYPE and isinstance(node, ast.Call):
@@ -230,6 +178,10 @@ class Rewriting:
         """Return an unused name for a variable's copy in another precision, such as `x32`."""
         ending = str(spec.precision).removeprefix("fp")
         new = f"{name}_{ending}" if spec.precision == "bf16" or name[-1].isdigit() else name + ending
+        return self.new_name(new)
+
+    def new_name(self, new: str) -> str:
+        """Return a name that is not in use, which is the given one if it can be."""
         while new in self._taken:
             new += "_"
         self._taken.add(new)

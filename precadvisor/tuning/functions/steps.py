@@ -3,15 +3,21 @@
 import ast
 import os
 from collections import Counter
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 
-from precadvisor.core.precisions import widest
+from precadvisor.arrays.values import is_array, spec_of
+from precadvisor.core.precisions import accuracy_rank
 from precadvisor.core.results import Finding, Step
-from precadvisor.core.units import join_words
+from precadvisor.core.units import join_words, printable
 from precadvisor.tuning.functions.operations import Operation, Source
+from precadvisor.tuning.functions.program import GLOBAL
+from precadvisor.tuning.functions.state import NUMBERS, State, type_of
 from precadvisor.tuning.functions.tracer import Observation
-from precadvisor.tuning.ranges import ValueRange
+from precadvisor.tuning.ranges import ValueRange, largest_magnitude
 from precadvisor.tuning.report import StepDetail
+from precadvisor.tuning.request import TuningRequest
+
+_MOST_DESCRIBED = 12
 
 
 class Steps:
@@ -21,7 +27,7 @@ class Steps:
         self._operations, self._reached = source.operations, reached
         groups: dict[ast.AST, list[int]] = {}
         for index in seen:
-            if (operation := source.operations[index]).kind != "return":
+            if (operation := source.operations[index]).is_a_step:
                 groups.setdefault(operation.call or operation.statement, []).append(index)
         order = list(seen)
         self._groups: dict[str, list[int]] = {}
@@ -42,11 +48,13 @@ class Steps:
         for name, group in self._groups.items():
             operation, value_range = self._operations[group[-1]], max(ranges[index] for index in group)
             file = operation.definition.file
+            computing = [i for i in group if i in movable or self._operations[i].writes]
+            used = {precisions[index] for index in computing or group}
             step = Step(
                 name=name,
                 file=file,
                 line=operation.line if file else None,
-                precision=widest(precisions[i] for i in [i for i in group if i in movable] or group),
+                precision="tf32" if used == {"tf32", "fp32"} else min(used, key=accuracy_rank),
                 max_abs=value_range.largest,
                 problem=next((problem for index, problem in problems.items() if index in group), None),
             )
@@ -59,13 +67,34 @@ class Steps:
         missed = [
             f"{os.path.basename(each.definition.file or '')}:{each.line}"
             for each in self._operations
-            if each.statement not in reached and not isinstance(each.statement, ast.Raise | ast.Assert)
+            if each.kind != "entry" and each.statement not in reached
+            if not isinstance(each.statement, ast.Raise | ast.Assert)
         ]
         if not (places := list(dict.fromkeys(missed))):
             return []
         listed = join_words(places if len(places) <= 3 else [*places[:3], f"{len(places) - 3} more lines"])
-        message = f"No sample reached {listed}, so the result is not checked there."
+        message = f"No sample reached {listed}, so the snippet is not verified there."
         return [Finding("lines-not-run", "warning", message, "Add a sample that does.")]
+
+
+def describe_samples(states: Sequence[State], request: TuningRequest, *, is_method: bool) -> str:
+    """Return the comment that says what a snippet was verified for."""
+    described = []
+    for path, value in states[0].items():
+        name, values = path.removeprefix(GLOBAL), [state[path] for state in states if path in state]
+        if isinstance(value, NUMBERS):
+            numbers = dict.fromkeys(f"{x:g}" if isinstance(x, float) else str(x) for x in values)
+            described.append(f"{name} = {join_words(list(numbers), 'or')}")
+        elif is_array(value) and spec_of(value):
+            largest = max(largest_magnitude(x) for x in values if spec_of(x))
+            shape = f" {tuple(value.shape)}" if hasattr(type(value), "shape") else ""
+            described.append(f"{name}: {type_of(value)[1]}{shape}, up to {largest:.3g}")
+    more = ["..."] if len(described) > _MOST_DESCRIBED else []
+    verdict = f"Verified to an error of {request.tolerance:g} ({request.metric.name})"
+    lines = [f"{verdict}, only for calls like these:" if described else f"{verdict}."]
+    lines += [f"- {line}" for line in (*described[:_MOST_DESCRIBED], *more)]
+    lines += ["It takes the object as its first argument."] if is_method else []
+    return "\n".join(f"# {printable(line)}" for line in lines)
 
 
 def _text_of(operation: Operation) -> str:

@@ -1,15 +1,20 @@
 """Runs a program with each of its operations passing through a tracer."""
 
+import ast
+import inspect
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from precadvisor.arrays.adapter import imported_adapters
-from precadvisor.arrays.values import ArraySpec, leaves, owner_of, size_of, spec_of
+from precadvisor.arrays.values import ArraySpec, adapter_for, leaves, owner_of, size_of, spec_of
 from precadvisor.core.precisions import widest
-from precadvisor.tuning.functions.operations import ROOT, RUN, TRACED, Operation, Source
+from precadvisor.tuning.functions.drop_ins import drop_in_for
+from precadvisor.tuning.functions.operations import LOOP, ROOT, RUN, STORE, TRACED, Operation, Source
+from precadvisor.tuning.functions.program import is_users_function
+from precadvisor.tuning.functions.state import is_users_module
 from precadvisor.tuning.samples import SampleCall
 
 # They take a `dtype`, and without one would promote everything that they meet.
@@ -27,7 +32,8 @@ _CASTS = (
     "type_as",
 )
 _LONG_LOOP = 1000  # After this many runs, arithmetic on single numbers is only counted.
-CONSTANT = -1  # Where a global array comes from. An argument's origin is below it.
+_LONG_LIST = 100
+CONSTANT = -1  # Where a read-only global array comes from. An argument's origin is below it.
 
 
 class Tracer:
@@ -35,11 +41,20 @@ class Tracer:
 
     def __init__(self, source: Source) -> None:
         self.operations = source.operations
+        self.rounds = 0  # Of all `while` loops.
         self._roots: dict[tuple[int, int], Any] = {}
+
+    def loop(self) -> None:
+        """Count a round of a `while` loop."""
+        self.rounds += 1
 
     def root(self, index: int, place: int, value: Any) -> Any:
         """Remember the whole variable that an operand is sliced from, and return it."""
         self._roots[index, place] = value
+        return value
+
+    def store(self, value: Any) -> Any:
+        """Return a value that is about to be assigned into."""
         return value
 
     def run(self, index: int, /, *values: Any, **keywords: Any) -> Any:
@@ -59,26 +74,45 @@ class Tracer:
         raise NotImplementedError
 
 
+def most_rounds(usual: int) -> int:
+    """Return the number of rounds beyond which a loop that usually takes so many is taken to be endless."""
+    return 20 * usual + 200
+
+
+def callee_of(operation: Operation, values: Sequence[Any]) -> Any:
+    """Return what an operation calls, or None if it is no call."""
+    if operation.kind == "method":
+        return getattr(values[0], operation.verb)
+    return values[0] if operation.kind == "call" else None
+
+
 def execute(operation: Operation, values: Sequence[Any], keys: Sequence[str]) -> Any:
     """Run an operation as the original source would. `keys` are the keyword names of the last `values`."""
-    if operation.kind == "return":
+    if not operation.is_a_step:
         return values[0]
     if operation.kind in ("arithmetic", "update"):
         return operation.apply(*values)
-    function = getattr(values[0], operation.verb) if operation.kind == "method" else values[0]
-    first_key = len(values) - len(keys)
+    function, first_key = callee_of(operation, values), len(values) - len(keys)
     return function(*values[1:first_key], **dict(zip(keys, values[first_key:], strict=True)))
 
 
-def traced_function(source: Source, indices: Container[int]) -> Callable[[Tracer, SampleCall], Any]:
+def traced_function(
+    source: Source, indices: Container[int], *, stores: bool = False
+) -> Callable[[Tracer, SampleCall], Any]:
     """Return a function that runs a call with the operations at those indices going through a tracer."""
-    codes = source.traced(indices)
+    codes = source.traced(indices, stores=stores)
 
     def run(tracer: Tracer, call: SampleCall) -> Any:
-        scope = {**source.program.values, RUN: tracer.run, ROOT: tracer.root}
+        scope = {
+            **source.program.values,
+            RUN: tracer.run,
+            ROOT: tracer.root,
+            STORE: tracer.store,
+            LOOP: tracer.loop,
+        }
         for code in codes:
             exec(code, scope)
-        return call.pass_to(scope[source.program.name])
+        return scope[source.program.name](*source.program.bound, *call.args, **call.kwargs)
 
     return run
 
@@ -96,6 +130,7 @@ class Observation:
     type_place: int | None = None  # Of an operand that names its result's type.
     takes_type: bool = False
     shares_memory: bool = False
+    given_as: str | None = None  # The caller's precision at an edge, if the original was traced in FP64.
 
     @property
     def specs(self) -> list[ArraySpec]:
@@ -107,7 +142,7 @@ class Observation:
     def own(self) -> str:
         """The precision that it runs in, in the original."""
         arrays = [spec for spec in self.specs if not spec.scalar or spec in self.results]
-        return widest(sorted(spec.precision or "" for spec in arrays))
+        return self.given_as or widest(sorted(spec.precision or "" for spec in arrays))
 
 
 def is_fixed(operation: Operation) -> bool:
@@ -117,7 +152,9 @@ def is_fixed(operation: Operation) -> bool:
 
 def follows(operation: Operation, seen: Observation) -> bool:
     """Return whether an operation must take its operands as they come, as casts would be wrong or useless."""
-    if operation.kind == "update" or "out" in operation.keywords or is_fixed(operation):
+    if operation.kind == "entry":
+        return False
+    if operation.writes or is_fixed(operation):
         return True
     for specs in seen.operands.values():  # One written cast must suit every run.
         kinds = {(spec.library, spec.is_complex, bool(spec.precision)) for spec in specs if spec}
@@ -135,6 +172,12 @@ def castable_parts(value: Any) -> list[Any]:
     )
     specs = {spec_of(part) for part in parts}
     return parts if len(specs) == 1 and (spec := specs.pop()) and spec.precision else []
+
+
+def _is_for_effect(operation: Operation) -> bool:
+    """Return whether a call that is a whole statement may write to its first array, as `x.sort()` does."""
+    reads_only = ("print", "append", "extend", "info", "debug", "warning")
+    return isinstance(operation.statement, ast.Expr) and operation.verb not in reads_only
 
 
 def _is_dtype(value: object) -> bool:
@@ -155,12 +198,50 @@ class Survey(Tracer):
         super().__init__(source)
         self.seen: dict[int, Observation] = {}  # In running order.
         self.reached: set[int] = set()
-        self.pinned: set[int] = set()  # Their results are returned inside something that no cast can open.
+        self.not_entered: set[str] = set()  # The user's own functions that were called as one step.
+        self.compiled: set[str] = set()  # Those that numba compiles.
+        self.replaceable: dict[int, str] = {}  # By operation: the module that has a drop-in for it.
+        self._written: dict[int, bool] = {}  # By the id of each array that is watched for writes.
         self.given: dict[int, tuple[str | None, int]] = {}  # By origin: its precision and its size.
         self._makers: dict[int, tuple[Callable[[], Any], int]] = {}
         self._scalars: dict[int, Any] = {}
         for value in leaves(list(source.program.values.values())):
-            self._note(value, CONSTANT)
+            if adapter_for(value).is_read_only(value):
+                self._note(value, CONSTANT)
+
+    def watch_for_writes(self, arrays: Iterable[Any]) -> None:
+        """Start to note which of these arrays are written to. They must stay alive."""
+        self._written = {id(owner_of(array)): False for array in arrays}
+
+    def was_written(self, array: Any) -> bool:
+        """Return whether one of the watched arrays has been written to."""
+        return self._written[id(owner_of(array))] and not adapter_for(array).is_read_only(array)
+
+    def store(self, value: Any) -> Any:
+        """Note that a value is written to, and return it."""
+        if spec_of(value) and id(owner_of(value)) in self._written:
+            self._written[id(owner_of(value))] = True
+        return value
+
+    def _note_call(self, index: int, values: list[Any], keys: list[str]) -> None:
+        """Record what a call writes to, and whether it is the user's own code or has a drop-in."""
+        operation = self.operations[index]
+        callee = callee_of(operation, values)
+        if "out" in keys:
+            self.store(values[keys.index("out") - len(keys)])
+        elif getattr(operation.statement, "value", None) is operation.node and _is_for_effect(operation):
+            self.store(next(filter(spec_of, values), None))
+        if index in self.reached or not any(map(spec_of, values)):
+            return
+        if drop_in := drop_in_for(callee, len(values) - len(keys) - 1, keys):
+            self.replaceable[index] = drop_in.function and drop_in.module
+        function = getattr(callee, "__func__", callee)
+        if type(callee).__module__.startswith("numba"):
+            self.compiled.add(operation.verb)
+        elif is_users_function(function) or is_users_module(type(callee).__module__):
+            code = getattr(inspect.unwrap(function), "__code__", None)
+            if getattr(code, "co_filename", None) != TRACED:
+                self.not_entered.add(operation.verb)
 
     def _note(self, value: Any, origin: int) -> None:
         """Record the operation or the argument that an array's memory comes from."""
@@ -185,12 +266,15 @@ class Survey(Tracer):
     def handle(self, index: int, values: list[Any], keys: list[str]) -> Any:
         """Run an operation unchanged, and record the types and origins of its operands and results."""
         operation = self.operations[index]
+        if operation.kind in ("call", "method"):
+            self._note_call(index, values, keys)
+        elif operation.kind == "update":
+            self.store(values[0])
         result = execute(operation, values, keys)
         self.reached.add(index)
         if getattr(getattr(values[0], "__code__", None), "co_filename", None) == TRACED:
             return result  # The function's own operations are the steps.
         if operation.kind == "return" and not (spec_of(result) or castable_parts(result)):
-            self.pinned.update(self._origin(leaf, spec) for leaf in leaves(result) if (spec := spec_of(leaf)))
             return result
         if _is_array_scalar(result) and index in self.seen and self.seen[index].runs > _LONG_LOOP:
             self.seen[index].runs += 1
@@ -216,11 +300,16 @@ class Survey(Tracer):
                 named = place >= len(values) - len(keys) and keys[place - len(values)] == "dtype"
                 if named or _is_dtype(value) or (operation.verb, place) == ("astype", 1):
                     seen.type_place, seen.takes_type = place, True
+        for place, value in enumerate(values):  # Arrays in a list, or after `*args`, cannot be cast here.
+            if place >= len(operation.operands) or (type(value) in (tuple, list) and len(value) < _LONG_LIST):
+                for each in leaves(value):
+                    if (spec := spec_of(each)) and operation.is_a_step:
+                        seen.origins[place][self._origin(each, spec)] += size_of(each)
         if operation.verb.removesuffix("_like") in _MAKERS and len(operation.operands) > 1:
             home = getattr(values[0], "__name__" if operation.kind == "method" else "__module__", "")
             if any(adapter.module == home for adapter in imported_adapters()):
                 seen.takes_type = True
-        if operation.kind == "update" or not seen.shares_memory:
+        if operation.kind in ("update", "entry") or not seen.shares_memory:
             for each in results:
                 self._note(each, index)
         return result

@@ -1,45 +1,43 @@
 """A Python function as the search sees it. Its parts are the operations that work on arrays."""
 
-import copy
 import math
-import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
-from typing import Any
+from functools import partial
 
-from precadvisor.arrays.adapter import main_adapter
+from precadvisor.arrays.adapter import PRODUCTS
 from precadvisor.arrays.values import cast, leaves, size_of, spec_of
 from precadvisor.core.errors import BadInput, Error
-from precadvisor.core.precisions import HALVES, PRECISIONS, unit_roundoff
-from precadvisor.core.results import Finding
+from precadvisor.core.precisions import HALVES, accuracy_rank, unit_roundoff, widest
 from precadvisor.core.setting import Setting
-from precadvisor.core.units import describe_exception
 from precadvisor.tuning.diagnosis import Symptoms
-from precadvisor.tuning.functions.casting import Casting, supported
-from precadvisor.tuning.functions.costs import Costs, DataFlow
+from precadvisor.tuning.functions.building import Builder
+from precadvisor.tuning.functions.casting import (
+    AS_GIVEN,
+    DROP_IN,
+    Casting,
+    arithmetic_of,
+    supported,
+)
+from precadvisor.tuning.functions.checking import CheckedFunction
+from precadvisor.tuning.functions.costs import Costs
 from precadvisor.tuning.functions.examination import Examination
-from precadvisor.tuning.functions.global_values import alias_of, capture_globals
-from precadvisor.tuning.functions.operations import Source, compile_source
-from precadvisor.tuning.functions.program import Program, as_one_step
-from precadvisor.tuning.functions.rewriting import Rewriting
-from precadvisor.tuning.functions.steps import Steps
-from precadvisor.tuning.functions.tracer import Survey, follows, is_fixed, traced_function
-from precadvisor.tuning.original import are_equal, check_repeatable, copy_outputs, run_original
+from precadvisor.tuning.functions.global_values import capture_globals
+from precadvisor.tuning.functions.notes import notes_on
+from precadvisor.tuning.functions.program import Program
+from precadvisor.tuning.functions.runs import Runs, Version, wait_for, with_precision
+from precadvisor.tuning.functions.steps import Steps, describe_samples
+from precadvisor.tuning.functions.traced import Traced
 from precadvisor.tuning.report import FunctionGlobals, StepDetail
 from precadvisor.tuning.request import TuningRequest
 from precadvisor.tuning.samples import SampleCall
-from precadvisor.tuning.tunable import WATCHED_SAMPLES, Outputs, PrecisionMix, Runnable, Tunable
+from precadvisor.tuning.tunable import Outputs, PrecisionMix, Runnable, Tunable
 
 # A wider type changes their meaning.
 _TYPE_READERS = {"finfo", "nextafter", "spacing", "tobytes", "frombuffer"}
-_SURVEYING_SECONDS = 3  # Tracing a long loop is slow. No more samples are followed after this.
-
-
-def _result_types(result: object) -> list[object]:
-    """Return the class of a result and the dtypes in it, which a tuned function must keep."""
-    return [type(result).__name__, *(getattr(leaf, "dtype", type(leaf)) for leaf in leaves(result))]
+_FAILURE_SUSPICION = 1e6
+_NARROW_SAMPLES = 3
 
 
 class TunableFunction(Tunable):
@@ -55,81 +53,36 @@ class TunableFunction(Tunable):
         calls: Sequence[SampleCall],
         synchronize: Callable[[], None],
     ) -> None:
-        super().__init__(request)
-        self.calls, self._whole, self._synchronize = calls, program.whole, synchronize
-        self.name = program.name if program.definitions else as_one_step(program.whole, "", 0, []).name
-        self._definitions = program.definitions
-        self._results: dict[int, tuple[Outputs, list[object]]] = {}
-        self._references: dict[int, Outputs] = {}
+        self.calls, self.name, self._synchronize = calls, program.name, synchronize
+        self._traced = traced = Traced(program, calls, request.tolerance)
+        self._operations, self._flow, self._movable = traced.source.operations, traced.flow, traced.movable
+        # Those that only follow their operands come after the parts of a mix.
+        self._order = [*self._movable, *(index for index in traced.seen if index not in self._movable)]
+        self.library = traced.adapter.module.removesuffix(".numpy")
+        self.original = tuple(traced.narrow or self._flow.own[index] for index in self._movable)
+        super().__init__(request.for_function(in_fp64=traced.gives_fp64))
         self._unsupported: set[tuple[int, str]] = set()
-        again = copy_outputs(run_original(self.name, self._whole, calls[0], 0, self._definitions))
-        check_repeatable(self.name, self._run_original(0)[0], again, request.tolerance)
-        for sample in range(min(len(calls), WATCHED_SAMPLES)):
-            self._run_original(sample)
-        try:
-            if program.opaque:
-                raise Error(program.opaque)
-            self._survey(program)
-        except Exception as error:
-            reason = program.opaque or f"its source cannot be followed ({describe_exception(error)})"
-            self._survey(as_one_step(self._whole, reason, len(calls[0].args), list(calls[0].kwargs)))
-            self.findings.append(
-                Finding("one-step", "info", f"{self.name} is tuned as one step, as {reason}.")
-            )
+        self._references: dict[int, Outputs] = {}
+        self._built: dict[PrecisionMix, Casting] = {}
+        self._steps = Steps(traced.source, traced.seen, traced.survey.reached)
         self.widest = self._widest_mix()
-        self._examination = Examination(
-            self._flow, lambda tracer, sample: self._trace_all(tracer, calls[sample])
-        )
-        for sample in range(self._watched):
+        self.rounds_results = self.widest != self.original
+        self._examination = Examination(traced.source, self._flow, partial(traced.run, scope="all"))
+        for sample in range(traced.watched):
             self._examination.watch_reference(self._casting(self.widest), sample)
-        self.findings += self._steps.unreached()
-
-    def _run_original(self, sample: int) -> tuple[Outputs, list[object]]:
-        """Return the original's outputs for a sample, and their types. It runs once for each sample."""
-        if sample not in self._results:
-            result = run_original(self.name, self._whole, self.calls[sample], sample, self._definitions)
-            self._results[sample] = copy_outputs(result), _result_types(result)
-        return self._results[sample]
-
-    def _survey(self, program: Program) -> None:
-        """Trace the original on the first samples, to find its operations and what feeds each of them."""
-        self._source = source = Source(program)
-        run, survey = traced_function(source, range(len(source.operations))), Survey(source)
-        end = time.monotonic() + _SURVEYING_SECONDS
-        for number, call in enumerate(self.calls[:WATCHED_SAMPLES]):
-            outputs, self._watched = copy_outputs(run(survey, call)), number + 1
-            if not are_equal(self._run_original(number)[0], outputs, self.request.tolerance / 10):
-                raise Error("it gives another result when traced")
-            if number == 0:  # The costs are those of the call that is timed.
-                self._timed_flow = DataFlow(copy.deepcopy(survey.seen), dict(survey.given))
-            if time.monotonic() > end and max((each.runs for each in survey.seen.values()), default=0) > 1000:
-                break
-        self._unsupported |= {
-            (i, p) for i in survey.pinned & survey.seen.keys() for p in PRECISIONS if p != survey.seen[i].own
-        }
-        self._seen, self._flow = survey.seen, DataFlow(survey.seen, survey.given)
-        self._movable = [i for i, seen in self._seen.items() if not follows(source.operations[i], seen)]
-        self._fixed = frozenset(index for index in self._seen if is_fixed(source.operations[index]))
-        returns = [index for index in self._seen if source.operations[index].kind == "return"]
-        self._trace_all = traced_function(source, self._seen)
-        self._trace_movable = traced_function(source, {*self._movable, *returns})
-        on_arrays = [i for i, seen in self._seen.items() if not all(spec.scalar for spec in seen.specs)]
-        self._trace_arrays = traced_function(source, on_arrays)
-        self._steps = Steps(source, self._seen, survey.reached)
-        self.original = tuple(self._flow.own[index] for index in self._movable)
-        libraries = {spec.library for seen in self._seen.values() for spec in seen.specs}
-        self._adapter = main_adapter(libraries)
-        self.library = self._adapter.module
-        self._aliases = {name: alias_of(name, program.values, source.names) for name in libraries}
-        self._values = {alias: sys.modules[name] for name, alias in self._aliases.items()} | program.values
+        self.findings += [*notes_on(traced, self.gains_from("tf32")), *self._steps.unreached()]
 
     def _widest_mix(self) -> PrecisionMix:
         """Return FP64 throughout if the function means the same in it, and else the original mix."""
         wide = ("fp64",) * len(self.original)
-        if wide != self.original and not _TYPE_READERS & self._source.names:
+        if self._traced.narrow:
+            return wide
+        if wide != self.original and not _TYPE_READERS & self._traced.source.names:
             with suppress(Exception):
                 outputs = self.outputs(wide, 0)
-                if [each.shape for each in outputs] == [each.shape for each in self._run_original(0)[0]]:
+                if [each.shape for each in outputs] == [
+                    each.shape for each in self._traced.expected(0).outputs
+                ]:
                     return self._supported(wide)
         return self.original
 
@@ -139,90 +92,153 @@ class TunableFunction(Tunable):
         return tuple(supported(index, precision, own, self._unsupported) for index, precision, own in triples)
 
     def _planned(self, mix: PrecisionMix) -> dict[int, str]:
-        """Return the mix's supported precisions by the index of each operation."""
-        return dict(zip(self._movable, self._supported(mix), strict=True))
+        """Return the mix's supported precisions by the index of each operation that does not follow."""
+        planned = {i: p for i, p in zip(self._movable, self._supported(mix), strict=True) if p != AS_GIVEN}
+        for entry, readers in self._traced.readers.items():  # What a wide step reads is not rounded first.
+            needs = [arithmetic_of(planned[reader]) for reader in readers if reader in planned]
+            enough = max(widest(needs or [planned[entry]]), self._flow.own[entry], key=accuracy_rank)
+            planned[entry] = min(planned[entry], enough, key=accuracy_rank)
+        return planned
+
+    def _precisions(self, mix: PrecisionMix) -> dict[int, str]:
+        """Return each operation's precision: as it was seen to run if the mix is built, else as planned."""
+        planned = {index: "fp32" if p == DROP_IN else p for index, p in self._planned(mix).items()}
+        ran = self._built[mix].ran if mix in self._built else {}
+        return self._flow.resolved(planned | ran, self._traced.fixed)
 
     def _casting(self, mix: PrecisionMix, *, real: bool = False) -> Casting:
         """Return a tracer that runs the mix. Unless `real`, it emulates precisions that are not timed."""
-
-        def imitated(precision: str) -> bool:
-            return not (real or self.is_timed(precision) or precision in self.original)
-
-        return Casting(self._source, self._seen, self._planned(mix), imitated, self._unsupported)
+        traced, narrow = self._traced, (*HALVES, "tf32")
+        imitated = {p for p in narrow if not (real or self.is_timed(p) or p in self.original)}
+        casting = Casting(traced.source, traced.seen, self._planned(mix), imitated, self._unsupported)
+        casting.uses_scipy = self.request.allows_library("scipy")
+        if self.gains_from("tf32"):
+            casting.product_modes = traced.adapter.product_modes
+        return casting
 
     def gains_from(self, precision: str) -> bool:
         """Return whether the precision may save time. Some libraries only store 16-bit types."""
-        stores_only = precision in HALVES and not self._adapter.computes_in_half and self.request.is_local
-        return not stores_only and super().gains_from(precision)
+        if precision in (AS_GIVEN, DROP_IN):
+            return True
+        if precision == "tf32":
+            return "tf32" in self.request.device.tensor_precisions
+        stores_only = not self._traced.adapter.computes_in_half and self.request.is_local
+        return not (precision in HALVES and stores_only) and super().gains_from(precision)
 
     def synchronize(self) -> None:
         self._synchronize()
 
     def reference(self, sample: int) -> Outputs:
-        """Return a sample's outputs with every operation in its widest precision."""
+        """Return a sample's outputs with every operation in its widest precision, and no cast after them."""
+        if not self.rounds_results:
+            return self._traced.expected(sample).outputs
         if sample not in self._references:
-            original = self._run_original(sample)[0]
-            self._references[sample] = (
-                original if self.widest == self.original else self.outputs(self.widest, sample)
-            )
+            casting = self._casting(self.widest)
+            casting.restores_types = False
+            self._references[sample] = self._traced.run(casting, sample).outputs
         return self._references[sample]
 
     def outputs(self, mix: PrecisionMix, sample: int) -> Outputs:
-        """Return a sample's outputs, traced with each operation in its precision in the mix."""
+        """Return a sample's outputs in the original's types, with each operation as in the mix."""
         if mix == self.original:
-            return self._run_original(sample)[0]
-        return copy_outputs(self._trace_movable(self._casting(mix), self.calls[sample]))
+            return self._traced.original_outputs(sample)
+        found, own = (
+            self._traced.run(self._casting(mix), sample).outputs,
+            self._traced.expected(sample).outputs,
+        )
+        if [x.dtype.kind for x in found] != [x.dtype.kind for x in own]:
+            return found
+        return [x.astype(like.dtype, copy=False) for x, like in zip(found, own, strict=True)]
 
     def lowerable(self, precision: str) -> list[int]:
-        """Return the parts that can run in the precision. Complex operations have no 16-bit form."""
-        if precision not in self._adapter.tuned_precisions:
-            return []
-        return [
-            part
-            for part, index in enumerate(self._movable)
-            if (index, precision) not in self._unsupported
-            and not (precision in HALVES and any(spec.is_complex for spec in self._seen[index].specs))
-        ]
+        """Return the parts that can run in the precision."""
+        return [part for part, index in enumerate(self._movable) if self._can_run_in(index, precision)]
+
+    def _can_run_in(self, index: int, precision: str) -> bool:
+        """Return whether an operation has the precision. Complex ones have none under FP32."""
+        adapter, operation = self._traced.adapter, self._operations[index]
+        if precision == "fp32":
+            return (index, precision) not in self._unsupported
+        if (index, precision) in self._unsupported or any(
+            s.is_complex for s in self._traced.seen[index].specs
+        ):
+            return False
+        if precision == "tf32":
+            has_it = self._flow.own[index] == "fp32" and adapter.uses_tf32(operation.verb)
+            can_ask = "tf32" in adapter.product_modes or not self.request.is_local
+            return self.gains_from(precision) and operation.verb in PRODUCTS and can_ask and not has_it
+        # Emulation rounds each operation's operands, and keeps them in FP32.
+        is_real = self.is_timed(precision) or precision in self.original
+        return precision in adapter.tuned_precisions and (is_real or operation.kind != "entry")
 
     def _part(self, index: int) -> int:
         """Return the part for an operation's index."""
         return self._order.index(index)
 
-    @cached_property
-    def _order(self) -> list[int]:
-        """Each part's operation. Those that only follow their operands come after those of a mix."""
-        return [*self._movable, *(index for index in self._seen if index not in self._movable)]
-
     def symptoms(self, mix: PrecisionMix | None, sample: int = 0) -> Mapping[int, Symptoms]:
         """Return each operation's range, and its error under the mix, by part."""
-        watched = sample if sample < self._watched else 0
-        errors = self._examination.errors(self._casting(mix), watched) if mix else []
+        watched = sample if sample < self._traced.watched else 0
+        errors = self._examination.errors(self._casting(mix), watched) if mix else None
         floor = max(map(unit_roundoff, mix or self.original or ["fp64"]))
         return {
-            self._part(index): self._examination.symptoms(index, operation.verb, errors, floor)
-            for index in self._seen
-            if (operation := self._source.operations[index]).kind != "return"
+            self._part(index): self._examination.symptoms(index, errors, floor)
+            for index in self._traced.seen
+            if self._operations[index].is_a_step
         }
 
     def suspicion(self, symptoms: Mapping[int, Symptoms], precision: str) -> Mapping[int, float]:
         """Score each part. An operation that enlarges errors also puts all that feeds it under suspicion."""
         scores = {part: math.inf if s.out_of_range(precision) else 0 for part, s in symptoms.items()}
         for part, each in symptoms.items():
+            score = _FAILURE_SUSPICION if each.failure else min(each.growth, 1e30)
             for index in self._flow.upstream[self._order[part]]:
-                scores[self._part(index)] = max(scores.get(self._part(index), 0), min(each.growth, 1e30))
+                scores[self._part(index)] = max(scores.get(self._part(index), 0), score)
         return scores
 
+    def absorbing(self, symptoms: Mapping[int, Symptoms], precision: str) -> frozenset[int]:
+        """Return the updates that the precision would absorb, and the parts that hold their large values."""
+        ranges, upstream = self._examination.ranges, self._flow.upstream
+        updates = [self._order[part] for part, each in symptoms.items() if each.is_absorbed(precision)]
+        return frozenset(
+            self._part(index)
+            for update in updates
+            for index in self._traced.seen
+            if index in upstream[update] or update in upstream[index]
+            if math.isclose(ranges[index].largest, ranges[update].largest, rel_tol=0.05) or index == update
+        )
+
+    def absorbs_in_a_loop(self) -> bool:
+        """Return whether the original loses an update again and again, which a wider type would keep."""
+        seen, own = self._traced.seen, self._precisions(self.original)
+        symptoms = self.symptoms(None).items() if self.rounds_results else ()
+        updates = [(self._order[part], each) for part, each in symptoms]
+        return any(each.is_absorbed(own[i]) and seen[i].runs > self._traced.watched for i, each in updates)
+
     def blamed(self, needed: frozenset[int], symptoms: Mapping[int, Symptoms]) -> frozenset[int]:
-        """Return the needed parts, and any follower such as `total += x` in which the error grows."""
+        """Return the needed parts, one that raised, and followers such as `a += x` where error grows."""
         wide = {self._order[part] for part in needed}
-        followers = [p for p in symptoms if p >= len(self._movable) and symptoms[p].amplifies]
         planned = {index: "fp64" if index in wide else "fp32" for index in self._movable}
-        follow = self._flow.resolved(planned, self._fixed)
-        return needed | {
+        follow = self._flow.resolved(planned, self._traced.fixed)
+        followers = [
             part
-            for part in followers
-            if follow[self._order[part]] == "fp64" and self._flow.upstream[self._order[part]] & wide
-        }
+            for part in symptoms
+            if part >= len(self._movable) and follow[self._order[part]] == "fp64"
+            if self._flow.upstream[self._order[part]] & wide
+        ]
+        found = {part for part in followers if symptoms[part].amplifies} | (needed & symptoms.keys())
+        if not found:  # Only an array that is updated in place must stay wide.
+            found = set(sorted(followers, key=lambda part: -symptoms[part].growth)[:1])
+        return frozenset(found | {part for part, each in symptoms.items() if each.failure and needed})
+
+    def result_part(self) -> tuple[int, str] | None:
+        """Return the last part that computes values as large as the result's, and the result's precision."""
+        ranges, seen = self._examination.ranges, self._traced.seen
+        largest = max(float(abs(x[x == x]).max(initial=0)) for x in self.reference(0))
+        steps = [i for i in seen if self._operations[i].is_a_step and not seen[i].takes_type]
+        steps = [i for i in steps if ranges[i].largest >= largest / 2] or steps
+        steps = [i for i in steps if i in self._movable or self._operations[i].kind == "update"] or steps
+        narrowest = max(self._traced.result_precisions, key=accuracy_rank, default=None)
+        return (self._part(steps[-1]), narrowest) if steps and narrowest else None
 
     def with_fewer_casts(self, mix: PrecisionMix, wide: PrecisionMix) -> list[PrecisionMix]:
         """Time each operation in both mixes, and return the mixes between them that should be fastest."""
@@ -232,21 +248,20 @@ class TunableFunction(Tunable):
         for each in (mix, wide) * 2:
             casting = self._casting(each)
             casting.synchronize = self.synchronize
-            self._trace_arrays(casting, self.calls[0])
-            for pair in self._flow.resolved(self._planned(each), self._fixed).items():
+            self._traced.run(casting, 0, scope="arrays")
+            for pair in self._flow.resolved(self._planned(each), self._traced.fixed).items():
                 seconds[pair] = min(seconds.get(pair, math.inf), casting.seconds[pair[0]])
-        flow, per_value = self._timed_flow, self._cast_seconds_per_value()
+        flow, per_value = self._traced.timed_flow, self._cast_seconds_per_value()
         low, high = ({i: p for i, p in self._planned(each).items() if i in flow.seen} for each in (mix, wide))
         # The cost of a cast depends on the caches, so the clock decides among a few guesses at it.
-        found = [
-            Costs(flow, self._fixed, seconds, per_value * guess).cheapest(low, high) for guess in (0.5, 1, 2)
-        ]
-        return [tuple((self._planned(mix) | each).values()) for each in found]
+        models = [Costs(flow, self._traced.fixed, seconds, per_value * guess) for guess in (0.5, 1, 2)]
+        return [tuple((self._planned(mix) | each.cheapest(low, high)).values()) for each in models]
 
     def _cast_seconds_per_value(self) -> float:
         """Measure how long a cast takes for each value, on the function's largest array."""
-        given = [*leaves([self.calls[0].values, self._values]), *self._run_original(0)[0]]
-        floats = [value for value in given if (spec := spec_of(value)) and spec.library == self.library]
+        given = [*leaves(list(self._traced.runs.state(0).values())), *self._traced.expected(0).outputs]
+        module = self._traced.adapter.module
+        floats = [value for value in given if (spec := spec_of(value)) and spec.library == module]
         if not floats:
             return 1e-9
         array, times = max(floats, key=size_of), []
@@ -254,49 +269,91 @@ class TunableFunction(Tunable):
         assert spec
         for _ in range(3):
             start = time.perf_counter()
-            cast(array, spec.at("fp64" if spec.precision == "fp32" else "fp32"))
+            wait_for(cast(array, spec.at("fp64" if spec.precision == "fp32" else "fp32")))
             self.synchronize()
             times.append(time.perf_counter() - start)
         return min(min(times) / max(size_of(array), 1) / (1 + spec.is_complex), 3e-9)
 
+    def by_hand(self, mix: PrecisionMix, precision: str) -> list[PrecisionMix]:
+        """Return a plain cast of the arguments, and the mix with SciPy's functions where FP32 was in use."""
+        kinds = [self._operations[index].kind for index in self._movable]
+        mixes = []
+        if precision == "fp32" and widest(self.original) == "fp64" and "entry" in kinds:
+            mixes.append(tuple("fp32" if kind == "entry" else AS_GIVEN for kind in kinds))
+        if precision == "fp32" and self.request.allows_library("scipy"):
+            parts = zip(self._movable, mix, self.original, strict=True)
+            replaceable = self._traced.survey.replaceable
+            mixes.append(
+                tuple(DROP_IN if i in replaceable and p == own == "fp32" else p for i, p, own in parts)
+            )
+        return mixes
+
     def build(self, mix: PrecisionMix) -> Runnable:
-        """Write the mix's casts into the source and compile it. Raise if the results' types would change."""
+        """Write the mix's casts into the source, and wrap it as the user would get it."""
+        traced = self._traced
+        if mix == self.original:
+            return self._runnable(traced.runs, _caller_of(traced.program.whole), Builder(traced).as_it_is())
         casting = self._casting(mix, real=True)
-        for call in (
-            self.calls[: self._watched if self._source.branches else 1] if mix != self.original else ()
-        ):
-            casting.runs.clear()
-            casting.arguments = set(map(id, call.values))
-            self._trace_movable(casting, call)
-        text = Rewriting(self._source, self._seen, self._planned(mix), self._aliases).text(
-            casting.source_casts()
-        )
-        scope: dict[str, Any] = dict(self._values)
-        exec(compile_source(text, f"<tuned {self.name}>"), scope)
-        function = scope[self.name]
-        if (
-            mix != self.original
-            and _result_types(self.calls[0].pass_to(function)) != self._run_original(0)[1]
-        ):
+        text, self._built[mix] = Builder(traced).source(casting), casting
+        checked = CheckedFunction(traced.with_aliases, traced.verified, text, 0, error=None)
+        if traced.runs.run(_caller_of(checked), 0).types != traced.expected(0).types:
             raise Error("its results would not keep their types")
-        return Runnable(lambda call: call.pass_to(function), text)
+        return self._runnable(traced.runs, _caller_of(checked), text)
+
+    def on_fp32_arguments(self) -> tuple[Runnable, int] | None:
+        """Return the original on samples whose FP64 arrays are FP32 from the start, and their number."""
+        calls = with_precision(self.calls[:_NARROW_SAMPLES], ["fp64"], "fp32")
+        if calls is None or self.absorbing(self.symptoms(None), "fp32"):
+            return None
+        try:  # Only a tracer can stop a loop that waits for more digits than FP32 has.
+            if self._traced.survey.rounds:
+                self.outputs(("fp32",) * len(self.original), 0)
+        except Exception:
+            return None
+        runs, program = Runs(self._traced.program, calls), self._traced.program
+        try:
+            for sample in range(len(calls)):
+                runs.original(sample)
+        except BadInput:
+            return None
+        return self._runnable(runs, _caller_of(program.whole)), len(calls)
+
+    def _runnable(self, runs: Runs, version: Version, source: str | None = None) -> Runnable:
+        """Return a version of the function, ready to be judged and timed on the samples of `runs`."""
+        waits = self._traced.adapter.waits_by_result
+        run: Version = (lambda call: wait_for(version(call))) if waits else version
+        reset = partial(runs.put_back, 0) if runs.needs_reset else None
+        return Runnable(
+            run, source, lambda sample: runs.run(run, sample).outputs, partial(runs.fresh, 0), reset
+        )
 
     def setting(self, mix: PrecisionMix) -> Setting:
         """Return the mix as a setting. Raise `BadInput` if the function does no floating-point work."""
         steps = [row.step for row in self.steps(mix, {})]
-        if not steps:
-            raise BadInput(f"{self.name} does no floating-point work on NumPy, CuPy or torch arrays")
-        used = self._supported(mix) or [step.precision for step in steps]
-        lowest = min(used, key=lambda precision: PRECISIONS[precision].bits)
+        if not (steps or self._traced.gives_floats):
+            raise BadInput(f"{self.name} does no floating-point work, so it has no precision to lower")
+        used = [self._precisions(mix)[index] for index in self._movable] + [step.precision for step in steps]
+        lowest = max(used, key=accuracy_rank, default="fp64")
         overrides = tuple((step.name, step.precision) for step in steps if step.precision != lowest)
-        return Setting(self.library, lowest, (), overrides)
+        options = sorted(self._built[mix].drop_in_modules) if mix in self._built else []
+        return Setting(self.library, lowest, tuple(options), overrides)
 
     def steps(self, mix: PrecisionMix, problems: Mapping[int, str]) -> tuple[StepDetail, ...]:
         """Return the statements in running order, each with its precision in the mix and its problem."""
-        precisions = self._flow.resolved(self._planned(mix), self._fixed)
         by_index = {self._order[part]: problem for part, problem in problems.items()}
-        return self._steps.details(precisions, set(self._movable), by_index, self._examination.ranges)
+        return self._steps.details(
+            self._precisions(mix), set(self._movable), by_index, self._examination.ranges
+        )
 
     def context(self) -> FunctionGlobals:
-        """Return the imports, constants and global arrays that the rewritten source needs."""
-        return capture_globals(self.name, self._values, self._source.program)
+        """Return what the rewritten source needs around it, and what it was verified for."""
+        traced = self._traced
+        states = [traced.runs.state(sample) for sample in range(min(len(self.calls), traced.watched))]
+        comment = describe_samples(states, self.request, is_method=bool(traced.program.bound))
+        by_name = self.request.kind == "name"
+        return capture_globals(traced.program, traced.aliases, traced.verified, comment, whole=by_name)
+
+
+def _caller_of(function: Callable[..., object]) -> Version:
+    """Return what passes a call's arguments to the function."""
+    return lambda call: call.pass_to(function)

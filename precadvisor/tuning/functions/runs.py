@@ -1,0 +1,190 @@
+"""Runs versions of a function on its samples, and puts back whatever they change."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from precadvisor.arrays.values import adapter_for, cast, is_array, leaves, spec_of, to_numpy
+from precadvisor.core.errors import BadInput
+from precadvisor.core.units import printable
+from precadvisor.tuning.functions.checking import gate_types
+from precadvisor.tuning.functions.program import Program, Roots
+from precadvisor.tuning.functions.state import NUMBERS, RESULT, Snapshot, State, numbers_in, type_of, walk
+from precadvisor.tuning.original import user_error
+from precadvisor.tuning.report import Verified
+from precadvisor.tuning.samples import SampleCall
+from precadvisor.tuning.tunable import Outputs
+
+Version = Callable[[SampleCall], Any]
+Types = Mapping[str, tuple[str, ...]]
+
+
+class Outcome(NamedTuple):
+    """What one run gave: the numbers that it returned and changed, and the types of all that it left."""
+
+    outputs: Outputs
+    types: Types  # By path.
+
+
+def wait_for(result: Any) -> Any:
+    """Return a result once it has been computed."""
+    for value in walk({RESULT: result}).values():
+        if is_array(value):
+            adapter_for(value).wait_for(value)
+    return result
+
+
+def with_precision(calls: Sequence[SampleCall], old: Collection[str], new: str) -> list[SampleCall] | None:
+    """Return the calls with their arrays of the `old` precisions cast, or None if they have none."""
+
+    def recast(x: Any) -> Any:
+        return cast(x, spec.at(new)) if (spec := spec_of(x)) and spec.precision in old else x
+
+    specs = [spec for leaf in leaves(calls[0].values) if (spec := spec_of(leaf)) and not spec.scalar]
+    if not any(spec.precision in old for spec in specs):
+        return None
+    return [call.with_arrays(recast) for call in calls]
+
+
+class Runs:
+    """A function's samples, with what the original returns and changes on each."""
+
+    def __init__(self, program: Program, calls: Sequence[SampleCall]) -> None:
+        self.calls, self._program, self._roots = calls, program, Roots(program)
+        self.written: set[str] = set()  # The paths of the arrays and containers that are changed in place.
+        self.partly_written: set[str] = set()  # Those arrays that keep some of their values.
+        self.replaced: set[str] = set()  # The paths that are given another value.
+        self.returned: dict[str, str] = {}  # For a result that is one of the caller's arrays, its path.
+        self.has_effects = self._consumes = False
+        self._originals: dict[int, Outcome] = {}
+        self._changed: dict[int, list[str]] = {}
+        self._snapshots: dict[int, Snapshot] = {}
+        self._gates: list[frozenset[tuple[str, ...]]] = []
+
+    def roots(self, sample: int) -> dict[str, Any]:
+        """Return what a sample's state starts from, by name."""
+        return self._roots(self.calls[sample], self._program.values)
+
+    def state(self, sample: int) -> State:
+        """Return a sample's arguments and the globals, with all that they hold now."""
+        return walk(self.roots(sample))
+
+    def original(self, sample: int, *, again: bool = False) -> Outcome:
+        """Return the original's outcome on a sample. Raise `BadInput` if it raises, or gives no numbers."""
+        if again or sample not in self._originals:
+            self._originals[sample] = self._run_original(sample)
+        return self._originals[sample]
+
+    def _run_original(self, sample: int) -> Outcome:
+        """Run the original, and note all that it changes."""
+        name, before = self._program.name, Snapshot(self.state(sample))
+        call = self.calls[sample].with_arrays(_spare)
+        self._gates.append(gate_types(before.state))
+        try:
+            result = wait_for(call.pass_to(self._program.whole))
+        except (Exception, SystemExit) as error:
+            before.restore()
+            raise user_error(f"on sample {sample + 1}, {name}", error, self._program.definitions) from None
+        if any(adapter_for(x).is_consumed(x) for x in leaves(call.values)):
+            self._consumes = True
+        now = self.state(sample)
+        self._gates.append(gate_types(now))
+        self._changed[sample] = changed = before.changes(now)
+        self._note_changes(before, now, changed)
+        given = {
+            id(x): path for path, x in before.state.items() if is_array(x) and not isinstance(x, NUMBERS)
+        }
+        self.returned |= {path: given[id(x)] for path, x in walk({RESULT: result}).items() if id(x) in given}
+        outcome = self._outcome(sample, result, now)
+        before.restore(changed)
+        if not any(output.size for output in outcome.outputs):
+            gave = printable(type(result).__name__)
+            raise BadInput(f"{name} returns no arrays or numbers (it gave {gave}), and changes none in place")
+        return outcome
+
+    def _note_changes(self, before: Snapshot, now: State, changed: Sequence[str]) -> None:
+        """Record which of the changed paths were written to, and which were given another value."""
+        self.has_effects = self.has_effects or bool(changed) or before.has_generator
+        for path in changed:
+            if before.state.get(path) is not now[path]:
+                self.replaced.add(path)
+            else:
+                self.add_written([path], partly=not _is_overwritten(before.saved(path), now[path]))
+
+    def add_written(self, paths: Collection[str], *, partly: bool) -> None:
+        """Record that the function writes to these arrays."""
+        if not self.written.issuperset(paths):
+            self._snapshots.clear()
+        self.written.update(paths)
+        self.partly_written.update(paths if partly else ())
+        self.has_effects = self.has_effects or bool(paths)
+
+    def learn_from(self, other: "Runs") -> None:
+        """Take over what the original did on copies of these samples, as it raises on the samples."""
+        self._originals |= other._originals
+        self._changed |= other._changed
+        self.replaced, self.returned = other.replaced, other.returned
+        self.has_effects = other.has_effects
+        self.add_written(other.written, partly=True)
+
+    def _outcome(self, sample: int, result: Any, now: State) -> Outcome:
+        """Return the outcome of a run that has left this result and this state."""
+        values = walk({RESULT: result}) | {path: now.get(path) for path in self._changed[sample]}
+        return Outcome(numbers_in(values.values()), {path: type_of(x) for path, x in values.items()})
+
+    def run(
+        self,
+        version: Version,
+        sample: int,
+        copies: Mapping[str, Any] | None = None,
+        look: Callable[[Any], None] | None = None,
+    ) -> Outcome:
+        """Run a version on a sample. `copies` are the arrays that it wrote to in place of its arguments.
+
+        `look` is called with the result, before the state is put back.
+        """
+        self.original(sample)
+        try:
+            result = version(self.fresh(sample))
+            if look:
+                look(result)
+            return self._outcome(sample, result, self.state(sample) | dict(copies or {}))
+        finally:
+            self.put_back(sample)
+
+    def fresh(self, sample: int) -> SampleCall:
+        """Return a sample's call, with a note of its state so that `put_back` can restore it."""
+        if self.has_effects and sample not in self._snapshots:
+            self._snapshots[sample] = Snapshot(self.state(sample), self.written)
+        return self.calls[sample].with_arrays(_spare) if self._consumes else self.calls[sample]
+
+    def put_back(self, sample: int) -> None:
+        """Undo what a run on a sample has changed."""
+        if sample in self._snapshots:
+            self._snapshots[sample].restore()
+
+    @property
+    def needs_reset(self) -> bool:
+        """Whether a sample cannot be used twice in a row."""
+        return self.has_effects or self._consumes
+
+    def verified(self, rounds: int) -> Verified:
+        """Return what the checked wrapper needs to know of the samples, whose loops took so many rounds."""
+        always = frozenset.intersection(*self._gates)
+        return Verified(
+            frozenset().union(*self._gates), always, frozenset(self.written), self.has_effects, rounds
+        )
+
+
+def _spare(x: Any) -> Any:
+    """Return a copy of an array that a call could consume, as JAX's are when they are donated."""
+    adapter = adapter_for(x)
+    return adapter.copy(x) if adapter.may_be_consumed else x
+
+
+def _is_overwritten(before: Any, after: Any) -> bool:
+    """Return whether a dense array has kept none of its values."""
+    if not spec_of(after) or adapter_for(after).is_container:
+        return False
+    return not np.any(to_numpy(before) == to_numpy(after))
