@@ -73,6 +73,7 @@ def capture(
     else:
         rate = holder.sampling_rate if kind not in (TEXTS, IMAGES) else 0
         inputs = [each for sample in given for each in read_raw(sample, kind, rate)] or built_in(kind, rate)
+        inputs = holder.in_order(inputs)
         size, total = min(batch or holder.usual_batch, len(inputs)), len(inputs)
         batches = [inputs[start : start + size] for start in range(0, total, size)][:_MOST_CALLS]
         calls = _Calls(holder, name, batches, may_generate=may_generate).within(timeout)

@@ -66,6 +66,10 @@ class Holder:
         """The rate of the audio that the network takes."""
         return int(getattr(self._processor_for(AUDIO), "sampling_rate", 16000))
 
+    def in_order(self, inputs: list[Any]) -> list[Any]:
+        """Return the inputs in the order in which the owner would put them into batches."""
+        return inputs
+
     def with_network(self, network: Any) -> Any:
         """Return a copy of the owner that holds another network."""
         return network
@@ -177,6 +181,9 @@ class _SentenceModel(_Caller):
     def head(self) -> list[Any]:
         layers = list(self.owner.children())[1:]
         return layers if any(type(layer).__name__.endswith("Pooling") for layer in layers) else []
+
+    def in_order(self, inputs: list[Any]) -> list[Any]:
+        return sorted(inputs, key=lambda text: len(str(text)))
 
     def with_network(self, network: Any) -> Any:
         twin, (parent, _, name) = sharing_tensors(self.owner), self._path.rpartition(".")
