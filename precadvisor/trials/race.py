@@ -90,6 +90,9 @@ class Race:
             other = slow or group[0].setting.library != own
             return slow, other, min(plan.expected_seconds for plan in group)
 
+        for group in groups.values():
+            if group[0].setting.library != own:  # If time runs out, the likeliest winner has had its turn.
+                group.sort(key=lambda plan: plan.expected_seconds)
         return sorted(groups.values(), key=order)
 
     def _run_group(self, group: Group, share: float) -> None:

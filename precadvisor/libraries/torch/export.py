@@ -235,12 +235,14 @@ class Export:
         """Trace the module into the folder, and return whether other sizes give the same graph."""
         (check := folder / "check").mkdir()
         try:
-            other = self._trace(self._example(open_axes, other=True), open_axes, check)
+            other = self._trace(self._example(open_axes, other=True), open_axes, check, with_weights=False)
         finally:
             shutil.rmtree(check)
         return self._trace(self._example(open_axes), open_axes, folder) == other
 
-    def _trace(self, example: tuple[torch.Tensor, ...], open_axes: int, folder: Path) -> list[bytes]:
+    def _trace(
+        self, example: tuple[torch.Tensor, ...], open_axes: int, folder: Path, *, with_weights: bool = True
+    ) -> list[bytes]:
         """Write the module to the folder as ONNX, and return its serialised nodes, for comparing."""
         import onnx
 
@@ -257,6 +259,7 @@ class Export:
                 input_names=self._names,
                 dynamic_axes=axes,
                 opset_version=_OPSET,
+                export_params=with_weights,  # Writing them is a third of the time.
                 dynamo=False,  # Several times quicker, and it needs no further package.
             )
         graph = onnx.load(folder / MODEL_FILE, load_external_data=False).graph
