@@ -3,7 +3,6 @@
 import torch
 import transformers
 
-WORDS = ["the", "a", "cat", "dog", "sat", "ran", "on", "under", "mat", "table", "and", "then", "it", "was", "good", "bad", "very", "long", "day"]
 TEXTS = ["the cat sat on the mat", "a dog ran", "it was a very long day and then the dog sat under a table"]
 FRESH = ["good", "the dog ran and ran and then it sat on a very bad mat under the table", "a cat was good"]
 _SIZES = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64}
@@ -16,7 +15,7 @@ def _save(folder, model, processor):
 
 
 def tokenizer():
-    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS]
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *sorted(set(" ".join(TEXTS + FRESH).split()))]
     return transformers.BertTokenizer({token: i for i, token in enumerate(tokens)}, model_max_length=64)
 
 

@@ -15,6 +15,7 @@ from precadvisor.core.setting import Setting
 from precadvisor.core.units import describe_exception
 from precadvisor.libraries import LIBRARIES
 from precadvisor.runners.checked import Checked
+from precadvisor.runners.checked_any_size import CheckedAnySize
 from precadvisor.runners.onnx_runners import OnnxRunner
 from precadvisor.runners.saved import arrays_in, call_with
 from precadvisor.trials.masks import token_masks
@@ -79,7 +80,10 @@ def checked_module(question: Question, setting: Setting, fast: Any, *, check: bo
     if check:
         original = UsersModule.of(_network(question).model)
         judge = _Judge(question, setting, original, original.precision)
-        function.check(original, setting, question.tolerance, accurate=judge.accurate, error=judge.error)
+        wrapper = CheckedAnySize if _network(question).model.held else Checked
+        function.check(
+            original, setting, question.tolerance, wrapper, accurate=judge.accurate, error=judge.error
+        )
     return function
 
 

@@ -118,6 +118,8 @@ def checked_samples(samples: object) -> Sequence[object]:
 def _check_metric_and_samples(question: Question) -> None:
     """Raise `BadInput` if the metric or the samples do not suit the workload."""
     work = question.workload
+    if isinstance(work, Network) and work.model.generates and question.metric:
+        raise BadInput(f"{work.model.name} is judged by the tokens that it generates; leave metric out")
     in_gguf = isinstance(work, Network) and work.model.origin == "gguf"
     if question.sample and (question.sample[0].name == TEXT) != in_gguf:
         raise BadInput("a text is the input of a GGUF file, and of nothing else; other models take token ids")

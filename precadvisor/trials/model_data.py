@@ -13,6 +13,7 @@ from precadvisor.core.setting import Setting
 from precadvisor.core.trial import PlannedTrial, Trial
 from precadvisor.runners.network import NetworkRunner
 from precadvisor.trials.data import TrialData
+from precadvisor.trials.generated import judge_generated
 from precadvisor.trials.masks import token_masks
 from precadvisor.trials.metrics import Compared, error_of, judge
 from precadvisor.trials.request import TrialRequest
@@ -133,7 +134,8 @@ class ModelData(TrialData):
             for call in (self._uncalibrated if calibrated else self._judging)
             if (outputs := self._outputs(started, call)) is not None
         ]
-        verdict = judge(self.request.question.judged_by, samples)
+        metric = self.request.question.judged_by
+        verdict = judge_generated(samples) if self._part.model.generates else judge(metric, samples)
         trial = trial._replace(finite=verdict.finite, error=verdict.error, likely_error=verdict.likely_error)
         # An activation such as tanh can turn infinity into a finite, wrong number.
         wrong = not trial.finite or (trial.error or 0) > self.request.question.tolerance

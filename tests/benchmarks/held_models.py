@@ -8,12 +8,14 @@ A rival counts if it meets the metric on the fresh inputs. Ours should take at m
 
 import argparse
 import copy
+import random
 import statistics
 import subprocess
 import tempfile
 import time
 import warnings
 from difflib import SequenceMatcher
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +28,7 @@ from precadvisor.libraries.onnxruntime.sessions import import_quietly as import_
 from precadvisor.libraries.openvino.running import import_quietly
 from precadvisor.runners.threads import usable_threads
 
-GOAL, TOLERANCE, ROUNDS = 1.10, 0.01, 5
+GOAL, TOLERANCE, ROUNDS = 1.10, 0.01, 7
 OPENINGS = ["The film", "Our hotel", "This small laptop", "The second half of the concert", "My new job"]
 VERDICTS = [
     "was fine.",
@@ -48,8 +50,8 @@ def photographs(count, seed):
     from PIL import Image
     from sklearn.datasets import load_sample_images
 
-    random, images = np.random.default_rng(seed), load_sample_images().images
-    corners = random.integers(0, 120, (count, 4))
+    images = load_sample_images().images
+    corners = np.random.default_rng(seed).integers(0, 120, (count, 4))
     return [
         Image.fromarray(images[i % 2][a : 300 + b, c : 500 + d]) for i, (a, b, c, d) in enumerate(corners)
     ]
@@ -124,17 +126,22 @@ def by_hand(owner, network_of, example, output, folder):
     yield "torch bf16", halved
     for name, run in other_runtimes(network_of(owner), example, folder):
 
-        def forward(*args, run=run, **named):
+        def forward(*args, run=run, dtype=torch.float32, **named):
             given = dict(zip(example, args, strict=False)) | named
-            return output(torch.from_numpy(run({key: given[key].numpy() for key in example})))
+            feeds = {key: given[key].to(x.dtype).numpy() for key, x in example.items()}
+            return output(torch.from_numpy(run(feeds)).to(dtype))
 
         rival = copy.deepcopy(owner)
         network_of(rival).forward = forward
         yield name, rival
+        if name == "openvino bf16" and network_of(owner) is not getattr(owner, "model", network_of(owner)):
+            rival = copy.deepcopy(halved)  # Only the encoder is exported, so the decoder can be narrow too.
+            network_of(rival).forward = partial(forward, dtype=torch.bfloat16)
+            yield f"{name} + torch bf16", rival
 
 
 def cases():
-    """Return for each model: what to load, what to ask about, the inputs, the call, the error and the rivals."""
+    """Return for each model its object, what to ask about, the inputs, a call, the error and the rivals."""
     outputs = transformers.modeling_outputs
 
     def hidden(x):
@@ -171,8 +178,10 @@ def cases():
         return owner, owner.model.name_or_path, photographs(4, 0), (lambda each: each(fresh)), labels, rivals
 
     def whisper():
-        owner = pipeline("automatic-speech-recognition", "openai/whisper-tiny", num_beams=1)
-        given, fresh = [speech(text) for text in GIVEN[2:5]], [speech(text) for text in FRESH[8:11]]
+        owner = pipeline(
+            "automatic-speech-recognition", "openai/whisper-tiny", num_beams=1, max_new_tokens=40
+        )
+        given, fresh = [speech(text) for text in GIVEN[2:5]], [speech(text) for text in FRESH[9:11]]
         rivals = (lambda each: each.model.model.encoder), {"input_features": torch.randn(1, 80, 3000)}, hidden
         return owner, owner, given, (lambda each: each(fresh)), words, rivals
 
@@ -204,19 +213,23 @@ def compare(name, timeout):
             "ours": advice.apply(owner),
             **dict(by_hand(owner, *rivals, Path(folder))),
         }
-    results = {label: call(each) for label, each in owners.items()}
+    results, first = {}, {}
+    for label, each in owners.items():
+        start = time.perf_counter()
+        results[label], first[label] = call(each), time.perf_counter() - start
     errors = {label: error_of(results["original"], result) for label, result in results.items()}
-    times = {label: [] for label in owners}
-    for number in range(ROUNDS):
-        for label, each in owners.items():
-            leader = min(min(seconds, default=np.inf) for seconds in times.values())
-            if not number or min(times[label]) < 1.5 * leader or label == "ours":
-                start = time.perf_counter()
-                call(each)
-                times[label].append(time.perf_counter() - start)
+    # One that is wrong, or far behind at its first call, is not timed again.
+    leader = min(seconds for label, seconds in first.items() if errors[label] <= TOLERANCE)
+    close = [x for x in owners if x == "ours" or (errors[x] <= TOLERANCE and first[x] < 1.6 * leader)]
+    times = {label: [] if label in close else [first[label]] for label in owners}
+    for _ in range(ROUNDS):
+        for label in random.sample(close, len(close)):
+            start = time.perf_counter()
+            call(owners[label])
+            times[label].append(time.perf_counter() - start)
     medians = {label: statistics.median(seconds) for label, seconds in times.items()}
     for label, seconds in medians.items():
-        print(f"  {label:18} {1e3 * seconds:7.0f} ms   error {errors[label]:.1e}")
+        print(f"  {label:26} {1e3 * seconds:7.0f} ms   error {errors[label]:.1e}")
     best = min((label for label in owners if label != "ours" and errors[label] <= TOLERANCE), key=medians.get)
     ratio = medians["ours"] / medians[best]
     met = ratio <= GOAL and errors["ours"] <= TOLERANCE

@@ -20,7 +20,14 @@ class ModuleFunction:
             self._plain = lambda *args, **kwargs: with_tensors(entry, *args, **kwargs)
         self._checked: Callable[..., Any] = self._plain
 
-    def check(self, original: UsersModule, setting: Setting, tolerance: float, **how: Any) -> None:
+    def check(
+        self,
+        original: UsersModule,
+        setting: Setting,
+        tolerance: float,
+        wrapper: type[Checked] = Checked,
+        **how: Any,
+    ) -> None:
         """Compare calls with the user's module from now on. The keywords are those of `Checked`."""
         original.serve_as_reference(setting)
         original.watch()
@@ -33,7 +40,7 @@ class ModuleFunction:
             Guard.UNLESS_BUSY if in_torch and setting.precision in ("fp32", "tf32", "bf16") else Guard.FULL
         )
         name = f"the model in {setting}"
-        self._checked = Checked(
+        self._checked = wrapper(
             self._plain, tolerance=tolerance, name=name, state=original.state, guard=guard, **how
         )
 

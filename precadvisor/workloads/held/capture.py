@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import pickle
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -22,7 +21,6 @@ from precadvisor.workloads.held.network_call import (
     unusual_options,
 )
 from precadvisor.workloads.held.raw_inputs import IMAGES, TEXTS, built_in, is_raw, kind_taken_by, read_raw
-from precadvisor.workloads.held.token_error import tokens
 from precadvisor.workloads.metric import Metric
 from precadvisor.workloads.models.base import (
     Held,
@@ -181,7 +179,7 @@ def _typical(calls: Sequence[Tensors]) -> int:
 def _metric_for(module: NetworkCall) -> Metric:
     """Return the metric that suits the model's task."""
     if isinstance(module, GenerateCall):
-        return Metric("tokens", pickle.dumps(tokens))
+        return Metric("tokens")
     config, names = module.network.config, [kind.__name__ for kind in type(module.network).__mro__]
     gives_scores = config.num_labels == 1 or config.problem_type in (
         "regression",

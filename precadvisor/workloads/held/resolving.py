@@ -67,7 +67,8 @@ def _from_folder(folder: Path, samples: Sequence[object], wanted: Wanted) -> Res
     name = short_name(folder) if "snapshots" in folder.parts else None
     by_config = Resolved(folder, samples, name)
     if not wanted.with_weights:
-        return _without_weights(by_config, wanted)
+        why = "A folder's weights are loaded only for trials on this machine."
+        return _without_weights(by_config._replace(why_no_weights=why), wanted)
     try:
         owner = load_folder(folder, wanted.timeout)
     except NotLoaded as reason:

@@ -8,7 +8,7 @@ import re
 import sys
 from pathlib import Path
 
-from precadvisor.core.errors import BadInput, UnknownArchitecture
+from precadvisor.core.errors import BadInput, UnknownArchitecture, WrongWorkload
 from precadvisor.core.units import quote
 from precadvisor.workloads.models.base import Model, ModelUse
 
@@ -59,14 +59,17 @@ def _from_folder(folder: Path, use: ModelUse) -> Model | None:
     """Read a folder by its config.json, or else by the headers of its weights. None if it has neither."""
     from precadvisor.workloads.models.sized_folder import sized_model
 
-    if not os.path.isfile(folder / "config.json"):
-        return sized_model(folder, use) if not use.generating else None
     try:
-        return _from_file(folder / "config.json", use)
-    except UnknownArchitecture:
-        if use.generating or (model := sized_model(folder, use)) is None:
+        if os.path.isfile(folder / "config.json"):
+            return _from_file(folder / "config.json", use)
+        model, problem = sized_model(folder, use), f"{quote(folder.name)} has no config.json"
+    except UnknownArchitecture as error:
+        model, problem = sized_model(folder, use), str(error)
+        if model is None:
             raise
-        return model
+    if model and use.generating:
+        raise WrongWorkload(f"{problem}; to size it by its weights, ask with --workload transformer")
+    return model
 
 
 def _from_file(path: Path, use: ModelUse) -> Model:

@@ -1,6 +1,5 @@
 """Infers the workload from the model, for a question that names none."""
 
-import os
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -24,14 +23,12 @@ def workload_for(given: object, *, training: bool) -> type[Network]:
             model = read_model(given, ModelUse(None, (), kind.convolutional, kind.decoding))
         except WrongWorkload:
             continue
-        except BadInput:
-            if isinstance(given, str | os.PathLike):
-                return kind  # It may only lack a shape or a sample. If not, the same error comes again.
-            raise
-        if model.structure:
+        except BadInput:  # It may only lack a shape or a sample. If not, the same error comes again.
             return kind
-        if not kind.generating or model.origin == "onnx":
+        if model.origin == "onnx":
             return _by_layers(model.layers)
+        if model.structure or kind is Cnn or kind is _by_layers(model.layers):
+            return kind
     return Transformer
 
 
