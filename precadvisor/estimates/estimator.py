@@ -18,6 +18,7 @@ from precadvisor.estimates.ranges import UNRECORDED, Uncertainty, uncertainty_of
 from precadvisor.estimates.roofline import OVERLAP, Roofline, TimeParts, arithmetic_path, combine_call
 from precadvisor.estimates.similarity import is_more_work, roofline_weight
 from precadvisor.libraries import LIBRARIES, Runners, wrapped_library
+from precadvisor.runners.matrix_options import Emulation
 
 WRAPPER = "which it calls"  # In the source of a time that is another library's.
 _NEIGHBOURS = 4
@@ -205,7 +206,9 @@ class Estimator:
         return [near.record for near in self._here if is_more_work(family, near.record.workload, wanted)]
 
     def _anchor(self, setting: Setting) -> Setting:
-        """Return the library's FP32 setting that is most like this one."""
+        """Return the library's FP32 setting that is most like this one, or the one that it emulates."""
+        if Emulation.CUBLAS in setting.options:
+            return setting._replace(options=())
         same_variant = setting._replace(precision="fp32")
         return same_variant if self._runners.offer(same_variant) else Setting(setting.library, "fp32")
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from precadvisor.catalog.facts.libraries import Efficiency
 from precadvisor.core.precisions import PRECISIONS, QUANTISED, unit_roundoff
 from precadvisor.core.setting import Setting
-from precadvisor.runners.matrix_options import Layout
-from precadvisor.runners.solving import factored_in
+from precadvisor.runners.matrix_options import Emulation, Layout
+from precadvisor.runners.solving import is_refined
 from precadvisor.workloads.attention import Attention
 from precadvisor.workloads.base import Workload
 from precadvisor.workloads.conv2d import Conv2d
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 # The backward pass does twice the forward one's work, and Adam reads four FP32 values and writes three.
 _TRAINING_PASSES, _OPTIMISER_BYTES = 3, 28
+_EMULATING_LAUNCHES: dict[str, int] = {Emulation.SPLIT: 3, Emulation.CUBLAS: 12}
 _MOST_REFINING_STEPS, _CALLS_PER_STEP = 12, 20
 _LEFT_BY_FUSING = 0.15  # Of the pointwise traffic: norms and residual sums still read their operands.
 
@@ -61,20 +62,24 @@ def kernels_of(workload: Workload, setting: Setting, shares: Efficiency, on_matr
     kernels = [Kernel("other", workload.operations, traffic, _product(workload), launches=launches)]
     if isinstance(workload, Gemm) and Layout.PADDED in setting.options:
         kernels += [Kernel("copy", 0, 2 * size) for size in _padded_bytes(workload, setting.precision)]
+    if launches := _EMULATING_LAUNCHES.get(setting.variant or ""):
+        # Each operand is read for its scales, read again, and written as pieces.
+        operands = PRECISIONS[setting.precision].bytes_for(sum(map(math.prod, workload.operand_shapes)))
+        kernels.append(Kernel("copy", 0, 3 * operands, launches=launches, calls=launches))
     return kernels
 
 
 def _solve_kernels(solve: Solve, setting: Setting, shares: Efficiency) -> list[Kernel]:
     """List a solve's copy of the matrix, its factorisation, and any steps of refinement."""
-    n, factors = solve.unknowns, factored_in(setting)
+    n = solve.unknowns
     # On a GPU, each column waits for the last, and for its pivot if it has one.
     waits = n * (0.4 if solve.positive_definite else 2) * (solve.batch if shares.one_at_a_time else 1)
     kernels = [
         Kernel("copy", 0, 2 * solve.memory(setting.precision), calls=0),
         Kernel("other", solve.operations, 0, launches=waits),
     ]
-    if factors:
-        rate = min(solve.expected_error(factors), 0.5)
+    if is_refined(setting):
+        rate = min(solve.expected_error("fp32"), 0.5)
         steps = min(2 + math.log(unit_roundoff("fp64")) / math.log(rate), _MOST_REFINING_STEPS)
         # Each step reads the matrix in FP64, and its factors in FP32.
         step = Kernel("copy", 4 * n**2 * solve.rhs, 12 * n**2, launches=n / 16, calls=_CALLS_PER_STEP)

@@ -14,7 +14,7 @@ from precadvisor.core.devices import OTHER_GPU_KINDS, Cpu, Device, Gpu, has_fast
 from precadvisor.core.precisions import PRECISIONS, QUANTISED
 from precadvisor.core.setting import Setting
 from precadvisor.estimates.kernels import Kernel, Product, kernels_of
-from precadvisor.runners.matrix_options import Layout
+from precadvisor.runners.matrix_options import Emulation, Layout
 from precadvisor.workloads.base import Workload
 from precadvisor.workloads.conv2d import Conv2d
 from precadvisor.workloads.gemm import Gemm
@@ -94,7 +94,8 @@ def arithmetic_path(workload: Workload, precision: str, device: Device) -> str:
 def is_unaligned(workload: Workload, setting: Setting) -> bool:
     """Return whether the workload's sizes miss the alignment that tensor cores need."""
     if isinstance(workload, Gemm) and setting.precision != "fp64":
-        return Layout.PADDED not in setting.options and not workload.aligned(setting.precision)
+        copied = {Layout.PADDED, *Emulation} & set(setting.options)
+        return not copied and not workload.aligned(setting.precision)
     if isinstance(workload, Conv2d):
         return bool(workload.channels_per_group % 8 or workload.out_channels // workload.groups % 8)
     return False

@@ -20,19 +20,15 @@ _MOST_COLUMNS_SHARE = 1 / 16
 
 
 class Refinement(Option):
-    """The option to factor in a lower precision, and refine the solution to FP64's accuracy."""
+    """The option to factor in FP32, and refine the solution to FP64's accuracy."""
 
     FP32 = "refined"
-    TF32 = "refined-tf32"
-    FP16 = "refined-fp16"
+    SPLIT = "refined-split"  # The factorisation's products are split into FP16 pieces, for tensor cores.
 
 
-_FACTORS: dict[str, str] = {Refinement.FP32: "fp32", Refinement.TF32: "tf32", Refinement.FP16: "fp16"}
-
-
-def factored_in(setting: Setting) -> str | None:
-    """Return the precision of a refined solve's factors, or None for any other setting."""
-    return _FACTORS.get(setting.variant or "")
+def is_refined(setting: Setting) -> bool:
+    """Return whether the setting is a solve with refinement."""
+    return setting.variant in tuple(Refinement)
 
 
 class SolveRunner(OperationRunner[Solve]):
@@ -56,7 +52,7 @@ class SolveRunner(OperationRunner[Solve]):
     def snippet(self, setting: Setting, language: str) -> Snippet:
         work = self.workload
         tags = true_tags(
-            positive=work.positive_definite, refining=factored_in(setting), stacked=work.batch > 1
+            positive=work.positive_definite, refining=is_refined(setting), stacked=work.batch > 1
         )
         return super().snippet(setting, language).adding(*tags, n=work.unknowns)
 
@@ -70,7 +66,7 @@ class ArraySolve(SolveRunner, ArrayRunner[Solve]):
         return [shape if self.workload.batch > 1 else shape[1:] for shape in self.workload.operand_shapes]
 
     def goes_through_wrapped(self, setting: Setting) -> bool:
-        return not setting.options and self.workload.batch == 1
+        return self.workload.batch == 1  # A stack goes to batched kernels.
 
     def workspace(self, setting: Setting) -> int:
         return PRECISIONS[setting.precision].bytes_for(self.workload.batch * self.workload.unknowns**2)
@@ -78,7 +74,7 @@ class ArraySolve(SolveRunner, ArrayRunner[Solve]):
     def function_name(self, setting: Setting) -> str:
         """Return the name of the function that runs the setting."""
         kind = "positive" if self.workload.positive_definite else "general"
-        return f"refine_{kind}" if factored_in(setting) else f"solve_{kind}"
+        return f"refine_{kind}" if is_refined(setting) else f"solve_{kind}"
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
         solvers = import_module(f"precadvisor.runners.solvers.{self.library}")

@@ -52,9 +52,9 @@ def test_an_estimate_for_a_named_device_counts_casts():
 def test_fp64_arrays_get_a_tight_tolerance_and_hear_what_a_loose_one_gains():
     tight = precadvisor.recommend("gemm", shape=4096, device="H100", dtype="float64")
     loose = precadvisor.recommend("gemm", shape=4096, device="H100", dtype="float64", tolerance=0.01)
-    assert (tight.tolerance, tight.precision, tight.baseline.precision) == (1e-5, "fp64", "fp64")
+    assert (tight.tolerance, tight.precision, tight.baseline.precision) == (1e-5, "fp32", "fp64")
     assert "looser-tolerance" in rules_of(tight)
-    assert loose.precision != "fp64"
+    assert loose.precision not in ("fp64", "fp32")
     assert "looser-tolerance" not in rules_of(loose)
 
 

@@ -112,7 +112,7 @@ def test_a_profile_carries_its_trials_to_another_machine_and_into_the_records(tm
 def test_compare_warns_where_one_devices_winner_loses_on_another():
     comparison = precadvisor.compare("gemm", shape="4096x4096x4096", devices=["RTX 2080 Ti", "GTX 1660"])
     assert [advice.precision for advice in comparison.advice] == ["fp16", "fp32"]
-    assert comparison.to_dict()["common"] == {"library": "cublas", "precision": "fp32", "variant": None}
+    assert comparison.to_dict()["common"] == {"library": "cublas", "precision": "fp16", "variant": None}
     assert "on NVIDIA GeForce GTX 1660 it takes" in rules_of(comparison)["wins-here-loses-there"].message
 
 

@@ -139,6 +139,8 @@ def test_cpp_snippets_compute_the_workload(workload, library, kind, tmp_path):
         (CPP_WORKLOADS[0], "cuda", [("fp16", None)]),
         (CPP_WORKLOADS[2], "cublas", [("fp8", None), ("int8", None)]),
         (CPP_WORKLOADS[3], "cublas", [("bf16", "padded"), ("fp16", "searched")]),
+        (Gemm((21, 18, 35), complex=True), "cublas", [("fp64", "emulated")]),
+        (Gemm((128, 128, 128)), "cuda", [("fp32", "split")]),
         (CPP_WORKLOADS[6], "npp", [("fp16", None), ("fp32", None)]),
         (CPP_WORKLOADS[4], "cuda", [("bf16", None), ("fp64", None)]),
         (CPP_WORKLOADS[5], "cudnn", [("fp16", "nhwc"), ("tf32", "nchw")]),

@@ -4,13 +4,13 @@ from precadvisor.advice.case import Case
 from precadvisor.advice.rules.other_gpus import why_unsupported
 from precadvisor.advice.rules.registry import answer_rule, candidate_rule, title
 from precadvisor.catalog.facts.architectures import first_capability
-from precadvisor.core.devices import has_cuda, has_fast, kind_in_words, lacks
-from precadvisor.core.precisions import EIGHT_BIT, HALVES
+from precadvisor.core.devices import Device, has_cuda, has_fast, kind_in_words, lacks
+from precadvisor.core.precisions import EIGHT_BIT, HALVES, TIE
 from precadvisor.core.results import Candidate, find_candidate, setting_of
 from precadvisor.core.trial import Trial
-from precadvisor.core.units import format_shape
+from precadvisor.core.units import format_seconds, format_shape
 from precadvisor.libraries import LIBRARIES
-from precadvisor.runners.matrix_options import Layout
+from precadvisor.runners.matrix_options import Emulation, Layout, Sums
 from precadvisor.runners.rule import OUR_MEASUREMENTS, Outcome, Verdict, unsupported
 from precadvisor.workloads.gemm import Gemm
 
@@ -18,6 +18,7 @@ _OPERATIONS = ("gemm", "conv2d", "attention")
 _CUBLAS_GUIDE = "cuBLAS guide (https://docs.nvidia.com/cuda/cublas/)"
 _TORCH_NOTES = "PyTorch's CUDA notes (https://docs.pytorch.org/docs/stable/notes/cuda.html)"
 _FP8_MULTIPLE = 16
+_FEW_FP64_UNITS = 8  # Data-centre GPUs have half as many as for FP32, and others a 32nd or a 64th.
 
 
 @candidate_rule("needs-tensor-cores", *_OPERATIONS, source=_CUBLAS_GUIDE)
@@ -71,6 +72,8 @@ def alignment(case: Case, outcome: Outcome) -> Verdict | None:
     of 8 for 16-bit types. Other sizes can take several times as long, so padding is tried as a variant,
     with its copies counted."""
     gemm = case.workload_as(Gemm)
+    if gemm.complex or (outcome.best and {*Emulation} & set(setting_of(outcome.best).options)):
+        return None
     if gemm.aligned("fp16") or not (case.device.tensor_precisions and has_cuda(case.device)):
         return None
     message = "N or K is not a multiple of 8, which rules out the fastest tensor-core kernels."
@@ -99,3 +102,61 @@ def emulated_half(case: Case, candidate: Candidate, trial: Trial | None) -> Verd
     return Verdict(
         f"This {kind_in_words(case.device)} has no fast {precision} arithmetic, so it is emulated.", "warning"
     )
+
+
+@candidate_rule("split-product", "gemm", source="Ootomo and Yokota, arXiv 2203.03341")
+def split_product(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict | None:
+    """Our own kernel scales each row of A and column of B by a power of two, splits each FP32 value into two
+    FP16 pieces, and adds up three products of them on tensor cores. It is as accurate as FP32. A tile that
+    holds an infinity or a NaN, or whose terms span more than FP16's range, is computed in plain FP32."""
+    if Emulation.SPLIT not in setting_of(candidate).options:
+        return None
+    return Verdict("Three fp16 products on tensor cores give fp32's accuracy and range.")
+
+
+@candidate_rule(
+    "half-sums", "gemm", source=f"{_CUBLAS_GUIDE}; https://github.com/triton-lang/triton/issues/10851"
+)
+def half_sums(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict | None:
+    """A GeForce's tensor cores run at half rate when they sum in FP32, and so do GPUs before Volta. Sums in
+    FP16 avoid that, and their error grows with K. Data-centre GPUs gain nothing from them."""
+    if Sums.HALF not in setting_of(candidate).options:
+        return None
+    return Verdict(
+        "The sums are in fp16 too. That is faster on this GPU, and the error grows with K.",
+        fix="In PyTorch 2.7 or later, set torch.backends.cuda.matmul.allow_fp16_accumulation.",
+    )
+
+
+def _cpu_on_the_board(device: Device) -> Device | None:
+    """Return the CPU that shares an integrated GPU's memory, if the database knows it."""
+    if not (has_cuda(device) and device.integrated):
+        return None
+    from precadvisor.catalog.described_gpus import cpu_beside, describe_gpu
+    from precadvisor.catalog.gpu_description import GpuDescription
+
+    described = describe_gpu(GpuDescription(device.jetson_module or device.name))
+    return cpu_beside(described) if described else None
+
+
+@answer_rule("slow-fp64", "gemm", "solve", source="CUDA programming guide, arithmetic throughput")
+def slow_fp64(case: Case, outcome: Outcome) -> Verdict | None:
+    """Outside the data-centre parts, a GPU has one FP64 unit for every 32 or 64 in FP32. Emulation or
+    refinement works around that. On a Jetson, the CPU can be faster in FP64 than the GPU."""
+    best, wide, single = outcome.best, case.device.peak("fp64"), case.device.peak("fp32")
+    if not (best and best.seconds and wide and single and "fp64" in (best.precision, case.question.dtype)):
+        return None
+    if (ratio := single.ops_per_second / wide.ops_per_second) < _FEW_FP64_UNITS:
+        return None
+    message = f"This GPU has few fp64 units: its fp32 arithmetic is {ratio:.0f}× as fast."
+    emulated = next((c for c in outcome.contenders if c.variant == Emulation.CUBLAS), None)
+    if best.precision != "fp64" and emulated and (emulated.speedup or 0) > TIE:
+        message += f" If you need every digit, cuBLAS's emulation gains about {emulated.speedup:.1f}×."
+    if cpu := _cpu_on_the_board(case.device):
+        on_cpu = Case(case.question._replace(libraries=()), cpu, {}, {}, ())
+        plain = on_cpu.baseline()
+        seconds = on_cpu.estimate(plain._replace(precision="fp64")).seconds if plain else best.seconds
+        if seconds * TIE < best.seconds:
+            message += f" The board's CPU should be faster: an estimated {format_seconds(seconds)} in fp64."
+            return Verdict(message, "warning", fix="Ask about the CPU with --device.")
+    return Verdict(message)

@@ -8,7 +8,7 @@ from precadvisor.core.precisions import unit_roundoff
 from precadvisor.core.results import Candidate, setting_of
 from precadvisor.core.trial import Trial
 from precadvisor.runners.rule import OUR_METHOD, Outcome, Verdict, inaccurate, unsupported
-from precadvisor.runners.solving import factored_in
+from precadvisor.runners.solving import is_refined
 from precadvisor.workloads.solve import DEFAULT_CONDITION, Solve
 
 _REFINEMENT = "Haidar and others, doi 10.1098/rspa.2020.0110; LAPACK's dsgesv"
@@ -17,18 +17,16 @@ _ALL_DIGITS_LOST = 0.1
 
 @candidate_rule("solve-refinement", "solve", source=_REFINEMENT)
 def refinement(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict | None:
-    """A refined solve factors the matrix in a lower precision, and corrects the solution with residuals in
-    FP64. That converges only if the condition number is well under the inverse of that precision's
+    """A refined solve factors the matrix in FP32, and corrects the solution with residuals in
+    FP64. That converges only if the condition number is well under the inverse of FP32's
     rounding error. Each call checks, and runs the plain FP64 solve if it does not converge."""
-    work, factors = case.workload_as(Solve), factored_in(setting_of(candidate))
-    if factors is None:
+    work = case.workload_as(Solve)
+    if not is_refined(setting_of(candidate)):
         return None
-    if work.condition * unit_roundoff(factors) > 1:
-        return unsupported(
-            f"{factors} factors cannot be refined at a condition number of {work.condition:g}."
-        )
+    if work.condition * unit_roundoff("fp32") > 1:
+        return unsupported(f"fp32 factors cannot be refined at a condition number of {work.condition:g}.")
     return Verdict(
-        f"It factors in {factors} and refines to fp64's accuracy. Where that fails, it solves again in fp64."
+        "It factors in fp32 and refines to fp64's accuracy. Where that fails, it solves again in fp64."
     )
 
 

@@ -46,6 +46,8 @@ _SIGNATURES = {
     "cuMemsetD8": _Signature((), (c_uint64, ctypes.c_ubyte, c_size_t), "_v2"),
     "cuMemcpyHtoD": _Signature((), (c_uint64, c_void_p, c_size_t), "_v2"),
     "cuMemcpyDtoH": _Signature((), (c_void_p, c_uint64, c_size_t), "_v2"),
+    "cuMemcpyHtoDAsync": _Signature((), (c_uint64, c_void_p, c_size_t, c_void_p), "_v2"),
+    "cuMemcpyDtoHAsync": _Signature((), (c_void_p, c_uint64, c_size_t, c_void_p), "_v2"),
     "cuMemcpyDtoDAsync": _Signature((), (c_uint64, c_uint64, c_size_t, c_void_p), "_v2"),
     "cuMemcpy2DAsync": _Signature((), (c_void_p, c_void_p), "_v2"),
     "cuModuleLoadData": _Signature((c_void_p,), (c_char_p,)),

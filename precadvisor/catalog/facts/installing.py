@@ -19,7 +19,7 @@ def install_command(library: str, device: Device) -> str:
     hints = (row for row in read_toml(_PATH)["hint"] if library in row["libraries"])
     command: str = next(row["command"] for row in hints if _holds(row, device))
     last = last_tensorrt(device.compute_capability) if device.compute_capability else None
-    return command.format(library=library, cuda=_cuda(device), last_tensorrt=last and last.version)
+    return command.format(library=library, cuda=newest_cuda(device), last_tensorrt=last and last.version)
 
 
 def _holds(hint: dict[str, Any], device: Device) -> bool:
@@ -29,7 +29,7 @@ def _holds(hint: dict[str, Any], device: Device) -> bool:
         "kind": lambda kind: device.kind == kind,
         "gfx_target": lambda targets: device.gfx_target in targets,
         "jetpack": lambda releases: gpu and any(f"{_jetpack(gpu)}.".startswith(f"{r}.") for r in releases),
-        "cuda_below": lambda release: _cuda(device) < release,
+        "cuda_below": lambda release: newest_cuda(device) < release,
         "capability_below": lambda capability: gpu and gpu.capability < version_numbers(capability),
     }
     return all(check(hint[condition]) for condition, check in checks.items() if condition in hint)
@@ -51,7 +51,7 @@ def _jetpack(gpu: Gpu) -> str | None:
     return gpu.jetpack or ((by_driver or usual)[0] if usual else None)
 
 
-def _cuda(device: Device) -> int:
+def newest_cuda(device: Device) -> int:
     """Return the newest major CUDA release that the GPU, its driver and its JetPack all support."""
     table = read_toml(_PATH)
     if not has_cuda(device):

@@ -14,26 +14,42 @@ from precadvisor.backends.memory import Memory
 from precadvisor.catalog.facts.installing import install_command
 from precadvisor.core.devices import has_cuda
 from precadvisor.core.packing import pack
-from precadvisor.core.precisions import PRECISIONS, QUANTISED, stored_as, unit_roundoff
+from precadvisor.core.precisions import PRECISIONS, QUANTISED, stored_as
 from precadvisor.core.setting import Option, Setting
-from precadvisor.runners.base import Library
+from precadvisor.libraries.cublas import emulation
+from precadvisor.runners.base import Library, Run, TrialInputs
 from precadvisor.runners.locate import (
     load_nvidia,
     locate_nvidia,
     version_properties,
 )
-from precadvisor.runners.matrix_options import Layout, Sums, gpu_gemm_settings
+from precadvisor.runners.matrix_options import (
+    Emulation,
+    Layout,
+    Sums,
+    gpu_gemm_settings,
+    half_sums_error,
+    half_sums_pay,
+)
 from precadvisor.runners.nvidia import CUBLAS_STATUSES, CUDA_TYPES, check, ordinal
 from precadvisor.runners.operation import OperationRunner
 from precadvisor.runners.routine import Routine, aligned
 from precadvisor.runners.search import MOST_KERNELS, fastest, search_key
-from precadvisor.runners.templates import Snippet
+from precadvisor.runners.templates import Snippet, true_tags
 from precadvisor.workloads.gemm import Gemm
 
 if TYPE_CHECKING:
     from precadvisor.libraries.cublas.lt import Product
 
-_COMPUTE_CODES = {"16F": 64, "32F": 68, "32F_FAST_TF32": 77, "64F": 70, "32I": 72}
+_COMPUTE_CODES = {
+    "16F": 64,
+    "32F": 68,
+    "64F": 70,
+    "32I": 72,
+    "32F_FAST_TF32": 77,
+    "32F_EMULATED_16BFX9": 78,
+    "64F_EMULATED_FIXEDPOINT": 79,
+}
 _COMPUTE_TYPES = {"fp64": "64F", "tf32": "32F_FAST_TF32", "int8": "32I"}  # Otherwise 32F.
 _OUTPUT_TYPES = {"tf32": "fp32", "int8": "int32", "fp8": "bf16"}  # Otherwise the operands' own.
 _DEFAULT_ALGORITHM, _TENSOR_OP_ALGORITHM = -1, 99
@@ -49,17 +65,27 @@ class Kernel(Option):
 
 def _compute_type(setting: Setting) -> str:
     """Return the suffix of the CUBLAS_COMPUTE_* type for a setting, such as "32F"."""
+    if Emulation.CUBLAS in setting.options:
+        return emulation.COMPUTE_TYPES[setting.precision]
     return "16F" if Sums.HALF in setting.options else _COMPUTE_TYPES.get(setting.precision, "32F")
 
 
 @cache
-def _handle(ordinal: int) -> Any:
+def cublas_handle(ordinal: int, *, emulating: bool = False) -> Any:
     """Return this process's cuBLAS handle for a GPU. It is freed when the process exits."""
     from ctypes import byref, c_void_p
 
     made = c_void_p()
     check(load_nvidia("cublas").cublasCreate_v2(byref(made)), "cublasCreate", CUBLAS_STATUSES)
+    if emulating:
+        emulation.make_eager(made)
     return made
+
+
+def _type_code(gemm: Gemm, precision: str) -> int | None:
+    """Return the cudaDataType of the product's values."""
+    codes = CUDA_TYPES[stored_as(precision)]
+    return codes.complex if gemm.complex else codes.real
 
 
 def _gemm_routine(gemm: Gemm, setting: Setting, ordinal: int) -> Routine:
@@ -67,19 +93,20 @@ def _gemm_routine(gemm: Gemm, setting: Setting, ordinal: int) -> Routine:
     from ctypes import c_longlong, c_void_p
 
     cublas, (m, n, k), compute = load_nvidia("cublas"), gemm.shape, _compute_type(setting)
-    scalar_type = {"16F": "fp16", "64F": "fp64"}.get(compute, "fp32")
-    one, zero = (pack([value], scalar_type) for value in (1, 0))
-    mode = _COMPUTE_CODES[compute], _DEFAULT_ALGORITHM
+    scalar_type = {"16F": "fp16", "64F": "fp64"}.get(compute[:3], "fp32")
+    one, zero = (pack([value, 0], scalar_type) for value in (1, 0))  # Real or complex.
+    mode: tuple[int | None, int] = _COMPUTE_CODES[compute], _DEFAULT_ALGORITHM
     if _read_version(cublas)[0] < 11:  # The compute type was a data type, and tensor cores were opt-in.
         algorithm = _TENSOR_OP_ALGORITHM if setting.precision == "fp16" else _DEFAULT_ALGORITHM
-        mode = CUDA_TYPES[scalar_type].real, algorithm
+        mode = _type_code(gemm, scalar_type), algorithm
 
     def matrix(pointer: c_void_p, columns: int, rows: int) -> list[Any]:
         """Return cuBLAS's arguments for one matrix: its pointer, type, leading dimension and batch stride."""
         stride = [c_longlong(rows * columns)] if gemm.batch > 1 else []
-        return [pointer, CUDA_TYPES[stored_as(setting.precision)].real, columns, *stride]
+        return [pointer, _type_code(gemm, setting.precision), columns, *stride]
 
-    handle, queue, left, right, output = _handle(ordinal), c_void_p(), c_void_p(), c_void_p(), c_void_p()
+    handle = cublas_handle(ordinal, emulating=Emulation.CUBLAS in setting.options)
+    queue, left, right, output = c_void_p(), c_void_p(), c_void_p(), c_void_p()
     matrices = *matrix(right, n, k), *matrix(left, k, m), zero, *matrix(output, n, m)
     batch_count = [gemm.batch] if gemm.batch > 1 else []
     arguments = handle, 0, 0, n, m, k, one, *matrices, *batch_count, *mode
@@ -147,21 +174,23 @@ class GemmRunner(OperationRunner[Gemm]):
     family = "gemm"
     languages = ("python", "cpp")
     template = "cublas_gemm"
-
-    @classmethod
-    def handles(cls, workload: Gemm) -> bool:
-        return not workload.complex
+    candidate_rules = (emulation.emulation,)
 
     def settings(self) -> Sequence[Setting]:
-        """Return the usual GPU settings, with FP16 accumulation and searched kernels where they can help."""
-        # Without tensor cores, FP16 is fast only if the sums are in FP16 too. torch's are in FP32.
-        device = self.device
-        pays = has_cuda(device) and device.capability < (7, 0) and device.features.get("fast_fp16")
-        settings = gpu_gemm_settings(self) + ([self.setting("fp16", Sums.HALF)] if pays else [])
+        """Return the usual GPU settings, with emulation, FP16 sums and searches where they can help."""
+        device, settings = self.device, gpu_gemm_settings(self)
+        settings += [self.setting(p, Emulation.CUBLAS) for p in emulation.emulated_precisions(device)]
+        if self.workload.complex:
+            return settings
+        if half_sums_pay(device):
+            settings.append(self.setting("fp16", Sums.HALF))
         if has_cuda(device) and device.capability >= _FIRST_SEARCHED:
             floats = [p for p in ("tf32", "fp16", "bf16") if p in device.tensor_precisions]
             settings += [self.setting(precision, Kernel.SEARCHED) for precision in ("fp32", *floats)]
         return settings
+
+    def references(self) -> Sequence[Setting]:
+        return [self.setting("fp64")]
 
     def needs_trial(self, setting: Setting) -> bool:
         return Kernel.SEARCHED in setting.options
@@ -171,8 +200,7 @@ class GemmRunner(OperationRunner[Gemm]):
         return Kernel.SEARCHED in setting.options or setting.precision in QUANTISED
 
     def expected_error(self, setting: Setting) -> float:
-        summing = 0.3 * math.sqrt(self.workload.terms) * unit_roundoff("fp16")  # Every addition rounds.
-        return math.hypot(super().expected_error(setting), summing if Sums.HALF in setting.options else 0)
+        return math.hypot(super().expected_error(setting), half_sums_error(self, setting))
 
     def build_key(self, setting: Setting, data: object) -> object:
         return search_key(self) if self.searches(setting) else None
@@ -192,6 +220,16 @@ class GemmRunner(OperationRunner[Gemm]):
             return _padded_gemm_routine(self.workload, setting.precision, ordinal(self.device))
         return _gemm_routine(self.workload, setting, ordinal(self.device))
 
+    def prepare(self, setting: Setting, given: TrialInputs) -> Run:
+        """Bind the product to a trial's arrays. An emulated one must first prove that it is emulated."""
+        run, gpu = super().prepare(setting, given), ordinal(self.device)
+        if setting == self.setting("fp64", Emulation.CUBLAS):
+            emulation.prove_fixed_point(cublas_handle(gpu, emulating=True), given.memory, run.call)
+        elif Emulation.CUBLAS in setting.options:
+            routines = (_gemm_routine(self.workload, each, gpu) for each in (setting, self.default()))
+            emulation.prove_different(self.workload, given.memory, *routines)
+        return run
+
     def _lt_product(self, setting: Setting) -> "Product":
         """Describe this setting's product to cuBLASLt."""
         from precadvisor.libraries.cublas.lt import Product
@@ -205,7 +243,7 @@ class GemmRunner(OperationRunner[Gemm]):
         if (
             language != "cpp"
             or self.searches(setting)
-            or Layout.PADDED in setting.options
+            or {Layout.PADDED, Emulation.CUBLAS} & set(setting.options)
             or self.workload.batch > 1
         ):
             return ()
@@ -224,12 +262,13 @@ class GemmRunner(OperationRunner[Gemm]):
         if self.searches(setting):
             snippet = snippet._replace(template=snippet.template.replace("gemm", "lt"))
         return snippet.adding(
+            *true_tags(complex=gemm.complex),
             **dict(zip("mnk", gemm.shape, strict=True)),
             most_kernels=MOST_KERNELS,
             wide=wide,
             deep=deep,
-            type_name=f"CUDA_R_{operand.suffix}",
-            type_code=operand.real,
+            type_name=f"CUDA_{'C' if gemm.complex else 'R'}_{operand.suffix}",
+            type_code=_type_code(gemm, precision),
             output_name=f"CUDA_R_{output.suffix}",
             output_code=output.real,
             output_cpp_type=output.cpp,

@@ -6,6 +6,7 @@ from precadvisor.catalog.facts.installing import install_command
 from precadvisor.libraries.cuda.fft import OwnFft
 from precadvisor.libraries.cuda.filter import FilterRunner
 from precadvisor.libraries.cuda.nvrtc import read_version
+from precadvisor.libraries.cuda.split import SplitGemm
 from precadvisor.runners.base import Library
 from precadvisor.runners.locate import locate_nvidia
 
@@ -16,5 +17,5 @@ LIBRARY = Library(
     direct=True,
     locate=partial(locate_nvidia, "nvrtc", read_version),
     install_command=partial(install_command, "cuda"),
-    runners=(OwnFft, FilterRunner),
+    runners=(OwnFft, SplitGemm, FilterRunner),
 )

@@ -5,6 +5,7 @@ It works on the arrays of NumPy, CuPy and torch, whose module is `xp`. Snippets 
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 _MOST_STEPS = 12
@@ -13,6 +14,7 @@ _SLOWEST_RATE = 0.05  # If a step leaves more of the error than this, the plain 
 _AIM, _UNIT_ROUNDOFF = 2.0**-39, 2.0**-53
 _LARGEST_REST = 2.0**-14
 
+OnColumns = Callable[[Any], Any]
 Multiply = Callable[[Any, Any], Any]
 
 
@@ -27,7 +29,7 @@ def _leading_part(values: Any, peaks: Any, terms: int) -> Any:
     return (values + offset) - offset
 
 
-def _exact_residual(xp: Any, a: Any, b: Any, x: Any, multiply: Multiply, block_values: int) -> Any:
+def _exact_residual(xp: Any, a: Any, b: Any, multiply: Multiply, block_values: int, x: Any) -> Any:
     """Return b - a @ x with about 19 more bits than FP64 would give. `x` must be a leading part."""
     residual, rows = xp.empty_like(b), max(block_values // len(a), b.shape[1])
     for start in range(0, len(a), rows):
@@ -38,18 +40,26 @@ def _exact_residual(xp: Any, a: Any, b: Any, x: Any, multiply: Multiply, block_v
     return residual
 
 
-def refine(
+def refine_arrays(
     xp: Any,
     a: Any,
     b: Any,
-    solve_roughly: Callable[[Any], Any],
+    solve_roughly: OnColumns,
     multiply: Multiply = operator.matmul,
     block_values: int = 1 << 24,
 ) -> Any:
+    """Run `refine` for a matrix that is one of the library's arrays, and is read so many values at a time."""
+    return refine(
+        xp, b, solve_roughly, partial(multiply, a), partial(_exact_residual, xp, a, b, multiply, block_values)
+    )
+
+
+def refine(xp: Any, b: Any, solve_roughly: OnColumns, product: OnColumns, exact_residual: OnColumns) -> Any:
     """Solve a @ x = b more accurately than FP64 factors would, or return None if that does not converge.
 
-    `solve_roughly` applies the FP32 factors to FP64 columns. The solution is held as a short leading part,
-    whose residual is exact, and a rest that is too small for its rounding errors to matter.
+    `solve_roughly` applies the FP32 factors to FP64 columns, and `product` multiplies them by `a`. The
+    solution is held as a short leading part, whose residual is exact, and a rest that is too small for its
+    rounding errors to matter.
     """
 
     def correction(residual: Any) -> Any:
@@ -62,7 +72,7 @@ def refine(
     # A singular system can converge for its own right-hand side, but not for an unrelated one.
     unrelated = xp.cos(xp.cumsum(xp.cumsum(xp.ones_like(b[:, :1]), 0), 0))
     guess = correction(unrelated)
-    rate = share(correction(unrelated - multiply(a, guess)), guess)
+    rate = share(correction(unrelated - product(guess)), guess)
     if not rate < _SLOWEST_RATE:  # NaN fails too.
         return None
     leading, rest, residual = xp.zeros_like(b), correction(b), b
@@ -70,10 +80,10 @@ def refine(
     for _ in range(_MOST_STEPS):
         if share(rest, leading + rest) > _LARGEST_REST:
             x = leading + rest
-            shortened = _leading_part(x, _peaks(xp, x), len(a))
+            shortened = _leading_part(x, _peaks(xp, x), len(b))
             leading, rest = shortened, rest + (leading - shortened)
-            residual = _exact_residual(xp, a, b, leading, multiply, block_values)
-        step = correction(residual - multiply(a, rest))
+            residual = exact_residual(leading)
+        step = correction(residual - product(rest))
         rest = rest + step
         size = share(step, leading + rest)
         if not size < last_size / 2:

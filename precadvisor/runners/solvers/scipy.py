@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.linalg import blas, get_lapack_funcs, lapack
 
-from precadvisor.runners.solvers.refinement import refine
+from precadvisor.runners.solvers.refinement import refine_arrays
 
 _CACHED_VALUES = 1 << 15
 
@@ -40,7 +40,7 @@ def _multiply(a: Any, x: Any) -> Any:
 def _refine_or_solve(a: Any, b: Any, solve_roughly: Callable[[Any], Any] | None) -> Any:
     """Return the refined solution, or NumPy's if there are no factors or they do not converge."""
     with np.errstate(all="ignore"):
-        x = refine(np, a, b, solve_roughly, _multiply, _CACHED_VALUES) if solve_roughly else None
+        x = refine_arrays(np, a, b, solve_roughly, _multiply, _CACHED_VALUES) if solve_roughly else None
     return np.linalg.solve(a, b) if x is None else x
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from precadvisor.runners.solvers.refinement import refine
+from precadvisor.runners.solvers.refinement import refine_arrays
 
 
 def solve_general(a: Any, b: Any) -> Any:
@@ -34,7 +34,9 @@ def _refine_or_none(a: Any, b: Any, solve_narrow: Callable[[Any], Any]) -> Any:
     if torch.is_grad_enabled() and (a.requires_grad or b.requires_grad):
         return None
     block_values = 1 << (18 if a.is_cpu else 24)
-    return refine(torch, a, b, lambda columns: solve_narrow(columns.float()).double(), torch.mm, block_values)
+    return refine_arrays(
+        torch, a, b, lambda columns: solve_narrow(columns.float()).double(), torch.mm, block_values
+    )
 
 
 def refine_general(a: Any, b: Any) -> Any:
