@@ -134,6 +134,8 @@ def _reversals(answers: Sequence[Advice]) -> Iterator[Finding]:
         setting = setting_of(winner.best)
         for other in answers:
             there = find_candidate(other.candidates, setting)
+            if there is None:  # A variant may exist on only some devices.
+                there = find_candidate(other.candidates, setting._replace(options=()))
             if other is winner or there is None or there == other.best:
                 continue
             if there.status != "ok":

@@ -12,6 +12,7 @@ from precadvisor.runners.array_runners import ArrayRunner
 from precadvisor.runners.casting import Cast
 from precadvisor.runners.operation import OperationRunner
 from precadvisor.runners.routine import Routine
+from precadvisor.runners.solvers.refinement import SLOWEST_RATE
 from precadvisor.runners.templates import Snippet, true_tags
 from precadvisor.workloads.solve import Solve
 
@@ -45,6 +46,10 @@ class SolveRunner(OperationRunner[Solve]):
         can_gain = work.batch == 1 and work.rhs <= _MOST_COLUMNS_SHARE * work.unknowns
         refinements = self.refinements() if can_gain else ()
         return [*super().settings(), *(self.setting("fp64", each) for each in refinements)]
+
+    def expected_error(self, setting: Setting) -> float:
+        converges = is_refined(setting) and self.workload.expected_error("fp32") < SLOWEST_RATE
+        return self.workload.expected_error(setting.precision, rounding_only=converges)
 
     def references(self) -> Sequence[Setting]:
         return [self.setting("fp64")]

@@ -68,7 +68,8 @@ class Solve(Workload):
     def expected_error(self, precision: str, *, rounding_only: bool = False) -> float:
         """Return the solution's relative error, or with `rounding_only` what rounding A alone causes."""
         # Elimination's own rounding grows with N. Of the singular values, only the smallest magnify it fully.
-        growth = 2 if self.positive_definite or rounding_only else max(2, self.unknowns**0.75 / 3)
+        n = self.unknowns
+        growth = 2 if self.positive_definite or rounding_only else max(2, n**0.75 / 3, n / 16)
         magnification = self.condition / (1 + math.log(self.condition))
         return min(growth * magnification * unit_roundoff(precision), 1)
 

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 _MOST_STEPS = 12
-_SLOWEST_RATE = 0.05  # If a step leaves more of the error than this, the plain solve is quicker.
+SLOWEST_RATE = 0.05  # If a step leaves more of the error than this, the plain solve is quicker.
 # FP64 factors would have 2^-29 of the first solution's error. The aim is a thousandth of that.
 _AIM, _UNIT_ROUNDOFF = 2.0**-39, 2.0**-53
 _LARGEST_REST = 2.0**-14
@@ -73,7 +73,7 @@ def refine(xp: Any, b: Any, solve_roughly: OnColumns, product: OnColumns, exact_
     unrelated = xp.cos(xp.cumsum(xp.cumsum(xp.ones_like(b[:, :1]), 0), 0))
     guess = correction(unrelated)
     rate = share(correction(unrelated - product(guess)), guess)
-    if not rate < _SLOWEST_RATE:  # NaN fails too.
+    if not rate < SLOWEST_RATE:  # NaN fails too.
         return None
     leading, rest, residual = xp.zeros_like(b), correction(b), b
     last_size, aim = 1.0, max(_UNIT_ROUNDOFF, _AIM * rate)
