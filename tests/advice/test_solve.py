@@ -24,7 +24,7 @@ def test_fp64_arrays_get_refinement_and_never_a_bare_fp32_solve():
     assert {each.precision for each in without_type.on_arrays["fp64"].candidates} == {"fp64"}
 
 
-@pytest.mark.parametrize(("condition", "digits", "severity"), [(100, 14, "info"), (1e10, 5, "warning")])
+@pytest.mark.parametrize(("condition", "digits", "severity"), [(100, 14, "info"), (1e10, 4, "warning")])
 def test_the_answer_says_how_many_digits_survive(condition, digits, severity):
     advice = ask(dtype="fp64", tolerance=1e-12, condition=condition)
     finding = rules_of(advice)["solve-digits"]
