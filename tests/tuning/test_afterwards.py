@@ -157,12 +157,12 @@ def test_a_noise_floor_and_a_small_column_cannot_hide():
 def test_an_absorbed_update_stays_wide_although_the_sample_passes(in_place):
     def drift(level, steps):
         for _ in range(steps):
-            level = level + 1e-7 * np.tanh(level)
+            level = level + 1e-7 * np.tanh(70.0 - level)
         return level
 
     def drift_in_place(level, steps):
         for _ in range(steps):
-            level += 1e-7 * np.tanh(level)
+            level += 1e-7 * np.tanh(70.0 - level)
         return level
 
     function, [x, *_] = drift_in_place if in_place else drift, normal(50, size=100)

@@ -4,8 +4,7 @@ A short sample hides their loss, and a long run is made of nothing else.
 """
 
 import ast
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from precadvisor.tuning.functions.operations import Operation, Source
@@ -18,7 +17,6 @@ class Addition(NamedTuple):
     """What the reference showed of an addition or a subtraction."""
 
     share: float  # The largest value of its smaller operand, over the typical value of its larger one.
-    size: float  # That typical value.
     place: int  # Of the larger operand.
     adds_a_constant: bool
 
@@ -27,20 +25,24 @@ def update_shares(
     source: Source, additions: Mapping[int, Addition], runs: Mapping[int, int]
 ) -> dict[int, float]:
     """Return, for each addition that updates a variable, the update's size over the variable's."""
-    by_statement: dict[ast.stmt, list[int]] = defaultdict(list)
-    for index in additions:
-        by_statement[source.operations[index].statement].append(index)
+    by_node = {source.operations[index].node: addition for index, addition in additions.items()}
     shares = {}
-    for group in by_statement.values():
-        for index in group:
-            if _updates_a_variable(source, source.operations[index], additions[index], runs[index]):
-                # In `u - a + b`, one small term does no harm.
-                carriers = [
-                    additions[each] for each in group if additions[each].size > additions[index].size / 2
-                ]
-                if (share := max((each.share for each in carriers), default=0)) > _FP64_NOISE:
-                    shares[index] = share
+    for index, addition in additions.items():
+        operation = source.operations[index]
+        if _updates_a_variable(source, operation, addition, runs[index]):
+            # In `u - a + b`, one small term does no harm.
+            terms = [
+                by_node[node].share for node in _enclosing_sums(source, operation.node) if node in by_node
+            ]
+            if (share := max([addition.share, *terms])) > _FP64_NOISE:
+                shares[index] = share
     return shares
+
+
+def _enclosing_sums(source: Source, node: ast.AST) -> Iterator[ast.AST]:
+    """Yield the additions and subtractions that a node is a term of, from the inside out."""
+    while isinstance(node := source.parents[node], ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub):
+        yield node
 
 
 def _updates_a_variable(source: Source, operation: Operation, addition: Addition, runs: int) -> bool:
@@ -54,10 +56,10 @@ def _updates_a_variable(source: Source, operation: Operation, addition: Addition
         return addition.place == 0
     if ast.unparse(value) in map(ast.unparse, getattr(statement, "targets", ())):
         return True
-    node = source.parents[operation.node]
-    while isinstance(node, ast.Tuple) or isinstance(getattr(node, "op", None), ast.Add | ast.Sub):
-        if node is statement:
-            return False
-        node = source.parents[node]
+    *_, whole = operation.node, *_enclosing_sums(source, operation.node)
+    holder = source.parents[whole]
+    is_the_value = statement is (source.parents[holder] if isinstance(holder, ast.Tuple) else holder)
     goes_on = isinstance(statement, ast.Return) or runs > 1
-    return node is statement and goes_on and not addition.adds_a_constant
+    return (
+        is_the_value and not isinstance(statement, ast.AugAssign) and goes_on and not addition.adds_a_constant
+    )

@@ -30,18 +30,21 @@ _ACCUMULATING = ("iadd", "sum", "mean", "cumsum", "dot", "matmul", "einsum", "cu
 _GUARDED = ("add", "iadd", "maximum", "clip", "clamp", "clamp_min", "where")  # They may take an epsilon.
 # A factor on their operands comes out as a known factor on their result.
 _SCALING = (
-    "mul",
-    "imul",
-    "multiply",
-    "square",
-    "pow",
-    "norm",
-    "sum",
-    "mean",
-    "var",
-    "std",
-    "cumsum",
-    *PRODUCTS,
+    *(
+        "mul",
+        "imul",
+        "multiply",
+        "truediv",
+        "neg",
+        "abs",
+        "square",
+        "sqrt",
+        "pow",
+        "norm",
+        "astype",
+        "return",
+    ),
+    *("sum", "mean", "var", "std", "cumsum", *PRODUCTS, *ADDITIONS),
 )
 _LARGE_PHASE, _LONG_SUM = 100, 16
 
@@ -108,7 +111,7 @@ class Examination:
             size = sizes[place].typical
             share = sizes[1 - place].largest / size if size else 0
             if index not in self._additions or share > self._additions[index].share:
-                self._additions[index] = Addition(share, size, place, bool(constants))
+                self._additions[index] = Addition(share, place, bool(constants))
 
     @cached_property
     def _update_shares(self) -> dict[int, float]:
@@ -158,10 +161,15 @@ class Examination:
             terms=self._terms.get(index, 0) if verb in ("sum", "mean") else 0,
             update=self._update_shares.get(index, math.inf),
             epsilon=self._constants.get(index, 0),
-            scales=verb in _SCALING,
+            scales=self._scales(index),
             softmax=verb == "exp" and self._is_normalised(index),
             failure=errors.failures.get(index) if errors else None,
         )
+
+    def _scales(self, index: int) -> bool:
+        """Return whether a factor on an operation's input is a known factor on all that follows from it."""
+        later = [other for other, before in self._flow.upstream.items() if index in before]
+        return all(self._source.operations[i].verb in _SCALING and i not in self._constants for i in later)
 
     def _is_normalised(self, index: int) -> bool:
         """Return whether an operation's result is divided by its own sum."""
