@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from math import inf
 
+import numpy as np
+
 from precadvisor.backends import backend_of
 from precadvisor.backends.sampler import wall_clock_burst
 from precadvisor.core.errors import BadInput
@@ -21,11 +23,16 @@ from precadvisor.tuning.samples import SampleCall
 from precadvisor.tuning.targets import load_tunable
 from precadvisor.tuning.tunable import Outputs, Runnable, Tunable
 
+_LARGE_BLOCK = 31 * 2**20  # Bytes. Its threshold rises no further than 32 MiB.
+
 
 def tune(request: TuningRequest) -> Iterator[TuningReport | BadInput | str]:
     """Tune the target. Yield progress lines and reports, or the reason that it cannot be tuned."""
     start = time.monotonic()
     warnings.simplefilter("ignore")  # Overflow is expected.
+    # Once glibc has freed a large block, it reuses memory, as in a program that has run for a while.
+    # Until then, page faults would make a narrow type look several times as fast as it will be.
+    np.empty(_LARGE_BLOCK, np.uint8)
     try:
         yield "running the original"
         tunable = load_tunable(request)

@@ -1,7 +1,9 @@
 """A tuned function stays right on calls that are unlike its samples."""
 
+import gc
 import inspect
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -194,3 +196,12 @@ def test_a_loop_that_no_longer_ends_in_fp32_is_stopped():
     x = abs(normal(size=50)[0]) + 1
     tuned = lowered(root, [(x, 1e-2)]).function()
     assert error_of(quietly(tuned, x, 1e-12), root(x, 1e-12)) == 0
+
+
+def test_a_result_is_freed_as_soon_as_the_caller_drops_it():
+    tuned, x = lowered(_spread, normal()).function(), normal()[0]
+    gc.disable()
+    try:
+        assert not any(weakref.ref(tuned(x))() is not None for _ in range(9))
+    finally:
+        gc.enable()

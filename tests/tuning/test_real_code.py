@@ -290,3 +290,13 @@ def test_a_torch_tensor_is_updated_in_place():
     ours, theirs = copy.deepcopy(samples[0]), copy.deepcopy(samples[0])
     lowered(_relax, samples).function()(*ours)
     assert 0 < error_of(ours[0].numpy(), _relax(*theirs).numpy()) < 1e-6
+
+
+def test_a_function_whose_sample_is_a_fixed_point_is_accepted():
+    def settle(u):
+        u[1:-1] = (u[2:] + u[:-2]) / 2
+
+    tuned, ours, theirs = lowered(settle, [np.arange(99.0)]).function(), normal()[0], normal()[0]
+    tuned(ours)
+    settle(theirs)
+    assert 0 < error_of(ours, theirs) < 1e-6

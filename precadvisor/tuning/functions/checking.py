@@ -163,13 +163,17 @@ class CheckedFunction(Checked):
         self._wide = CompiledSource(wide_source, program.name) if wide_source else None
         self._compares, self._written = error is not None, set(verified.written)
         self._seen: dict[Hashable, dict[int, set[object]]] = {}
-        self._thread = threading.local()
+        self._foreign: set[Hashable] = set()  # Types of arguments that are known to need the original.
+        self._bound, self._thread = program.bound, threading.local()
         self._calls = self._comparisons = 0
         self._most_rounds = most_rounds(verified.rounds) if error else math.inf
         name = f"the tuned {program.name}"
         super().__init__(self._fast, self._accurate, tolerance, name=name, error=error or math.hypot)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        kinds = tuple([(type(x), getattr(type(x), "dtype", None) and x.dtype) for x in args])
+        if kinds in self._foreign:
+            return self._program.whole(*args, **kwargs)
         try:
             values = self._program.current_values()
         except KeyError:  # A global has been deleted.
@@ -177,6 +181,12 @@ class CheckedFunction(Checked):
         roots = self._roots(arguments := SampleCall(args, kwargs), values)
         call = _Call(arguments, values, roots, walk(roots))
         if not self._was_tuned_for(call.state):
+            arrays = {name: x for name, x in self._roots(SampleCall(args, {}), {}).items() if spec_of(x)}
+            if (
+                all(hasattr(type(x), "dtype") for x in arrays.values())
+                and gate_types(arrays) - self._verified.types
+            ):
+                self._foreign.add(kinds)
             return self._program.whole(*args, **kwargs)
         self._calls += 1
         history, point = self._history_and_point(call.state)
@@ -274,7 +284,7 @@ class CheckedFunction(Checked):
         modes: Any = {kind: "call" for kind, mode in np.geterr().items() if mode != "raise"}
         with np.errstate(call=lambda kind, _: errors.add(kind), **modes):
             function = self._source.given(call.values)
-            result = function(*self._program.bound, *call.arguments.args, **call.arguments.kwargs)
+            result = function(*self._bound, *call.arguments.args, **call.arguments.kwargs)
         if not (may_add or errors <= events):
             raise _NewBranch
         events |= errors
@@ -286,7 +296,7 @@ class CheckedFunction(Checked):
         if self._wide is None:
             return call.arguments.pass_to(self._program.whole)
         function = self._wide.given(call.values)
-        return function(*self._program.bound, *call.arguments.args, **call.arguments.kwargs)
+        return function(*self._bound, *call.arguments.args, **call.arguments.kwargs)
 
     def _is_finite(self, call: _Call, result: Any) -> bool:
         """Return whether a call's results are finite. Where NumPy saw no error, some values stand for all."""

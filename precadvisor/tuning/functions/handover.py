@@ -54,7 +54,9 @@ class TunedFunction(NamedTuple):
                 wide_source=self.wide_source,
             )
         else:
-            run = functools.partial(_run_unchecked, program, CompiledSource(self.source, program.name))
+            run = functools.partial(
+                _run_unchecked, program, program.bound, CompiledSource(self.source, program.name)
+            )
 
         @functools.wraps(program.whole, updated=())
         def tuned(*args: Any, **kwargs: Any) -> Any:
@@ -89,9 +91,11 @@ def program_as_tuned(program: Program | None, captured: FunctionGlobals, calls: 
     return as_one_step(program, captured.one_step, calls) if program and captured.one_step else program
 
 
-def _run_unchecked(program: Program, source: CompiledSource, /, *args: Any, **kwargs: Any) -> Any:
+def _run_unchecked(
+    program: Program, bound: tuple[Any, ...], source: CompiledSource, /, *args: Any, **kwargs: Any
+) -> Any:
     """Call the rewritten source on the globals as they are now."""
-    return source.given(program.current_values())(*program.bound, *args, **kwargs)
+    return source.given(program.current_values())(*bound, *args, **kwargs)
 
 
 def _join_code(*parts: str) -> str:

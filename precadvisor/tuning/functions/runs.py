@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from precadvisor.arrays.values import adapter_for, cast, is_array, leaves, spec_of, to_numpy
-from precadvisor.core.errors import BadInput
-from precadvisor.core.units import printable
 from precadvisor.tuning.functions.checking import gate_types
 from precadvisor.tuning.functions.program import Program, Roots
 from precadvisor.tuning.functions.state import NUMBERS, RESULT, Snapshot, State, numbers_in, type_of, walk
@@ -50,7 +48,9 @@ def with_precision(calls: Sequence[SampleCall], old: Collection[str], new: str) 
 class Runs:
     """A function's samples, with what the original returns and changes on each."""
 
-    def __init__(self, program: Program, calls: Sequence[SampleCall]) -> None:
+    def __init__(self, program: Program, calls: Sequence[SampleCall], rewritten: Sequence[str] = ()) -> None:
+        """`rewritten` are the paths of arrays that are written to, even if their values stay the same."""
+        self.rewritten = list(rewritten)
         self.calls, self._program, self._roots = calls, program, Roots(program)
         self.written: set[str] = set()  # The paths of the arrays and containers that are changed in place.
         self.partly_written: set[str] = set()  # Those arrays that keep some of their values.
@@ -71,7 +71,7 @@ class Runs:
         return walk(self.roots(sample))
 
     def original(self, sample: int, *, again: bool = False) -> Outcome:
-        """Return the original's outcome on a sample. Raise `BadInput` if it raises, or gives no numbers."""
+        """Return the original's outcome on a sample. Raise `BadInput` if it raises."""
         if again or sample not in self._originals:
             self._originals[sample] = self._run_original(sample)
         return self._originals[sample]
@@ -90,7 +90,8 @@ class Runs:
             self._consumes = True
         now = self.state(sample)
         self._gates.append(gate_types(now))
-        self._changed[sample] = changed = before.changes(now)
+        changed = before.changes(now)
+        self._changed[sample] = list(dict.fromkeys([*self.rewritten, *changed]))
         self._note_changes(before, now, changed)
         given = {
             id(x): path for path, x in before.state.items() if is_array(x) and not isinstance(x, NUMBERS)
@@ -98,9 +99,6 @@ class Runs:
         self.returned |= {path: given[id(x)] for path, x in walk({RESULT: result}).items() if id(x) in given}
         outcome = self._outcome(sample, result, now)
         before.restore(changed)
-        if not any(output.size for output in outcome.outputs):
-            gave = printable(type(result).__name__)
-            raise BadInput(f"{name} returns no arrays or numbers (it gave {gave}), and changes none in place")
         return outcome
 
     def _note_changes(self, before: Snapshot, now: State, changed: Sequence[str]) -> None:
@@ -119,6 +117,13 @@ class Runs:
         self.written.update(paths)
         self.partly_written.update(paths if partly else ())
         self.has_effects = self.has_effects or bool(paths)
+
+    def add_rewritten(self, paths: Sequence[str]) -> None:
+        """Count as results some arrays that are written to, although their values stayed the same."""
+        if paths:
+            self.rewritten += paths
+            self.add_written(paths, partly=True)
+            self._originals.clear()
 
     def learn_from(self, other: "Runs") -> None:
         """Take over what the original did on copies of these samples, as it raises on the samples."""

@@ -76,17 +76,15 @@ def walk(roots: Mapping[str, Any]) -> State:
     """Return the roots and all that they hold. A library's object is opened only if it is a root."""
     found: State = {}
     opened: set[int] = set()
-
-    def visit(path: str, value: Any, depth: int) -> None:
+    # No recursive closure here: its cycle would keep large arrays alive until the next collection.
+    waiting = [(name, root, 0) for name, root in reversed(list(roots.items()))]
+    while waiting:
+        path, value, depth = waiting.pop()
         found[path] = value
         if isinstance(value, _PLAIN) or is_array(value) or id(value) in opened or depth > _DEEPEST:
-            return
+            continue
         opened.add(id(value))
-        for suffix, item in parts_of(value, any_class=not depth):
-            visit(path + suffix, item, depth + 1)
-
-    for name, root in roots.items():
-        visit(name, root, 0)
+        waiting += [(path + key, x, depth + 1) for key, x in reversed(parts_of(value, any_class=not depth))]
     return found
 
 

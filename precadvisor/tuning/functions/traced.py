@@ -15,7 +15,7 @@ from precadvisor.arrays.adapter import imported_adapters, main_adapter
 from precadvisor.arrays.values import adapter_for, leaves, owner_of, precision_named, spec_of
 from precadvisor.core.errors import BadInput, Error
 from precadvisor.core.precisions import COMPLEX_TYPES, HALVES, PRECISIONS, widest
-from precadvisor.core.units import describe_exception
+from precadvisor.core.units import describe_exception, printable
 from precadvisor.tuning.functions.casting import Casting
 from precadvisor.tuning.functions.costs import DataFlow
 from precadvisor.tuning.functions.edges import entry_paths
@@ -23,6 +23,7 @@ from precadvisor.tuning.functions.global_values import alias_of
 from precadvisor.tuning.functions.operations import Source
 from precadvisor.tuning.functions.program import Program, as_one_step
 from precadvisor.tuning.functions.runs import Outcome, Runs, with_precision
+from precadvisor.tuning.functions.state import RESULT
 from precadvisor.tuning.functions.tracer import Survey, follows, is_fixed, traced_function
 from precadvisor.tuning.original import are_equal, check_repeatable
 from precadvisor.tuning.report import Verified
@@ -52,6 +53,9 @@ class Traced:
             reason = program.opaque or f"its source cannot be followed ({describe_exception(error)})"
             self.program = as_one_step(program, reason, calls)
             self._survey()
+        if not any(output.size for output in self.expected(0).outputs):
+            gave = printable(self.expected(0).types[RESULT][0])
+            raise BadInput(f"{program.name} returns no arrays or numbers (it gave {gave}), and changes none")
         self._choose_parts()
 
     def _run_original(self) -> None:
@@ -92,8 +96,8 @@ class Traced:
                 raise Error("it gives another result when traced")
             # A write may leave the sample's values as they were, and not those of a later call.
             quiet = [path for path, x in arrays.items() if survey.was_written(x) and path not in runs.written]
-            for each in (runs, self.runs):
-                each.add_written(quiet, partly=True)
+            for each in {runs, self.runs}:
+                each.add_rewritten(quiet)
             if sample == 0:  # The costs are those of the call that is timed.
                 self.timed_flow = DataFlow(copy.deepcopy(survey.seen), dict(survey.given))
             if time.monotonic() > end and max((each.runs for each in survey.seen.values()), default=0) > 1000:

@@ -310,7 +310,7 @@ class TunableFunction(Tunable):
                 self.outputs(("fp32",) * len(self.original), 0)
         except Exception:
             return None
-        runs, program = Runs(self._traced.program, calls), self._traced.program
+        runs, program = Runs(self._traced.program, calls, self._traced.runs.rewritten), self._traced.program
         try:
             for sample in range(len(calls)):
                 runs.original(sample)
