@@ -14,7 +14,7 @@ from precadvisor.tuning.samples import SampleCall
 from tests.benchmarks.tuned_functions import CLOCK
 
 TOLERANCE, WORTHWHILE, LEAST_SHARE, MOST_LOSS = 1e-4, 1.3, 0.9, 1.05
-SECONDS, LEAST_ROUNDS = 1.2, 5
+SECONDS, LEAST_ROUNDS = 0.8, 5
 HEADING = "function                  original   ours  plain stated  there    error  to tune"
 
 

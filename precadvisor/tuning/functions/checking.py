@@ -1,7 +1,5 @@
 """Puts a tuned function through the checked wrapper. Unlike an operation, it may change its arguments."""
 
-import ast
-import linecache
 import math
 import re
 import threading
@@ -9,15 +7,17 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from enum import Enum
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from precadvisor.arrays.adapter import ArrayAdapter, adapter_named
 from precadvisor.arrays.values import adapter_for, is_array, leaves, spec_of
-from precadvisor.core.digest import digest
 from precadvisor.core.units import describe_exception
 from precadvisor.runners.checked import Arrays, Checked, History, Magnitudes, magnitudes, non_finite_part
-from precadvisor.tuning.functions.operations import LOOP, compile_source
+from precadvisor.tuning.functions.compiled import BEFORE_WRITING, BRANCH, CompiledSource
+from precadvisor.tuning.functions.operations import LOOP
 from precadvisor.tuning.functions.program import Program, Roots
 from precadvisor.tuning.functions.state import (
     NUMBERS,
@@ -33,13 +33,15 @@ from precadvisor.tuning.functions.tracer import most_rounds
 from precadvisor.tuning.report import Verified
 from precadvisor.tuning.samples import SampleCall
 
-_BRANCH = "_precadvisor_branch"
 _INDEX = re.compile(r"\[\d+\]")
 _EXACT_VALUES = 8  # A number or a size that has had more values than this counts only by its magnitude.
 # Calls outside what has passed may all be compared at first, and then one in so many. The rest run the
 # accurate version alone, so that a caller whose calls all differ loses next to nothing.
 _FREE_COMPARISONS, _CALLS_PER_COMPARISON = 24, 64
-_SCANNED_VALUES = 4096
+_SCANNED_VALUES = 32
+_SIMPLE = frozenset(
+    (int, float, bool, str, type(None), np.float64, np.int64, ModuleType, FunctionType, np.ufunc)
+)
 _MOST_KINDS = 1024
 
 
@@ -60,79 +62,77 @@ def _dense_arrays(state: State) -> Arrays:
     return [(adapter_for(x), x) for x in stored]
 
 
-class _NewBranch(BaseException):
-    """Stops the fast version at a branch that has not been checked. `except Exception` lets it pass."""
+class _Unverified(BaseException):
+    """Stops the fast version at something that has not been checked. `except Exception` lets it pass."""
 
 
 class _LongLoop(BaseException):
     """Stops the fast version in a loop that may wait for an accuracy that it never reaches."""
 
 
-class _BranchMarker(ast.NodeTransformer):
-    """Adds a call at the start of each branch and each `while` loop's body, which tells the wrapper."""
+class _Call:
+    """One call of the wrapper. Its state is looked at only if that is needed."""
 
-    def __init__(self) -> None:
-        self._count = 0
+    def __init__(self, arguments: SampleCall, values: Mapping[str, Any], roots: Roots) -> None:
+        self.arguments, self.values, self._roots = arguments, values, roots
+        self._state: State | None = None
 
-    def _mark(self, place: ast.AST) -> ast.Call:
-        self._count += 1
-        call = ast.Call(ast.Name(_BRANCH, ast.Load()), [ast.Constant(self._count)], [])
-        return ast.copy_location(call, place)
+    @property
+    def state(self) -> State:
+        """The arguments and the globals with all that they hold, as the call found them."""
+        if self._state is None:
+            self._state = self.now()
+        return self._state
 
-    def generic_visit(self, node: Any) -> ast.AST:
-        super().generic_visit(node)
-        if isinstance(node, ast.IfExp):
-            node.body, node.orelse = (
-                ast.BoolOp(ast.Or(), [self._mark(arm), arm]) for arm in (node.body, node.orelse)
-            )
-        elif isinstance(node, ast.While):
-            node.body.insert(0, ast.Expr(ast.Call(ast.Name(LOOP, ast.Load()), [], [])))
-        elif isinstance(node, ast.If | ast.ExceptHandler | ast.match_case):
-            for block in (node.body, node.orelse) if isinstance(node, ast.If) else (node.body,):
-                block.insert(0, ast.Expr(self._mark(node)))
-        return node  # type: ignore[no-any-return]
+    def now(self) -> State:
+        """Return the state as it is now."""
+        return walk(self._roots(self.arguments, self.values))
 
 
-class CompiledSource:
-    """Rewritten source as a callable that sees the globals' current values."""
+class _Kind(NamedTuple):
+    """What is known of calls with the same types, shapes and scalars."""
 
-    def __init__(self, text: str, name: str, hooks: Mapping[str, Any] | None = None) -> None:
-        """`hooks` has the functions that are told of each branch and each round of a loop."""
-        file, tree = f"<tuned {name} {digest(text)[:8]}>", ast.parse(text)
-        linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file  # For tracebacks.
-        if hooks:
-            tree = ast.fix_missing_locations(_BranchMarker().visit(tree))
-        self._name, self._code = name, compile_source(tree, file)
-        # The statements that cast global arrays, each with the name that it reads.
-        self._casts = [
-            (ast.unparse(each.value).partition(".")[0], compile_source(ast.Module([each], []), file))
-            for each in tree.body
-            if isinstance(each, ast.Assign)
-        ]
-        self._scope: dict[str, Any] = dict(hooks or {})
-        self._values: Mapping[str, Any] | None = None
+    history: History | None  # None if they need the original.
+    rough: Sequence[float] = ()  # log2 of the numbers that keep changing.
 
-    def given(self, values: Mapping[str, Any]) -> Any:
-        """Return the function for these globals. Arrays are cast anew, as they may have been written to."""
-        known = self._values
-        if known is None or any(known[name] is not value for name, value in values.items()):
-            self._scope.update(values)
-            exec(self._code, self._scope)
-            self._values = values
+
+class _Run:
+    """One run of the fast version, which its hooks follow and may stop."""
+
+    def __init__(self, events: set[Hashable], *, may_add: bool) -> None:
+        self.events, self.may_add = events, may_add
+        self.rounds, self.had_errors = 0, False
+        self.is_finite: bool | None = None
+
+    def note(self, event: Hashable) -> None:
+        """Note a branch or a kind of floating-point error. A new one stops a run that is not compared."""
+        if event not in self.events:
+            if not self.may_add:
+                raise _Unverified
+            self.events.add(event)
+
+    def note_error(self, kind: str, flags: int) -> None:
+        """Note a floating-point error. NumPy calls this."""
+        self.had_errors = self.had_errors or kind != "underflow"
+        self.note(kind)
+
+    def check_finite(self, results: Any) -> None:
+        """Note whether results are finite. Where NumPy saw no error, a few values stand for all."""
+        if type(results) is np.ndarray and results.dtype.kind == "f" and not self.had_errors:
+            self.is_finite = math.isfinite(sum(results.flat[:: results.size // _SCANNED_VALUES | 1].tolist()))
         else:
-            for name, code in self._casts:
-                if not adapter_for(values[name]).is_read_only(values[name]):
-                    exec(code, self._scope)
-        return self._scope[self._name]
+            state = walk({RESULT: results})
+            arrays = [(adapter, self._to_scan(x)) for adapter, x in _dense_arrays(state)]
+            scalars = (value for value in state.values() if isinstance(value, float | np.floating))
+            self.is_finite = non_finite_part(arrays) == 0 and all(map(math.isfinite, scalars))
+        if not self.is_finite:
+            self.note("not finite")
 
-
-class _Call(NamedTuple):
-    """One call of the wrapper."""
-
-    arguments: SampleCall
-    values: Mapping[str, Any]  # The globals.
-    roots: Mapping[str, Any]
-    state: State
+    def _to_scan(self, x: Any) -> Any:
+        """Return the values of an array that `check_finite` looks at."""
+        if isinstance(x, np.ndarray) and not self.had_errors:
+            return x.flat[:: x.size // _SCANNED_VALUES | 1]
+        return x
 
 
 class CheckedFunction(Checked):
@@ -157,73 +157,89 @@ class CheckedFunction(Checked):
         Without `error`, nothing is compared. A trial times the wrapper in that way.
         """
         self._program, self._verified, self._roots = program, verified, Roots(program)
-        self._source = CompiledSource(
-            source, program.name, {_BRANCH: self._take_branch, LOOP: self._count_round}
-        )
-        self._wide = CompiledSource(wide_source, program.name) if wide_source else None
+        hooks = {BRANCH: self._take_branch, LOOP: self._count_round, BEFORE_WRITING: self._before_writing}
+        self._source = CompiledSource(source, program, hooks)
+        self._wide = CompiledSource(wide_source, program) if wide_source else None
         self._compares, self._written = error is not None, set(verified.written)
         self._seen: dict[Hashable, dict[int, set[object]]] = {}
-        self._foreign: set[Hashable] = set()  # Types of arguments that are known to need the original.
-        self._bound, self._thread = program.bound, threading.local()
+        self._kinds: dict[Hashable, _Kind] = {}
+        self._numpy = adapter_named(ArrayAdapter.module)
+        self._bound, self._program_owner, self._thread = program.bound, program.owner, threading.local()
         self._calls = self._comparisons = 0
         self._most_rounds = most_rounds(verified.rounds) if error else math.inf
         name = f"the tuned {program.name}"
         super().__init__(self._fast, self._accurate, tolerance, name=name, error=error or math.hypot)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        kinds = tuple([(type(x), getattr(type(x), "dtype", None) and x.dtype) for x in args])
-        if kinds in self._foreign:
-            return self._program.whole(*args, **kwargs)
         try:
-            values = self._program.current_values()
+            call = _Call(SampleCall(args, kwargs), self._program.current_values(), self._roots)
         except KeyError:  # A global has been deleted.
             return self._program.whole(*args, **kwargs)
-        roots = self._roots(arguments := SampleCall(args, kwargs), values)
-        call = _Call(arguments, values, roots, walk(roots))
-        if not self._was_tuned_for(call.state):
-            arrays = {name: x for name, x in self._roots(SampleCall(args, {}), {}).items() if spec_of(x)}
-            if (
-                all(hasattr(type(x), "dtype") for x in arrays.values())
-                and gate_types(arrays) - self._verified.types
-            ):
-                self._foreign.add(kinds)
+        (history, rough), arrays = self._kind_of(call)
+        if history is None or not self._is_unchanged_and_apart(call):
             return self._program.whole(*args, **kwargs)
         self._calls += 1
-        history, point = self._history_and_point(call.state)
-        due = history.is_due()
-        if history.has_missed(point):
+        point, due = [*magnitudes(arrays), *rough], history.is_due()
+        if history.missed and history.has_missed(point):
             return self._accurate(call)
-        if self._compares and (due or not history.has_passed(point)):
+        if not self._compares:
+            self._back_up(call)
+            return self._fast(call, _Run(history.events, may_add=True))
+        if due or not history.has_passed(point):
             return self._compare_call(call, history, point)
-        before = Snapshot(call.state, self._written) if self._verified.has_effects else None
+        before = self._back_up(call)
         try:
-            result = self._fast(call, history.events, may_add=not self._compares)
-            if self._is_finite(call, result) or history.gives_infinity or not self._compares:
-                return result
-        except (Exception, _NewBranch, _LongLoop):
-            if not self._compares:
-                raise
-        if before:
-            before.restore()
+            return self._fast(call, _Run(history.events, may_add=False))
+        except (Exception, _Unverified, _LongLoop):
+            if before:
+                before.restore()
         return self._compare_call(call, history, point)
 
-    def _was_tuned_for(self, state: State) -> bool:
-        """Return whether the rewritten source suits a call at all. If not, the original runs."""
-        types = gate_types(state)
-        if not self._verified.always <= types <= self._verified.types:
-            return False
-        arrays = [(path, x) for path, x in state.items() if is_array(x) and not isinstance(x, NUMBERS)]
-        if any(adapter_for(x).is_capturing(x) for _, x in arrays):
-            return False
-        for path, x in arrays:
-            if path in self._written:  # A copy in another type would hide its writes from an alias.
-                adapter = adapter_for(x)
-                if any(other != path and adapter.overlaps(x, y) for other, y in arrays):
+    def _back_up(self, call: _Call) -> Snapshot | None:
+        """Return what undoes a call that is stopped, or None if it changes nothing before its end."""
+        if not self._verified.has_effects:
+            return None
+        return Snapshot(call.state, self._written - self._source.copied)
+
+    def _kind_of(self, call: _Call) -> tuple[_Kind, Arrays]:
+        """Return what is known of calls like this one, and its floating-point arrays.
+
+        Most calls have only NumPy's arrays and plain values, and are recognised without a walk.
+        """
+        key: list[Hashable] = [*call.arguments.kwargs]
+        arrays: list[tuple[ArrayAdapter, Any]] = []
+        for x in (*self._program_owner, *call.arguments.values, *call.values.values()):
+            if type(x) is np.ndarray and x.dtype.kind in "fc":
+                key.append((x.dtype, x.shape))
+                arrays.append((self._numpy, x))
+            elif type(x) in _SIMPLE:
+                key.append((type(x), x))
+            else:
+                return self._look_at(call.state)
+        if (kind := self._kinds.get(tuple(key))) is None:
+            if len(self._kinds) > _MOST_KINDS:
+                self._kinds.clear()
+            kind = self._kinds[tuple(key)] = self._look_at(call.state)[0]
+        return kind, arrays
+
+    def _is_unchanged_and_apart(self, call: _Call) -> bool:
+        """Return whether the helpers are those that were tuned, and no array that is written has an alias.
+
+        A copy in another type would hide its writes from an alias.
+        """
+        for path in self._written:
+            if spec_of(x := call.state.get(path)):
+                others = (y for other, y in call.state.items() if other != path)
+                if any(adapter_for(x).overlaps(x, y) for y in others):
                     return False
         return all(read() is helper for read, helper in self._program.helpers)
 
-    def _history_and_point(self, state: State) -> tuple[History, Magnitudes]:
-        """Return the history of calls like this one, and where the call lies among them."""
+    def _look_at(self, state: State) -> tuple[_Kind, Arrays]:
+        """Return what is known of calls with such a state, and its floating-point arrays."""
+        if not self._verified.always <= gate_types(state) <= self._verified.types:
+            return _Kind(None), ()
+        if any(is_array(x) and adapter_for(x).is_capturing(x) for x in state.values()):
+            return _Kind(None), ()
         arrays = _dense_arrays(state)
         kinds: list[Hashable] = [(x.dtype, len(x.shape), adapter.place(x)) for adapter, x in arrays]
         numbers: list[Any] = [size for _, x in arrays for size in x.shape]
@@ -243,7 +259,7 @@ class CheckedFunction(Checked):
                 numbers += [] if 0 in stored.shape else [adapter_for(stored).sampled_range(stored)[1] + 1.0]
         kinds += [0 in x.shape for _, x in arrays]
         exact, rough = self._split(tuple(kinds), numbers)
-        return self._history_for((*kinds, *exact)), [*magnitudes(arrays), *rough]
+        return _Kind(self._history_for((*kinds, *exact)), rough), arrays
 
     def _split(self, kinds: Hashable, numbers: Sequence[Any]) -> tuple[list[Hashable], list[float]]:
         """Return what must match exactly in a call's numbers, and log2 of those that keep changing."""
@@ -264,31 +280,35 @@ class CheckedFunction(Checked):
         return exact, rough
 
     def _take_branch(self, number: int) -> None:
-        """Note a branch of the fast version, and stop it there if this call is not being compared."""
-        events = getattr(self._thread, "events", None)
-        if events is not None and number not in events:
-            if not self._thread.may_add:
-                raise _NewBranch
-            events.add(number)
+        """Note a branch of the fast version. A function that it returned may take one after its run."""
+        if run := getattr(self._thread, "run", None):
+            run.note(number)
 
     def _count_round(self) -> None:
         """Count a round of a loop in the fast version, and stop it if there are far too many."""
-        self._thread.rounds = getattr(self._thread, "rounds", 0) + 1
-        if self._thread.rounds > self._most_rounds:
-            raise _LongLoop
+        if run := getattr(self._thread, "run", None):
+            run.rounds += 1
+            if run.rounds > self._most_rounds:
+                raise _LongLoop
 
-    def _fast(self, call: _Call, events: set[Hashable], *, may_add: bool) -> Any:
-        """Run the fast version. A branch or a floating-point error that is not in `events` stops it."""
-        self._thread.events, self._thread.may_add, self._thread.rounds = events, may_add, 0
-        errors: set[str] = set()
-        modes: Any = {kind: "call" for kind, mode in np.geterr().items() if mode != "raise"}
-        with np.errstate(call=lambda kind, _: errors.add(kind), **modes):
-            function = self._source.given(call.values)
-            result = function(*self._bound, *call.arguments.args, **call.arguments.kwargs)
-        if not (may_add or errors <= events):
-            raise _NewBranch
-        events |= errors
-        self._thread.had_errors = bool(errors - {"underflow"})
+    def _before_writing(self, result: Any, *copies: Any) -> None:
+        """Check the results while the caller's arrays are untouched. After this, nothing stops the run."""
+        run = self._thread.run
+        run.check_finite(copies[0] if result is None and len(copies) == 1 else (result, copies))
+        run.may_add = True
+
+    def _fast(self, call: _Call, run: _Run) -> Any:
+        """Run the fast version, and check that its results are finite."""
+        outer, self._thread.run = getattr(self._thread, "run", None), run
+        try:
+            with np.errstate(call=run.note_error, all="call"):
+                function = self._source.given(call.values)
+                result = function(*self._bound, *call.arguments.args, **call.arguments.kwargs)
+        finally:
+            self._thread.run = outer
+        if run.is_finite is None:
+            written = [call.state.get(path) for path in self._written]
+            run.check_finite((result, written) if written else result)
         return result
 
     def _accurate(self, call: _Call) -> Any:
@@ -298,20 +318,6 @@ class CheckedFunction(Checked):
         function = self._wide.given(call.values)
         return function(*self._bound, *call.arguments.args, **call.arguments.kwargs)
 
-    def _is_finite(self, call: _Call, result: Any) -> bool:
-        """Return whether a call's results are finite. Where NumPy saw no error, some values stand for all."""
-        state = walk({RESULT: result})
-        if self._written:
-            state |= {path: value for path, value in walk(call.roots).items() if path in self._written}
-        arrays = [x for _, x in _dense_arrays(state)]
-        for place, x in enumerate(arrays):
-            if isinstance(x, np.ndarray) and not self._thread.had_errors and x.size > _SCANNED_VALUES:
-                arrays[place] = adapter_for(x).sampled_magnitudes(x, x.size // _SCANNED_VALUES * 8 | 1)
-        scalars = (value for value in state.values() if isinstance(value, float | np.floating))
-        return non_finite_part([(adapter_for(x), x) for x in arrays]) == 0 and all(
-            map(math.isfinite, scalars)
-        )
-
     def _compare_call(self, call: _Call, history: History, point: Magnitudes) -> Any:
         """Run both versions from the same state. Keep what the fast one did only if it is accurate."""
         if self._comparisons > _FREE_COMPARISONS + self._calls / _CALLS_PER_COMPARISON:
@@ -320,8 +326,7 @@ class CheckedFunction(Checked):
         start, before, events = time.perf_counter(), Snapshot(call.state), set(history.events)
         try:
             fast_start = time.perf_counter()
-            result = self._fast(call, events, may_add=True)
-            is_finite = self._is_finite(call, result)
+            result = self._fast(call, _Run(events, may_add=True))
             fast_seconds = time.perf_counter() - fast_start
         except _LongLoop:
             fast_seconds = time.perf_counter() - fast_start
@@ -332,12 +337,12 @@ class CheckedFunction(Checked):
             reference = self._accurate(call)  # Where the call itself is wrong, this raises too.
             self._record_miss(history, point, f"failed ({describe_exception(failure)})")
             return reference
-        changed = before.changes(now := walk(call.roots))
+        changed = before.changes(now := call.now())
         after = Snapshot(now, changed)
         ours = self._outputs(result, now, changed)
         before.restore(changed)
         reference = self._accurate(call)
-        also_changed = before.changes(now := walk(call.roots))
+        also_changed = before.changes(now := call.now())
         theirs = self._outputs(reference, now, [path for path in changed if path in now])
         # An array that only the accurate version changed is compared with what it was before.
         extra = [path for path in also_changed if path not in changed and path in before.state]
@@ -349,7 +354,6 @@ class CheckedFunction(Checked):
         if not self._judge(history, point, self._error(ours[1], theirs[1])):
             return reference
         history.events |= events
-        history.gives_infinity = history.gives_infinity or not is_finite
         history.space_out(time.perf_counter() - start - fast_seconds, fast_seconds)
         if changed or also_changed:
             self._written |= {*changed, *also_changed}

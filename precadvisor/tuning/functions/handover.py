@@ -10,7 +10,8 @@ from precadvisor.core.errors import NoAnswer
 from precadvisor.core.setting import Setting
 from precadvisor.core.units import join_words
 from precadvisor.runners.saved import RUN_FILE
-from precadvisor.tuning.functions.checking import CheckedFunction, CompiledSource
+from precadvisor.tuning.functions.checking import CheckedFunction
+from precadvisor.tuning.functions.compiled import CompiledSource
 from precadvisor.tuning.functions.global_values import header_of
 from precadvisor.tuning.functions.program import Program, as_one_step
 from precadvisor.tuning.report import FunctionGlobals
@@ -55,7 +56,7 @@ class TunedFunction(NamedTuple):
             )
         else:
             run = functools.partial(
-                _run_unchecked, program, program.bound, CompiledSource(self.source, program.name)
+                _run_unchecked, program, program.bound, CompiledSource(self.source, program)
             )
 
         @functools.wraps(program.whole, updated=())
