@@ -75,14 +75,15 @@ def magnitudes(arrays: Arrays) -> Magnitudes:
 
     Both come from a sample of its values.
     """
-    found = []
-    for adapter, x in _floating(arrays):
-        least, largest = adapter.sampled_range(x)
-        largest = min(max(_SMALLEST, largest), _LARGEST)  # NaN counts as zero.
-        # Where all values are close to the largest, their differences have few digits left.
-        offset = largest / max(largest * 1e-9, _SMALLEST, largest - least)
-        found += [math.log2(largest), math.log2(offset)]
-    return found
+    return [each for adapter, x in _floating(arrays) for each in magnitudes_of(*adapter.sampled_range(x))]
+
+
+def magnitudes_of(least: float, largest: float) -> tuple[float, float]:
+    """Return the two numbers of `magnitudes` for an array, from its least and its largest magnitude."""
+    largest = min(max(_SMALLEST, largest), _LARGEST)  # NaN counts as zero.
+    # Where all values are close to the largest, their differences have few digits left.
+    offset = largest / max(largest * 1e-9, _SMALLEST, largest - least)
+    return math.log2(largest), math.log2(offset)
 
 
 def non_finite_part(arrays: Arrays) -> float:
@@ -300,9 +301,12 @@ class Checked:
             self._record_miss(history, point, problem if math.isfinite(error) else "gave infinity or NaN")
             return False
         with self._lock:
-            # An error near the tolerance says nothing about slightly larger values.
-            history.add_pass(point, _PASS_MARGIN if error <= self._tolerance / 2 else 0)
+            history.add_pass(point, self._pass_margin(error))
         return True
+
+    def _pass_margin(self, error: float) -> float:
+        """Return how far a pass holds. An error near the tolerance says nothing about larger values."""
+        return _PASS_MARGIN if error <= self._tolerance / 2 else 0
 
     def _record_miss(self, history: History, point: Magnitudes, problem: str) -> None:
         """Record that the fast version was wrong, and warn the first time."""

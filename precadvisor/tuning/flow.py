@@ -22,6 +22,7 @@ from precadvisor.tuning.tunable import Outputs, PrecisionMix, Runnable, Tunable
 
 _SEARCHING_SHARE, _WORKING_SHARE = 0.55, 0.85  # Of the time.
 _CLOSE_SHARE, _FINALISTS = 0.1, 2
+_LEAST_GAIN = 1.04  # For FP32 arguments to be worth a mention, over the fastest setting.
 _OVERFLOWS = "A step overflows, although the labels came out right."
 _ABSORBS = "It absorbs an update, so its error grows with every step beyond the samples'."
 
@@ -121,10 +122,14 @@ class Tuning(Generic[Score]):
             return
         runnable, samples = found
         if _meets(trial := self._judge(("fp32 arguments",), range(samples), runnable=runnable), self._limit):
-            own = self._proposals[original]
-            entries = [(own, self._runnables[original]), (own._replace(trial=trial), runnable)]
+            timed = [mix for mix in self._runnables if self._proposals[mix].accurate and self._seconds(mix)]
+            mixes = list(dict.fromkeys([original, min(timed, key=self._seconds, default=original)]))
+            entries = [(self._proposals[mix], self._runnables[mix]) for mix in mixes]
+            entries.append((entries[0][0]._replace(trial=trial), runnable))
             trials = dict(self._examiner.time(entries, "quick", self._deadline))
-            self._on_fp32_arguments = trials[0], trials[1]
+            *others, own = (trials[index] for index in range(len(entries)))
+            if own.seconds and all(own.seconds * _LEAST_GAIN < (each.seconds or 0) for each in others):
+                self._on_fp32_arguments = others[0], own
 
     def _precisions_to_try(self) -> list[str]:
         """Return the precisions to lower the target to, the widest first."""

@@ -103,3 +103,13 @@ def test_a_notebook_shows_the_table_and_the_warnings():
     shown = lowered(lambda x: np.where(x < 0, x, 1), normal()[:1])._repr_html_()
     assert all(text in shown for text in ("the original", "x &lt; 0", "too few to confirm"))
     assert "fp16" in precadvisor.recommend("gemm", shape=1024, device="T4")._repr_html_()
+
+
+def test_the_contents_of_an_empty_array_are_never_blamed():
+    def filled(x):
+        np.full(x.shape, 1e300)  # Its memory is likely to be used again.
+        buffer = np.empty_like(x)
+        buffer[:] = np.sin(x)
+        return buffer
+
+    assert next(step.max_abs for step in lowered(filled, normal()).steps if step.name == "buffer") == 0

@@ -11,6 +11,8 @@ from precadvisor.core.setting import Setting
 from precadvisor.tuning.report import Proposal, StepDetail, TuningReport
 from precadvisor.tuning.request import TuningRequest
 
+_WORTH_NEW_TYPES = 1.2  # A smaller gain is not worth changing the types in the caller's program.
+
 
 class Ranking:
     """The candidates of `tune`: one for each proposal, followed by those that only the race tried."""
@@ -42,7 +44,7 @@ class Ranking:
         if not (original.seconds and trial.seconds):
             return None
         speedup = original.seconds / trial.seconds
-        if speedup < max(FUNCTION_TIE * (self.best.speedup or 1), TIE):
+        if speedup < max(self.best.speedup or 1, _WORTH_NEW_TYPES):
             return None
         changes = {"seconds": trial.seconds, "spread": trial.spread, "speedup": speedup, "error": trial.error}
         return replace(self.original, precision="fp32", overrides={}, status="ok", findings=(), **changes)  # type: ignore[arg-type]

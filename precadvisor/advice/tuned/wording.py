@@ -85,7 +85,8 @@ def cells_of(tuned: TunedAnswer, candidate: Candidate) -> tuple[str, ...]:
 def legend_of(tuned: TunedAnswer) -> str:
     """Return the sentence that says how the errors were measured."""
     advice = tuned.advice
-    errors = f"Errors are by {advice.metric} against {tuned.reference}, on your samples"
+    kind = "relative," if advice.metric == "relative" else f"by {advice.metric}"
+    errors = f"Errors are {kind} against {tuned.reference}, on your samples"
     return f"{errors}; the tolerance is {advice.tolerance:g}."
 
 

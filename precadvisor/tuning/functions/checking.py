@@ -15,7 +15,15 @@ import numpy as np
 from precadvisor.arrays.adapter import ArrayAdapter, adapter_named
 from precadvisor.arrays.values import adapter_for, is_array, leaves, spec_of
 from precadvisor.core.units import describe_exception
-from precadvisor.runners.checked import Arrays, Checked, History, Magnitudes, magnitudes, non_finite_part
+from precadvisor.runners.checked import (
+    Arrays,
+    Checked,
+    History,
+    Magnitudes,
+    magnitudes,
+    magnitudes_of,
+    non_finite_part,
+)
 from precadvisor.tuning.functions.compiled import BEFORE_WRITING, BRANCH, CompiledSource
 from precadvisor.tuning.functions.operations import LOOP
 from precadvisor.tuning.functions.program import Program, Roots
@@ -38,7 +46,8 @@ _EXACT_VALUES = 8  # A number or a size that has had more values than this count
 # Calls outside what has passed may all be compared at first, and then one in so many. The rest run the
 # accurate version alone, so that a caller whose calls all differ loses next to nothing.
 _FREE_COMPARISONS, _CALLS_PER_COMPARISON = 24, 64
-_SCANNED_VALUES = 32
+_SCANNED_VALUES = 32  # Each is a cache miss, on every call.
+_AMPLE_ROOM, _WIDE_MARGIN = 16, 1.0  # An error this far under the tolerance holds for a factor of two.
 _SIMPLE = frozenset(
     (int, float, bool, str, type(None), np.float64, np.int64, ModuleType, FunctionType, np.ufunc)
 )
@@ -62,6 +71,25 @@ def _dense_arrays(state: State) -> Arrays:
     return [(adapter_for(x), x) for x in stored]
 
 
+def _some_values(x: Any) -> list[Any]:
+    """Return a few evenly spaced values of a NumPy array."""
+    values: list[Any] = x.flat[:: x.size // _SCANNED_VALUES | 1].tolist()
+    return values
+
+
+def _magnitudes(arrays: Arrays) -> list[float]:
+    """Return the arrays' `magnitudes`. For NumPy's, plain Python is quicker while its code is not cached."""
+    found: list[float] = []
+    for adapter, x in arrays:
+        if type(x) is not np.ndarray:
+            found += magnitudes([(adapter, x)])
+        elif sizes := sorted(size for size in map(abs, _some_values(x)) if size == size):
+            found += magnitudes_of(sizes[0], sizes[-1])
+        else:
+            found += magnitudes_of(0, 0)
+    return found
+
+
 class _Unverified(BaseException):
     """Stops the fast version at something that has not been checked. `except Exception` lets it pass."""
 
@@ -76,6 +104,7 @@ class _Call:
     def __init__(self, arguments: SampleCall, values: Mapping[str, Any], roots: Roots) -> None:
         self.arguments, self.values, self._roots = arguments, values, roots
         self._state: State | None = None
+        self.is_plain = False  # Whether it has only plain values, and NumPy arrays that own their memory.
 
     @property
     def state(self) -> State:
@@ -119,7 +148,7 @@ class _Run:
     def check_finite(self, results: Any) -> None:
         """Note whether results are finite. Where NumPy saw no error, a few values stand for all."""
         if type(results) is np.ndarray and results.dtype.kind == "f" and not self.had_errors:
-            self.is_finite = math.isfinite(sum(results.flat[:: results.size // _SCANNED_VALUES | 1].tolist()))
+            self.is_finite = math.isfinite(sum(_some_values(results)))
         else:
             state = walk({RESULT: results})
             arrays = [(adapter, self._to_scan(x)) for adapter, x in _dense_arrays(state)]
@@ -179,7 +208,7 @@ class CheckedFunction(Checked):
         if history is None or not self._is_unchanged_and_apart(call):
             return self._program.whole(*args, **kwargs)
         self._calls += 1
-        point, due = [*magnitudes(arrays), *rough], history.is_due()
+        point, due = [*_magnitudes(arrays), *rough], history.is_due()
         if history.missed and history.has_missed(point):
             return self._accurate(call)
         if not self._compares:
@@ -197,7 +226,7 @@ class CheckedFunction(Checked):
 
     def _back_up(self, call: _Call) -> Snapshot | None:
         """Return what undoes a call that is stopped, or None if it changes nothing before its end."""
-        if not self._verified.has_effects:
+        if not self._verified.has_effects or (call.is_plain and self._written <= self._source.copied):
             return None
         return Snapshot(call.state, self._written - self._source.copied)
 
@@ -220,6 +249,7 @@ class CheckedFunction(Checked):
             if len(self._kinds) > _MOST_KINDS:
                 self._kinds.clear()
             kind = self._kinds[tuple(key)] = self._look_at(call.state)[0]
+        call.is_plain = len({id(x) for _, x in arrays if x.base is None}) == len(arrays)
         return kind, arrays
 
     def _is_unchanged_and_apart(self, call: _Call) -> bool:
@@ -227,7 +257,7 @@ class CheckedFunction(Checked):
 
         A copy in another type would hide its writes from an alias.
         """
-        for path in self._written:
+        for path in () if call.is_plain else self._written:
             if spec_of(x := call.state.get(path)):
                 others = (y for other, y in call.state.items() if other != path)
                 if any(adapter_for(x).overlaps(x, y) for y in others):
@@ -278,6 +308,10 @@ class CheckedFunction(Checked):
                 seen[place].add(number)
                 exact.append(number)
         return exact, rough
+
+    def _pass_margin(self, error: float) -> float:
+        """Return how far a pass holds. A function's magnitudes come from few values, and so vary more."""
+        return _WIDE_MARGIN if error * _AMPLE_ROOM <= self._tolerance else super()._pass_margin(error)
 
     def _take_branch(self, number: int) -> None:
         """Note a branch of the fast version. A function that it returned may take one after its run."""

@@ -46,6 +46,7 @@ _SCALING = (
     ),
     *("sum", "mean", "var", "std", "cumsum", *PRODUCTS, *ADDITIONS),
 )
+_UNINITIALISED = ("empty", "empty_like", "new_empty", "ndarray")  # Their values mean nothing.
 _LARGE_PHASE, _LONG_SUM = 100, 16
 
 
@@ -82,7 +83,10 @@ class Examination:
         largest: dict[int, float] = defaultdict(float)
 
         def watch(index: int, values: list[Any], result: Any) -> None:
-            if (first := _first_float(result)) is None:
+            if (
+                self._source.operations[index].verb in _UNINITIALISED
+                or (first := _first_float(result)) is None
+            ):
                 return
             if (run := casting.runs[index]) & (run - 1):  # Most runs in a loop show only their largest value.
                 largest[index] = max(largest[index], largest_magnitude(first))
