@@ -63,7 +63,9 @@ def _read_wav(stream: BinaryIO) -> dict[str, Any]:
 def _read_csv(stream: BinaryIO) -> dict[str, Any]:
     """Return a table of numbers as one FP64 array. Titles and headings above it are skipped."""
     numbered = enumerate(decode(stream.read()).text.splitlines(), 1)
-    lines = {number: line for number, line in numbered if line.strip(_SEPARATORS + ' "')[:1] not in ("", "#")}
+    lines = {
+        number: line for number, line in numbered if line.strip(_SEPARATORS + ' "#') and line[:2] != "# "
+    }
     last = next(reversed(lines.values()), "").strip()
     separator = next((each for each in _SEPARATORS if each in last), " ")
     cells = csv.reader(

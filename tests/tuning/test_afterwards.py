@@ -205,3 +205,15 @@ def test_a_result_is_freed_as_soon_as_the_caller_drops_it():
         assert not any(weakref.ref(tuned(x))() is not None for _ in range(9))
     finally:
         gc.enable()
+
+
+def test_a_list_with_a_new_offset_is_checked_and_an_iterator_is_read_once():
+    def gaps(stamps):
+        return np.diff(np.array(list(stamps), dtype=float))
+
+    stamps = np.arange(1, 100) * 1.1
+    tuned = lowered(gaps, [(stamps.tolist(),)]).function()
+    for _ in range(20):
+        tuned(stamps.tolist())
+    assert error_of(quietly(tuned, (stamps + 1e9).tolist()), gaps(stamps)) < 1e-4
+    assert error_of(tuned(iter(stamps.tolist())), gaps(stamps)) == 0

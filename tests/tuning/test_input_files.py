@@ -33,6 +33,7 @@ def test_a_csv_file_gives_one_array(tmp_path, text):
     [
         ("a.csv", "1,2\n3,x\n", "line 2 has 'x'"),
         ("a.csv", "1,2\n3,4,5\n", "line 2 has 3 columns"),
+        ("a.csv", "1,2\n#DIV/0!,4\n", "line 2 has '#DIV"),
         ("a.csv", "a,b\n", "no row of numbers"),
         ("a.wav", "RIFF", "damaged"),
         ("a.mat", "nothing", "damaged"),

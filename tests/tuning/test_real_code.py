@@ -300,3 +300,23 @@ def test_a_function_whose_sample_is_a_fixed_point_is_accepted():
     tuned(ours)
     settle(theirs)
     assert 0 < error_of(ours, theirs) < 1e-6
+
+
+def test_an_item_of_a_dict_that_is_replaced_is_a_result():
+    def advance(state, dt):
+        state["x"] = state["x"] + dt * np.sin(state["v"])
+        state["v"] *= 0.9
+
+    advice = lowered(advance, [({"x": x, "v": x + 1}, 0.1) for x in normal()])
+    for function in (advice.function(), pasted(advice, "advance")):
+        ours, theirs = (dict(zip("xv", normal(), strict=False)) for _ in range(2))
+        for _ in range(4):
+            function(ours, 0.1)
+            advance(theirs, 0.1)
+        assert all(0 < error_of(ours[key], theirs[key]) < 1e-6 for key in "xv")
+
+
+def test_a_function_on_one_line_is_lowered():
+    def short(x): return np.sin(x) * x  # fmt: skip
+
+    assert 0 < error_of(lowered(short, normal()).function()(normal()[0]), short(normal()[0])) < 1e-6

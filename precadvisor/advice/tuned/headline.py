@@ -19,6 +19,8 @@ def headline(ranking: Ranking, steps: Sequence[StepDetail], *, complete: bool) -
         sentences += [each.finding.message for each in ranking.report.diagnoses if each.is_about_the_result]
         if ranking.original.status == "failed":
             sentences.append(_original_problem(ranking))
+        elif not cause and (failed := [each for each in ranking.report.proposals if each.trial.failure]):
+            sentences.append(f"The trial in {failed[0].setting.precision} failed: {failed[0].trial.failure}.")
     elif best is ranking.original:
         sentences = _keep(ranking, cause, complete=complete)
     else:

@@ -7,6 +7,7 @@ from precadvisor.arrays.values import spec_of
 from precadvisor.core.errors import Error
 from precadvisor.tuning.functions.casting import Casting
 from precadvisor.tuning.functions.edges import Edges
+from precadvisor.tuning.functions.editing import Editor
 from precadvisor.tuning.functions.rewriting import Rewriting
 from precadvisor.tuning.functions.traced import Traced
 
@@ -49,10 +50,12 @@ class Builder:
     def _copied(self, casting: Casting) -> dict[str, Any]:
         """Return the caller's type and the body's, by path, for each array that the edges must cast."""
         traced, found = self._traced, {}
-        state = traced.runs.state(0)
+        state, text = traced.runs.state(0), self._source.program.definitions[-1].text
+        has_room = Editor(text).line_beside(self._source.target) is not None  # Not in a one-line `def`.
         for index, precision in casting.precisions.items():
             path = (operation := self._source.operations[index]).verb
-            if operation.kind != "entry" or (path.isidentifier() and not traced.is_changed(path)):
+            in_first_lines = has_room and path.isidentifier() and not traced.is_changed(path)
+            if operation.kind != "entry" or in_first_lines:
                 continue
             if (spec := spec_of(state[path])) and spec.precision != precision:
                 found[path] = spec, spec.at(precision)

@@ -5,7 +5,7 @@ import re
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from enum import Enum
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -235,7 +235,7 @@ class CheckedFunction(Checked):
 
         Most calls have only NumPy's arrays and plain values, and are recognised without a walk.
         """
-        key: list[Hashable] = [*call.arguments.kwargs]
+        key: list[Any] = [*call.arguments.kwargs]
         arrays: list[tuple[ArrayAdapter, Any]] = []
         for x in (*self._program_owner, *call.arguments.values, *call.values.values()):
             if type(x) is np.ndarray and x.dtype.kind in "fc":
@@ -270,6 +270,8 @@ class CheckedFunction(Checked):
             return _Kind(None), ()
         if any(is_array(x) and adapter_for(x).is_capturing(x) for x in state.values()):
             return _Kind(None), ()
+        if any(isinstance(x, Iterator) for x in state.values()):  # It could not be read twice.
+            return _Kind(None), ()
         arrays = _dense_arrays(state)
         kinds: list[Hashable] = [(x.dtype, len(x.shape), adapter.place(x)) for adapter, x in arrays]
         numbers: list[Any] = [size for _, x in arrays for size in x.shape]
@@ -282,7 +284,9 @@ class CheckedFunction(Checked):
             elif isinstance(value, str | Enum | None) or (callable(value) and hasattr(value, "__name__")):
                 kinds.append((path, getattr(value, "__code__", None) or value))
             elif isinstance(value, tuple | list) and path not in self._written:
-                kinds.append((path, len(value)))
+                ends = [x for x in (*value[:1], *value[-1:]) if isinstance(x, int | float)]
+                kinds.append((path, len(ends)))
+                numbers += [len(value), *ends]
             elif (spec := spec_of(value)) and not spec.precision:
                 stored = adapter_for(value).stored_values(value)
                 kinds.append((path, len(stored.shape), 0 in stored.shape))

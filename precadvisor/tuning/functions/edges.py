@@ -120,7 +120,8 @@ class Edges:
             name = self._names[path]
             if path.isidentifier():
                 before.append(f"{name} = {self._cast(path, spec)}")
-                after.append(self._write_back(path, path, name, spec))
+                if path in self._runs.written:
+                    after.append(self._write_back(path, path, name, spec))
                 continue
             before += [f"{name} = {path}", f"{path} = {self._cast(name, spec)}"]
             last.append(f"{path} = {name}")

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Container, Mapping
 
 from precadvisor.arrays.values import ArraySpec
-from precadvisor.core.errors import Error
 from precadvisor.tuning.functions.casting import CALL, RESULT, TYPE, SourceCast
 from precadvisor.tuning.functions.editing import Editor
 from precadvisor.tuning.functions.operations import Source, root_of
@@ -60,8 +59,8 @@ class Rewriting:
     def _cast_argument(self, name: str, cast: SourceCast) -> None:
         """Cast one of the target's parameters in its first lines."""
         definition = self._source.program.definitions[-1]
-        if not (place := self._texts[definition].line_beside(self._source.target)):
-            raise Error("its body is on the line of its `def`")
+        place = self._texts[definition].line_beside(self._source.target)
+        assert place
         new = (
             f"{self._dtype_source(cast.to)}({name})" if cast.to.scalar else name + self._cast_source(cast.to)
         )

@@ -51,7 +51,8 @@ class Runs:
     def __init__(self, program: Program, calls: Sequence[SampleCall], rewritten: Sequence[str] = ()) -> None:
         """`rewritten` are the paths of arrays that are written to, even if their values stay the same."""
         self.rewritten = list(rewritten)
-        self.calls, self._program, self._roots = calls, program, Roots(program)
+        self.calls, self._program, self._roots = list(calls), program, Roots(program)
+        self._spares: dict[int, SampleCall] = {}  # For the arrays that a call may consume.
         self.written: set[str] = set()  # The paths of the arrays and containers that are changed in place.
         self.partly_written: set[str] = set()  # Those arrays that keep some of their values.
         self.replaced: set[str] = set()  # The paths that are given another value.
@@ -79,14 +80,15 @@ class Runs:
     def _run_original(self, sample: int) -> Outcome:
         """Run the original, and note all that it changes."""
         name, before = self._program.name, Snapshot(self.state(sample))
-        call = self.calls[sample].with_arrays(_spare)
+        call = self.calls[sample]
+        self._spares.setdefault(sample, call.with_arrays(_spare))
         self._gates.append(gate_types(before.state))
         try:
             result = wait_for(call.pass_to(self._program.whole))
         except (Exception, SystemExit) as error:
             before.restore()
             raise user_error(f"on sample {sample + 1}, {name}", error, self._program.definitions) from None
-        if any(adapter_for(x).is_consumed(x) for x in leaves(call.values)):
+        if any(is_array(x) and adapter_for(x).is_consumed(x) for x in before.state.values()):
             self._consumes = True
         now = self.state(sample)
         self._gates.append(gate_types(now))
@@ -99,6 +101,7 @@ class Runs:
         self.returned |= {path: given[id(x)] for path, x in walk({RESULT: result}).items() if id(x) in given}
         outcome = self._outcome(sample, result, now)
         before.restore(changed)
+        self._replace_consumed(sample)
         return outcome
 
     def _note_changes(self, before: Snapshot, now: State, changed: Sequence[str]) -> None:
@@ -162,12 +165,19 @@ class Runs:
         """Return a sample's call, with a note of its state so that `put_back` can restore it."""
         if self.has_effects and sample not in self._snapshots:
             self._snapshots[sample] = Snapshot(self.state(sample), self.written)
-        return self.calls[sample].with_arrays(_spare) if self._consumes else self.calls[sample]
+        return self.calls[sample]
 
     def put_back(self, sample: int) -> None:
         """Undo what a run on a sample has changed."""
         if sample in self._snapshots:
             self._snapshots[sample].restore()
+        self._replace_consumed(sample)
+
+    def _replace_consumed(self, sample: int) -> None:
+        """Give a sample new arrays, if calls consume them."""
+        if self._consumes and sample in self._spares:
+            self.calls[sample] = self._spares[sample].with_arrays(_spare)
+            self._snapshots.pop(sample, None)
 
     @property
     def needs_reset(self) -> bool:

@@ -21,7 +21,7 @@ State = dict[str, Any]
 RESULT = "return"  # The root of a returned value. No variable has this name.
 NUMBERS = (int, float, complex, np.number, np.bool_)
 _PLAIN = (*NUMBERS, str, bytes, type(None))
-_LONG = 16  # A longer container of plain values counts as one value.
+_LONG, _LONG_DICT = 16, 256  # A longer container of plain values counts as one value.
 _DEEPEST = 6
 
 
@@ -55,12 +55,18 @@ def _is_code(value: object) -> bool:
     return inspect.ismodule(value) or (callable(value) and hasattr(value, "__name__"))
 
 
+def _is_long_and_plain(container: Any) -> bool:
+    """Return whether a container is long, and starts and ends with plain values."""
+    items, most = (container.values(), _LONG_DICT) if isinstance(container, dict) else (container, _LONG)
+    return len(items) > most and all(
+        isinstance(next(each), _PLAIN) for each in (iter(items), reversed(items))
+    )
+
+
 def parts_of(value: Any, *, any_class: bool = True) -> list[tuple[str, Any]]:
     """Return what a container or an object holds, each with the text that selects it, such as ".u"."""
     if isinstance(value, dict | list | tuple | deque):
-        if len(value) > _LONG and isinstance(
-            next(iter(value.values() if isinstance(value, dict) else value)), _PLAIN
-        ):
+        if _is_long_and_plain(value):
             return []
         if isinstance(value, dict):
             return [(f"[{key!r}]", item) for key, item in value.items()]

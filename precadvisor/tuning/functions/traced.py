@@ -51,10 +51,10 @@ class Traced:
             self._survey()
         except Exception as error:
             reason = program.opaque or f"its source cannot be followed ({describe_exception(error)})"
-            self.program = as_one_step(program, reason, calls)
+            self.program = as_one_step(program, reason, self.runs.calls)
             self._survey()
         if not any(output.size for output in self.expected(0).outputs):
-            gave = printable(self.expected(0).types[RESULT][0])
+            gave = printable(" of ".join(self.expected(0).types[RESULT][:2]))
             raise BadInput(f"{program.name} returns no arrays or numbers (it gave {gave}), and changes none")
         self._choose_parts()
 

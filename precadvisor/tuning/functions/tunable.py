@@ -53,8 +53,9 @@ class TunableFunction(Tunable):
         calls: Sequence[SampleCall],
         synchronize: Callable[[], None],
     ) -> None:
-        self.calls, self.name, self._synchronize = calls, program.name, synchronize
+        self.name, self._synchronize = program.name, synchronize
         self._traced = traced = Traced(program, calls, request.tolerance)
+        self.calls = traced.runs.calls
         self._operations, self._flow, self._movable = traced.source.operations, traced.flow, traced.movable
         # Those that only follow their operands come after the parts of a mix.
         self._order = [*self._movable, *(index for index in traced.seen if index not in self._movable)]
