@@ -1,5 +1,6 @@
 """Puts the fast version of a held model into a copy of its network."""
 
+import copy
 from collections.abc import Callable, Collection
 from functools import partial, update_wrapper
 from typing import Any
@@ -24,8 +25,6 @@ class _FastMethod:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """Return the plain method of the copy, whose weights may go their own way."""
-        import copy
-
         return partial(getattr(type(self._network), self._name), copy.deepcopy(self._network, memo))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -33,11 +32,10 @@ class _FastMethod:
 
 
 def _twin(network: Any) -> Any:
-    """Return another object for the same network: its layers are the same, and its attributes its own."""
+    """Return another object for the same network. It shares the layers, so an edit to one is seen in both."""
     twin = object.__new__(type(network))
-    vars(twin).update(
-        {name: value.copy() if type(value) in (dict, set) else value for name, value in vars(network).items()}
-    )
+    hooks = {name: copy.copy(value) for name, value in vars(network).items() if "_hooks" in name}
+    vars(twin).update(vars(network) | hooks)  # The user's hooks must not fire again in a comparison.
     return twin
 
 

@@ -36,9 +36,8 @@ class ModuleFunction:
         if in_torch:
             self._fast.copy_inputs()
         # Only a narrow range needs each result to be looked at, which on a GPU means waiting for it.
-        guard = (
-            Guard.UNLESS_BUSY if in_torch and setting.precision in ("fp32", "tf32", "bf16") else Guard.FULL
-        )
+        wide = setting.precision in ("fp32", "tf32", "bf16")
+        guard = Guard.UNLESS_BUSY if wide else Guard.FULL
         name = f"the model in {setting}"
         self._checked = wrapper(
             self._plain, tolerance=tolerance, name=name, state=original.state, guard=guard, **how
