@@ -22,7 +22,7 @@ from precadvisor.libraries.torch.variants import TorchOption
 from precadvisor.runners.saved import RUN_FILE
 from precadvisor.runners.templates import render, true_tags
 from precadvisor.workloads.held.holders import Holder, holder_of
-from precadvisor.workloads.held.network_call import NetworkCall, unusual_options
+from precadvisor.workloads.held.network_call import NetworkCall, picklable_copy, unusual_options
 from precadvisor.workloads.models.base import Model, Original
 from precadvisor.workloads.network import Network
 from precadvisor.workloads.question import Question
@@ -55,7 +55,7 @@ def _call_of(model: Model, network: Any) -> NetworkCall:
     network = model.held.network.get() if network is None else network
     if network is None:
         return asked
-    if not have_same_weights(asked.network, network):
+    if not have_same_weights(asked.network, picklable_copy(network)):
         raise NoAnswer(
             f"This {type(network).__name__} does not have the weights that {model.name} had when it was "
             "tried. Ask again about it."

@@ -126,6 +126,13 @@ def test_an_applied_pipeline_follows_a_later_edit_of_the_weights(tiny, classifie
         assert scores(fast(tiny.FRESH)) == scores(classifier(tiny.FRESH)) != scores(before)
 
 
+def test_a_network_with_weight_norm_is_raced_and_left_as_it_was(tiny, classifier):
+    tiny.torch.nn.utils.parametrizations.weight_norm(classifier.model.classifier)
+    wanted = scores(classifier(tiny.FRESH))
+    advice = precadvisor.recommend(model=classifier, libraries="torch", precisions="fp32", **UNTRIED)
+    assert scores(advice.apply(classifier)(tiny.FRESH)) == scores(classifier(tiny.FRESH)) == wanted
+
+
 def test_a_cross_encoder_is_judged_by_its_scores(tiny, tmp_path):
     require_module("sentence_transformers")
     from sentence_transformers import CrossEncoder

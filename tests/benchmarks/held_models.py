@@ -51,10 +51,8 @@ def photographs(count, seed):
     from sklearn.datasets import load_sample_images
 
     images = load_sample_images().images
-    corners = np.random.default_rng(seed).integers(0, 120, (count, 4))
-    return [
-        Image.fromarray(images[i % 2][a : 300 + b, c : 500 + d]) for i, (a, b, c, d) in enumerate(corners)
-    ]
+    corners = np.random.default_rng(seed).integers(0, (250, 450), (count, 2))
+    return [Image.fromarray(images[i % 2][y : y + 170, x : x + 190]) for i, (y, x) in enumerate(corners)]
 
 
 def speech(text):
@@ -173,7 +171,7 @@ def cases():
         )
 
     def vit():
-        owner, fresh = pipeline("image-classification", "google/vit-base-patch16-224"), photographs(6, 1)
+        owner, fresh = pipeline("image-classification", "google/vit-base-patch16-224"), photographs(24, 1)
         rivals = (lambda each: each.model), {"pixel_values": torch.randn(1, 3, 224, 224)}, logits
         return owner, owner.model.name_or_path, photographs(4, 0), (lambda each: each(fresh)), labels, rivals
 

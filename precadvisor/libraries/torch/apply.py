@@ -12,7 +12,12 @@ def convert(module: Any, setting: Setting, device: str | None, training: bool) -
     """Return the module in the setting, for `Advice.apply`. A device that is not here is ignored."""
     torch = sys.modules.get("torch")
     if not (torch and isinstance(module, torch.nn.Module)):
-        raise BadInput(f"apply takes a torch.nn.Module, not a {type(module).__name__}")
+        hint = (
+            "; to apply it to a pipeline, ask about that pipeline on this machine"
+            if hasattr(module, "task")
+            else ""
+        )
+        raise BadInput(f"apply takes a torch.nn.Module, not a {type(module).__name__}{hint}")
     from precadvisor.libraries.torch.advised import AdvisedModule
 
     family, _, number = (device or "cpu").partition(":")

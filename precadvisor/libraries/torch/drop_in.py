@@ -81,6 +81,12 @@ def have_same_weights(first: Any, second: Any) -> bool:
     ours, theirs = first.state_dict(), second.state_dict()
     if type(first) is not type(second) or ours.keys() != theirs.keys():
         return False
-    return all(
-        x.dtype == theirs[name].dtype and torch.equal(x.cpu(), theirs[name].cpu()) for name, x in ours.items()
-    )
+    names = ours.keys() - set(getattr(first, "unloaded_weights", ()))
+    return all(_is_same(ours[name].cpu(), theirs[name].cpu()) for name in names)
+
+
+def _is_same(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Return whether two tensors have the same type and values. A weight that nothing reads may hold NaN."""
+    if (first.dtype, first.shape) != (second.dtype, second.shape):
+        return False
+    return bool(torch.equal(first, second) or torch.allclose(first, second, 0, 0, equal_nan=True))

@@ -17,7 +17,7 @@ from precadvisor.workloads.held.network_call import (
     MOST_NEW_TOKENS,
     GenerateCall,
     NetworkCall,
-    sharing_tensors,
+    picklable_copy,
     unusual_options,
 )
 from precadvisor.workloads.held.raw_inputs import IMAGES, TEXTS, built_in, is_raw, kind_taken_by, read_raw
@@ -81,12 +81,14 @@ def capture(
     model = _describe(name, module, tensors[0])
     used = sum(len(next(iter(each.values()))) for each in tensors)
     whose = f"{used} of your {total}" if total and used < total else f"your {used}"
+    noun = kind if total else "inputs"
+    noun = noun.removesuffix("s") if (total or used) == 1 else noun
     held = Held(
         metric=_metric_for(module),
         generates=isinstance(module, GenerateCall),
         has_head=bool(module.head),
         sizes_vary=kind == TEXTS or network.main_input_name == "input_values",
-        judged_on=f"{whose if given else f'{used} built-in'} {kind if total else 'inputs'}",
+        judged_on=f"{whose if given else f'{used} built-in'} {noun}",
         built_in=not given,
         network=Original(network),
         processors=holder.processors if total or holder.owner is not network else _any_processors(holder),
@@ -158,7 +160,7 @@ def _split(call: Call) -> tuple[Tensors, dict[str, Any]]:
 
 def _module_for(holder: Holder, call: Call) -> NetworkCall:
     """Return the module that makes this kind of call. It is a copy, so its mode is its own."""
-    network, options = sharing_tensors(holder.network), _split(call)[1]
+    network, options = picklable_copy(holder.network), _split(call)[1]
     if call.generates:
         return GenerateCall(network, {name: x for name, x in options.items() if x is not None}).around(
             network
@@ -203,7 +205,7 @@ def _describe(name: str, module: NetworkCall, tensors: Tensors) -> Model:
         known = transformer_model(
             name, "module", config, ModelUse(shape if by_tokens else None, (), False, False)
         )
-        if by_tokens or generates or len(shape) == 2:
+        if by_tokens or generates or known.inputs[0].shape == main.shape[1:]:
             layers, model = known.layers, model._replace(shape=known.shape)
         if generates:
             step = transformer_model(name, "module", config, ModelUse((MOST_NEW_TOKENS,), (), False, True))

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -72,14 +73,14 @@ def _download(hub_id: str, patterns: list[str]) -> Path:
     """Fetch a model's files into the local cache, but never its code or its pickles."""
     if not find_spec("huggingface_hub"):
         raise BadInput("downloading needs huggingface_hub: pip install huggingface_hub")
-    from huggingface_hub import HfApi, snapshot_download
-    from huggingface_hub.utils import filter_repo_objects
+    from huggingface_hub import snapshot_download
 
     chosen = {"allow_patterns": patterns, "ignore_patterns": _COPIES}
     try:
-        files = HfApi().model_info(hub_id, files_metadata=True).siblings or ()
-        size = sum(f.size or 0 for f in filter_repo_objects(files, key=lambda f: f.rfilename, **chosen))
-        print(f"Downloading {hub_id}" + (f" ({format_bytes(size)})." if size else "."), file=sys.stderr)
+        with suppress(TypeError):  # Before release 1.0, the client cannot tell the size.
+            files = snapshot_download(hub_id, dry_run=True, **chosen)
+            size = sum(file.file_size for file in files if file.will_download)
+            print(f"Downloading {format_bytes(size)} of {hub_id}.", file=sys.stderr)
         folder = Path(snapshot_download(hub_id, **chosen))
     except Exception as error:  # The client raises its own errors, and those of its HTTP library.
         raise BadInput(f"{quote(hub_id)} could not be downloaded: {describe_exception(error)}") from None

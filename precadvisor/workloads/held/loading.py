@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from precadvisor.core.errors import Error
-from precadvisor.core.units import describe_exception
+from precadvisor.core.units import printable
 from precadvisor.workloads.models.weight_files import has_all_shards, read_json, tensors_in
 
 _SAFELY = {"local_files_only": True, "trust_remote_code": False}
@@ -42,8 +42,14 @@ def load_folder(folder: Path, timeout: float) -> Any:
         network, report = kind.from_pretrained(
             folder, use_safetensors=True, output_loading_info=True, **_SAFELY
         )
-    if missing := sorted(report["missing_keys"]):
-        raise NotLoaded(f"its files lack some weights, such as {missing[0]}")
+    # Checkpoints often lack a vector that only training reads. A missing matrix would be random.
+    network.unloaded_weights = sorted(report["missing_keys"])
+    weights = network.state_dict()
+    for name in network.unloaded_weights:
+        if weights[name].ndim > 1:
+            raise NotLoaded(f"its files lack some weights, such as {name}")
+        if not name.endswith(".weight"):
+            weights[name].zero_()  # So that the model's hash is the same each time.
     return network
 
 
@@ -106,7 +112,8 @@ def _loading() -> Iterator[None]:
     except NotLoaded:
         raise
     except Exception as error:  # A damaged folder fails in many ways.
-        raise NotLoaded(f"loading failed ({describe_exception(error)})") from None
+        cause = printable(" ".join(str(error).split()))[:160]
+        raise NotLoaded(f"loading failed ({type(error).__name__}: {cause})") from None
     finally:
         logging.set_verbosity(verbosity)
         if had_bars:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.nn.utils import parametrize
 
 from precadvisor.workloads.models.torch_copies import copy_module
 
@@ -22,6 +23,22 @@ def unusual_options(options: Mapping[str, Any]) -> dict[str, Any]:
 def sharing_tensors(module: torch.nn.Module) -> Any:
     """Return a copy of a module that takes no new memory. Moving or casting it leaves the original alone."""
     return copy_module(module, lambda tensor: tensor)
+
+
+def picklable_copy(network: torch.nn.Module) -> Any:
+    """Return a copy that shares the tensors, with plain weights in place of those such as `weight_norm`'s.
+
+    torch refuses to pickle those. Its own way to remove them would also change the original's class.
+    """
+    network = sharing_tensors(network)
+    for part in list(filter(parametrize.is_parametrized, network.modules())):
+        weights = {name: getattr(part, name).detach() for name in part.parametrizations}
+        part.__class__ = parametrize.type_before_parametrizations(part)
+        del part.parametrizations
+        part._load_state_dict_pre_hooks.clear()
+        for name, weight in weights.items():
+            part.register_parameter(name, torch.nn.Parameter(weight))
+    return network
 
 
 class NetworkCall(torch.nn.Module):  # type: ignore[misc]
