@@ -13,6 +13,7 @@ from precadvisor.runners.matrix_options import Emulation, Layout
 from precadvisor.runners.solving import is_refined
 from precadvisor.workloads.attention import Attention
 from precadvisor.workloads.base import Workload
+from precadvisor.workloads.conv1d import Conv1d, Method
 from precadvisor.workloads.conv2d import Conv2d
 from precadvisor.workloads.fft import Fft
 from precadvisor.workloads.gemm import Gemm
@@ -27,6 +28,7 @@ _TRAINING_PASSES, _OPTIMISER_BYTES = 3, 28
 _EMULATING_LAUNCHES: dict[str, int] = {Emulation.SPLIT: 3, Emulation.CUBLAS: 12}
 _MOST_REFINING_STEPS, _CALLS_PER_STEP = 12, 20
 _LEFT_BY_FUSING = 0.15  # Of the pointwise traffic: norms and residual sums still read their operands.
+_BLOCK_PER_TAP, _FILTER_STEPS = 8, 6  # A filter by FFT pads, transforms, multiplies, goes back and crops.
 
 
 class Product(NamedTuple):
@@ -57,6 +59,8 @@ def kernels_of(workload: Workload, setting: Setting, shares: Efficiency, on_matr
         return list(_model_kernels(workload, setting, shares, on_matrix))
     if isinstance(workload, Solve):
         return _solve_kernels(workload, setting, shares)
+    if isinstance(workload, Conv1d | Conv2d) and setting.variant in (Method.FFT, Method.OVERLAP):
+        return [_filter_by_fft(workload, setting, shares)]
     launches = len(workload.shape) if isinstance(workload, Fft) else 1
     traffic = workload.traffic(setting.precision)
     kernels = [Kernel("other", workload.operations, traffic, _product(workload), launches=launches)]
@@ -85,6 +89,18 @@ def _solve_kernels(solve: Solve, setting: Setting, shares: Efficiency) -> list[K
         step = Kernel("copy", 4 * n**2 * solve.rhs, 12 * n**2, launches=n / 16, calls=_CALLS_PER_STEP)
         kernels.append(step._replace(repeats=steps))
     return kernels
+
+
+def _filter_by_fft(conv: Conv1d | Conv2d, setting: Setting, shares: Efficiency) -> Kernel:
+    """Return the work of a filter's transforms, which are either fused or a series of calls."""
+    points, transforms = math.prod(size + conv.kernel for size in conv.shape), 2 + 1 / conv.batch
+    size = points
+    if Method.OVERLAP in setting.options:
+        size, transforms = min(points, _BLOCK_PER_TAP ** len(conv.shape) * conv.terms), 2.5
+    operations = transforms * 2.5 * points * math.log2(size) * conv.batch
+    steps = 1 if shares.fuses else _FILTER_STEPS
+    traffic = steps * conv.traffic(setting.precision)
+    return Kernel("other", operations, traffic, launches=steps + 1, calls=steps + 1)
 
 
 def _product(workload: Workload) -> Product | None:

@@ -51,13 +51,13 @@ class Efficiency(NamedTuple):
     kernel_seconds: float = 2e-6
     reach: float = 1
     one_at_a_time: bool = False
+    fuses: bool = False
     # Only for whole models.
     matrix: float | None = None
     depthwise: float | None = None
     convolution: float = 1
     convolution_call_seconds: float = 0
     extra_calls: int = 0
-    fuses: bool = False
     transposes: bool = False
     computes_in: str | None = None
     activations_in: str | None = None
