@@ -22,7 +22,6 @@ from precadvisor.tuning.tunable import Outputs, PrecisionMix, Runnable, Tunable
 
 _SEARCHING_SHARE, _WORKING_SHARE = 0.55, 0.85  # Of the time.
 _CLOSE_SHARE, _FINALISTS = 0.1, 2
-_LEAST_GAIN = 1.04  # For FP32 arguments to be worth a mention, over the fastest setting.
 _OVERFLOWS = "A step overflows, although the labels came out right."
 _ABSORBS = "It absorbs an update, so its error grows with every step beyond the samples'."
 
@@ -128,7 +127,7 @@ class Tuning(Generic[Score]):
             entries.append((entries[0][0]._replace(trial=trial), runnable))
             trials = dict(self._examiner.time(entries, "quick", self._deadline))
             *others, own = (trials[index] for index in range(len(entries)))
-            if own.seconds and all(own.seconds * _LEAST_GAIN < (each.seconds or 0) for each in others):
+            if own.seconds and all(own.seconds < (each.seconds or 0) * (1 + _CLOSE_SHARE) for each in others):
                 self._on_fp32_arguments = others[0], own
 
     def _precisions_to_try(self) -> list[str]:

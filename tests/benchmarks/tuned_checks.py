@@ -66,6 +66,7 @@ def tuning_is_quick():
 if __name__ == "__main__":
     met = [
         cost_is_small(wave, 800_000),
+        cost_is_small(wave, 3_000_000),
         cost_is_small(product, (350, 350), (350, 350)),
         cost_is_small(relax, (400, 400)),
         tuning_is_quick(),

@@ -7,16 +7,9 @@ from typing import NamedTuple
 from precadvisor.advice.answer import Advice, Handover
 from precadvisor.advice.tuned.headline import headline, shown_diagnoses
 from precadvisor.advice.tuned.ranking import Ranking
-from precadvisor.core.results import DISTURBED, Finding, OnArrays
+from precadvisor.core.results import DISTURBED, Candidate, Finding, OnArrays
 from precadvisor.tuning.diagnosis import describe_step
 from precadvisor.tuning.report import StepDetail
-
-_FP32_ARGUMENTS = Finding(
-    "fp32-arguments",
-    "info",
-    "Casts at the edges eat into the gain. On FP32 arrays, your own code is within the tolerance.",
-    "Keep the arguments in FP32 from the start. function() takes them too.",
-)
 
 
 class TunedAnswer(NamedTuple):
@@ -38,7 +31,7 @@ def conclude(
     diagnoses = sorted(report.diagnoses, key=lambda each: each.precision not in explaining)
     disturbed = [finding for finding in (race.findings if race else ()) if finding.rule == DISTURBED]
     kept = ranking.on_fp32_arguments()
-    own_findings = (*report.findings, *([_FP32_ARGUMENTS] if kept else []), *disturbed[:1])
+    own_findings = (*report.findings, *([_fp32_arguments(kept)] if kept else []), *disturbed[:1])
     complete = report.complete and (race is None or race.complete)
     sentences = [headline(ranking, steps, complete=complete)]
     if any(finding.rule == DISTURBED for finding in own_findings):
@@ -69,6 +62,13 @@ def conclude(
         _handover=handover,
     )
     return TunedAnswer(advice, report.name, steps, report.reference)
+
+
+def _fp32_arguments(kept: Candidate) -> Finding:
+    """Return the note on what the original gains on arguments that need no cast."""
+    message = f"On FP32 arrays your own code is {kept.speedup:.2f}× as fast, and within the tolerance."
+    fix = "To save the casts, keep the arguments in FP32 from the start. function() takes them too."
+    return Finding("fp32-arguments", "info", message, fix)
 
 
 def _most_telling_steps(ranking: Ranking) -> tuple[StepDetail, ...]:

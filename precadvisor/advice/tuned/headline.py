@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from precadvisor.advice.choose import FUNCTION_TIE
 from precadvisor.advice.tuned.ranking import Ranking
 from precadvisor.core.results import Candidate
 from precadvisor.core.units import join_words
@@ -29,7 +30,8 @@ def headline(ranking: Ranking, steps: Sequence[StepDetail], *, complete: bool) -
             _gain(ranking, best),
             _original_problem(ranking),
         ]
-    if best and (kept := ranking.on_fp32_arguments()):
+    kept = ranking.on_fp32_arguments()
+    if best and kept and (kept.speedup or 0) > (best.speedup or 1) * FUNCTION_TIE:
         sentences.append(
             f"With its arguments kept in fp32, it is {kept.speedup:.2f}× as fast as the original."
         )

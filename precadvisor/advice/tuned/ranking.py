@@ -37,14 +37,14 @@ class Ranking:
         return choose_lowest([candidate for candidate in usable if self._looks_faster(candidate)] or usable)
 
     def on_fp32_arguments(self) -> Candidate | None:
-        """Return the original on arguments kept in FP32, if that is clearly faster than the choice."""
+        """Return the original on arguments kept in FP32, if that gains and rivals the choice."""
         if self.report.on_fp32_arguments is None or self.best is None:
             return None
         original, trial = self.report.on_fp32_arguments
         if not (original.seconds and trial.seconds):
             return None
         speedup = original.seconds / trial.seconds
-        if speedup < max(self.best.speedup or 1, _WORTH_NEW_TYPES):
+        if speedup < _WORTH_NEW_TYPES:
             return None
         changes = {"seconds": trial.seconds, "spread": trial.spread, "speedup": speedup, "error": trial.error}
         return replace(self.original, precision="fp32", overrides={}, status="ok", findings=(), **changes)  # type: ignore[arg-type]
