@@ -66,10 +66,10 @@ def kernels_of(workload: Workload, setting: Setting, shares: Efficiency, on_matr
     kernels = [Kernel("other", workload.operations, traffic, _product(workload), launches=launches)]
     if isinstance(workload, Gemm) and Layout.PADDED in setting.options:
         kernels += [Kernel("copy", 0, 2 * size) for size in _padded_bytes(workload, setting.precision)]
-    if launches := _EMULATING_LAUNCHES.get(setting.variant or ""):
+    if extra := _EMULATING_LAUNCHES.get(setting.variant or ""):
         # Each operand is read for its scales, read again, and written as pieces.
         operands = PRECISIONS[setting.precision].bytes_for(sum(map(math.prod, workload.operand_shapes)))
-        kernels.append(Kernel("copy", 0, 3 * operands, launches=launches, calls=launches))
+        kernels.append(Kernel("copy", 0, 3 * operands, launches=extra, calls=extra))
     return kernels
 
 
