@@ -45,7 +45,7 @@ def test_a_guess_never_beats_a_trial():
 
 
 def test_with_no_best_the_accessors_raise():
-    advice = advise("fft2d", shape="700x700", precisions="fp16")
+    advice = advise("fft2d", shape="680x680", precisions="fp16")
     assert (advice.best, advice.snippet, advice.baseline.precision) == (None, None, "fp32")
     with pytest.raises(NoAnswer, match="No allowed setting can run"):
         _ = advice.precision
@@ -71,19 +71,20 @@ def test_a_quick_answer_imports_a_framework_only_when_it_must():
     assert planned("conv2d", kernel=7) == {"cuda", "npp", "cudnn"}
     assert planned("fft2d", libraries=["cufft", "torch"]) == {"cufft", "torch"}
     assert planned("fft2d", installed=["torch"]) == {"torch"}
-    assert planned("fft2d", {"cufft fp32": Trial(failure="broken")}, real=True) == {"cufft", "cupy", "torch"}
+    broken, wrappers = {"cufft fp32": Trial(failure="broken")}, ["cufft", "cupy", "torch"]
+    assert planned("fft2d", broken, installed=wrappers) == set(wrappers)
     assert planned("fft2d", effort="thorough") == {"cufft", "cuda", "cupy", "vkfft", "torch"}
     assert planned("fft2d", effort="estimate") == set()
 
 
 def test_a_trial_cut_short_is_repeated_only_with_much_more_time():
     trials = {"cufft fp32": Trial(seconds=1, part="a part", part_reason="time", timeout=30)}
-    assert planned("fft2d", trials, real=True, precisions="fp32", timeout=40) == set()
-    assert planned("fft2d", trials, real=True, precisions="fp32", timeout=300) == {"cufft"}
+    assert planned("fft2d", trials, shape=680, real=True, precisions="fp32", timeout=40) == set()
+    assert planned("fft2d", trials, shape=680, real=True, precisions="fp32", timeout=300) == {"cufft"}
 
 
 def test_with_no_library_installed_the_answer_is_an_estimate_that_says_what_to_install():
-    advice = advise("fft2d", shape="640x640", real=True, installed=[], on="GTX 1080")
+    advice = advise("fft2d", shape="680x680", real=True, installed=[], on="GTX 1080")
     assert (advice.library, advice.best.installed, advice.best.evidence) == ("cufft", False, "estimated")
     assert rules_of(advice)["not-installed"].fix == "pip install nvidia-cufft-cu12"
 

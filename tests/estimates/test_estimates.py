@@ -31,8 +31,8 @@ def test_a_gpu_with_no_record_is_promised_no_gain_that_others_did_not_see():
     assert max(half.speedup_range) < 1
 
 
-def test_a_gtx_1080_stays_with_fp32_and_is_told_why():
-    advice = precadvisor.recommend("fft1d", device="GTX 1080")
+def test_cufft_on_a_gtx_1080_stays_with_fp32_and_is_told_why():
+    advice = precadvisor.recommend("fft1d", device="GTX 1080", libraries="cufft")
     assert advice.precision == "fp32"
     assert "1/64" in rules_of(advice)["fft-half-speed"].message
 

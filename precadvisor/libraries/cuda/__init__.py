@@ -3,6 +3,7 @@
 from functools import partial
 
 from precadvisor.catalog.facts.installing import install_command
+from precadvisor.libraries.cuda.conv1d import OwnConv1d
 from precadvisor.libraries.cuda.fft import OwnFft
 from precadvisor.libraries.cuda.filter import FilterRunner
 from precadvisor.libraries.cuda.nvrtc import read_version
@@ -17,5 +18,5 @@ LIBRARY = Library(
     direct=True,
     locate=partial(locate_nvidia, "nvrtc", read_version),
     install_command=partial(install_command, "cuda"),
-    runners=(OwnFft, SplitGemm, FilterRunner),
+    runners=(OwnFft, OwnConv1d, SplitGemm, FilterRunner),
 )

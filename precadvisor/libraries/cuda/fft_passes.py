@@ -4,26 +4,31 @@ A block brings a tile into shared memory and transforms it there, a stage at a t
 transforms up to 32 points in its registers. An index is a list of digits, one for each small transform.
 
 The first pass takes the whole last axis, and as much of the others as suits a tile. It also sorts the rest,
-so that each later pass works in place, on neighbouring columns of what is already done.
+so that each later pass works in place, on neighbouring columns of what is already done. Where the last axis
+is too long for that, the first pass reads neighbouring columns too, and writes them as rows.
 """
 
 import cmath
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from functools import cache, lru_cache, partial
-from itertools import accumulate, count, pairwise
-from operator import attrgetter, mul
+from functools import lru_cache
+from operator import attrgetter
 from typing import NamedTuple
 
+from precadvisor.libraries.cuda.fft_cuts import (
+    LIGHT_RADIX,
+    LINE_BYTES,
+    SECTOR_BYTES,
+    SPLIT_ROWS,
+    Cut,
+    Problem,
+    best_cuts,
+    columns_after,
+    cut_for,
+    divisors,
+)
 from precadvisor.workloads.base import Shape
-
-_SECTOR_BYTES, _LINE_BYTES = 32, 128  # The least that memory moves, and one row of shared memory's banks.
-# These and the costs below are rounded from timings on an H100: see docs/figures.md.
-_LARGEST_RADIX, _LIGHT_RADIX = 32, 16  # The first takes 80 registers, and the second 48.
-_SMALL_TILE, _USUAL_TILE, _MOST_LANES = 2048, 4096, 512
-_ROUND = 8704  # The most points that a block holds in registers at once, so that several blocks share an SM.
-_LARGEST_TILE_BYTES = 2 * _ROUND * 4
 
 
 class Digit(NamedTuple):
@@ -35,13 +40,7 @@ class Digit(NamedTuple):
     shared: int = 0
     stage: int | None = None  # The one that transforms it.
     inner: int = 1  # The stride of its axis.
-
-
-class _Cut(NamedTuple):
-    """The share of the transform that one pass does, and the size of its tile."""
-
-    points: int  # The size of the pass's transform.
-    lanes: int  # How many of those a tile holds: columns, or in the first pass items of the batch.
+    lane: int = 0  # Its stride among the lanes: the columns or items that are transformed side by side.
 
 
 class Stage(NamedTuple):
@@ -77,6 +76,8 @@ class Pass(NamedTuple):
     items: int  # The transforms that share a block.
     threads: int
     shared_bytes: int
+    columns: int | None = None  # How many there are, if the last tile of them is not full.
+    reads_columns: bool = False
 
     def blocks(self, batch: int) -> int:
         """Return the number of thread blocks to launch for this batch."""
@@ -88,7 +89,7 @@ class Pass(NamedTuple):
 
         Without it, the compiler may save registers by loading few points at a time.
         """
-        light = all(stage.radix <= _LIGHT_RADIX for stage in self.stages)
+        light = all(stage.radix <= LIGHT_RADIX for stage in self.stages)
         return min(max(1024 // self.threads, 2), 8) if light and self.threads <= 512 else None
 
     def corner(self, stride: str) -> str:
@@ -96,12 +97,45 @@ class Pass(NamedTuple):
         return _offset("t", self.tiles, stride)
 
     @property
+    def digits(self) -> list[Digit]:
+        """The digits of a tile, in the order of the output."""
+        return sorted([*self.stages[0].held, *self.stages[0].spread], key=attrgetter("target"))
+
+    @property
+    def points(self) -> int:
+        """The number of points in a tile."""
+        return _size(self.digits)
+
+    def place(self, index: str, start: int, stop: int) -> str:
+        """Return C code for the offset in shared memory of the digits with these strides in the output."""
+        return _offset(index, [digit for digit in self.digits if start <= digit.target < stop], "shared")
+
+    def lines(self, point_bytes: int) -> tuple[int, str]:
+        """Return how many cache lines a tile reads, and C code for the offset of line n.
+
+        The count is 0 for narrow columns, which share their lines with other tiles.
+        """
+        digits = sorted(self.digits, key=attrgetter("source"))
+        run = _contiguous_run(digits, "source")
+        across = Digit(math.ceil(run * point_bytes / LINE_BYTES), LINE_BYTES // point_bytes, 0)
+        lines = [across, *(digit for digit in digits if digit.source >= run)]
+        return (_size(lines) if run * point_bytes >= LINE_BYTES else 0), _offset("n", lines, "source")
+
+    def rows_per_task(self, width: int) -> int:
+        """Return in how many of a tile's rows one thread splits a packed spectrum."""
+        return max(rows for rows in divisors(self.points // width) if rows <= SPLIT_ROWS)
+
+    def extent(self, inner: int) -> int:
+        """Return how many points this pass transforms along the axis that has this stride."""
+        return _size([digit for stage in self.stages for digit in stage.held if digit.inner == inner])
+
+    @property
     def roots(self) -> dict[int, tuple[int, list[complex]]]:
         """The smallest factor and the roots of unity of each transform size that is done in registers."""
         found = {}
         for size in (digit.size for stage in self.stages for digit in stage.held):
             while size > 1:
-                factor = _divisors(size)[1]
+                factor = divisors(size)[1]
                 needed = (factor - 1) * (size // factor - 1) + 1
                 found[size] = factor, [cmath.rect(1, -math.tau * n / size) for n in range(needed)]
                 size //= factor
@@ -127,26 +161,9 @@ def _offset(index: str, digits: Sequence[Digit], stride: str) -> str:
         below *= size
         if below < _size(digits):
             term += f" % {size}"
-        terms.append(f"{term} * {step}" if step > 1 else term)
+        if step:
+            terms.append(f"{term} * {step}" if step > 1 else term)
     return " + ".join(terms) or "0"
-
-
-@cache
-def _divisors(number: int) -> list[int]:
-    """Return all divisors of a number, in ascending order."""
-    if number == 1:
-        return [1]
-    factor = next(n for n in count(2) if number % n == 0)
-    return sorted({n * times for n in _divisors(number // factor) for times in (1, factor)})
-
-
-@cache
-def _radices(points: int, largest: int) -> tuple[int, ...]:
-    """Factor `points` into the fewest radices up to `largest`, as evenly as possible."""
-    if points <= largest:
-        return (points,)
-    options = [(n, *_radices(points // n, largest)) for n in range(largest, 1, -1) if points % n == 0]
-    return min(options, key=lambda radices: (len(radices), sum(radices)))
 
 
 def _parts(shape: Shape, cuts: Sequence[int]) -> list[list[Digit]]:
@@ -241,87 +258,64 @@ def _contiguous_run(digits: Sequence[Digit], stride: str) -> int:
     return run
 
 
-def _radices_of(cut: _Cut, *, first: bool) -> tuple[int, ...]:
-    """Choose a pass's radices. A large tile of columns gets small ones, so more threads hide latency."""
-    light = not first and cut.points * cut.lanes > _ROUND
-    return _radices(cut.points, _LIGHT_RADIX if light else _LARGEST_RADIX)
+def _side_by_side(columns: Digit, lanes: int) -> tuple[Digit, Digit]:
+    """Divide the columns into the lanes of a tile, and the tiles."""
+    tiles = Digit(math.ceil(columns.size / lanes), columns.source * lanes, columns.target * lanes, lane=lanes)
+    return Digit(lanes, columns.source, columns.target, lane=1), tiles
 
 
-def _cost(cut: _Cut, point_bytes: int, *, first: bool) -> float:
-    """Estimate a pass's time, relative to copying its data."""
-    radices, tile = _radices_of(cut, first=first), cut.points * cut.lanes
-    stages, width = len(radices), min(cut.lanes * point_bytes, _LINE_BYTES)
-    cost = 1 + 0.01 * stages + 0.25 * max(stages - 3, 0) + (0.1 if cut.points < _LIGHT_RADIX else 0)
-    cost += 0.15 * max(_SMALL_TILE / tile - 1, 0) + 0.005 * abs(math.log2(tile / _USUAL_TILE))
-    cost += (0.1 if tile > _ROUND else 0) + (0.01 if max(radices) > _LIGHT_RADIX else 0)
-    if not first:
-        cost += (16 / width) ** 2 + (16 / width if cut.lanes * point_bytes % _SECTOR_BYTES else 0)
-    return cost
-
-
-def _cuts(shape: Shape, point_bytes: int, largest_tile: int) -> tuple[_Cut, ...]:
-    """Split the transform into the cheapest sequence of passes, from the last axis to the first."""
-    points, inner = math.prod(shape), list(accumulate(reversed(shape), mul))
-    stops = {below * n for below, above in pairwise(inner) for n in _divisors(above // below)} | {shape[-1]}
-
-    def best(done: int, size: int) -> tuple[float, _Cut]:
-        """Return the cost and tile of the best pass over `size` points, after `done` are transformed."""
-        if done > 1:
-            options = [lanes for lanes in _divisors(done) if lanes <= min(_MOST_LANES, largest_tile / size)]
-        else:
-            options = [math.ceil(_SMALL_TILE / size) if size == points else 1]
-        return min(
-            (_cost(cut, point_bytes, first=done == 1), cut) for cut in map(partial(_Cut, size), options)
-        )
-
-    plans: dict[int, tuple[float, tuple[_Cut, ...]]] = {1: (0, ())}
-    for stop in sorted(stops):
-        steps = [
-            (plan, best(done, stop // done))
-            for done, plan in plans.items()
-            if stop % done == 0 and stop // done <= largest_tile
-        ]
-        plans[stop] = min((cost + more, (*cuts, cut)) for (cost, cuts), (more, cut) in steps)
-    return plans[points][1]
-
-
-def _plan_pass(shape: Shape, cuts: Sequence[_Cut], index: int, point_bytes: int, padding: float) -> Pass:
+def _plan_pass(problem: Problem, cuts: Sequence[Cut], index: int) -> Pass:
     """Work out the stages, tiles, threads and shared memory of the pass at `index`."""
-    cut, parts = cuts[index], _parts(shape, [cut.points for cut in cuts])
+    shape, cut, sizes = problem.complex_shape, cuts[index], [cut.points for cut in cuts]
+    if index > 0 and problem.splits:  # The rows have gained a point.
+        parts = _parts(problem.stored_shape, [sizes[0] // shape[-1] * (shape[-1] + 1), *sizes[1:]])
+    else:
+        parts = _parts(shape, sizes)
     if index > 0:
         parts = [[part._replace(source=part.target) for part in each] for each in parts]
-    tiles = [part for each in parts[index + 1 :] for part in each]
-    if index == 0:
-        lanes = Digit(cut.lanes, math.prod(shape), math.prod(shape))
+    tiles, columns = [part for each in parts[index + 1 :] for part in each], None
+    if index > 0:
+        count, pitch = columns_after(problem, math.prod(sizes[:index]), sizes[0])
+        columns, run = Digit(count, 1, 1), min(sizes[0], shape[-1]) if problem.halves else pitch
+        tiles = [Digit(pitch // run, run, run), *tiles] if run < pitch else tiles
+    elif cut.points < shape[-1]:
+        # Neighbours in the input go to neighbouring blocks, which then share cache lines.
+        columns, *tiles = sorted(tiles, key=attrgetter("source"))
+    if columns:
+        lanes, across = _side_by_side(columns, cut.lanes)
+        tiles.insert(0, across)
     else:
-        lanes, done = Digit(cut.lanes, 1, 1), math.prod(cut.points for cut in cuts[:index])
-        tiles.insert(0, Digit(done // cut.lanes, cut.lanes, cut.lanes))
-    radices = _radices_of(cut, first=index == 0)
-    digits, order = _digits(parts[index], radices), list(range(len(radices)))
+        lanes = Digit(cut.lanes, math.prod(shape), math.prod(shape), lane=1)
+    digits, order = _digits(parts[index], cut.radices), list(range(len(cut.radices)))
     if cut.lanes > 1:
         digits.append(lanes)
     # Where threads would scatter over memory, a stage that only copies goes before or after.
-    stages = _stages(digits, order)
-    if index == 0 and _contiguous_run(stages[0].spread, "source") * point_bytes < _SECTOR_BYTES / 2:
+    stages, point_bytes = _stages(digits, order), problem.point_bytes
+    if not columns and _contiguous_run(stages[0].spread, "source") * point_bytes < SECTOR_BYTES / 2:
         order.insert(0, -1)
-    if index == 0 and _contiguous_run(stages[-1].spread, "target") * point_bytes < _SECTOR_BYTES:
-        order.append(len(radices))
-    tile = _size(digits)
-    digits = _padded(digits, order, _LINE_BYTES // point_bytes, tile * (1 + padding))
+    splits = index == 0 and problem.splits
+    if splits or (index == 0 and _contiguous_run(stages[-1].spread, "target") * point_bytes < SECTOR_BYTES):
+        order.append(len(cut.radices))
+    room = _size(digits) * (1 + problem.padding)
+    digits = _padded(digits, order, LINE_BYTES // point_bytes, room)
     return Pass(
         stages=_stages(digits, order),
         tiles=tiles,
-        items=cut.lanes if index == 0 else 1,
-        threads=32 * math.ceil(tile / math.ceil(tile / _ROUND) / max(*radices, _LIGHT_RADIX) / 32),
+        items=1 if columns else cut.lanes,
+        threads=cut.threads,
         shared_bytes=digits[-1].shared * digits[-1].size * point_bytes if len(order) > 1 else 0,
+        columns=columns.size if columns and columns.size % cut.lanes else None,
+        reads_columns=columns is not None,
     )
 
 
-@lru_cache(maxsize=8)
-def plan_passes(shape: Shape, point_bytes: int, largest_tile: int, padding: float) -> tuple[Pass, ...]:
-    """Plan an FFT's passes.
+@lru_cache(maxsize=16)
+def plan_passes(problem: Problem) -> tuple[Pass, ...]:
+    """Plan an FFT's passes."""
+    cuts = best_cuts(problem)
+    return tuple(_plan_pass(problem, cuts, index) for index in range(len(cuts)))
 
-    A tile holds at most `largest_tile` points, and its padding adds at most the fraction `padding` to them.
-    """
-    cuts = _cuts(shape, point_bytes, min(largest_tile, _LARGEST_TILE_BYTES // point_bytes))
-    return tuple(_plan_pass(shape, cuts, index, point_bytes, padding) for index in range(len(cuts)))
+
+def plan_block(problem: Problem) -> Pass:
+    """Plan a one-dimensional transform that is alone in its tile, as a filter's blocks are."""
+    return _plan_pass(problem, [cut_for(problem.shape[0], 1, problem.point_bytes, columns=False)], 0)

@@ -34,6 +34,7 @@ class Efficiency(Sourced):
     convolution: Share | None = None
     convolution_call_seconds: NonNegativeFloat | None = None
     extra_calls: NonNegativeInt | None = None
+    one_at_a_time: bool | None = None
     fuses: bool | None = None
     transposes: bool | None = None
     computes_in: Precision | None = None
