@@ -120,7 +120,7 @@ def _relative(reference: Array, output: Array, dtype: np.dtype[Any]) -> Any:
     reference, output = _scaled_finite_part(reference, output)
     columns = reference.shape[-1] // width if reference.ndim else 1
     sides = [each.reshape(-1, columns, width) for each in (reference, output - reference)]
-    sizes, errors = (np.einsum("ijk,ijk->j", each, each) for each in sides)
+    sizes, errors = map(_squares_by_column, sides)
     if not sizes.any():
         return []
     found = [math.sqrt(errors.sum() / sizes.sum())]
@@ -134,6 +134,13 @@ def _relative(reference: Array, output: Array, dtype: np.dtype[Any]) -> Any:
             own = errors[held] / sizes[held]
         found.append(min(np.quantile(own, _MOST_VALUES, method="lower"), 1e300) / _VALUE_DIVISOR)
     return [max(found)]
+
+
+def _squares_by_column(values: Array) -> Any:
+    """Return the sums of squares over the first and the last of three axes."""
+    if values.shape[1] == 1:  # Several times as fast.
+        return np.einsum("i,i", values.ravel(), values.ravel()).reshape(1)
+    return np.einsum("ijk,ijk->j", values, values)
 
 
 def _max_abs(reference: Array, output: Array) -> Any:

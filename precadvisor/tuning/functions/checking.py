@@ -413,4 +413,4 @@ class CheckedFunction(Checked):
     def _outputs(result: Any, now: State, changed: Sequence[str]) -> tuple[list[object], list[Any]]:
         """Return the types and the numbers of what a call returned and what it changed."""
         values = [*walk({RESULT: result}).values(), *(now[path] for path in changed)]
-        return [type_of(value) for value in values if is_array(value)], numbers_in(values)
+        return [type_of(value) for value in values if is_array(value)], numbers_in(values, copy=bool(changed))

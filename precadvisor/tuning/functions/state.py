@@ -94,12 +94,12 @@ def walk(roots: Mapping[str, Any]) -> State:
     return found
 
 
-def numbers_in(values: Iterable[Any]) -> list[NDArray[Any]]:
-    """Return NumPy copies of the arrays and numbers among a state's values. A table gives each column."""
+def numbers_in(values: Iterable[Any], *, copy: bool = True) -> list[NDArray[Any]]:
+    """Return the arrays and numbers among a state's values, in NumPy. A table gives each column."""
     found = []
     for value in values:
         if isinstance(value, NUMBERS) or is_array(value):
-            found += [np.array(to_numpy(leaf)) for leaf in leaves(value)]
+            found += [x.copy() if copy else x for x in map(to_numpy, leaves(value))]
         elif isinstance(value, dict | list | tuple | deque) and value and not parts_of(value):
             items = value.values() if isinstance(value, dict) else value
             found.append(np.array([item for item in items if isinstance(item, NUMBERS)]))
