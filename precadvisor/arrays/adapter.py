@@ -57,6 +57,7 @@ class ArrayAdapter:
     tf32_switch: ClassVar[str | None] = None  # How the user turns TF32 off.
 
     def __init__(self) -> None:
+        """Import the array library as `xp`."""
         self.xp: Any = import_module(self.module)
 
     @classmethod
@@ -208,6 +209,7 @@ class ArrayAdapter:
         return self.xp.ascontiguousarray(x)
 
     def copy(self, x: Any) -> Any:
+        """Return a copy of the array with the same memory order."""
         return x.copy(order="K")
 
     def is_dense(self, x: Any, channels_last: bool) -> bool:

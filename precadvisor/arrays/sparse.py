@@ -14,6 +14,7 @@ class SparseAdapter(ArrayAdapter):
 
     @classmethod
     def is_array_class(cls, kind: type) -> bool:
+        """Return False, as a sparse matrix is never a dense array."""
         return False
 
     @classmethod

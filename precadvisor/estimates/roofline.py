@@ -131,6 +131,7 @@ class Roofline:
     """The roofline model of one setting of one workload on one device, before any fitted factor."""
 
     def __init__(self, workload: Workload, setting: Setting, device: Device) -> None:
+        """Work out the arithmetic path, the library's efficiency and the peak rate for the setting."""
         self.workload, self.setting, self.device = workload, setting, device
         self.overlapped = backend_of(device).accelerator
         self.path = arithmetic_path(workload, setting.precision, device)

@@ -65,6 +65,7 @@ class Score(NamedTuple):
 
 
 def _is_discrete(values: Array) -> bool:
+    """Return whether the array holds integers or booleans."""
     return values.dtype.kind in "biu"
 
 

@@ -18,6 +18,7 @@ class Ranking:
     """The candidates of `tune`: one for each proposal, followed by those that only the race tried."""
 
     def __init__(self, request: TuningRequest, report: TuningReport, race: Advice | None = None) -> None:
+        """Assess each proposal, add the race's other settings, work out the speed-ups and pick the best."""
         self.request, self.report, self.race = request, report, race
         listed = (race.baseline, *race.candidates) if race else ()
         raced = {setting_of(c): c for c in listed if c and "measured" in (c.evidence, c.error_evidence)}

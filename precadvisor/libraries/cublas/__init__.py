@@ -89,7 +89,10 @@ def _type_code(gemm: Gemm, precision: str) -> int | None:
 
 
 def _gemm_routine(gemm: Gemm, setting: Setting, ordinal: int) -> Routine:
-    """Build a routine that calls cublasGemmEx, or its strided form for a batch."""
+    """Build a routine that takes a stream and the arrays' addresses, and launches cublasGemmEx on them.
+
+    A batch uses cublasGemmStridedBatchedEx.
+    """
     from ctypes import c_longlong, c_void_p
 
     cublas, (m, n, k), compute = load_nvidia("cublas"), gemm.shape, _compute_type(setting)
@@ -193,6 +196,7 @@ class GemmRunner(OperationRunner[Gemm]):
         return [self.setting("fp64")]
 
     def needs_trial(self, setting: Setting) -> bool:
+        """Return whether the setting uses a searched kernel, whose speed cannot be estimated."""
         return Kernel.SEARCHED in setting.options
 
     def searches(self, setting: Setting) -> bool:
@@ -203,6 +207,7 @@ class GemmRunner(OperationRunner[Gemm]):
         return math.hypot(super().expected_error(setting), half_sums_error(self, setting))
 
     def build_key(self, setting: Setting, data: object) -> object:
+        """Return the cache key of the setting's kernel search, or None if it does not search."""
         return search_key(self) if self.searches(setting) else None
 
     def build(self, setting: Setting, operands: Sequence[Any], folder: Path) -> None:

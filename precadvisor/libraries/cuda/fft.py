@@ -53,6 +53,7 @@ class OwnFft(FftRunner):
     takes_real_signal = True
 
     def applies_norm(self, setting: Setting) -> bool:
+        """Return True, as the kernels normalise the result themselves."""
         return True
 
     def casts_itself(self, setting: Setting, arrays: str) -> bool:
@@ -60,9 +61,11 @@ class OwnFft(FftRunner):
 
     @property
     def safe_max_abs(self) -> float:
+        """The largest input magnitude that is safe in FP16, with a margin for rounding."""
         return self.workload.safe_max_abs * _SAFE_MAX_ABS / FP16_MAX
 
     def expected_error(self, setting: Setting) -> float:
+        """Return the relative error to expect. In 16 bits it grows with the number of roundings."""
         if setting.precision not in HALVES:
             return super().expected_error(setting)
         # The input is rounded, and so is the result of each stage. One covers 4 or 5 bits of the size.

@@ -17,6 +17,7 @@ class DataFlow:
     """Which operation feeds which. `given` has the precision and size of each array from outside."""
 
     def __init__(self, seen: Mapping[int, Observation], given: Mapping[int, tuple[str | None, int]]) -> None:
+        """Work out which of the observed operations feed each one."""
         self.seen, self.given = seen, given
         self.own = {index: each.own for index, each in seen.items()}
         self.sources = {

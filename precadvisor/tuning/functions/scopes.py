@@ -25,6 +25,7 @@ class Scope:
     """The variables of one function: where they are assigned and where they are read."""
 
     def __init__(self, function: ast.FunctionDef, parents: Mapping[ast.AST, ast.AST]) -> None:
+        """Collect the function's syntax nodes and the names of its parameters."""
         self.function, self._parents = function, parents
         self._nodes = [node for statement in function.body for node in ast.walk(statement)]
         self.parameters = [node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)]

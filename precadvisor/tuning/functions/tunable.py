@@ -127,6 +127,7 @@ class TunableFunction(Tunable):
         return not (precision in HALVES and stores_only) and super().gains_from(precision)
 
     def synchronize(self) -> None:
+        """Wait for the work that the function launched on its device."""
         self._synchronize()
 
     def reference(self, sample: int) -> Outputs:
