@@ -20,8 +20,8 @@ from precadvisor.workloads.conv1d import Method
 if TYPE_CHECKING:
     from precadvisor.libraries.cuda.fft_kernels import Kernels
 
-# By the points in a block, the relative time for each point. Rounded from timings on an H200.
-_BLOCK_COSTS = {512: 1.05, 1024: 1.0, 2048: 1.15, 4096: 1.2, 8192: 1.35, 16384: 1.55}
+# By the points in a block, the relative time for each point. It follows the count of instructions.
+_BLOCK_COSTS = {512: 1.1, 1024: 1.0, 2048: 1.05, 4096: 1.05, 8192: 1.2, 16384: 1.5}
 _POINT_BYTES = 9  # A complex FP32 value in shared memory, with its share of the padding.
 _ALIGNED_SAMPLES = 32  # Blocks start at multiples of this, so that they write whole cache lines.
 _LONGEST_SIGNAL = 2**31

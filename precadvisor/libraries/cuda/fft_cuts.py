@@ -17,13 +17,11 @@ from precadvisor.workloads.base import Shape
 SECTOR_BYTES, LINE_BYTES = 32, 128  # The least that memory moves, and one row of shared memory's banks.
 # These and the costs below are rounded from timings on an H100 and an H200: see docs/figures.md.
 _LARGEST_RADIX, LIGHT_RADIX = 32, 16  # The first takes 80 registers, and the second 48.
-_WIDEST_RADIX, _HEAVY_THREADS = 40, 640  # For a tile that has an SM to itself, and all its registers.
 _SMALL_TILE, _USUAL_TILE, _MOST_LANES = 2048, 4096, 512
 _ROUND = 8704  # The most points that a block holds in registers at once, so that several blocks share an SM.
 USUAL_TILE_BYTES = 2 * _ROUND * 4  # A larger tile is used only where it saves a pass over the last axis.
 _LONG_AXIS = 8192  # A last axis with more points may be split between passes.
 _LEAST_PART = 16  # Of such an axis, in each pass.
-SPLIT_ROWS = 16  # The most rows in which one thread turns a packed spectrum into the real signal's.
 
 
 class Problem(NamedTuple):
@@ -97,12 +95,9 @@ def cut_for(points: int, lanes: int, point_bytes: int, *, columns: bool) -> Cut:
     """Choose a pass's radices and threads. A large tile of columns gets small radices, to hide latency."""
     tile = points * lanes
     radices = _radices(points, LIGHT_RADIX if columns and tile > _ROUND else _LARGEST_RADIX)
-    rounds = math.ceil(tile / _ROUND)
-    if tile * point_bytes > USUAL_TILE_BYTES:  # Few blocks share an SM, so each takes all the threads it can.
-        radices = min(radices, _radices(points, _WIDEST_RADIX), key=len)
-        most = 1024 if max(radices) <= LIGHT_RADIX else _HEAVY_THREADS
-        rounds = math.ceil(tile / max(*radices, LIGHT_RADIX) / most)
-    return Cut(points, lanes, radices, 32 * math.ceil(tile / rounds / max(*radices, LIGHT_RADIX) / 32))
+    alone = tile * point_bytes > USUAL_TILE_BYTES  # Then few blocks share an SM, or none.
+    held = tile / math.ceil(tile / (2 * _ROUND if alone else _ROUND))
+    return Cut(points, lanes, radices, min(32 * math.ceil(held / max(*radices, LIGHT_RADIX) / 32), 1024))
 
 
 def _cost(cut: Cut, problem: Problem, columns: int | None, pitch: int) -> float:
@@ -120,14 +115,6 @@ def _cost(cut: Cut, problem: Problem, columns: int | None, pitch: int) -> float:
         if unused := -columns % cut.lanes:
             cost += 0.02 + 0.5 * unused / columns
     return cost
-
-
-def _cost_of_real(cut: Cut, problem: Problem) -> float:
-    """Estimate what a packed signal adds to a first pass that holds whole rows."""
-    if problem.splits and cut.points > SPLIT_ROWS * problem.complex_shape[-1]:
-        return 0.15 if cut.points.bit_count() == 1 else 0.4  # Threads must work out where their rows lie.
-    # Merging the spectrum reads two points for each, which a large radix has no registers for.
-    return 0.2 if problem.real == "output" and max(cut.radices) > LIGHT_RADIX else 0
 
 
 def columns_after(problem: Problem, done: int, first: int) -> tuple[int, int]:
@@ -169,7 +156,7 @@ def best_cuts(problem: Problem) -> tuple[Cut, ...]:
             return _best_columns(problem, size, width // size, width // size)
         lanes = math.ceil(_SMALL_TILE / size) if size == points else 1
         cut = cut_for(size, lanes, problem.point_bytes, columns=False)
-        return _cost(cut, problem, None, 0) + _cost_of_real(cut, problem), cut
+        return _cost(cut, problem, None, 0), cut
 
     plans: dict[int, tuple[float, tuple[Cut, ...]]] = {1: (0, ())}
     for stop in sorted(stops):

@@ -3,14 +3,13 @@
 import cmath
 import math
 from collections.abc import Sequence
-from string import ascii_letters
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from precadvisor.catalog.facts.architectures import shared_memory_bytes
 from precadvisor.core.devices import Device
 from precadvisor.core.precisions import PRECISIONS
 from precadvisor.core.setting import Setting
-from precadvisor.libraries.cuda.fft_cuts import USUAL_TILE_BYTES, Problem
+from precadvisor.libraries.cuda.fft_cuts import Problem
 from precadvisor.libraries.cuda.fft_passes import Pass, plan_block, plan_passes
 from precadvisor.workloads.fft import Fft
 
@@ -20,8 +19,6 @@ if TYPE_CHECKING:
 # Types are named as in snippets/fft_points.cu.tmpl. This one has FP16's size and digits, and FP32's range.
 SCALED = "Scaled16"
 _PADDING_SHARE = 1 / 8  # What padding may add to a tile in shared memory, to avoid bank conflicts.
-# Timed on an H200. A small cache would drop the lines before they are used.
-_PREFETCH_BYTES, _LEAST_CACHE_TO_PREFETCH = 0, 32 * 2**20
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # A CUfunction_attribute.
 
 
@@ -39,7 +36,6 @@ class Kernels(NamedTuple):
     source: str
     stored: str  # Between passes.
     target: str
-    prefetch_bytes: int = 0  # How far ahead of the running blocks the input is brought into the cache.
 
     @property
     def tile(self) -> str:
@@ -86,11 +82,6 @@ class Kernels(NamedTuple):
         return Launch(driver, kernel, [blocks], [one.threads], *arguments, shared_bytes=one.shared_bytes)
 
     @staticmethod
-    def bytes(point: str) -> int:
-        """Return the size of a point of that type, whose name ends in the bits of one part."""
-        return int(point.lstrip(ascii_letters)) // (8 if point.startswith("Real") else 4)
-
-    @staticmethod
     def unity(size: int) -> list[complex]:
         """Return the roots of unity of a forward transform of this size."""
         return [cmath.rect(1, -math.tau * n / size) for n in range(size)]
@@ -112,10 +103,6 @@ def plan_transform(fft: Fft, setting: Setting, device: Device, *, inverse: bool 
         real = "output" if inverse else "input"
     point_bytes, stored_bytes = (PRECISIONS[each].bytes_for(2) for each in (arrays, setting.precision))
     tile = _largest_tile(point_bytes, device)
-    if (
-        fft.batch * math.prod(fft.shape[:-1]) < (device.sm_count or 0) / 2
-    ):  # Large tiles would leave SMs idle.
-        tile = min(tile, USUAL_TILE_BYTES // point_bytes)
     problem = Problem(fft.shape, point_bytes, stored_bytes, tile, _PADDING_SHARE, real)
     unpacked = None if problem.packed else real
     return Kernels(
@@ -125,7 +112,6 @@ def plan_transform(fft: Fft, setting: Setting, device: Device, *, inverse: bool 
         source=point_type(arrays, real=unpacked == "input"),
         stored=SCALED if setting.cast_from and setting.precision == "fp16" else point_type(setting.precision),
         target=point_type(arrays, real=unpacked == "output"),
-        prefetch_bytes=_PREFETCH_BYTES if (device.l2_bytes or 0) >= _LEAST_CACHE_TO_PREFETCH else 0,
     )
 
 

@@ -20,7 +20,6 @@ from precadvisor.libraries.cuda.fft_cuts import (
     LIGHT_RADIX,
     LINE_BYTES,
     SECTOR_BYTES,
-    SPLIT_ROWS,
     Cut,
     Problem,
     best_cuts,
@@ -29,6 +28,8 @@ from precadvisor.libraries.cuda.fft_cuts import (
     divisors,
 )
 from precadvisor.workloads.base import Shape
+
+_SPLIT_ROWS = 16  # The most rows in which one thread turns a packed spectrum into the real signal's.
 
 
 class Digit(NamedTuple):
@@ -110,20 +111,9 @@ class Pass(NamedTuple):
         """Return C code for the offset in shared memory of the digits with these strides in the output."""
         return _offset(index, [digit for digit in self.digits if start <= digit.target < stop], "shared")
 
-    def lines(self, point_bytes: int) -> tuple[int, str]:
-        """Return how many cache lines a tile reads, and C code for the offset of line n.
-
-        The count is 0 for narrow columns, which share their lines with other tiles.
-        """
-        digits = sorted(self.digits, key=attrgetter("source"))
-        run = _contiguous_run(digits, "source")
-        across = Digit(math.ceil(run * point_bytes / LINE_BYTES), LINE_BYTES // point_bytes, 0)
-        lines = [across, *(digit for digit in digits if digit.source >= run)]
-        return (_size(lines) if run * point_bytes >= LINE_BYTES else 0), _offset("n", lines, "source")
-
     def rows_per_task(self, width: int) -> int:
         """Return in how many of a tile's rows one thread splits a packed spectrum."""
-        return max(rows for rows in divisors(self.points // width) if rows <= SPLIT_ROWS)
+        return max(rows for rows in divisors(self.points // width) if rows <= _SPLIT_ROWS)
 
     def extent(self, inner: int) -> int:
         """Return how many points this pass transforms along the axis that has this stride."""
