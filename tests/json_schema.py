@@ -155,7 +155,7 @@ _WRITTEN_AS = {
 _LEFT_OUT = {
     Advice: (
         "_handover",
-        "_shown",
+        "_layout",
     ),
     Sweep: ("subject",),
     Gpu: NON_NVIDIA_FIELDS,

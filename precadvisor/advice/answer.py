@@ -1,7 +1,7 @@
 """The answer that callers get. `to_dict` gives the JSON that the command line prints."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
@@ -74,16 +74,14 @@ class Advice(Headlined):
     # For a single operation, by the type of the caller's arrays: the question's, or else "fp32" and "fp64".
     on_arrays: Mapping[str, OnArrays] = field(default_factory=dict)
     _handover: Handover | None = field(default=None, compare=False)
-    _shown: str | None = field(default=None, compare=False)  # The answer of `tune`, laid out as text.
+    # Lays the answer out as text. That code builds on this class, so whoever makes an answer supplies it.
+    _layout: "Callable[[Advice], str] | None" = field(default=None, compare=False)
 
     def _repr_html_(self) -> str:
         """Return what a notebook shows: the headline with the table, the reasons and the warnings."""
         import html
 
-        from precadvisor.advice.wording import describe
-
-        text = self._shown or "\n\n".join("\n".join(lines) for lines in describe(self).blocks()[:-1] if lines)
-        return f"<pre>{html.escape(text)}</pre>"
+        return f"<pre>{html.escape(self._layout(self) if self._layout else self.headline)}</pre>"
 
     @property
     def precision(self) -> str:

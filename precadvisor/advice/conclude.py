@@ -63,7 +63,15 @@ def conclude(
         _handover=handover,
         casts=best_casts(case, competing),
         snippet=cast(str, _snippet(case, best)) if best else None,
+        _layout=notebook_text,
     )
+
+
+def notebook_text(advice: Advice) -> str:
+    """Lay an answer out as the terminal does, without the closing hint about flags."""
+    from precadvisor.advice.wording import describe
+
+    return "\n\n".join("\n".join(lines) for lines in describe(advice).blocks()[:-1] if lines)
 
 
 def faster_of(on_gpu: Advice, on_cpu: Advice) -> Advice:

@@ -68,7 +68,12 @@ def tune(
     or is random, and `NoAnswer` if it does not finish in time.
     """
     tuned = run_tuning(**locals())
-    return replace(tuned.advice, _shown=notebook_text(tuned))
+    return replace(tuned.advice, _layout=partial(_fixed_text, notebook_text(tuned)))
+
+
+def _fixed_text(text: str, advice: Advice) -> str:
+    """Return text that was laid out beforehand, from more than the advice holds."""
+    return text
 
 
 def run_tuning(target: Any, samples: object, progress: Progress | None = None, **given: Any) -> TunedAnswer:

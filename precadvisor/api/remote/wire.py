@@ -5,6 +5,7 @@ from dataclasses import fields
 from typing import Annotated, Any, NamedTuple
 
 from precadvisor.advice.answer import Advice
+from precadvisor.advice.conclude import notebook_text
 from precadvisor.api.remote import LONGEST_TIMEOUT
 from precadvisor.core.bounds import Bound
 from precadvisor.core.devices import Device
@@ -64,7 +65,7 @@ class Answer(NamedTuple):
     def to_advice(self, devices: Mapping[str, Device]) -> Advice:
         """Build the advice, taking the device's details from the daemon's `devices`, by id."""
         device = devices.get(self.device.id) or Device(**self.device._asdict())
-        return Advice(**{**self._asdict(), "device": device})
+        return Advice(**{**self._asdict(), "device": device}, _layout=notebook_text)
 
 
 def question_to_dict(question: Question) -> dict[str, Any]:
