@@ -6,8 +6,6 @@ Both have NumPy's dtypes and casts, so their `module` is NumPy.
 import sys
 from typing import Any
 
-import numpy as np
-
 from precadvisor.arrays.adapter import ArrayAdapter
 
 
@@ -18,6 +16,8 @@ def _is_one_of(kind: type, module: str, *names: str) -> bool:
 
 def _common_dtype(dtypes: list[Any]) -> Any:
     """Return the NumPy dtype that all of a table's columns have, or None."""
+    import numpy as np
+
     same = dtypes and all(isinstance(each, np.dtype) and each == dtypes[0] for each in dtypes)
     return dtypes[0] if same else None
 
@@ -78,8 +78,12 @@ class XarrayAdapter(ArrayAdapter):
         return list(x.data_vars.items()) if hasattr(type(x), "data_vars") else None
 
     def to_host(self, x: Any) -> Any:
+        import numpy as np
+
         columns = self.columns(x)
-        return x.values if columns is None else np.concatenate([each.values.ravel() for _, each in columns])
+        if columns is None:
+            return x.values
+        return np.concatenate([each.values.ravel() for _, each in columns])
 
     def stored_values(self, x: Any) -> Any:
         return self.to_host(x)

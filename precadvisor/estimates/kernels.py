@@ -58,7 +58,7 @@ def kernels_of(workload: Workload, setting: Setting, shares: Efficiency, on_matr
     if isinstance(workload, Network):
         return list(_model_kernels(workload, setting, shares, on_matrix))
     if isinstance(workload, Solve):
-        return _solve_kernels(workload, setting, shares)
+        return _solve_kernels(workload, setting)
     if isinstance(workload, Conv1d | Conv2d) and setting.variant in (Method.FFT, Method.OVERLAP):
         return [_filter_by_fft(workload, setting, shares)]
     launches = len(workload.shape) if isinstance(workload, Fft) else 1
@@ -73,11 +73,11 @@ def kernels_of(workload: Workload, setting: Setting, shares: Efficiency, on_matr
     return kernels
 
 
-def _solve_kernels(solve: Solve, setting: Setting, shares: Efficiency) -> list[Kernel]:
+def _solve_kernels(solve: Solve, setting: Setting) -> list[Kernel]:
     """List a solve's copy of the matrix, its factorisation, and any steps of refinement."""
     n = solve.unknowns
     # On a GPU, each column waits for the last, and for its pivot if it has one.
-    waits = n * (0.4 if solve.positive_definite else 2) * (solve.batch if shares.one_at_a_time else 1)
+    waits = n * (0.4 if solve.positive_definite else 2)
     kernels = [
         Kernel("copy", 0, 2 * solve.memory(setting.precision), calls=0),
         Kernel("other", solve.operations, 0, launches=waits),

@@ -59,7 +59,7 @@ EXPORTER = torch.LIBRARY.name  # It loads a model that is not a file, and writes
 USUAL_LIBRARIES = {
     "fft": ("cufft", "numpy"),
     "gemm": ("cublas", "numpy"),
-    "solve": ("cusolver", "numpy", "torch"),
+    "solve": ("numpy", "torch"),
     "conv1d": ("scipy", "torch"),
     "conv2d": ("cudnn", "scipy", "torch"),
     "elementwise": ("numpy", "torch"),

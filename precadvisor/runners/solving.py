@@ -24,7 +24,6 @@ class Refinement(Option):
     """The option to factor in FP32, and refine the solution to FP64's accuracy."""
 
     FP32 = "refined"
-    SPLIT = "refined-split"  # The factorisation's products are split into FP16 pieces, for tensor cores.
 
 
 def is_refined(setting: Setting) -> bool:

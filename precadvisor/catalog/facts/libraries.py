@@ -50,7 +50,6 @@ class Efficiency(NamedTuple):
     computes_in_fp32: bool = False
     kernel_seconds: float = 2e-6
     reach: float = 1
-    one_at_a_time: bool = False
     fuses: bool = False
     # Only for whole models.
     matrix: float | None = None

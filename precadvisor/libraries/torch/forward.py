@@ -53,7 +53,7 @@ class ForwardPass:
     """Calls a converted module. It takes and returns the types that the original does, on any device."""
 
     def __init__(self, module: torch.nn.Module, casts: Casts) -> None:
-        """Start as a plain call of the module, with no autocast, CUDA graphs or gradients."""
+        """Start as a plain call of the module, with no autocast, captured graphs or gradients."""
         self.function, self.casts = module, casts
         self.context: Callable[[torch.device], AbstractContextManager[object]] = nullcontext
         self.tracing_context: Callable[[], AbstractContextManager[object]] = nullcontext
@@ -63,7 +63,7 @@ class ForwardPass:
         self._weight = next(iter((*module.parameters(), *module.buffers())), None)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Replay a CUDA graph or run the module, and return outputs in the caller's types and device."""
+        """Replay a captured graph or run the module, and return outputs in the caller's type and device."""
         leaves, structure = tree_flatten((args, kwargs))
         caller_device, device = self.devices(leaves)
         with torch.set_grad_enabled(self.keeps_gradients and torch.is_grad_enabled()):

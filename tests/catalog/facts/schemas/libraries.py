@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from precadvisor.backends import BACKENDS
 from precadvisor.catalog.facts.other_gpus import architectures
@@ -25,7 +25,7 @@ class Efficiency(Sourced):
     call_seconds: NonNegativeFloat | None = None
     compute: Share | None = None
     memory: Share | None = None
-    reach: Share | None = None
+    reach: float | None = Field(None, gt=0, le=2)  # FP16 sums can double the rate of the peak's FP32 sums.
     threaded: bool | None = None
     computes_in_fp32: bool | None = None
     kernel_seconds: PositiveFloat | None = None
@@ -34,7 +34,6 @@ class Efficiency(Sourced):
     convolution: Share | None = None
     convolution_call_seconds: NonNegativeFloat | None = None
     extra_calls: NonNegativeInt | None = None
-    one_at_a_time: bool | None = None
     fuses: bool | None = None
     transposes: bool | None = None
     computes_in: Precision | None = None
