@@ -42,7 +42,8 @@ def plan_trials(case: Case) -> list[PlannedTrial]:
     if not (untried := _untried(case)):
         return []
     failed = {s for s in case.settings() if (trial := case.trial_of(s)) and trial.failure}
-    working = [s for s in case.settings() if case.can_try(s) and case.runners.offer(s) and s not in failed]
+    offered = [s for s in case.settings() if case.can_try(s) and case.runners.offer(s)]
+    working = [s for s in offered if s not in failed and not is_unsupported(case, s)]
     seconds = {setting: case.estimate(setting).seconds for setting in {*untried, *working}}
     times = {setting: seconds[setting] for setting in working}
     plans = [PlannedTrial(setting, seconds[setting]) for setting in untried]

@@ -77,6 +77,15 @@ def test_a_quick_answer_imports_a_framework_only_when_it_must():
     assert planned("fft2d", effort="estimate") == set()
 
 
+def test_a_kernel_that_cannot_run_keeps_no_framework_from_its_trial():
+    def tries_torchs_overlap(taps):
+        plans = plan_trials(make_case("conv1d", shape=2**24, kernel=taps))
+        return "torch fp32 (overlap)" in [str(plan.setting) for plan in plans]
+
+    assert not tries_torchs_overlap(4095)
+    assert tries_torchs_overlap(20000)  # Too many for a block of our own overlap-save.
+
+
 def test_a_trial_cut_short_is_repeated_only_with_much_more_time():
     trials = {"cufft fp32": Trial(seconds=1, part="a part", part_reason="time", timeout=30)}
     assert planned("fft2d", trials, shape=680, real=True, precisions="fp32", timeout=40) == set()
