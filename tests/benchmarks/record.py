@@ -71,6 +71,28 @@ def ffts():
         [128, 128, 128],
     ]
     yield from (fft(shape, LARGE, real=True) for shape in real)
+    yield from signals()
+
+
+def signals():
+    """The first rows of fft.py: images, frames of speech, seconds of sound and long recordings."""
+    real = (([2048, 2048], 16), ([1080, 1920], 16), ([400], 262144))
+    yield from (fft(shape, MEDIUM, real=True, batch=batch) for shape, batch in real)
+    yield from (fft([n], MEDIUM, batch=batch) for n, batch in ((44100, 512), (16384, 2048), (2**20, 32)))
+
+
+def filters():
+    """Frameworks are slow to filter directly, so they get only a few sizes."""
+    ours, everyone = ["cuda"], ["cuda", "torch", "cupy"]
+    sizes = [
+        (LARGE, 127, everyone),
+        (MEDIUM, 1535, everyone),
+        (SMALL, 95, everyone),
+        (MEDIUM, 24575, everyone),
+    ]
+    sizes += [(LARGE, taps, ours) for taps in (15, 767, 3071, 12287)]
+    for length, taps, libraries in sizes:
+        yield {"workload": "conv1d", "shape": [length], "kernel": taps, "libraries": libraries}
 
 
 def gemms(rng):
@@ -151,6 +173,7 @@ def attentions():
 
 def gpu_questions():
     yield from ffts()
+    yield from filters()
     yield from ({"workload": "gemm", **question} for question in gemms(random.Random(0)))
     yield from ({"workload": "conv2d", **question} for question in convolutions())
     yield from ({"workload": "elementwise", "shape": [3 * 2**n]} for n in (14, 18, 20, 22, 24, 26))

@@ -8,6 +8,7 @@ import pytest
 from precadvisor.binding.function import Function
 from precadvisor.binding.selection import Choice, Choices
 from precadvisor.core.setting import Setting
+from precadvisor.libraries.cuda.fft import LONGEST_AXIS
 from precadvisor.workloads import WORKLOADS
 from precadvisor.workloads.fft import NORMS, Fft1d, Fft2d
 from tests.libraries.cases import function_of, local_device, require_library
@@ -122,6 +123,24 @@ def test_integer_images_and_iq_pairs_are_transformed(dtype, kind, library, preci
             found = function(torch.from_numpy(x).to("cuda" if kind == "gpu" else "cpu")).cpu().numpy()
             found = found @ [1, 1j] if x is pairs else found
             assert relative_error(found, wanted) < (1e-6 if precision == "fp32" else 1e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("precision", "limit"), [("fp32", 2e-6), ("fp16", 1e-3)])
+@pytest.mark.parametrize("real", [False, True])
+def test_the_longest_axis_matches_fp64_both_ways(real, precision, limit):
+    require_library("cuda", "gpu")
+    require_library("torch", "gpu")
+    import torch
+
+    torch.manual_seed(0)
+    fft = Fft1d((LONGEST_AXIS,), real=real)
+    function = function_of(fft, local_device("gpu"), Setting("cuda", precision))
+    exact = torch.randn(1, *fft.shape, dtype=torch.double if real else torch.cdouble, device="cuda")
+    spectrum = function(exact.float() if real else exact.cfloat())
+    wanted = torch_transform(fft, False)(exact)
+    assert (spectrum - wanted).norm() < limit * wanted.norm()
+    assert (function.inverse(spectrum) - exact).norm() < 1.5 * limit * exact.norm()
 
 
 @pytest.mark.parametrize("real", [False, True])
