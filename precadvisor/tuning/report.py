@@ -11,12 +11,23 @@ from precadvisor.workloads.metric import Metric
 from precadvisor.workloads.question import Question
 
 
+class MatrixCall(NamedTuple):
+    """An operation of the original on a real M×K matrix, and a vector or a matrix with N columns."""
+
+    verb: str
+    precision: str
+    m: int
+    n: int
+    k: int
+
+
 class StepDetail(NamedTuple):
     """A step, with what the terminal and the page show beside it."""
 
     step: Step
     text: str  # The user's line, or the kind of layer.
     value_range: ValueRange
+    matrix_calls: tuple[MatrixCall, ...] = ()
 
 
 class Diagnosis(NamedTuple):

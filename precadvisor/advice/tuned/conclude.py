@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from precadvisor.advice.answer import Advice, Handover
+from precadvisor.advice.tuned.full_accuracy import full_accuracy_hint
 from precadvisor.advice.tuned.headline import headline, shown_diagnoses
 from precadvisor.advice.tuned.ranking import Ranking
 from precadvisor.core.results import DISTURBED, Candidate, Finding, OnArrays
@@ -32,6 +33,7 @@ def conclude(
     disturbed = [finding for finding in (race.findings if race else ()) if finding.rule == DISTURBED]
     kept = ranking.on_fp32_arguments()
     own_findings = (*report.findings, *([_fp32_arguments(kept)] if kept else []), *disturbed[:1])
+    hints = (*_wide_for_speed(ranking), *full_accuracy_hint(steps, request.device))
     complete = report.complete and (race is None or race.complete)
     sentences = [headline(ranking, steps, complete=complete)]
     if any(finding.rule == DISTURBED for finding in own_findings):
@@ -50,7 +52,7 @@ def conclude(
         baseline=ranking.original,
         best_by_library={name: ranking.choose(request._replace(libraries=(name,))) for name in libraries},
         candidates=tuple(sorted(ranking.candidates, key=lambda c: (c.status != "ok", c.seconds or math.inf))),
-        findings=(*(each.finding for each in diagnoses), *_wide_for_speed(ranking), *own_findings, *findings),
+        findings=(*(each.finding for each in diagnoses), *hints, *own_findings, *findings),
         snippet=snippet,
         metric=request.metric.name,
         steps=tuple(detail.step for detail in steps),

@@ -3,7 +3,7 @@
 import ast
 import os
 from collections import Counter
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 from precadvisor.arrays.values import is_array, spec_of
 from precadvisor.core.precisions import accuracy_rank
@@ -14,7 +14,7 @@ from precadvisor.tuning.functions.program import GLOBAL
 from precadvisor.tuning.functions.state import NUMBERS, State, type_of
 from precadvisor.tuning.functions.tracer import Observation
 from precadvisor.tuning.ranges import ValueRange, largest_magnitude
-from precadvisor.tuning.report import StepDetail
+from precadvisor.tuning.report import MatrixCall, StepDetail
 from precadvisor.tuning.request import TuningRequest
 
 _MOST_DESCRIBED = 12
@@ -24,7 +24,7 @@ class Steps:
     """A function's named steps in running order, each a group of its operations."""
 
     def __init__(self, source: Source, seen: Mapping[int, Observation], reached: Container[int]) -> None:
-        self._operations, self._reached = source.operations, reached
+        self._operations, self._seen, self._reached = source.operations, seen, reached
         groups: dict[ast.AST, list[int]] = {}
         for index in seen:
             if (operation := source.operations[index]).is_a_step:
@@ -58,8 +58,16 @@ class Steps:
                 max_abs=value_range.largest,
                 problem=next((problem for index, problem in problems.items() if index in group), None),
             )
-            steps.append(StepDetail(step, _text_of(operation), value_range))
+            steps.append(StepDetail(step, _text_of(operation), value_range, tuple(self._matrix_calls(group))))
         return tuple(steps)
+
+    def _matrix_calls(self, group: Sequence[int]) -> Iterator[MatrixCall]:
+        """Yield those of the operations that take a real matrix, and a vector or a second matrix."""
+        for index in group:
+            seen = self._seen[index]
+            if [*map(len, seen.shapes)] in ([2, 1], [2, 2]) and not any(s.is_complex for s in seen.specs):
+                (m, k), (_, n, *_) = seen.shapes[0], (*seen.shapes[1], 1)
+                yield MatrixCall(self._operations[index].verb, seen.own, m, n, k)
 
     def unreached(self) -> list[Finding]:
         """Return a warning if there are operations in a branch that no sample took."""

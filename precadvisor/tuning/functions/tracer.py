@@ -127,6 +127,7 @@ class Observation:
     # By place, how many values come from each earlier operation.
     origins: dict[int, Counter[int]] = field(default_factory=lambda: defaultdict(Counter))
     values: int = 0  # In its results.
+    shapes: Sequence[tuple[int, ...]] = ()  # Of its array operands, in its first run.
     type_place: int | None = None  # Of an operand that names its result's type.
     takes_type: bool = False
     shares_memory: bool = False
@@ -286,6 +287,8 @@ class Survey(Tracer):
         if not results:
             return result
         seen = self.seen.setdefault(index, Observation())
+        if not seen.runs:
+            seen.shapes = [tuple(getattr(value, "shape", ())) for value in values if spec_of(value)]
         seen.runs += 1
         seen.results.update(filter(None, map(spec_of, results)))
         seen.values += sum(map(size_of, results))
