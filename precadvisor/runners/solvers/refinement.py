@@ -73,7 +73,8 @@ def refine(xp: Any, b: Any, solve_roughly: OnColumns, product: OnColumns, exact_
     unrelated = xp.cos(xp.cumsum(xp.cumsum(xp.ones_like(b[:, :1]), 0), 0))
     guess = correction(unrelated)
     rate = share(correction(unrelated - product(guess)), guess)
-    if not rate < SLOWEST_RATE:  # NaN fails too.
+    # NaN fails too. A pivot that overflowed gives a zero, which no step would ever change.
+    if not (rate < SLOWEST_RATE and guess.all()):
         return None
     leading, rest, residual = xp.zeros_like(b), correction(b), b
     last_size, aim = 1.0, max(_UNIT_ROUNDOFF, _AIM * rate)
