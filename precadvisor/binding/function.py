@@ -10,6 +10,7 @@ from typing import Any
 from precadvisor.arrays.adapter import HOST, ArrayType, adapter_of
 from precadvisor.backends import HOST as HOST_BACKEND
 from precadvisor.backends import backend_of
+from precadvisor.binding.backoff import Backoff
 from precadvisor.binding.calls import LAUNCHING, Binding, Call, RunContext, bind
 from precadvisor.binding.complex32 import is_ml_complex32, on_complex32
 from precadvisor.binding.operands import Operands, read_operands
@@ -261,20 +262,32 @@ class Function:
         """Bind the best setting, behind the checked wrapper if it is less accurate than the arrays' type."""
         dtype, fast = given.form.precision, selection.fastest(given, check=self._check)
         call = _bound(routines, fast.setting, given, integers)
+        site, routine = routines.get(given.workload, fast.setting, dtype)
+        if routine.fell_back and (self._check or routine.waits) and fast.setting.precision == dtype:
+            return Backoff(
+                call,
+                lambda: _bound(routines, selection.plain(given), given),
+                partial(_fell_back, site, routine.fell_back),
+                given.adapter,
+                asking_waits=not routine.waits,
+            )
         if not self._check or keeps_accuracy(fast.setting, dtype):
             return call
-        accurate, runner = (
-            selection.accurate(given, fast.setting),
-            routines.get(given.workload, fast.setting, dtype)[0].runner,
-        )
+        accurate = selection.accurate(given, fast.setting)
         return Checked(
             call,
             _bound(routines, accurate.setting, given, integers),
             selection.by_type[dtype].tolerance,
             name=f"{self._work.describe()} by {fast.setting}",
             error=partial(_spectrum_error, given.workload.batch) if self._work.is_transform else worst_error,
-            guard=guard_for(runner, fast.setting, dtype, fast.seconds),
+            guard=guard_for(site.runner, fast.setting, dtype, fast.seconds),
         ).for_one_signature()
+
+
+def _fell_back(site: RunContext, ask: Callable[[], bool]) -> bool:
+    """Ask a routine whether its last call fell back, with its device as the current one."""
+    with site.entered:
+        return ask()
 
 
 def _spectrum_error(batch: int, result: Any, reference: Any) -> float:

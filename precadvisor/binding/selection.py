@@ -72,6 +72,13 @@ class Selection:
                 return self._choose(given, lambda setting: suits(setting) and setting.library == fast.library)
         return self._choose(given, suits)
 
+    def plain(self, given: Operands) -> Setting:
+        """Return the call that the caller would have written, in their own library if it has one here."""
+        runners = Runners(given.workload, self._device, {})
+        return self._plain(
+            given, lambda each: not each.options and _can_run(runners.operation(each.library), each, given)
+        )
+
     def for_inverse(self, given: Operands) -> Choice:
         """Return an accurate setting whose inverse FFT cannot overflow where its result does not."""
         dtype = given.form.precision

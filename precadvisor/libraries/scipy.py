@@ -65,6 +65,12 @@ def _for_tiny_weights(routine: Routine) -> Routine:
     return Routine(call)
 
 
+class _Solve(ArraySolve):
+    """Solves with SciPy's LAPACK, on NumPy's arrays."""
+
+    fallback = "solve_in_numpy"
+
+
 class _Conv1d(SignalConv1d):
     package = "scipy"
 
@@ -87,6 +93,6 @@ LIBRARY = Library(
     kinds=("cpu",),
     locate=partial(locate_package, "scipy"),
     install_command=partial(install_command, "scipy"),
-    runners=(_Fft, ArraySolve, _Conv1d, _Filter),
+    runners=(_Fft, _Solve, _Conv1d, _Filter),
     quirks=Quirks(promotes_float16=True),
 )

@@ -31,6 +31,9 @@ class Routine(NamedTuple):
     output_shape: Shape | None = None  # Set if the output is larger than the result, and needs cropping.
     # For a product that packs its second operand: given that, it returns the product as a call on the first.
     with_weights: Callable[[Any], Callable[[Any], Any]] | None = None
+    # For a routine that redoes its work plainly on some data: whether that made its last call a slow one.
+    fell_back: Callable[[], bool] | None = None
+    waits: bool = False  # Whether `call` returns only when it knows that, so that asking costs nothing.
 
 
 def aligned(size: int) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from precadvisor.backends.arrays import Shape
 from precadvisor.backends.memory import Memory
@@ -17,7 +18,7 @@ from precadvisor.runners.templates import Snippet, true_tags
 from precadvisor.workloads.solve import Solve
 
 # Each step of refinement multiplies by A, which for more columns than this share of N costs what was saved.
-_MOST_COLUMNS_SHARE = 1 / 16
+MOST_COLUMNS_SHARE = 1 / 16
 
 
 class Refinement(Option):
@@ -42,7 +43,7 @@ class SolveRunner(OperationRunner[Solve]):
 
     def settings(self) -> Sequence[Setting]:
         work = self.workload
-        can_gain = work.batch == 1 and work.rhs <= _MOST_COLUMNS_SHARE * work.unknowns
+        can_gain = work.batch == 1 and work.rhs <= MOST_COLUMNS_SHARE * work.unknowns
         refinements = self.refinements() if can_gain else ()
         return [*super().settings(), *(self.setting("fp64", each) for each in refinements)]
 
@@ -65,6 +66,7 @@ class ArraySolve(SolveRunner, ArrayRunner[Solve]):
     """A solve by one of the functions in the library's module in solvers/."""
 
     template = "array_solve"
+    fallback = "solve_general"  # The function that takes over where refinement does not converge.
 
     def shapes_for(self, casts: Sequence[Cast]) -> Sequence[Shape]:
         return [shape if self.workload.batch > 1 else shape[1:] for shape in self.workload.operand_shapes]
@@ -82,8 +84,20 @@ class ArraySolve(SolveRunner, ArrayRunner[Solve]):
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
         solvers = import_module(f"precadvisor.runners.solvers.{self.library}")
-        return Routine(getattr(solvers, self.function_name(setting)))
+        solve, fallback = getattr(solvers, self.function_name(setting)), getattr(solvers, self.fallback)
+        if not is_refined(setting):
+            return Routine(solve)
+        fell_back = False
+
+        def call(a: Any, b: Any) -> Any:
+            """Return the refined solution, or else the plain one."""
+            nonlocal fell_back
+            x = solve(a, b)
+            fell_back = x is None
+            return fallback(a, b) if x is None else x
+
+        return Routine(call, fell_back=lambda: fell_back, waits=True)
 
     def snippet(self, setting: Setting, language: str) -> Snippet:
-        snippet = super().snippet(setting, language)
-        return snippet.adding(self.library, library=self.library, function=self.function_name(setting))
+        functions = {"function": self.function_name(setting), "fallback": self.fallback}
+        return super().snippet(setting, language).adding(self.library, library=self.library, **functions)

@@ -72,10 +72,9 @@ def test_refinement_is_never_less_accurate_than_the_plain_solve(work, library, k
 
 @pytest.mark.parametrize("work", SYSTEMS, ids=Solve.describe)
 @pytest.mark.parametrize("order", "CF")
-def test_refinement_needs_no_fp64_factors_for_a_moderate_condition_number(work, order, monkeypatch):
+def test_refinement_needs_no_fp64_factors_for_a_moderate_condition_number(work, order):
     a, b = system(work, 1e4, seed=0)
     wanted, plain = exact_solution(a, b), np.linalg.solve(a, b)
-    monkeypatch.delattr(np.linalg, "solve")
     refine = scipy_solvers.refine_positive if work.positive_definite else scipy_solvers.refine_general
     assert relative_error(refine(np.asarray(a, order=order), b), wanted) < relative_error(plain, wanted) / 20
 
@@ -90,6 +89,9 @@ def test_awkward_systems_give_what_numpy_gives(work, library, kind):
             assert relative_error(run(matrix, columns), np.linalg.solve(matrix, columns)) < 1e-10, setting
         x = run(a * scales * scales[:, None], b * scales[:, None])
         assert relative_error(x * scales[:, None], np.linalg.solve(a, b)) < 1e-9, setting
+        stiff = a + np.diag([1e40] + [0] * (len(a) - 1))  # A penalty that fixes one unknown overflows FP32.
+        assert relative_error(run(stiff, stiff @ b), b) < 1e-10, setting
+        assert relative_error(run(1e60 * np.eye(len(a)), b), b / 1e60) < 1e-10, setting
         assert not run(a, 0 * b).any()
         assert np.isnan(run(a, b * np.nan)).all()
 
@@ -104,12 +106,29 @@ def test_a_singular_matrix_raises_numpys_error(work, library, kind, precision):
             run(a, b)
 
 
-def test_refinement_refuses_a_system_that_is_singular_only_in_exact_arithmetic(monkeypatch):
+def test_refinement_refuses_a_system_that_is_singular_only_in_exact_arithmetic():
     rng = np.random.default_rng(0)
     a = rng.integers(-9, 9, (64, 64)).astype(float)
     a[7] = a[1] + a[2]
-    monkeypatch.setattr(np.linalg, "solve", lambda a, b: "the plain solve")
-    assert scipy_solvers.refine_general(a, a @ np.ones((64, 1))) == "the plain solve"
+    assert scipy_solvers.refine_general(a, a @ np.ones((64, 1))) is None
+
+
+def test_systems_that_keep_missing_go_to_the_plain_solve_until_they_converge_again(monkeypatch):
+    refine, tries = scipy_solvers.refine_general, []
+    monkeypatch.setattr(scipy_solvers, "refine_general", lambda a, b: tries.append(a) or refine(a, b))
+    solve = function_of(SYSTEMS[0], local_device("cpu"), Setting.parse("scipy", "fp64", "refined"))
+    easy, hard = (system(SYSTEMS[0], condition, seed=0) for condition in (10, 1e12))
+
+    def tries_in(systems):
+        tries.clear()
+        for a, b in systems:
+            assert relative_error(solve(a, b), np.linalg.solve(a, b)) < 1e-13
+        return len(tries)
+
+    assert tries_in([easy, hard, easy] * 5) == 15
+    assert tries_in([hard] * 300) == 6
+    tries_in([easy] * 128)
+    assert tries_in([easy] * 10) == 10
 
 
 @pytest.mark.parametrize("precision", ["fp64", "fp32"])

@@ -37,11 +37,15 @@ def _multiply(a: Any, x: Any) -> Any:
     return blas.dgemm(1, matrix, x, trans_a=transposed)
 
 
-def _refine_or_solve(a: Any, b: Any, solve_roughly: Callable[[Any], Any] | None) -> Any:
-    """Return the refined solution, or NumPy's if there are no factors or they do not converge."""
+def solve_in_numpy(a: Any, b: Any) -> Any:
+    """Solve where refinement fails, with exactly the result that NumPy's users are used to."""
+    return np.linalg.solve(a, b)
+
+
+def _refine(a: Any, b: Any, solve_roughly: Callable[[Any], Any]) -> Any:
+    """Return the refined solution, or None if it does not converge."""
     with np.errstate(all="ignore"):
-        x = refine_arrays(np, a, b, solve_roughly, _multiply, _CACHED_VALUES) if solve_roughly else None
-    return np.linalg.solve(a, b) if x is None else x
+        return refine_arrays(np, a, b, solve_roughly, _multiply, _CACHED_VALUES)
 
 
 def _narrowed(a: Any) -> Any:
@@ -51,17 +55,17 @@ def _narrowed(a: Any) -> Any:
 
 
 def refine_general(a: Any, b: Any) -> Any:
-    """Solve in FP64 from LU factors in FP32."""
+    """Solve in FP64 from LU factors in FP32, or return None if that does not converge."""
     factors, pivots, info = lapack.sgetrf(_narrowed(a), overwrite_a=True)
 
     def solve_roughly(columns: Any) -> Any:
         return lapack.sgetrs(factors, pivots, columns, trans=int(not a.flags.f_contiguous))[0]
 
-    return _refine_or_solve(a, b, None if info else solve_roughly)
+    return None if info else _refine(a, b, solve_roughly)
 
 
 def refine_positive(a: Any, b: Any) -> Any:
-    """Solve in FP64 from Cholesky factors in FP32."""
+    """Solve in FP64 from Cholesky factors in FP32, or return None if that does not converge."""
     factor, info = lapack.spotrf(_narrowed(a), lower=True, clean=False, overwrite_a=True)
 
     def solve_roughly(columns: Any) -> Any:
@@ -71,4 +75,4 @@ def refine_positive(a: Any, b: Any) -> Any:
         halfway = blas.strsv(factor, columns[:, 0], lower=True)
         return blas.strsv(factor, halfway, lower=True, trans=1)[:, None]
 
-    return _refine_or_solve(a, b, None if info else solve_roughly)
+    return None if info else _refine(a, b, solve_roughly)

@@ -29,7 +29,7 @@ def _substitute(factor: Any, b: Any) -> Any:
     return torch.linalg.solve_triangular(factor.mT, halfway, upper=True)
 
 
-def _refine_or_none(a: Any, b: Any, solve_narrow: Callable[[Any], Any]) -> Any:
+def _refine(a: Any, b: Any, solve_narrow: Callable[[Any], Any]) -> Any:
     """Return the refined solution, or None if it does not converge or a gradient is needed."""
     if torch.is_grad_enabled() and (a.requires_grad or b.requires_grad):
         return None
@@ -40,14 +40,13 @@ def _refine_or_none(a: Any, b: Any, solve_narrow: Callable[[Any], Any]) -> Any:
 
 
 def refine_general(a: Any, b: Any) -> Any:
-    """Solve in FP64 from LU factors in FP32. They are the transpose's, which is in column order already."""
+    """Solve in FP64 from LU factors in FP32, or return None if that does not converge."""
+    # The transpose is in column order already.
     factors, pivots, _ = torch.linalg.lu_factor_ex(a.float().mT)
-    x = _refine_or_none(a, b, lambda columns: torch.linalg.lu_solve(factors, pivots, columns, adjoint=True))
-    return solve_general(a, b) if x is None else x
+    return _refine(a, b, lambda columns: torch.linalg.lu_solve(factors, pivots, columns, adjoint=True))
 
 
 def refine_positive(a: Any, b: Any) -> Any:
-    """Solve in FP64 from Cholesky factors in FP32."""
+    """Solve in FP64 from Cholesky factors in FP32, or return None if that does not converge."""
     factor, info = torch.linalg.cholesky_ex(a.float().mT)
-    x = None if info else _refine_or_none(a, b, lambda columns: _substitute(factor, columns))
-    return solve_general(a, b) if x is None else x
+    return None if info else _refine(a, b, lambda columns: _substitute(factor, columns))
