@@ -27,7 +27,7 @@ class Handover(Protocol):
         """Return a callable that runs the setting in this process."""
 
     def write(self, advice: "Advice", setting: Setting, folder: "Path") -> None:
-        """Write a saved folder's files, except for advice.json."""
+        """Write the files that `Advice.save` puts in the folder for this setting, except for advice.json."""
 
 
 @runtime_checkable
@@ -35,7 +35,10 @@ class _ModelHandover(Protocol):
     """A `Handover` that can also put the pick into a pipeline or another holder of the model."""
 
     def apply(self, advice: "Advice", setting: Setting, owner: object) -> Any:
-        """Return a copy of the owner that runs the setting, or None if the model is a plain module."""
+        """Return a copy of `owner`, such as a transformers pipeline, whose model runs in the setting.
+
+        Return None if the advice is about a plain torch module.
+        """
 
 
 class _LazySnippet:
@@ -159,7 +162,7 @@ class Advice(Headlined):
         return write_folder(folder, self.to_dict(), fill)
 
     def _local_handover(self) -> Handover:
-        """Return the `Handover`, or raise `NoAnswer` if the device is not on this machine."""
+        """Return the object that builds and saves the pick, or raise `NoAnswer` for a remote device."""
         self._require_best()
         if self._handover is None:
             raise NoAnswer(

@@ -77,7 +77,7 @@ class Case:
 
     @cached_property
     def fit(self) -> "Fit | None":
-        """What fits in the device's memory, for a language model that generates text. Otherwise None."""
+        """A calculator of which settings of a text-generating model fit in memory. None for other work."""
         if not (network := self._language_model):
             return None
         from precadvisor.advice.fitting import Fit
@@ -92,7 +92,7 @@ class Case:
         return bool(self.workload.is_model and capacity and self.workload.part(0).memory("fp16") > capacity)
 
     def needs_narrow(self, precision: str) -> bool:
-        """Return whether a quantised type is the only one that fits, or the one that the model comes in."""
+        """Return whether a quantised type is the only one that fits in memory, or is the checkpoint's own."""
         if self.fit:
             return any(s.precision == precision and self.fit.is_needed(s) for s in self.fit.offered)
         given_in = isinstance(self.workload, Network) and self.workload.model.stored_in == precision
@@ -112,7 +112,7 @@ class Case:
         return other
 
     def timed_as(self, setting: Setting) -> Setting:
-        """Return the setting with the casts that the caller's arrays need."""
+        """Return the setting with `cast_from` set to the caller's dtype, if its arrays have another type."""
         dtype = self.question.dtype
         return (
             setting._replace(cast_from=dtype)
@@ -128,7 +128,11 @@ class Case:
         return not adapter or dtype in adapter.precisions
 
     def suits_arrays(self, setting: Setting) -> bool:
-        """Return whether the setting may run on the caller's arrays. On a GPU it must keep their range."""
+        """Return whether the setting is allowed for arrays of the caller's dtype.
+
+        Its library must support that dtype. On a GPU it must not overflow, unless the user named its
+        precision.
+        """
         dtype, named = self.question.dtype, setting.precision in self.question.precisions
         # A solve has a rule of its own, and its trial in FP32 shows how hard the matrix is.
         if not (dtype and self.on_accelerator) or named or self.workload.error_is_inherent:
@@ -171,7 +175,7 @@ class Case:
         return self.trials.get(self.timed_as(setting))
 
     def evidence_for(self, setting: Setting) -> Trial | None:
-        """Return the setting's own trial, or else a successful one of the library that it wraps."""
+        """Return the setting's trial, or else a successful one of the library it calls, such as cuFFT."""
         if own := self.trial_of(setting):
             return own
         inner = self.runners.wrapped(setting)
@@ -207,7 +211,7 @@ class Case:
         return settings
 
     def settings_with_baseline(self) -> list[Setting]:
-        """Return those settings plus the baseline, which needs a time even where it may not be picked."""
+        """Return `settings()` plus the baseline, which needs a time even where it may not be picked."""
         return list(dict.fromkeys([*self.settings(), *filter(None, [self.baseline()])]))
 
     def baseline(self) -> Setting | None:

@@ -21,7 +21,7 @@ def is_guess(candidate: Candidate) -> bool:
 
 
 def is_needed(candidate: Candidate) -> bool:
-    """Return whether a quantised candidate is the only way to fit the model, or is how it comes."""
+    """Return whether a quantised candidate is the only one that fits in memory, or is the checkpoint's."""
     return any(finding.rule == NEEDED for finding in candidate.findings)
 
 
@@ -35,7 +35,7 @@ def wants_quantised(question: Question, precision: str) -> bool:
 
 
 def contenders(question: Question, candidates: Sequence[Candidate]) -> list[Candidate]:
-    """Return the `ok` candidates whose precision the user can be taken to want."""
+    """Return the timed `ok` candidates, leaving out FP64 and quantised ones unless asked for or needed."""
     fp32 = [candidate for candidate in candidates if candidate.precision == "fp32" and candidate.seconds]
     # An estimate for a library that was not tried does not outvote a measured miss.
     fp32 = [candidate for candidate in fp32 if candidate.error_evidence != "estimated"] or fp32
@@ -54,7 +54,10 @@ def contenders(question: Question, candidates: Sequence[Candidate]) -> list[Cand
 
 
 def choose(case: Case, candidates: Sequence[Candidate]) -> Candidate | None:
-    """Return the fastest candidate of the most accurate precision among those close to the fastest."""
+    """Pick the candidate to recommend: the most accurate precision among those close to the fastest.
+
+    An estimated time never beats a measured one. Return None if no candidate is usable.
+    """
     usable = [
         c for c in candidates if c.status == "ok" and c.seconds is not None and not _only_failed(case, c)
     ]
@@ -77,7 +80,10 @@ def choose(case: Case, candidates: Sequence[Candidate]) -> Candidate | None:
 
 
 def _pick(case: Case, pool: list[Candidate], field: Sequence[Candidate]) -> Candidate:
-    """Choose from `pool`. Another in `field` joins it if it is both clearly faster and more accurate."""
+    """Return the most accurate candidate in `pool` among those that are close to the fastest.
+
+    `field` also has precisions that nobody asked for. One competes if it is clearly faster and more accurate.
+    """
     pick = min(_close_to_fastest(pool, TIE), key=lambda c: (_accuracy(case, c), c.seconds, c.error or 0))
     # A type that nobody asked for wins all the same where it is both clearly faster and more accurate.
     faster = [c for c in field if (c.seconds or 0) * TIE < (pick.seconds or 0) and c.error is not None]
@@ -102,7 +108,10 @@ def choose_tuned(timed: Sequence[Candidate], original: Candidate, tie: float = T
 
 
 def choose_lowest(untimed: Sequence[Candidate]) -> Candidate | None:
-    """Choose without times: the fewest bits, then the fewest wider steps, then the least error."""
+    """Pick among candidates that have no times: the one with the fewest bits, or None if there are none.
+
+    Ties go to fewer operations kept in a higher precision, and then to the least error.
+    """
     return min(
         untimed, key=lambda c: (PRECISIONS[c.precision].bits, len(c.overrides), c.error or 0), default=None
     )

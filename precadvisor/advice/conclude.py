@@ -29,7 +29,11 @@ _STATUS_ORDER = ("ok", "inaccurate", "failed", "unsupported")
 def conclude(
     case: Case, findings: Sequence[Finding] = (), *, complete: bool = True, handover: Handover | None = None
 ) -> Advice:
-    """Assess every setting, choose the best, and build the answer with its findings and code."""
+    """Assess every setting, choose the best, and build the `Advice` with its findings and code.
+
+    `findings` are added to the rules' own. `complete` is false if time ran out. `handover` is what
+    `Advice.function` and `Advice.save` will call.
+    """
     default = case.baseline()
     baseline = default and assess(case, default)
     candidates = sorted(

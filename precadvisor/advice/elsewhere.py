@@ -85,7 +85,7 @@ def _setting_of_saved_trial(trial: Mapping[str, Any]) -> Setting:
 
 
 def case_elsewhere(question: Question, profile: Profile, device: Device, records: Sequence[Record]) -> Case:
-    """Build the case for a device in a profile, with the profile's libraries and matching trials.
+    """Gather what is needed to answer for another machine's device: its libraries and saved trials.
 
     Those trials did not use the user's sample, so with a sample their errors are dropped.
     """

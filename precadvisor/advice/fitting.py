@@ -21,6 +21,7 @@ class Fit:
     """A language model's memory needs on one device, in each of the `offered` settings."""
 
     def __init__(self, network: Network, device: Device, offered: Sequence[Setting]) -> None:
+        """Prepare to work out which of the `offered` settings of a language model fit in memory."""
         assert network.structure
         self.network, self.structure = network, network.structure
         self._device, self.offered = device, offered
@@ -78,13 +79,16 @@ class Fit:
         return list(filter(self.fits, self.offered))
 
     def widest_bits(self, precisions: Sequence[str]) -> float:
-        """Return the bits of the highest precision that fits, or 0. The model's own format counts as 16."""
+        """Return the bit width of the highest of these precisions that fits in memory, or 0 if none does.
+
+        An empty list means all. The most is 16, which the checkpoint's own format also counts as.
+        """
         allowed = [setting for setting in self._fitting if setting.precision in (precisions or PRECISIONS)]
         widths = (16 if self.network.comes_in(s) else min(PRECISIONS[s.precision].bits, 16) for s in allowed)
         return max(widths, default=0)
 
     def room_for_layers(self, library: str) -> int:
-        """Return the bytes that this device adds to another's, when a model is split between them."""
+        """Return the bytes that this GPU has for a split model's layers, after the runtime's own needs."""
         return max(0, round((self.free or 0) - self._memory_use(Setting(library, "fp16")).runtime_bytes))
 
     def is_needed(self, setting: Setting) -> bool:

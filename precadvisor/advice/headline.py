@@ -147,7 +147,7 @@ def _describe_speed(best: Candidate, baseline: Candidate) -> str:
 
 
 def _for_which_data(case: Case, best: Candidate) -> str:
-    """Say which type of data the speed-up assumes, if that needs saying."""
+    """Return the clause that says which dtype the speed-up is for, such as " on fp32 arrays", or ""."""
     dtype, stored = case.question.dtype, stored_as(best.precision)
     if dtype:
         return f" on {dtype} arrays" if stored == dtype else f" on {dtype} arrays, casts included"

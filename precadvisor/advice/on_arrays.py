@@ -33,12 +33,15 @@ def _is_worth_casting_to(case: Case, setting: Setting) -> bool:
 
 
 def plan_casts(case: Case) -> list[PlannedTrial]:
-    """Plan trials with casts, for the settings that could still beat the arrays' own type with them."""
+    """Plan trials that include casting the caller's FP32 or FP64 arrays to a lower precision and back.
+
+    Only settings that could still win despite the casts get one.
+    """
     return [plan for typed in _cases_by_type(case) for plan in _promising_casts(typed)]
 
 
 def _promising_casts(case: Case) -> Iterator[PlannedTrial]:
-    """Yield a trial with casts for each precision's fastest setting, if it should still win with them."""
+    """Yield a trial with casts for each precision's fastest setting, if it should win despite their cost."""
     times = {
         setting: trial.seconds
         for setting, trial in case.trials.items()
@@ -59,7 +62,10 @@ def _promising_casts(case: Case) -> Iterator[PlannedTrial]:
 
 
 def _uncast_seconds(case: Case, times: Mapping[Setting, float], rival: Setting) -> float:
-    """Return the best time in the arrays' own type, in the rival's layout or the ordinary one."""
+    """Return the best time of the settings that need no cast, for comparison with `rival`.
+
+    Channels-last settings count only if the rival is one too.
+    """
     own = [
         seconds
         for setting, seconds in times.items()
@@ -78,14 +84,20 @@ def in_ordinary_layout(candidates: Iterable[Candidate]) -> list[Candidate]:
 def on_arrays(
     case: Case, candidates: Sequence[Candidate], best: Candidate | None, baseline: Candidate | None
 ) -> dict[str, OnArrays]:
-    """Return the answer for the question's type of arrays, or if it names none, for FP32 and FP64."""
+    """Return the best settings for a caller whose arrays have a given dtype, keyed by that dtype.
+
+    It is the question's `dtype`, or if there is none, both FP32 and FP64.
+    """
     if dtype := case.question.dtype:
         return {dtype: _build_on_arrays(case, candidates, best, baseline)}
     return {str(typed.question.dtype): _answer_for_dtype(typed, candidates) for typed in _cases_by_type(case)}
 
 
 def _answer_for_dtype(case: Case, stored: Sequence[Candidate]) -> OnArrays:
-    """Work out the answer for one type of arrays, from the candidates that were timed without casts."""
+    """Choose the best setting for arrays of the case's dtype, counting the time of any casts.
+
+    `stored` are the candidates as timed on data that is already in their own precision.
+    """
     stored = [c for c in stored if c.seconds and c.installed is not False]
     own = [c for c in stored if stored_as(c.precision) == case.question.dtype]
     narrower = [c for c in stored if c.status != "failed" and _is_worth_casting_to(case, setting_of(c))]
@@ -104,7 +116,7 @@ def _answer_for_dtype(case: Case, stored: Sequence[Candidate]) -> OnArrays:
 def _build_on_arrays(
     case: Case, candidates: Sequence[Candidate], best: Candidate | None, baseline: Candidate | None
 ) -> OnArrays:
-    """Build the result for one type of arrays, listing the usable candidates, fastest first."""
+    """Collect the pick, the baseline and the usable candidates, fastest first, for one array dtype."""
     usable = [c for c in contenders(case.question, candidates) if c.installed is not False]
     # The findings of each are in the answer already, or say only that casts are counted.
     bare = [replace(candidate, findings=()) for candidate in sorted(usable, key=lambda c: c.seconds or 0)]

@@ -137,7 +137,11 @@ def _general_findings(advice: Advice) -> list[Finding]:
 def _candidate_reasons(
     advice: Advice, candidates: Sequence[Candidate], everyone: Sequence[Candidate], skipped: Sequence[str]
 ) -> dict[Finding, Reason]:
-    """Return one reason for each distinct finding of these candidates, naming all that it concerns."""
+    """Return a bullet point for each distinct finding of the candidates, naming those that it concerns.
+
+    Findings of the rules in `skipped` are left out. `everyone` is all candidates, which lets names be
+    shortened.
+    """
     concerned: dict[Finding, list[Candidate]] = {}
     for candidate in candidates:
         for finding in candidate.findings:

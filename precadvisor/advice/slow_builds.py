@@ -10,7 +10,10 @@ _HOPELESS_SECONDS, _HOPELESS_RATIO = 10, 2
 
 
 def is_worth_building(case: Case, setting: Setting) -> bool:
-    """Return whether to make a slow build. A quick answer does so only if there is nothing else to try."""
+    """Return whether a setting with a long build, such as torch.compile, should be tried.
+
+    At the default effort it is tried only if there is nothing else to try.
+    """
     question = case.question
     if case.runners.slow_build_seconds(setting) > _LONGEST_SHARE * question.timeout:
         return False

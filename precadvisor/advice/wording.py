@@ -91,7 +91,7 @@ def _timed_candidates(advice: Advice) -> list[Candidate]:
 
 
 def _rows_that_matter(advice: Advice, everyone: Sequence[Candidate]) -> tuple[list[Candidate], int]:
-    """Return the rows to show, the most useful first, and how many of them must stay."""
+    """Choose the rows of the answer's table, most useful first. Also return how many may not be dropped."""
     best = advice.best
     kept = [setting_of(candidate) for candidate in (best, advice.baseline) if candidate]
     rows = [candidate for candidate in everyone if setting_of(candidate) in kept]
@@ -117,7 +117,10 @@ def _rows_that_matter(advice: Advice, everyone: Sequence[Candidate]) -> tuple[li
 def _lay_out(
     advice: Advice, shown: Sequence[Candidate], reasons: Sequence[Reason], hidden: int, *, per_item: bool
 ) -> Description:
-    """Build the description from these rows and reasons, dropping detail until the table fits."""
+    """Build the printed answer from these rows and reasons, dropping detail until the table fits.
+
+    `hidden` counts the rows left out. `per_item` is for --explain, which adds times per item of the batch.
+    """
     headline, *summary = re.split(r"(?<=\.) (?=[A-Z])", advice.headline, maxsplit=1)
     batch = advice.workload.get("batch", 1) if per_item else 1
     # A wide table first loses its times' ranges, then its speeds', and then its long variants' ends.
@@ -199,7 +202,10 @@ def _format_error(candidate: Candidate) -> str:
 
 
 def _legend(advice: Advice, shown: Sequence[Candidate], *, in_full: bool) -> str:
-    """Write the note under the table on how errors are measured, and on the tolerance."""
+    """Write the note under the table on how errors are measured, and on the tolerance.
+
+    `in_full` adds the baseline, the noise floor and any build costs.
+    """
     best, on_sample = advice.best, any(c.error_data == "sample" for c in advice.candidates)
     if "model" in advice.workload:  # Not every model runs in fp64, or takes random numbers.
         errors = ("those of the model's output" if advice.metric == "l2" else f"by {advice.metric}") + (

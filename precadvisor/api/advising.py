@@ -143,7 +143,10 @@ def advise_for_target(question: Question, target: Target) -> Advice:
 
 
 def advise_elsewhere(question: Question, target: Target, device: Device) -> Advice:
-    """Answer from the database and the profile alone: no worker starts, and no driver is needed."""
+    """Answer for a device that is not on this machine, from the database and any saved profile.
+
+    No worker starts, and no driver is needed.
+    """
 
     def advise_on(device: Device) -> Advice:
         case = case_elsewhere(

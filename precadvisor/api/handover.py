@@ -38,7 +38,10 @@ class _ModelHandover(NamedTuple):
         return self._function(advice, setting, check=check)
 
     def apply(self, advice: Advice, setting: Setting, owner: object) -> Any:
-        """Return a copy of a held model's object that runs the setting, or None for any other model."""
+        """Return a copy of `owner`, such as a transformers pipeline, whose model runs in the setting.
+
+        Return None if the advice is about a plain module or a file.
+        """
         if not (isinstance(self.question.workload, Network) and self.question.workload.model.held):
             return None
         from precadvisor.api.held_handover import required_holder
@@ -48,7 +51,10 @@ class _ModelHandover(NamedTuple):
         return holder.with_network(self._fast_network(advice, setting, holder.network, check=True))
 
     def _fast_network(self, advice: Advice, setting: Setting, network: Any, *, check: bool) -> Any:
-        """Return a copy of a held model's network that runs the setting. None means the one asked about."""
+        """Return a copy of a transformers model that runs in the setting, checking results if `check`.
+
+        A `network` of None means the model that the advice is about.
+        """
         from precadvisor.api.held_handover import fast_network
 
         def function(question: Question) -> Any:
@@ -57,7 +63,10 @@ class _ModelHandover(NamedTuple):
         return fast_network(self.question, advice, setting, network, function)
 
     def _function(self, advice: Advice, setting: Setting, *, check: bool) -> Any:
-        """Return the raced module or file in the setting as a callable."""
+        """Return the user's torch module or ONNX file as a callable that runs in the setting.
+
+        With `check`, its results are occasionally compared with the original's.
+        """
         from precadvisor.api.model_checks import checked_file, checked_module
         from precadvisor.runners.saved import run_folder
         from precadvisor.runners.scratch import temporary_folder
@@ -116,7 +125,7 @@ class _ModelHandover(NamedTuple):
         return take_outputs(folder)
 
     def _runner(self, advice: Advice, setting: Setting) -> NetworkRunner:
-        """Return the setting's runner, or raise `NoAnswer` with the reason why it cannot be handed over."""
+        """Return the setting's runner, or raise `NoAnswer` to say why it cannot be built or saved."""
         from precadvisor.workloads.models.onnx_file import is_unchanged
 
         library = LIBRARIES[setting.library]

@@ -31,14 +31,17 @@ _HOLDERS = "a SentenceTransformer, a CrossEncoder, a pipeline or a transformers 
 
 
 def required_holder(owner: object, what: str) -> Holder:
-    """Return the object's holder, or raise `BadInput`. `what` names the argument."""
+    """Wrap a pipeline, SentenceTransformer or transformers model in its `Holder`, or raise `BadInput`.
+
+    `what` names the argument in the message.
+    """
     if (holder := holder_of(owner)) is None:
         raise BadInput(f"{what} takes {_HOLDERS}, not a {type(owner).__name__}")
     return holder
 
 
 def put_into(owner: object, loaded: Any) -> Any:
-    """Return a copy of the owner that holds a saved folder's network."""
+    """Return a copy of a pipeline or SentenceTransformer with its model replaced by `loaded`."""
     holder = required_holder(owner, "into")
     if (own := type(holder.network).__name__) != type(loaded).__name__:
         raise BadInput(f"the folder was not saved for a {own}, which this {type(owner).__name__} holds")
@@ -46,9 +49,9 @@ def put_into(owner: object, loaded: Any) -> Any:
 
 
 def _call_of(model: Model, network: Any) -> NetworkCall:
-    """Return the raced call around the network, or else around the one that was asked about.
+    """Return a module that calls `network` as the trials called the model. None means that model itself.
 
-    Raise `NoAnswer` if the network is not the one that the trials ran.
+    Raise `NoAnswer` if its weights differ from those that the trials ran.
     """
     assert model.held
     asked: NetworkCall = UsersModule.of(model).get()
@@ -66,7 +69,11 @@ def _call_of(model: Model, network: Any) -> NetworkCall:
 def fast_network(
     question: Question, advice: Advice, setting: Setting, network: Any, function: Callable[[Question], Any]
 ) -> Any:
-    """Return a copy of the network that runs in the setting. `function` builds a question's callable."""
+    """Return a copy of a transformers model whose `forward` or `generate` runs in the setting.
+
+    `network` is the model, or None for the one asked about. `function` builds the fast callable for a
+    question.
+    """
     work = question.workload
     assert isinstance(work, Network)
     assert work.model.held

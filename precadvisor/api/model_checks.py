@@ -72,7 +72,10 @@ def _network(question: Question) -> Network:
 
 
 def checked_module(question: Question, setting: Setting, fast: Any, *, check: bool) -> Any:
-    """Return the function for a torch module. With `check`, it compares `fast` with the user's module."""
+    """Wrap `fast`, the converted version of a torch module, as the callable that the user gets.
+
+    With `check`, its results are occasionally compared with those of the user's own module.
+    """
     from precadvisor.libraries.torch.module_function import ModuleFunction
     from precadvisor.libraries.torch.original import UsersModule
 

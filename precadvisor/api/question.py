@@ -61,7 +61,10 @@ def parse_question(workload: object = None, *, loads_weights: bool = True, **giv
 def _resolve_model(
     workload: object, given: dict[str, object], samples: Sequence[object], *, loads_weights: bool
 ) -> tuple[type[Workload], "Resolved | None"]:
-    """Return the workload, inferred if none is named, and what to race for the model, if one is given."""
+    """Return the workload's class, inferred from the model if none is named, and the loaded model or None.
+
+    Without `loads_weights`, a model's folder is read by its config and its headers alone.
+    """
     download = FIELDS["download"].parse(given.pop("download", None) or False)
     kind = None if workload is None else workload_named(workload)
     if kind is not None and (given.get("model") is None or not issubclass(kind, Network)):

@@ -20,7 +20,7 @@ _UNRECORDED_FIELDS = ("uuid", *LIVE_FIELDS)
 
 
 def save_records(profile: Profile, folder: Path, source: str) -> dict[Path, int]:
-    """Write a file of records for each device with trials, and return how many workloads each holds.
+    """Save a profile's trials as recorded timings, one file per device, and return each file's row count.
 
     Earlier records of the same device stay, unless the profile has the same setting of the same workload.
     """

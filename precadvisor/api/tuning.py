@@ -77,7 +77,7 @@ def _fixed_text(text: str, advice: Advice) -> str:
 
 
 def run_tuning(target: Any, samples: object, progress: Progress | None = None, **given: Any) -> TunedAnswer:
-    """Do what `tune` does, and also return what the terminal and the page show. `given` are its keywords."""
+    """Run `tune` with the keywords `given`, and return its advice with the details for display."""
     options = {name: FIELDS[name].parse(value) for name, value in given.items() if value is not None}
     config, calls = load_config(), list(map(parse_call, checked_samples(_or_one_call(target, samples))))
     packed = pack_target(target, calls[0])
@@ -130,7 +130,10 @@ def _array_settings() -> dict[str, dict[str, Any]]:
 def _race_if_possible(
     machine: Machine, request: TuningRequest, report: TuningReport, original: Original
 ) -> Advice | None:
-    """Time a model's settings in the race of runtimes. Return None for a target that it cannot take."""
+    """Time a tuned model's proposed settings in each runtime, as `recommend` does, and return the advice.
+
+    Return None for a plain function, a model that cannot be timed that way, or a device that is not here.
+    """
     question = report.context.question if isinstance(report.context, ModelSource) else None
     if not (question and request.is_local):
         own = report.proposals[0].setting.library
@@ -148,7 +151,7 @@ def _race_if_possible(
 def _handover_and_snippet(
     ranking: Ranking, original: Original, packed: PackedTarget, calls: list[SampleCall]
 ) -> tuple[Handover | None, str | None]:
-    """Return what delivers the choice as a callable or a folder, and the choice's code."""
+    """Return the object behind `Advice.function` and `Advice.save` for `tune`'s pick, and the pick's code."""
     best, context, request = ranking.best, ranking.report.context, ranking.request
     if best is None or context is None:
         return None, None

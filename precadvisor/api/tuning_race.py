@@ -14,7 +14,7 @@ _CHOOSES_ITS_OWN = "autocast"  # It sets each operation's type itself.
 
 
 def race(machine: Machine, request: TuningRequest, question: Question, report: TuningReport) -> Advice:
-    """Answer the model's question as `recommend` would, adding the original and the accurate proposals."""
+    """Time a model as `recommend` would, adding its original setting and the accurate ones `tune` found."""
     original, *others = report.proposals
     runner = Runners(question.workload, request.device, {}).model(original.setting.library)
     accurate = [proposal.setting for proposal in others if proposal.accurate and proposal.may_gain]
@@ -29,7 +29,7 @@ def race(machine: Machine, request: TuningRequest, question: Question, report: T
 
 
 def _variants(runner: NetworkRunner, proposed: Setting) -> list[Setting]:
-    """Return the proposed precisions under each of the library's options that is quick to build."""
+    """Return the proposed mix of precisions combined with each library option that is quick to build."""
     return [
         setting._replace(overrides=proposed.overrides)
         for setting in runner.settings()

@@ -67,7 +67,7 @@ class ArrayAdapter:
 
     @classmethod
     def can_trace(cls, kind: type) -> bool:
-        """Return whether `tune` follows a class as one of this library's arrays or scalars."""
+        """Return whether a class is one of this library's arrays or scalars, which `tune` tracks."""
         scalar_class = getattr(sys.modules.get(cls.module), "generic", ())
         return cls.is_array_class(kind) or issubclass(kind, scalar_class)
 
@@ -76,7 +76,7 @@ class ArrayAdapter:
         return HOST
 
     def signature(self, x: Any) -> tuple[Any, ...]:
-        """Return all that the checks of an array depend on. It runs at every call, so it must be quick."""
+        """Return a cache key for the array: its class, dtype, shape and layout. It runs at every call."""
         return type(x), x.dtype, x.shape, x.ndim == 4 and self.is_dense(x, channels_last=True)
 
     def type_name(self, x: Any) -> str:
@@ -124,13 +124,14 @@ class ArrayAdapter:
         return self.dense(x.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
 
     def lend(self, x: Any) -> Any:
-        """Return what another library's `adopt` takes. On the host that is a NumPy array."""
+        """Export the array for another library's `adopt`. On the host the result is a NumPy array."""
         return x
 
     def adopt(self, lent: Any, place: str, same_stream: bool) -> Any:
-        """Return a view of another library's array, or a copy if it crosses between the host and a GPU.
+        """Turn another library's array, exported by its `lend`, into one of this library's on `place`.
 
-        Unless both libraries use the same stream, DLPack orders their work.
+        It copies only between the host and a GPU. Unless `same_stream`, DLPack orders the two libraries'
+        work.
         """
         return lent
 
@@ -257,19 +258,25 @@ class ArrayAdapter:
         return isinstance(value, getattr(self.xp, "dtype", ()))
 
     def astype(self, x: Any, type_name: str) -> Any:
-        """Cast an array exactly as the code from `cast_source` does."""
+        """Cast an array to the named dtype, exactly as the code that `cast_source` generates would."""
         return x.astype(self.dtype(type_name))
 
     def cast_source(self, alias: str, type_name: str, *, may_match: bool) -> str:
-        """Return the method call that casts an array. With `may_match`, it may have the dtype already."""
+        """Return the source code of a cast, such as ".astype(np.float32)". `alias` is the import name.
+
+        With `may_match`, the array may have that dtype already, so the code avoids a copy.
+        """
         return f".astype({alias}.{type_name}, copy=False)" if may_match else f".astype({alias}.{type_name})"
 
     def copy_where_source(self, alias: str, target: str, values: str, condition: str) -> str:
-        """Return the statement that writes values into an array wherever a condition holds."""
+        """Return source code that copies `values` into `target` wherever `condition` holds.
+
+        The arguments are source text too, and `alias` is the library's import name.
+        """
         return f"{alias}.copyto({target}, {values}, where={condition})"
 
     def uses_tf32(self, verb: str) -> bool:
-        """Return whether the function of that name runs FP32 arrays in TF32 on a GPU, as things are set."""
+        """Return whether the library's function `verb`, such as "matmul", now runs FP32 in TF32 on a GPU."""
         return False
 
     def load_source(self, x: Any, expression: str) -> str | None:
@@ -308,7 +315,7 @@ class ArrayAdapter:
         return not hasattr(base := self.base(x), "flags") or self.is_read_only(base)
 
     def is_consumed(self, x: Any) -> bool:
-        """Return whether a call has taken the array's memory, so that it cannot be used again."""
+        """Return whether the array's buffer is gone, as after JAX donates it to a compiled function."""
         return False
 
     def overwrite(self, x: Any, values: Any) -> None:
@@ -336,7 +343,7 @@ class ArrayAdapter:
         return
 
     def uncompiled(self, function: Any) -> tuple[Any, str] | None:
-        """Return the function under the library's `jit`, with that decorator's code. Else return None."""
+        """Unwrap a `jit`-compiled function: return the plain function and the decorator's source, or None."""
         return None
 
     def eager(self) -> AbstractContextManager[Any]:

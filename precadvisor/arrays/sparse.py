@@ -19,6 +19,7 @@ class SparseAdapter(ArrayAdapter):
 
     @classmethod
     def can_trace(cls, kind: type) -> bool:
+        """Return whether the class is a scipy.sparse matrix or array."""
         return hasattr(kind, "tocsr") and any(b.__module__.startswith("scipy.sparse") for b in kind.__mro__)
 
     def to_host(self, x: Any) -> Any:
@@ -28,10 +29,12 @@ class SparseAdapter(ArrayAdapter):
         return rows.data
 
     def stored_values(self, x: Any) -> Any:
+        """Return the dense array of the matrix's explicitly stored entries."""
         return x.data if x.format in _FORMATS else x.tocsr().data
 
     def copy(self, x: Any) -> Any:
         return x.copy()
 
     def overwrite(self, x: Any, values: Any) -> None:
+        """Replace the matrix's entries and sparsity pattern in place by a copy of those of `values`."""
         vars(x).update(vars(values.copy()))

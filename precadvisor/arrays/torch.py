@@ -163,9 +163,11 @@ class TorchAdapter(ArrayAdapter):
         return f".{_CAST_METHODS.get(type_name, type_name)}()"
 
     def copy_where_source(self, alias: str, target: str, values: str, condition: str) -> str:
+        """Return source code that copies `values` into the tensor `target` wherever `condition` holds."""
         return f"{target}.copy_({alias}.where({condition}, {values}, {target}))"
 
     def uses_tf32(self, verb: str) -> bool:
+        """Return whether torch now allows TF32 for the function `verb`, such as "matmul" or "conv2d"."""
         settings = self.settings()
         if verb.startswith("conv"):
             return "cudnn" not in settings
@@ -183,6 +185,7 @@ class TorchAdapter(ArrayAdapter):
 
     @classmethod
     def adopt_settings(cls, settings: dict[str, Any]) -> None:
+        """Set torch's `allow_tf32` switches in a worker to the caller's values."""
         for name, allowed in settings.items():
             backends = import_module("torch").backends
             (backends.cudnn if name == "cudnn" else backends.cuda.matmul).allow_tf32 = allowed
@@ -205,9 +208,11 @@ class TorchAdapter(ArrayAdapter):
         return self.to_host(x.float() if x.dtype == self.xp.bfloat16 else x)
 
     def overwrite(self, x: Any, values: Any) -> None:
+        """Copy `values` into the tensor in place, outside autograd."""
         x.detach().copy_(values.detach())
 
     def overlaps(self, x: Any, other: Any) -> bool:
+        """Return whether `other` is a tensor with the same underlying storage."""
         if not isinstance(other, self.xp.Tensor):
             return False
         return bool(x.untyped_storage().data_ptr() == other.untyped_storage().data_ptr())

@@ -40,7 +40,7 @@ class ArraySpec(NamedTuple):
         return self.adapter.dtype(self.type_name)
 
     def at(self, precision: str) -> "ArraySpec":
-        """Return the spec that a cast to the precision gives."""
+        """Return this description of an array's library and dtype as it is after a cast to the precision."""
         return self._replace(precision=precision, promotes=False)
 
 
@@ -49,7 +49,7 @@ _specs: dict[tuple[type, object], ArraySpec | None] = {}
 
 
 def _adapter_of(kind: type) -> ArrayAdapter | None:
-    """Return the adapter that traces a class. It is cached, as the tracer asks for every operand."""
+    """Return the adapter for a class of arrays or scalars, or None. It is cached, as every operand asks."""
     if kind not in _adapters:
         _adapters[kind] = next((each for each in imported_adapters() if each.can_trace(kind)), None)
     return _adapters[kind]
@@ -61,7 +61,7 @@ def precision_named(type_name: str) -> str | None:
 
 
 def _make_spec(adapter: ArrayAdapter, value: Any, dtype: Any) -> ArraySpec | None:
-    """Return the spec of one of the adapter's values, or None if its dtype is not one that we trace."""
+    """Describe an array's library, precision and kind, or return None if its dtype is not numeric."""
     if dtype is None:
         return None
     name = getattr(dtype, "name", None) or adapter.type_name(value)  # The name has no byte order.
@@ -73,7 +73,7 @@ def _make_spec(adapter: ArrayAdapter, value: Any, dtype: Any) -> ArraySpec | Non
 
 
 def spec_of(value: object) -> ArraySpec | None:
-    """Return the spec of a numeric array or array scalar, and None for anything else."""
+    """Describe an array or array scalar by its library, precision and kind. Anything else gives None."""
     if (adapter := _adapter_of(type(value))) is None:
         return None
     if (key := (type(value), adapter.dtype_of(value))) not in _specs:
@@ -87,7 +87,7 @@ def is_array(value: object) -> bool:
 
 
 def adapter_for(array: object) -> ArrayAdapter:
-    """Return the adapter that traces a value. NumPy's serves for plain numbers."""
+    """Return the adapter for an array's library. Anything else, such as a Python number, gets NumPy's."""
     return _adapter_of(type(array)) or adapter_named(ArrayAdapter.module)
 
 

@@ -64,7 +64,10 @@ def dominant(share: Mapping[str, float]) -> str | None:
 
 
 def mostly_inferred(precision: str | None, weighted: Iterable[tuple[Layer, float]]) -> bool:
-    """Return whether most of the weight in `precision` is inferred, and not stated by the file."""
+    """Return whether the layers in `precision` mostly had it inferred, and not stated by the file.
+
+    Each layer counts by the number paired with it.
+    """
     return sum(w if layer.inferred else -w for layer, w in weighted if layer.precision == precision) > 0
 
 

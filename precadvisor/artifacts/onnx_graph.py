@@ -79,7 +79,11 @@ class GraphWalk:
         prefix: str,
         depth: int,
     ) -> list[Value]:
-        """Bind a graph's inputs and weights, visit its nodes, and return its outputs."""
+        """Walk a graph or subgraph on the given input tensors, recording its nodes, and return its outputs.
+
+        `outer` has the enclosing tensors by name, and `caller` the calling node's attributes. `prefix` starts
+        each node's name.
+        """
         scope = outer.new_child()
         for parameter, argument in zip(graph.input, arguments, strict=False):
             dtype = declared(parameter).dtype or argument.dtype
@@ -99,7 +103,11 @@ class GraphWalk:
         prefix: str,
         depth: int,
     ) -> None:
-        """Append each node to `steps`, and add its outputs to `scope`."""
+        """Infer each node's output types and shapes, and append it to `steps`, expanding functions.
+
+        `scope` maps names to tensors, and gains the outputs. `caller` has the calling node's attributes, and
+        `prefix` starts each node's name.
+        """
         _check_depth(depth)
         outputs = graph.output if isinstance(graph, onnx.GraphProto) else ()
         stated = {info.name: info for info in (*graph.value_info, *outputs)}

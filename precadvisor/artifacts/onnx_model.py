@@ -102,7 +102,7 @@ def _half_storage_findings(weights: Sequence[Value], precision: str | None) -> I
 
 
 def _cast_findings(layers: Sequence[Layer], working: int) -> Iterator[Finding]:
-    """Report casts between floating-point types, and warn if there are many for the `working` nodes."""
+    """Report casts between floating-point types, and warn if they are many beside `working` compute nodes."""
     casts = Counter(layer.note for layer in layers if layer.role == "reformat" and layer.note)
     if not casts:
         return

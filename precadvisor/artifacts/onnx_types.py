@@ -62,7 +62,11 @@ def layers_of(steps: Sequence[Node]) -> list[Layer]:
 
 
 def _classify_node(step: Node, dequantised: Mapping[Value, str | None], requantised: bool) -> Layer:
-    """Work out one node's role and precision. `requantised` says that its output is quantised again."""
+    """Classify an ONNX node as "matrix", "compute", "reformat" or "other", and find its precision.
+
+    `dequantised` gives the type that a tensor was dequantised from. `requantised` says that the output is
+    quantised again.
+    """
     name, operator, inputs = clean(step.name), step.operator, step.inputs
 
     def layer(role: str, precision: str | None = None, note: str | None = None) -> Layer:

@@ -21,7 +21,7 @@ class Probe(Protocol):
     """A measurement of one device's peaks. Building one compiles its kernels."""
 
     def measure(self) -> Iterator[Device | Finding]:
-        """Yield the device each time that it gains figures, and a finding for each kernel that failed."""
+        """Measure the device's peak rates, yielding it after each new figure, and a finding per failure."""
 
 
 class Watch:
@@ -78,7 +78,7 @@ class BackendFor(Generic[DeviceT]):
         return device.id
 
     def identity(self, device: DeviceT) -> Sequence[object]:
-        """Return further values that the device's stored measurements depend on."""
+        """Return extra values for the key of the device's stored measurements, so a change voids them."""
         return ()
 
     def facts(self, device: DeviceT) -> Sequence[object]:

@@ -11,7 +11,7 @@ _CHOICES = ("nvidia", "software", "opengl")
 
 
 def asked_for() -> frozenset[str]:
-    """Return the words in PRECADVISOR_WEBGPU. Raise `BadInput` for an unknown one."""
+    """Return the options in PRECADVISOR_WEBGPU, such as "nvidia". Raise `BadInput` for an unknown one."""
     words = re.findall(r"[^\s,;\"']+", os.environ.get(VARIABLE, "").lower())
     if unknown := [word for word in words if word not in _CHOICES]:
         raise BadInput(f"{VARIABLE} holds {quote(unknown[0])}; it takes {join_words(_CHOICES)}, with commas")

@@ -83,9 +83,10 @@ class Memory(ABC):
         raise NotImplementedError
 
     def caster(self, count: int, old: str, new: str, scale: float) -> Callable[..., None]:
-        """Return a call that launches `cast`, for libraries that take addresses.
+        """Return a function that launches a kernel to cast `count` values from `old` to `new`, times `scale`.
 
-        It takes a stream, the target, the source, and 0 or the address of a further factor from `scaler`.
+        It takes a stream, the target's and the source's addresses, and 0 or the address of a further factor
+        from `scaler`.
         """
         raise NotImplementedError
 

@@ -24,5 +24,8 @@ def failure(what: str, reason: object) -> Finding:
 
 
 def sample_bursts(seconds: float, *bursts: Burst) -> list[Timing]:
-    """Time each burst in turn, for five samples of about `seconds` each."""
+    """Time benchmarks in turn, for five samples of about `seconds` each, and return their timings.
+
+    Each of `bursts` takes a number of repeats, runs them, and returns the seconds.
+    """
     return sample([TimedCall(burst, budget_seconds=0, least_samples=_SAMPLES) for burst in bursts], seconds)

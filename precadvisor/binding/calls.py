@@ -44,9 +44,10 @@ class Binding(NamedTuple):
 
 
 def bind(site: RunContext, routine: Routine, binding: Binding) -> Call:
-    """Return a function that runs the routine on the caller's arrays.
+    """Return a function that runs a library's routine on the caller's arrays, with any casts.
 
-    As much as possible is decided here, since a small operation takes less time than a few lines of Python.
+    `site` has the library's runner and memory, and `binding` the arrays' library, shapes and casts. As much
+    as possible is decided here, since a small operation takes less time than a few lines of Python.
     """
     if site.runner.adapter:
         return _on_arrays(site, routine, binding)

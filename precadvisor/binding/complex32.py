@@ -14,7 +14,10 @@ def is_ml_complex32(x: object) -> bool:
 
 
 def on_complex32(bind: Callable[[Sequence[Any]], Call], example: Any) -> Call:
-    """Return a call for arrays like `example`. `bind` gives the call for other arrays."""
+    """Return a function for complex32 arrays like `example`, which views them as pairs of float16.
+
+    `bind` builds the function that takes those pairs.
+    """
     adapter, shape, dtype = adapter_of(example), example.shape, example.dtype
     assert adapter is not None
 

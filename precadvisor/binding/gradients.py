@@ -16,18 +16,22 @@ class _Linear(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(x: torch.Tensor, transform: Transform, adjoint: Transform) -> torch.Tensor:
+        """Apply the linear map `transform` to `x`. `adjoint` is only for the backward pass."""
         return transform(x)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+        """Keep the map and its adjoint on autograd's context."""
         _, ctx.transform, ctx.adjoint = inputs
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
+        """Return the input's gradient, which is the adjoint applied to the output's gradient."""
         return ctx.adjoint(*gradients), None, None
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
+        """Return the forward-mode derivative, which is the map itself applied to the input's tangent."""
         return ctx.transform(tangents[0])
 
 
@@ -40,7 +44,10 @@ def _scale_paired_bins(spectrum: torch.Tensor, length: int, factor: float) -> to
 
 
 def _adjoint(fft: Fft, opposite: Transform, like: torch.Tensor, inverse: bool, gradient: torch.Tensor) -> Any:
-    """Return the gradient of a transform's input, in the form of `like`."""
+    """Compute an FFT's backward pass: the gradient of its input, real or complex as `like` is.
+
+    `opposite` is the transform in the other direction, and `inverse` says that the FFT is an inverse one.
+    """
     if fft.real and not inverse:
         gradient = _scale_paired_bins(gradient, fft.shape[-1], 0.5)
     result = opposite(gradient)
@@ -54,7 +61,7 @@ def _adjoint(fft: Fft, opposite: Transform, like: torch.Tensor, inverse: bool, g
 def differentiable(
     fft: Fft, transform: Transform, opposite: Transform, x: torch.Tensor, *, inverse: bool
 ) -> Transform:
-    """Return the transform for tensors like `x`, with gradients.
+    """Wrap an FFT function so that torch's autograd can differentiate it, for tensors like `x`.
 
     `opposite` is the transform in the other direction that has the same factor.
     """

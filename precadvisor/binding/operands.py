@@ -51,7 +51,11 @@ class Operands(NamedTuple):
 
 
 def read_operands(work: Workload, arrays: Sequence[Any], own_type: str, *, inverse: bool) -> Operands:
-    """Describe a call. `own_type` is the pick's. Raises `BadInput` for arrays that do not suit the work."""
+    """Check a call's arrays against the workload, and describe their library, device, dtype and shapes.
+
+    `own_type` is the recommended setting's dtype, and the only quantised one accepted. With `inverse`, the
+    input is a spectrum. Raises `BadInput` for arrays that do not suit the work.
+    """
     if len(arrays) != (count := len(work.operand_shapes)):
         raise BadInput(f"{work.name} takes {count} {'array' if count == 1 else 'arrays'}, not {len(arrays)}")
     adapter, own_shapes = _common_adapter(arrays), [tuple(x.shape) for x in arrays]
@@ -182,7 +186,10 @@ def _fits(given: Shape, wanted: Shape) -> bool:
 def _check_shapes(
     work: Workload, shapes: Sequence[Shape], wanted: Sequence[Shape], form: ArrayType
 ) -> Callable[..., Any] | None:
-    """Return None if the shapes are the workload's, or else Python's operator if that takes them."""
+    """Check the arrays' shapes against `wanted`: return None if they match, or raise `BadInput`.
+
+    If they differ but `@` or `+` can take them, return that operator to run instead.
+    """
     operator = work.operator_for(shapes)
     if work.takes_any_shape:
         fitting = [shape == shapes[0] and math.prod(shape) == math.prod(wanted[0]) for shape in shapes]

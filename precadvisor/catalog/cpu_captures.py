@@ -18,7 +18,7 @@ class Fields:
     """The `key: value` lines of a text, in order. Keys are in lower case."""
 
     def __init__(self, text: str) -> None:
-        """Parse the text into `pairs`, joining a list of CPU flags that wraps over several lines."""
+        """Split `key: value` lines into `pairs`, joining a list of CPU flags that wraps over lines."""
         entries: list[tuple[str, list[str]]] = []
         in_flags = False
         for line in text.split("\n"):
@@ -159,7 +159,7 @@ def _shared_flags(lists: Iterable[str]) -> frozenset[str] | None:
 
 
 def _product(names: Iterable[str]) -> str | None:
-    """Return the first of the names that is not a kernel's placeholder."""
+    """Return the first CPU name that is a real product's, and not a placeholder from the Linux kernel."""
     return next((name for name in names if not re.fullmatch(_PLACEHOLDER_NAME, name, re.I)), None)
 
 

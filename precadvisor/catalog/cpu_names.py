@@ -56,7 +56,10 @@ def find_cpu(text: str) -> Cpu | None:
 
 
 def with_estimated_peaks(cpu: Cpu) -> Cpu:
-    """Give a CPU that was not measured the database's peaks, if its architecture has a known core."""
+    """Return the CPU with peak rates estimated from the database, unless it has measured ones.
+
+    It is unchanged if no known core resembles it.
+    """
     if cpu.peaks:
         return cpu
     if chip := _chip_of(cpu):
@@ -68,7 +71,7 @@ def with_estimated_peaks(cpu: Cpu) -> Cpu:
 
 
 def _typical(name: str, clusters: Sequence[Cluster], gb_per_second: float) -> Cpu:
-    """Build a CPU, with estimated peaks, from its clusters of cores."""
+    """Build a `Cpu` with estimated peak rates, from its groups of identical cores and its bandwidth."""
     count = sum(cluster.cores for cluster in clusters)
     flags = frozenset.intersection(*(cluster.core.flags for cluster in clusters))
     cpu = describe_cpu(CpuReport(clusters[0].core.architecture, flags=flags, cores=count, threads=count))

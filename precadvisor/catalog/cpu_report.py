@@ -41,7 +41,7 @@ def architecture_name(machine: str) -> str:
 
 
 def flag_family(architecture: str) -> str:
-    """Return the architecture under which the database lists this one's flags."""
+    """Return the architecture under which the database lists CPU flags: "x86" gives "x86_64"."""
     return {"x86": "x86_64", "ppc64": "ppc64le", "riscv32": "riscv64"}.get(architecture, architecture)
 
 
@@ -80,7 +80,10 @@ def cores_by_name() -> dict[str, Core]:
 
 
 def _recognise(identifier: str, flags: frozenset[str] | None) -> Core | None:
-    """Return the core that a CPU id or a core's name means, or None."""
+    """Look up a core design, such as Zen 3, by CPU id or by name. Return None if it is unknown.
+
+    Where generations share an id, the one whose feature flags are nearest to `flags` wins.
+    """
     listed = flags or frozenset()
     # Generations can share an id, as Skylake-SP and Cascade Lake do. Then the flags decide.
     nearest = min(cores_with_id(identifier), key=lambda core: distance(core, listed), default=None)
@@ -88,7 +91,7 @@ def _recognise(identifier: str, flags: frozenset[str] | None) -> Core | None:
 
 
 def distance(core: Core, flags: frozenset[str]) -> int:
-    """Count the flags that only the core or only the set has."""
+    """Count the feature flags in which a known core and `flags` differ."""
     return len(core.flags) + len(flags) - 2 * len(core.flags & flags)
 
 

@@ -35,9 +35,10 @@ class Described(NamedTuple):
 
 
 def describe_gpu(seen: GpuDescription, *, guess: bool = True) -> Described | None:
-    """Build the GPU that a description means, or return None if neither its product nor its family is known.
+    """Build a `Gpu` by matching a reported name and figures to a product in the database.
 
-    Without `guess`, every word of an NVIDIA GPU's name must fit a product.
+    Return None if neither the product nor its family is known. Without `guess`, every word of an NVIDIA GPU's
+    name must fit a product.
     """
     kind = kind_of(seen) or NVIDIA_KIND
     card = whole_card(seen) if kind == NVIDIA_KIND else seen
@@ -70,7 +71,10 @@ def describe_capability(text: str) -> Described | None:
 
 
 def with_estimated_peaks(gpu: Gpu) -> tuple[Gpu, tuple[Finding, ...]]:
-    """Fill in from the database what a detected GPU lacks, and return it with what had to be assumed."""
+    """Fill in a detected GPU's missing peak rates and features from the database.
+
+    Also return findings that say what was assumed.
+    """
     if gpu.peaks and has_cuda(gpu):  # Its probe covers every unit, while WebGPU cannot reach matrix units.
         return gpu, ()
     seen = GpuDescription(
@@ -113,7 +117,7 @@ def cpu_beside(described: Described) -> Cpu | None:
 
 
 def _matched_gpu(match: Match, seen: GpuDescription) -> Gpu:
-    """Build the matched product's GPU, with the figures that the description states in place of the row's."""
+    """Build the matched product's `Gpu`, with any figures in `seen` replacing the database's."""
     product = match.product
     if product.kind == NVIDIA_KIND:
         product = product._replace(
@@ -133,7 +137,7 @@ def _matched_gpu(match: Match, seen: GpuDescription) -> Gpu:
 
 
 def _figure_findings(gpu: Gpu, match: Match) -> tuple[Finding, ...]:
-    """Report a compute capability that is unknown, or a product whose figures have no source."""
+    """Return a finding if the compute capability is unknown, or the product's specs are unconfirmed."""
     capability, product = gpu.compute_capability, match.product
     if capability and (nearest := nearest_capability(capability)) != capability:
         message = f"Compute capability {capability} is unknown to this release, and is treated as {nearest}."

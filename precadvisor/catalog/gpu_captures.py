@@ -186,7 +186,7 @@ def from_system_profiler(text: str) -> Iterator[GpuDescription]:
 
 
 def why_no_gpu(text: str) -> str | None:
-    """Explain why a known tool's output lists no GPU, or return None for other text."""
+    """Explain why pasted output of collect_env, rocm-smi or the like shows no GPU. Other text gives None."""
     if "GPU models and configuration" in text:
         return "this collect_env output shows no GPU or CPU; give the device's name"
     if "ROCm System Management" in text:

@@ -20,7 +20,7 @@ class Match(NamedTuple):
 
 
 def stand_in(name: str, product: Product, family: str) -> Match:
-    """Match an unlisted GPU to a product of its family, with a warning."""
+    """Return a match that uses `product` in place of an unlisted GPU of its family, with a warning."""
     message = (
         f"{quote(name)} is not in the database. The {product.name} stands in for its family "
         f"({family}), so the times may be far off."

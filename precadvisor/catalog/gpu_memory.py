@@ -15,7 +15,7 @@ _CARVE_OUT = 5 * GIB  # An AMD APU with less memory of its own than this borrows
 
 
 def with_memory(gpu: Gpu, seen: GpuDescription, match: Match) -> Gpu:
-    """Give the GPU the memory size that the description states, or else assume its product's usual size."""
+    """Set the GPU's memory size to the one reported in `seen`, or else to its product's usual size."""
     if has_cuda(gpu):
         stated = seen.memory_bytes or _bytes_in_nvidia_name(seen.name, match.product)
     elif gpu.integrated:

@@ -12,7 +12,7 @@ from precadvisor.core.units import squash
 
 
 def match_product(seen: GpuDescription, kind: str, *, guess: bool) -> Match | None:
-    """Find the product of a kind that the description fits, or None if not even its family is known.
+    """Find the database's product for a reported GPU of the maker `kind`. None if its family is unknown.
 
     Without `guess`, every word of an NVIDIA GPU's name must fit the product.
     """

@@ -64,7 +64,7 @@ def _entries() -> tuple[_Entry, ...]:
 
 
 def _fitting(words: frozenset[str]) -> list[_Entry]:
-    """Return the products that have all of the words, and need no others."""
+    """Return the products whose names contain all the words, if the words include each essential one."""
     return [e for e in _entries() if words <= e.words and any(needed <= words for needed in e.needed)]
 
 
@@ -74,7 +74,10 @@ def _known(words: frozenset[str]) -> frozenset[str]:
 
 
 def match_product(seen: GpuDescription, *, guess: bool) -> Match | None:
-    """Find the NVIDIA product that the description fits, or else a stand-in of its family or capability."""
+    """Find the database's product for a reported NVIDIA GPU, or else a similar one to use in its place.
+
+    With `guess`, a name may have unknown words. Return None if nothing fits.
+    """
     name = seen.name
     chip = family_of_chip(seen.pci_device_id) if seen.pci_device_id else None
     capability = seen.compute_capability or (chip.like.compute_capability if chip else None)
@@ -95,7 +98,11 @@ def match_product(seen: GpuDescription, *, guess: bool) -> Match | None:
 
 
 def _find_product(name: str, clues: Clues) -> Match | None:
-    """Find the product that every word of the name fits. Raise `BadInput` if it fits unlike ones."""
+    """Find the product whose name has every word of `name`, or None.
+
+    `clues` are the reported capability, memory and SM count. Raise `BadInput` if products with different
+    precisions remain.
+    """
     asked = read_words(name)
     if is_too_old(asked.spelling):
         raise BadInput(f"{quote(name)} is older than Kepler (2012), the oldest architecture that is covered")
@@ -143,7 +150,10 @@ def _relative(asked: Words, family: Family) -> Product:
 
 
 def _choose(name: str, fits: list[_Entry], clues: Clues, named_memory_gb: int | None) -> Match | None:
-    """Choose among the products that a name fits. Raise `BadInput` if they need different advice."""
+    """Narrow down the products that fit a name by the reported capability, SM count and memory size.
+
+    Return None if none is left, and raise `BadInput` if those left support different precisions.
+    """
     if clues.compute_capability:
         fits = [entry for entry in fits if entry.product.compute_capability == clues.compute_capability]
     if not fits:

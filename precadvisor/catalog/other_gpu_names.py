@@ -77,7 +77,7 @@ def product_in_chip(name: str) -> Product | None:
 
 
 def match_product(seen: GpuDescription, kind: str) -> Match | None:
-    """Find the product of a kind that the description fits, or else a stand-in of its architecture.
+    """Find the database's product for a reported AMD, Intel or Apple GPU, or else a similar one.
 
     The name counts most: a user can override the gfx target, and several products share a PCI id.
     """

@@ -30,9 +30,10 @@ _CPU_NAME = re.compile(
 
 
 def read_paste(text: str) -> tuple[list[Device], list[Finding]]:
-    """Return the devices in a capture, and findings about it. The list is empty if it names none.
+    """Read the devices from pasted text, such as the output of nvidia-smi or lscpu, with any findings.
 
-    NVIDIA's GPUs come first, then other discrete ones, integrated ones and the CPU.
+    The list is empty if it names none. NVIDIA's GPUs come first, then other discrete ones, integrated ones
+    and the CPU.
     """
     text = _QUOTED.sub("", text) if ">" in text else text
     gpus, problems = _listed_gpus(text)
@@ -56,7 +57,10 @@ def read_paste(text: str) -> tuple[list[Device], list[Finding]]:
 
 
 def _describe(seen: GpuDescription) -> Described | None:
-    """Build the GPU that a tool listed, using its free memory to rule out smaller editions."""
+    """Build the `Gpu` for one entry of a pasted GPU list, or return None if it is unknown.
+
+    If only its free memory is stated, that rules out the product's smaller memory sizes.
+    """
     described = describe_gpu(seen)
     free = seen.free_memory_bytes
     if not (described and free) or seen.memory_bytes or described.gpu.usable_memory_bytes:
@@ -68,7 +72,10 @@ def _describe(seen: GpuDescription) -> Described | None:
 
 
 def _gpus_by_tool(text: str) -> Iterable[Sequence[GpuDescription]]:
-    """Yield each tool's list of GPUs. The most detailed tools come first."""
+    """Parse pasted text as the output of nvidia-smi, rocminfo, clinfo and so on, and yield each GPU list.
+
+    The most detailed formats come first.
+    """
     smi = parse_smi_capture(text)
     cut = any(seen.name.endswith(("...", "…")) for seen in smi)
     yield [] if cut else smi
@@ -95,7 +102,10 @@ def _gpus_by_tool(text: str) -> Iterable[Sequence[GpuDescription]]:
 
 
 def _listed_gpus(text: str) -> tuple[list[Described], list[tuple[int, str]]]:
-    """Merge the GPUs that the tools list. Also return the number and problem of each unknown one."""
+    """Return the GPUs in pasted output of nvidia-smi, rocminfo and the like, each card once.
+
+    The second list has the index and the error message of each GPU that could not be identified.
+    """
     gpus: list[Described] = []
     descriptions: list[GpuDescription] = []
     problems: list[tuple[int, str]] = []
@@ -159,9 +169,9 @@ def _design(gpu: Device) -> object:
 
 
 def _mentioned_gpus(text: str, gpus: list[Described], *, take: bool) -> list[Finding]:
-    """Find the GPUs that the text only mentions, and report those that are left out.
+    """Look for GPU names in the prose of a paste, and return a finding for each that is not in `gpus`.
 
-    With `take`, they are added to `gpus` instead. A GPU that is only part of a CPU's name is never added.
+    With `take`, they are appended to `gpus` instead. A GPU that is only part of a CPU's name is never added.
     """
     known, findings, system_bytes = list(gpus), [], system_memory_bytes(text)
     for name, before in dict(islice(gpu_captures.mentions(text), 50 * _MOST_MENTIONS)).items():
@@ -187,7 +197,7 @@ def _mentioned_gpus(text: str, gpus: list[Described], *, take: bool) -> list[Fin
 
 
 def _cpu(text: str, gpus: Sequence[Described]) -> Cpu | None:
-    """Return the CPU that a capture describes or names, or the one on the same chip as its GPU."""
+    """Return the CPU that pasted text describes or names, or the one on the same chip as its GPU."""
     if cpu := parse_cpu_capture(text):
         return with_estimated_peaks(cpu)
     for each in gpus:
@@ -200,7 +210,10 @@ def _cpu(text: str, gpus: Sequence[Described]) -> Cpu | None:
 
 
 def _numbered(gpus: Sequence[Device], skipped: Sequence[int]) -> list[Device]:
-    """Give each GPU its id: NVIDIA's first, and integrated ones last. A skipped card keeps its number."""
+    """Give each GPU an id such as "cuda:0" or "gpu:1": NVIDIA's first, and integrated ones last.
+
+    The CUDA numbers in `skipped` belong to unidentified cards, and are not reused.
+    """
     nvidia, others = list(filter(has_cuda, gpus)), [gpu for gpu in gpus if not has_cuda(gpu)]
     ordinals = (n for n in range(len(nvidia) + len(skipped)) if n not in skipped)
     others.sort(key=lambda gpu: bool(gpu.integrated))

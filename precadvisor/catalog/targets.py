@@ -45,7 +45,10 @@ class Target(NamedTuple):
 
 
 def resolve_target(text: str) -> Target:
-    """Resolve the path of a profile or capture, or any text that `resolve_name` takes."""
+    """Return the devices that a `--device` value describes: a file's path, a name or pasted output.
+
+    The file holds a saved profile, or the output of a program such as nvidia-smi.
+    """
     path = os.path.expanduser(text) if "\0" not in text else ""
     if os.path.exists(path) and not os.path.isdir(path):
         try:
@@ -62,7 +65,10 @@ def resolve_target(text: str) -> Target:
 
 
 def resolve_name(text: str) -> Target:
-    """Resolve a product's name, a compute capability or a pasted capture. It never opens a file."""
+    """Return the devices that a product's name, a compute capability or pasted output describes.
+
+    It never opens a file.
+    """
     if _is_pasted(text):
         try:
             check_size(len(text), LARGEST_BYTES, _LIMITED)
@@ -78,7 +84,7 @@ def resolve_name(text: str) -> Target:
 
 
 def _with_assumptions(target: Target) -> Target:
-    """Add the findings that follow from the devices themselves, however they were given."""
+    """Add findings to the target if a memory size was assumed, or if it has several graphics cards."""
     devices = target.profile.devices
     findings = [*target.findings, *memory_findings(devices)]
     if len(cards := [d.name for d in devices if is_graphics_card(d)]) > 1:
@@ -167,7 +173,10 @@ def with_database_peaks(device: Device) -> tuple[Device, tuple[Finding, ...]]:
 
 
 def saved_target(profile: Profile) -> Target:
-    """Build a target from another machine's profile, whose measured peaks count as recorded."""
+    """Prepare another machine's saved profile for advice, filling in missing peaks from the database.
+
+    Its "measured" peaks are relabelled "recorded".
+    """
     devices: list[Device] = []
     findings = [finding for finding in profile.findings if finding.rule == DISTURBED]
     for device in profile.devices:
@@ -226,7 +235,7 @@ def _assumed_of_cpu(name: str, cpu: Cpu) -> tuple[Finding, ...]:
 
 
 def _from_contents(text: str) -> Target:
-    """Read a target from the text of a capture or a saved profile."""
+    """Read the devices from a saved profile's JSON, or from the output of a program such as nvidia-smi."""
     if not text.strip():
         raise BadInput("it is empty")
     start = _JSON_START.search(text)

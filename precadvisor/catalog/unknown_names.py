@@ -74,7 +74,7 @@ def is_like_a_cpu(text: str) -> bool:
 
 
 def _other_advice(name: str, kind: str | None) -> str:
-    """Say what to give in place of an unknown name of a device that is not NVIDIA's."""
+    """Write the hint for an error about an unknown non-NVIDIA device: similar names, or to give a profile."""
     own = list(products(kind)) if kind else []
     if not own:
         return "the database has only NVIDIA's, AMD's, Intel's and Apple's GPUs, so give its profile"

@@ -41,7 +41,7 @@ def check_writable(path: str) -> None:
 
 
 def write_page(path: str, page: str) -> None:
-    """Write the page through a draft, so that a full disk or a kill leaves the old page whole."""
+    """Write an HTML file through a temporary one, so that a full disk or a kill leaves the old file whole."""
     given = os.path.expanduser(path)
     try:
         if _is_stream(given):

@@ -107,7 +107,7 @@ def _bars(result: Sweep) -> list[str]:
 
 
 def _rung_title(rung: Rung, *, flips: bool) -> str:
-    """Return the heading for one size, with any remarks."""
+    """Return the heading for one size of a sweep. `flips` says that the recommendation changes there."""
     remarks = ["the answer flips"] if flips else []
     remarks += remarks_on(rung)
     if not rung.points:

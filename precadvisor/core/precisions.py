@@ -78,7 +78,7 @@ def parse_precision(value: object) -> str:
 
 
 def stored_as(precision: str) -> str:
-    """Return the type of the arrays that a precision takes.
+    """Return the dtype of the arrays that a precision takes: "tf32" gives "fp32", and "int4" "bf16".
 
     TF32 is a way to multiply FP32 arrays, and an INT4 product packs its weights itself.
     """

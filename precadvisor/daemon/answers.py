@@ -39,9 +39,10 @@ class Answers:
     async def get(
         self, request: Hashable, make_job: Callable[[], QueuedJob], present: _Present = plain
     ) -> bytes:
-        """Return the JSON for a request. Raises `Overloaded` if too many are waiting.
+        """Return the JSON reply to a request, from the cache or by running the job that `make_job` builds.
 
-        `request` is the raw text that was sent, so that a repeated one needs no parsing.
+        `request` is the raw text that was sent, so that a repeated one needs no parsing. `present` turns the
+        job's result into JSON values. Raises `Overloaded` if too many are waiting.
         """
         if cached := self._cached.get(request):
             return cached

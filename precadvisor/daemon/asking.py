@@ -142,7 +142,7 @@ def profile_job(device: str | None = None, *, refresh: bool = False) -> QueuedJo
 
 
 def standing_jobs(config: Config) -> list[QueuedJob]:
-    """Return a job for each of the config's standing workloads."""
+    """Return a job for each workload that the config tells the daemon to keep answered in the background."""
     jobs = []
     for number, plain in enumerate(config.workloads, 1):
         try:

@@ -95,6 +95,7 @@ class TlsConnection(Connection):
     """
 
     def __init__(self, context: ssl.SSLContext, **settings: Any) -> None:
+        """Set up an HTTP connection that will do its TLS handshake with this context."""
         super().__init__(**settings)
         self._tls_context = context
         self._early: bytes | None = b""  # What was decrypted before `start_tls` returned. None after that.
@@ -136,6 +137,7 @@ class RareRepeats(logging.Filter):
     """A log filter that passes each distinct message once in ten minutes, as any client can cause them."""
 
     def __init__(self) -> None:
+        """Start with no log messages remembered."""
         super().__init__()
         self._logged: dict[object, float] = {}
 

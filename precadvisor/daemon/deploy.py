@@ -15,7 +15,10 @@ _GPU_GROUPS = ("video", "render")
 
 
 def systemd_unit(host: str, port: int, python: str = sys.executable, *, tls_elsewhere: bool = False) -> str:
-    """Return the text of a systemd unit that runs the daemon with this Python."""
+    """Return the text of a systemd unit that runs the daemon with this Python.
+
+    `tls_elsewhere` says that a proxy provides TLS, so the daemon may serve plain HTTP.
+    """
     if not re.fullmatch(r"[A-Za-z0-9:][A-Za-z0-9:.-]*", host):
         raise BadInput(f"the host is an address or a name, such as 0.0.0.0, not {quote(host)}")
     if not python.isprintable() or set(python) & set("\"'\\$"):
@@ -45,7 +48,10 @@ def _has_group(name: str) -> bool:
 def kubernetes_manifest(
     image: str, port: int, runtime_class: str | None = "nvidia", *, tls_elsewhere: bool = False
 ) -> str:
-    """Return the YAML of a DaemonSet that runs the daemon from an image."""
+    """Return the YAML of a DaemonSet that runs the daemon from an image.
+
+    `tls_elsewhere` says that a proxy provides TLS, so the daemon may serve plain HTTP.
+    """
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_./:@-]*", image):
         raise BadInput(f"an image is named like registry.example/precadvisor:1, not {quote(image)}")
     if runtime_class and not re.fullmatch(r"[a-z]([a-z0-9.-]*[a-z0-9])?", runtime_class):

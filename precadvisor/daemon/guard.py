@@ -52,9 +52,11 @@ class Guard:
     def __init__(
         self, app: ASGIApp, access: Access, routes: Collection[str], counts: Counter[tuple[str, int]]
     ):
+        """Wrap an ASGI app with the access rules. `counts` will tally responses by route and status."""
         self.app, self._access, self._routes, self._counts = app, access, routes, counts
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Pass an HTTP request to the app, or refuse it if it is not allowed, and count the response."""
         route = scope["path"] if scope["path"] in self._routes else "other"
 
         async def counting(message: Message) -> None:

@@ -25,7 +25,10 @@ class Measurement(NamedTuple):
 
 
 def measurements(store: Store, device: Device) -> Iterator[Measurement]:
-    """Yield the device's peaks, then its latest workloads. Trials on a user's data are left out."""
+    """Yield when the device's peak rates were measured, and then its most recently timed workloads.
+
+    Trials on a user's data are left out.
+    """
     identity = device_identity(device)
     if peaks := store.get("peaks", identity):
         yield Measurement(device.id, None, peaks.created)

@@ -36,7 +36,10 @@ class QueuedJob(NamedTuple):
     requested: bool = True  # Whether a client asked for the measuring.
 
     def unrequested(self) -> "QueuedJob":
-        """Return this job as background work. It gets another key, since it may then measure less."""
+        """Return a copy of this job marked as background work, which no client is waiting for.
+
+        It gets another key, since it may then measure less.
+        """
         return self._replace(key=f"unrequested {self.key}", requested=False)
 
 

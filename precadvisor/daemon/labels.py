@@ -16,12 +16,12 @@ _PREFIX = "feature.node.kubernetes.io/precadvisor."
 
 
 def label_question() -> Question:
-    """Return the question behind the labels: a gemm so large that launch time does not matter."""
+    """Return the question that the Kubernetes node labels answer: a gemm too large to be launch-bound."""
     return parse_question("gemm", shape=(4096, 4096, 4096))
 
 
 def labels_of(advice: Advice) -> dict[str, str]:
-    """Return the node labels for the advice.
+    """Return Kubernetes node labels for the advice's device, such as fast-fp16 and gemm-precision.
 
     What is unknown has no label, and no text that a device reports is used in one.
     """
@@ -38,7 +38,7 @@ def labels_of(advice: Advice) -> dict[str, str]:
 
 
 def feature_file(labels: Mapping[str, str]) -> str:
-    """Format labels as the lines of a feature file."""
+    """Format Kubernetes node labels as the lines of a node-feature-discovery file."""
     return "".join(f"{name}={value}\n" for name, value in labels.items())
 
 

@@ -32,6 +32,7 @@ class _StatusCollector(Collector):
     """Reads the metrics from the service each time that Prometheus scrapes them."""
 
     def __init__(self, service: Service, requests: Counter[tuple[str, int]]) -> None:
+        """Keep the service and the HTTP request counts, which `collect` reports to Prometheus."""
         self._service, self._requests = service, requests
 
     def collect(self) -> Iterator[Metric]:
@@ -98,7 +99,7 @@ def _labels(plain: Mapping[str, Any], *names: str) -> dict[str, object]:
 
 
 def _advice_sample(index: int, advice: Mapping[str, Any]) -> Sample:
-    """Return the labels and the time of a standing workload's best setting."""
+    """Return the Prometheus labels and the seconds of a configured workload's best setting."""
     work, best = advice["workload"], advice["best"]
     labels = {"index": index, "device": advice["device"]["id"], "workload": work["name"]}
     labels["shape"] = "x".join(map(str, work["shape"]))

@@ -130,10 +130,12 @@ class _Server(uvicorn.Server):
     """A uvicorn server that prints its address, notifies systemd and stops the job queue."""
 
     def __init__(self, settings: uvicorn.Config, service: Service, scheme: str) -> None:
+        """Set up uvicorn's server for the service. `scheme`, such as "http", is for the first message."""
         super().__init__(settings)
         self._service, self._scheme = service, scheme
 
     async def startup(self, sockets: Any = None) -> None:
+        """Start serving, print the address, and tell systemd that the daemon is ready."""
         await super().startup(sockets)
         sockets[0].listen(_BACKLOG)  # asyncio has one number for the kernel's queue and for its own batches.
         host, port = sockets[0].getsockname()[:2]
@@ -142,11 +144,13 @@ class _Server(uvicorn.Server):
         _tell_systemd("READY=1")
 
     async def on_tick(self, counter: int) -> bool:
+        """Ping systemd's watchdog at intervals, and return whether uvicorn should exit."""
         if counter % _TICKS_PER_WATCHDOG == 0 and "WATCHDOG_USEC" in os.environ:
             _tell_systemd("WATCHDOG=1")
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: Any = None) -> None:
+        """Tell systemd that the daemon is stopping, fail the unfinished jobs, and stop serving."""
         _tell_systemd("STOPPING=1")
         self._service.jobs.stop()  # First, so that those who wait for a measurement get their reply.
         await super().shutdown(sockets)

@@ -54,7 +54,7 @@ class _Standing(NamedTuple):
 
 
 def _standing(job: QueuedJob, advice: Advice) -> _Standing:
-    """Prepare a standing workload's advice for the status and for the page."""
+    """Convert the advice for a workload listed in the config to JSON for /v1/status and the web page."""
     return _Standing(advice.to_dict(), present_advice(advice) | {"asked": job.asked})
 
 
@@ -217,7 +217,7 @@ class Service:
         self._renew_standing_advice()
 
     def _renew_standing_advice(self) -> None:
-        """Answer every standing workload again, then raise the first error if there was one."""
+        """Answer every workload listed in the config again, then raise the first error if there was one."""
         errors = []
         for index, job in enumerate(self._standing):
             try:

@@ -134,7 +134,7 @@ class Workload(ABC):
         return memory.normal(self.operand_shapes[index], seed=index + 1)
 
     def read_shapes(self, shapes: Sequence[Shape]) -> Sequence[Shape]:
-        """Return the shapes of a caller's arrays, with any axes that they only imply."""
+        """Return the shapes of a caller's arrays in this workload's form, adding any omitted axis."""
         return shapes
 
     def operator_for(self, shapes: Sequence[Shape]) -> Callable[..., Any] | None:

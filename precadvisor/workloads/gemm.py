@@ -28,14 +28,17 @@ class Gemm(SumOfProducts):
 
     @classmethod
     def create(cls, given: Mapping[str, Any], sample: Sample) -> Workload:
+        """Build the product from the given parameters. By default it is complex if the sample is."""
         return super().create({"complex": any(operand.is_complex for operand in sample), **given}, sample)
 
     @property
     def complex_input(self) -> bool:
+        """Whether the matrices are complex."""
         return self.complex
 
     @property
     def complex_output(self) -> bool:
+        """Whether the product is complex."""
         return self.complex
 
     @property
@@ -93,9 +96,11 @@ class Gemm(SumOfProducts):
         return replace(self, batch=1, shape=(rows // _ROW_STEP * _ROW_STEP or rows, n, k))
 
     def describe(self) -> str:
+        """Name the workload and its size for a message, with "complex" in front if it is."""
         return f"complex {super().describe()}" if self.complex else super().describe()
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the name and parameters for JSON, leaving out `complex` if it is false."""
         # A real product has no such key, so that it equals those in records and in stored trials.
         return {name: value for name, value in super().to_dict().items() if name != "complex" or value}
 

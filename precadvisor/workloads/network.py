@@ -147,7 +147,7 @@ class Network(Workload):
         return find_scheme(setting.precision, *setting.options)
 
     def is_on_request(self, setting: Setting) -> bool:
-        """Return whether the setting is listed only when the user names its precision."""
+        """Return whether the setting's weight format is a candidate only if the user names its precision."""
         return bool((scheme := self.scheme_of(setting)) and scheme.on_request and not self.comes_in(setting))
 
     def nearest_scheme(self, setting: Setting) -> Scheme:

@@ -14,11 +14,12 @@ class TrialOperands:
     """Keeps one exact copy of the data, from which every precision's is rounded."""
 
     def __init__(self, memory: Memory, sample: Sample) -> None:
+        """Prepare to make a trial's input arrays in `memory`, from the user's sample or else test data."""
         self._memory, self._sample = memory, sample
         self._exact: dict[int, Array] = {}
 
     def exact(self, part: Workload) -> list[Array]:
-        """Return the operands at full accuracy. A smaller part of the work gets a prefix of each."""
+        """Return the input arrays on the device at full accuracy. A smaller `part` gets a prefix of each."""
         arrays = []
         for index, shape in enumerate(part.operand_shapes):
             if index not in self._exact or self._exact[index].size < math.prod(shape):
@@ -43,7 +44,7 @@ class TrialOperands:
         return self._memory.compare(array, array, 1, 0).reference_max_abs
 
     def usual_scales(self, part: Workload, precision: str) -> Sequence[float]:
-        """Return the factors that the snippet applies to data stored in that type."""
+        """Return a factor for each input that fits it into the range of FP16 or an 8-bit type, or 1."""
         if precision in EIGHT_BIT:
             indices = range(len(part.operand_shapes))
             return [PRECISIONS[precision].largest / self.max_abs(part, index) for index in indices]

@@ -33,6 +33,7 @@ class Solve(Workload):
     positive_definite: bool = False
 
     def __post_init__(self) -> None:
+        """Raise `BadInput` unless the condition number is from 1 to 1e16."""
         if not 1 <= self.condition <= _LARGEST_CONDITION:
             raise BadInput(f"condition must be from 1 to 1e16, not {self.condition:g}")
 
@@ -43,26 +44,32 @@ class Solve(Workload):
 
     @property
     def operations(self) -> float:
+        """The operations of the LU or Cholesky factorisation and the triangular solves, over the batch."""
         factoring = self.unknowns**3 / 3 * (1 if self.positive_definite else 2)
         return self.batch * (factoring + 2 * self.unknowns**2 * self.rhs)
 
     @property
     def operand_shapes(self) -> tuple[Shape, ...]:
+        """The shapes of A, batch × N × N, and of the right-hand sides, batch × N × rhs."""
         return (self.batch, self.unknowns, self.unknowns), self.output_shape
 
     @property
     def output_shape(self) -> Shape:
+        """Batch × N × the number of right-hand sides."""
         return self.batch, self.unknowns, self.rhs
 
     @property
     def uses_matrix_units(self) -> bool:
+        """True, as a factorisation is mostly matrix products."""
         return True
 
     @property
     def safe_max_abs(self) -> float:
+        """FP16's largest value, as no tighter bound on the inputs is known."""
         return FP16_MAX
 
     def largest_output(self, max_abs: float) -> float:
+        """Return the condition number as the bound on the solution, whatever `max_abs` is."""
         return self.condition
 
     def expected_error(self, precision: str, *, rounding_only: bool = False) -> float:
@@ -112,6 +119,7 @@ class Solve(Workload):
             np.multiply(twice[n - shift : 2 * n - shift], signs if sign > 0 else opposite, out=row)
 
     def describe(self) -> str:
+        """Name the workload and its size, with its right-hand sides and whether it is positive definite."""
         details = [super().describe()]
         if self.rhs > 1:
             details.append(f"{self.rhs} right-hand sides")
@@ -121,6 +129,7 @@ class Solve(Workload):
 
     @classmethod
     def parameters_of_sample(cls, shapes: Sequence[Shape]) -> dict[str, Any]:
+        """Infer the size and batch from A's shape, and the number of right-hand sides from any B's."""
         a = shapes[0]
         if len(a) < 2 or a[-1] != a[-2]:
             raise BadInput(f"a solve's sample must start with a square matrix, not {format_shape(a)}")

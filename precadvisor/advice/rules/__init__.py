@@ -37,7 +37,7 @@ def all_rules() -> list[Rule]:
 
 
 def _verdicts(case: Case, rules: Iterable[Rule], *arguments: object) -> list[tuple[Rule, Verdict]]:
-    """Run the rules that apply to this workload, and return each that has a verdict, with it."""
+    """Call each rule for this workload family on `arguments`, and return (rule, verdict) where it fires."""
     if case.workload.is_model:  # Only now, as every stored answer pays for an import.
         import_module(f"{__name__}.networks")
     applying = [rule for rule in rules if not rule.families or case.workload.family in rule.families]

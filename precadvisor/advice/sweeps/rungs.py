@@ -17,7 +17,10 @@ def label_of(workload: Workload, given: Workload) -> str:
 
 
 def make_rung(question: Question, advice: Advice, given: Workload, *, out_of_time: bool = False) -> Rung:
-    """Summarise the advice for one size of a sweep."""
+    """Build one row of a size sweep from its advice: the best time in each precision at that size.
+
+    `given` is the size that the user asked about. `out_of_time` says that this size's trials were skipped.
+    """
     workload = question.workload
     picked = advice.best and advice.best.precision
     wanted = [p for p in PRECISIONS if p not in QUANTISED or wants_quantised(question, p) or p == picked]
@@ -50,7 +53,7 @@ def _leader(advice: Advice, precision: str) -> Candidate | None:
 
 
 def _point(workload: Workload, advice: Advice, candidate: Candidate) -> Point:
-    """Convert a timed candidate to a point of the sweep."""
+    """Build a chart point from a timed candidate: its time, speed-up, rate and arithmetic intensity."""
     assert candidate.seconds
     baseline = advice.baseline if candidate.speedup else None
     return Point(

@@ -48,7 +48,7 @@ def _without_size(workload: Workload) -> str:
 
 
 def _stretches(rungs: Sequence[Rung]) -> tuple[Stretch, ...]:
-    """Group the rungs by their picks, so that no stretch names a setting that one of its rows does not."""
+    """Group a sweep's consecutive sizes into ranges that have the same recommended setting."""
     stretches: list[Stretch] = []
     held = rungs[0].advice  # The answer since the last flip.
     for pick, group in groupby(range(len(rungs)), key=lambda index: _pick_of(rungs[index].advice)):
@@ -85,7 +85,10 @@ def _pick_of(advice: Advice) -> tuple[str | None, ...] | None:
 
 
 def _still_holds(earlier: Advice, later: Advice) -> bool:
-    """Say whether the earlier pick is as good as the later one: close rivals swap places by chance."""
+    """Return whether one size's pick still ties with the best at a later size of the sweep.
+
+    Close rivals swap places by chance.
+    """
     if _pick_of(earlier) == _pick_of(later):
         return True
     if earlier.best is None or later.best is None:
@@ -150,7 +153,7 @@ def _headline(subject: str, rungs: Sequence[Rung], stretches: Sequence[Stretch])
 
 
 def _is_guess(rungs: Sequence[Rung], flip: int) -> bool:
-    """Return whether the pick on either side of a flip is only estimated."""
+    """Return whether the pick is only estimated at index `flip`, where it changes, or just before it."""
     picks = [rung.advice.best for rung in rungs[flip - 1 : flip + 1]]
     return any(pick and pick.evidence == "estimated" for pick in picks)
 

@@ -17,13 +17,13 @@ def speed_of(point: Point) -> str:
 
 
 def evidence_of(stretch: Stretch) -> str:
-    """Say how a stretch's times are known, as in "measured" or "3 measured, 1 estimated"."""
+    """Say how the times in a range of sizes are known, as in "measured" or "3 measured, 1 estimated"."""
     mixed = len(stretch.evidence) > 1
     return ", ".join(f"{count} {grade}" if mixed else grade for grade, count in stretch.evidence.items())
 
 
 def caveats_of(stretch: Stretch) -> list[str]:
-    """List a stretch's caveats: a near tie, and FP16's safe input range."""
+    """List the caveats for a range of sizes with one pick: a near tie, and FP16's safe input range."""
     caveats = [f"a near tie with {stretch.near_tie}"] if stretch.near_tie else []
     if stretch.safe_max_abs:
         caveats.append(f"for magnitudes under {format_magnitude(stretch.safe_max_abs)}")

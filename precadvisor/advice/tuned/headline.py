@@ -11,7 +11,10 @@ from precadvisor.tuning.report import Diagnosis, StepDetail, TuningReport
 
 
 def headline(ranking: Ranking, steps: Sequence[StepDetail], *, complete: bool) -> str:
-    """Say what to run and what it gains, or why the target stays as it is. `steps` are those shown."""
+    """Write `tune`'s headline: what to run and what it gains, or why the user's code should stay as it is.
+
+    `steps` are the operations in the answer's table. `complete` is false if time ran out.
+    """
     best, name = ranking.best, ranking.report.name
     cause = _cause(ranking.report, steps)
     if best is None:
@@ -41,7 +44,7 @@ def headline(ranking: Ranking, steps: Sequence[StepDetail], *, complete: bool) -
 
 
 def shown_diagnoses(report: TuningReport, steps: Sequence[StepDetail]) -> list[Diagnosis]:
-    """Return the diagnoses whose step shows their problem among these steps."""
+    """Return the report's explanations of overflow and other problems that appear in these table rows."""
     problems = {(detail.step.name, detail.step.problem) for detail in steps}
     return [each for each in report.diagnoses if (each.step, each.problem) in problems]
 
@@ -54,7 +57,7 @@ def _cause(report: TuningReport, steps: Sequence[StepDetail]) -> str:
 
 
 def _keep(ranking: Ranking, cause: str, *, complete: bool) -> list[str]:
-    """Return the sentences that advise keeping the original."""
+    """Return the sentences that advise leaving the user's code as it is. `cause` is a "because" clause."""
     report, why = ranking.report, _why_kept(ranking, complete=complete)
     if cause and not any(proposal.may_gain for proposal in report.proposals[1:] if not proposal.accurate):
         elsewhere = f"Elsewhere, {report.diagnoses[0].precision} would fail{cause}."
@@ -100,7 +103,7 @@ def _gain(ranking: Ranking, best: Candidate) -> str:
 
 
 def _no_error(ranking: Ranking) -> str:
-    """Describe an error of zero. By some metrics, results that differ have it too."""
+    """Word an error of zero, as in "the same result". By some metrics, results that differ have it too."""
     metric = ranking.request.metric
     is_exact = metric.name in ("l2", "relative", "max-abs") and not metric.pickled
     if is_exact and ranking.original.error == 0:

@@ -18,7 +18,10 @@ class Ranking:
     """The candidates of `tune`: one for each proposal, followed by those that only the race tried."""
 
     def __init__(self, request: TuningRequest, report: TuningReport, race: Advice | None = None) -> None:
-        """Assess each proposal, add the race's other settings, work out the speed-ups and pick the best."""
+        """Turn the settings that `tune` tried into candidates with speed-ups, and pick the best.
+
+        For a model, `race` is the result of timing it in each runtime, which adds times and candidates.
+        """
         self.request, self.report, self.race = request, report, race
         listed = (race.baseline, *race.candidates) if race else ()
         raced = {setting_of(c): c for c in listed if c and "measured" in (c.evidence, c.error_evidence)}
@@ -29,7 +32,10 @@ class Ranking:
         self.best = self.choose(request)
 
     def choose(self, limits: TuningRequest) -> Candidate | None:
-        """Return the best candidate that the limits allow. The original stays unless it is clearly slower."""
+        """Return the best candidate among the libraries and precisions that `limits` allows, or None.
+
+        The user's original code stays unless it is clearly slower.
+        """
         usable = [c for c in self.candidates if c.status == "ok" and limits.allows(c.library, c.precision)]
         if timed := [candidate for candidate in usable if candidate.seconds]:
             return choose_tuned(timed, self.original, FUNCTION_TIE if self.report.kind == "function" else TIE)
@@ -38,7 +44,7 @@ class Ranking:
         return choose_lowest([candidate for candidate in usable if self._looks_faster(candidate)] or usable)
 
     def on_fp32_arguments(self) -> Candidate | None:
-        """Return the original on arguments kept in FP32, if that gains and rivals the choice."""
+        """Return a candidate for the user's unchanged code on FP32 arguments, if that is much faster."""
         if self.report.on_fp32_arguments is None or self.best is None:
             return None
         original, trial = self.report.on_fp32_arguments
@@ -51,12 +57,12 @@ class Ranking:
         return replace(self.original, precision="fp32", overrides={}, status="ok", findings=(), **changes)  # type: ignore[arg-type]
 
     def proposal_of(self, candidate: Candidate) -> Proposal | None:
-        """Return the proposal behind a candidate, or None if only the race tried it."""
+        """Return the precision search's result for a candidate, or None if the search did not propose it."""
         pairs = zip(self.candidates, self.report.proposals, strict=False)
         return next((proposal for each, proposal in pairs if each is candidate), None)
 
     def steps_of(self, candidate: Candidate) -> tuple[StepDetail, ...]:
-        """Return the target's steps, each with the precision that the candidate runs it in."""
+        """Return the tuned code's operations, each with the precision that the candidate runs it in."""
         if own := self.proposal_of(candidate):
             return own.steps
         for proposal in self.report.proposals:
@@ -76,7 +82,11 @@ class Ranking:
         )
 
     def _assess(self, proposal: Proposal, raced: Candidate | None) -> Candidate:
-        """Return a proposal's candidate. If it was raced, the time is the race's, and both judge it."""
+        """Build the candidate, with its status and error, for a setting that the precision search proposed.
+
+        `raced` is the same setting as timed in its runtime, if it was. Its time is then used, and it too must
+        be accurate.
+        """
         setting, trial, original = proposal.setting, proposal.trial, self.report.proposals[0]
         if raced and raced.status == "failed":
             return raced
@@ -117,7 +127,7 @@ class Ranking:
         return Finding("tolerance", "error", f"Its error of {error:.1e} is over the tolerance.")
 
     def _other_runtimes(self, raced: Mapping[Setting, Candidate]) -> list[Candidate]:
-        """Return the race's own timed candidates, less those that may hide an overflow.
+        """Return the measured candidates that the search did not propose, less any that may hide overflow.
 
         A runtime that computes FP16 in FP32 would pass here, and fail where FP16 is real.
         """

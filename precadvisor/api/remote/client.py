@@ -62,7 +62,10 @@ class DaemonClient:
         self._tls = _tls_context(config.ca_path) if encrypted else None
 
     def advise(self, question: Question, *, own: bool = False) -> Advice:
-        """Ask the daemon a question. With `own`, it counts as this machine's, whatever its address."""
+        """Ask the daemon a question, and return its advice.
+
+        With `own`, the daemon counts as this machine's whatever its address, so that `Advice.function` works.
+        """
         if not can_travel(question):
             raise BadInput(
                 "a daemon takes no sample, metric or model file; give --max-abs or a model's name, "

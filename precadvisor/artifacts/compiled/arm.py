@@ -46,12 +46,15 @@ def _decoder() -> capstone.Cs:
 
 @cache
 def _classify_mnemonic(mnemonic: str) -> str | None:
-    """Return the kind of instruction, or None for one that does not matter here."""
+    """Classify a mnemonic as floating-point arithmetic, a conversion or a call. Others give None."""
     return next((kind for pattern, kind in _KINDS if re.fullmatch(pattern, mnemonic)), None)
 
 
 def _make_mark(kind: str, operands: str, address: int) -> Mark | None:
-    """Build an instruction's mark, reading its precision or call target from the operands."""
+    """Record an instruction's address and kind, with the precision or call target in its operands.
+
+    Return None if the operands show that it is irrelevant, as for a conversion that has no FP16.
+    """
     if kind == CALL:
         return Mark(address, CALL, int(operands.lstrip("#"), 0) % 2**64)
     if kind not in (_BY_REGISTER, _CONVERSION):

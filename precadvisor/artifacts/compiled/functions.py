@@ -71,7 +71,7 @@ def read_functions(stream: BinaryIO, binary: Binary) -> list[CompiledFunction]:
 
 
 def _section_marks(stream: BinaryIO, section: Section, machine: str) -> Iterator[Mark]:
-    """Disassemble a section, and yield its marked instructions.
+    """Disassemble a section, and yield its floating-point arithmetic, conversions and calls.
 
     Decoding restarts at each symbol, so that data within the code causes only local errors.
     """

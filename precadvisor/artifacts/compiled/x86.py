@@ -84,14 +84,17 @@ def _decoder() -> capstone.Cs:
 
 @cache
 def _classify_mnemonic(mnemonic: str) -> str | None:
-    """Return the kind of instruction, or None for one that does not matter here."""
+    """Classify a mnemonic as arithmetic in a precision, a conversion, a call or a jump, or return None."""
     name = mnemonic.rpartition(" ")[2]  # Without a prefix such as bnd.
     arithmetic = _ARITHMETIC.fullmatch(name)
     return _SUFFIXES[arithmetic[1]] if arithmetic else _MNEMONICS.get(name)
 
 
 def _make_mark(kind: str, operands: str, address: int, size: int) -> Mark | None:
-    """Build an instruction's mark, with the target if it is a call or a jump."""
+    """Record an instruction's address and kind, with the target address of a call or a jump.
+
+    Return None if that target cannot be read from the operands.
+    """
     if kind not in (CALL, JUMP):
         return Mark(address, kind)
     if operands[:1].isdigit() and ":" not in operands:
@@ -101,7 +104,7 @@ def _make_mark(kind: str, operands: str, address: int, size: int) -> Mark | None
 
 
 def _conversion_step(mnemonic: str, operands: str) -> str | None:
-    """Return which step of a software FP16 conversion an instruction may be, if any."""
+    """Name the shift or mask of a software FP16 conversion that an instruction looks like, or None."""
     step = _CONVERSION_STEPS.get((mnemonic, operands.rpartition(" ")[2].rstrip("]")))
     return None if "sp" in operands else step  # 112 is also a common stack offset.
 

@@ -88,6 +88,7 @@ class _Log:
     """
 
     def __init__(self) -> None:
+        """Start with no layers, build flags or kernel names read."""
         self.layers: list[RawLayer] = []
         self.allowed: tuple[str, ...] = ()
         self._engines = 0

@@ -14,7 +14,10 @@ _TOLERANCES = {"fp64": 1e-13, "fp32": 1e-4, "fp16": 0.01, "bf16": 0.04, "int32":
 
 
 def _steps(loops: Sequence[Sequence[int]]) -> list[tuple[int, int, int]]:
-    """Return the indices of the sum, of a and of b at each step of the nested loops."""
+    """List the (accumulator, a, b) indices of every multiply-add in a nest of loops.
+
+    Each loop is its count, followed by its stride for each of the three.
+    """
     steps = [(0, 0, 0)]
     for count, ds, dx, dy in loops:
         steps = [(s + n * ds, x + n * dx, y + n * dy) for s, x, y in steps for n in range(count)]

@@ -86,7 +86,7 @@ def _meets(cpu: Cpu, needs: Iterable[str]) -> bool:
 
 
 def operands_of(chain: int) -> tuple[int, int]:
-    """Return the indices of the a and b operands that a chain uses.
+    """Return which a and b operands a microkernel's multiply-add chain number `chain` uses: 0 or 1 each.
 
     They vary between chains, since a chip draws less power on repeated data.
     """

@@ -61,14 +61,14 @@ class _CompiledKernel:
         return self._check.is_correct(alone.outputs.data[:])
 
     def size_chunks(self, alone: Team) -> None:
-        """Raise the passes in a chunk until it takes about `_CHUNK_SECONDS`."""
+        """Raise the kernel's loop count until one call on one thread takes about `_CHUNK_SECONDS`."""
         # The least of several tries, as wide units take a while to wake.
         while (took := min(alone.run(self.call, 1) for _ in range(3))) < _CHUNK_SECONDS * 0.7:
             growth = min(_CHUNK_SECONDS / max(took, 1e-9), 30)
             self.call = self.call._replace(size=int(self.call.size * growth) + 1)
 
     def burst(self, team: Team, repeats: int) -> float:
-        """Return the seconds that a number of calls take on the team."""
+        """Run the kernel on all of the team's threads for `repeats` timed calls, and return the seconds."""
         return team.run(self.call, repeats * _CHUNKS_PER_CALL * team.threads)
 
     def operations_per_call(self, team: Team) -> int:

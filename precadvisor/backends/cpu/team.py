@@ -35,14 +35,17 @@ class Team:
     """The threads that run a kernel together: the caller, and the helpers that `start_team` starts."""
 
     def __init__(self, jit: Jit, threads: int = 1) -> None:
-        """Allocate each thread's output and the board that they share. No thread is started."""
+        """Allocate each thread's output buffer, and the counters that share out work. No thread starts."""
         self.threads = threads
         self.outputs = Buffer(threads * OUTPUT_BYTES)
         self.board = Board()
         self._lead, self._wait_for_all = jit.function("lead"), jit.function("wait_for_all")
 
     def run(self, call: KernelCall, chunks: int) -> float:
-        """Run the chunks on all threads, and return the seconds that they take at the sustained rate."""
+        """Call a kernel `chunks` times, shared among the threads, and return the seconds that it takes.
+
+        Calls that a descheduled thread finishes late are left out, and the time is scaled up for them.
+        """
         board = self.board
         board.kernel, board.size, board.input, board.stride = call
         arguments = chunks, ctypes.addressof(board), self.outputs.address
@@ -61,7 +64,7 @@ class Team:
 
 @contextmanager
 def start_team(jit: Jit, threads: int) -> Iterator[Team]:
-    """Start a team of threads, whose helpers spin until the block ends.
+    """Yield a pool of threads for running microkernels. They busy-wait for work until the block ends.
 
     Raise RuntimeError if the system refuses a thread.
     """

@@ -20,7 +20,7 @@ class BindingsRoute:
     name = "cuda-bindings"
 
     def __init__(self, driver_version: int) -> None:
-        """Import cuda-bindings and initialise the driver, unless they need a newer one."""
+        """Import cuda-bindings and initialise CUDA. Raise ImportError if they need a newer driver."""
         # 13.x bindings pass cuInit on a 12.x driver and fail later, on entry points that it lacks.
         if bindings_release() > driver_version // 1000:
             raise ImportError(f"cuda-bindings {bindings_release()} needs a newer driver")

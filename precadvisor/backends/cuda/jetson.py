@@ -18,6 +18,7 @@ class Jetson:
     """A reader of a Jetson's files under `root`. A value that cannot be read is None."""
 
     def __init__(self, root: Path = Path("/")) -> None:
+        """Prepare to read a Jetson's system files below `root`."""
         self._root = root
 
     def module(self) -> str | None:

@@ -60,7 +60,7 @@ class WebGpuBackend(BackendFor[Gpu]):
         return place if place == "cpu" else _numbered(place)
 
     def identity(self, device: Gpu) -> Sequence[object]:
-        """Return further values that the GPU's stored measurements depend on."""
+        """Return extra values for the key of the GPU's stored measurements, so that a change voids them."""
         return device.api, device.pci_address, device.compute_units, device.torch_device
 
     def facts(self, device: Gpu) -> Sequence[object]:

@@ -30,7 +30,10 @@ def all_adapters() -> Sequence[Any]:
 
 
 def webgpu_gpus(adapters: Sequence[Any], asked: Collection[str]) -> list[AdapterInfo]:
-    """Describe each GPU once, by the adapter of its best API."""
+    """Describe each GPU that wgpu lists once, through its best graphics API.
+
+    `asked` has the options in PRECADVISOR_WEBGPU, which admit NVIDIA, OpenGL and software adapters.
+    """
     usable = [(index, adapter) for index, adapter in enumerate(adapters) if _is_wanted(adapter.info, asked)]
     usable.sort(key=lambda pair: _APIS.index(pair[1].info["backend_type"]))
     found: list[AdapterInfo] = []
@@ -45,7 +48,7 @@ def webgpu_gpus(adapters: Sequence[Any], asked: Collection[str]) -> list[Adapter
 
 
 def _is_wanted(info: Any, asked: Collection[str]) -> bool:
-    """Return whether an adapter is listed by default, or is of a sort that the user asked for."""
+    """Return whether to use a wgpu adapter. NVIDIA, OpenGL and software ones must be named in `asked`."""
     if info["backend_type"] not in _APIS or (info["backend_type"] == "OpenGL" and "opengl" not in asked):
         return False
     if info["adapter_type"] == "CPU":

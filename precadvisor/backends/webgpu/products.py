@@ -26,6 +26,7 @@ class Products:
     """A probe that times PyTorch's matrix products and copies on one GPU."""
 
     def __init__(self, gpu: Gpu) -> None:
+        """Prepare to time PyTorch's matrix products on the GPU."""
         self._place, self._memory = gpu.torch_device, TorchMemory(gpu)
 
     def measure(self, gpu: Gpu, copy_bytes: int) -> Iterator[Gpu | Finding]:

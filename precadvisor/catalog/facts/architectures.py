@@ -71,7 +71,10 @@ def later_capabilities_without(precision: str) -> list[str]:
 
 
 def rates_of(name: str, compute_capability: str, pci_device_id: int | None = None) -> Rates:
-    """Return the architecture's rates, with the exceptions for a GPU of this name or PCI id applied."""
+    """Return an NVIDIA GPU's arithmetic rates by precision, from its compute capability.
+
+    The name and PCI id select exceptions, such as a GTX 16xx's lack of tensor cores.
+    """
     capability = nearest_capability(compute_capability)
     row = _rows()[capability]
     rates = Rates(row["name"], row["vector"], row.get("matrix", {}), {}, row["attainable"])

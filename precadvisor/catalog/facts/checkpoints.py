@@ -40,7 +40,7 @@ class Place(NamedTuple):
 
 @cache
 def schemes() -> tuple[Scheme, ...]:
-    """Return every scheme in schemes.toml."""
+    """Return every weight format in schemes.toml, such as Q4_K_M or W4A16."""
     return tuple(
         Scheme(**{"form": group["form"], "top1": _TOP1_PER_ROOT_KL * math.sqrt(row["kl"]), **row})
         for group in read_toml(DATABASE / "schemes.toml")["source"]
@@ -49,19 +49,25 @@ def schemes() -> tuple[Scheme, ...]:
 
 
 def find_scheme(precision: str, *names: str) -> Scheme | None:
-    """Return the first scheme of the precision that has one of the names, or None."""
+    """Return the first weight format in that precision that has one of the names, or None."""
     return next((each for each in schemes() if each.precision == precision and each.name in names), None)
 
 
 def plain_scheme(precision: str, weight_only: bool) -> Scheme:
-    """Return the scheme for weights that are rounded to the precision as they are loaded."""
+    """Return the weight format of a model that is cast or quantised to the precision as it loads.
+
+    For 8 bits, `weight_only` gives W8A16 in place of W8A8.
+    """
     name = "W8A16" if weight_only else "W8A8"
     precision = {"fp64": "fp32", "tf32": "fp16"}.get(precision, precision)
     return find_scheme(precision, name, "W4A16") or next(s for s in schemes() if s.precision == precision)
 
 
 def gguf_scheme(name: str, bits: float) -> Scheme:
-    """Return a GGUF type's scheme. An unlisted type gets the figures of the nearest in size."""
+    """Return the size and quality figures of a GGUF type, such as Q4_K_M.
+
+    An unlisted type gets those of the type that is nearest to `bits` per weight.
+    """
     if name.startswith("F8_"):  # By size it would pass for 8-bit integers.
         return plain_scheme("fp8", weight_only=True)._replace(name=name, form="gguf")
     known = [scheme for scheme in schemes() if scheme.form == "gguf" or scheme.precision == "fp4"]
@@ -76,7 +82,7 @@ def gguf_facts() -> dict[str, Any]:
 
 
 def place_of(name: str) -> Place:
-    """Return the part and layer that a tensor's name or a pattern refers to.
+    """Return which part of a model, and which layer number, a tensor's name or a pattern refers to.
 
     A pattern is only searched for words, because running a user's regular expression could take for ever.
     """
@@ -87,14 +93,17 @@ def place_of(name: str) -> Place:
 
 
 def places_under(name: str) -> list[Place]:
-    """Return every place that a name or pattern covers: ".*attn.*" also matches linear attention."""
+    """Return every part of a model that a module's name or a pattern covers, with any layer number.
+
+    For example, ".*attn.*" covers both ordinary and linear attention.
+    """
     place, text = place_of(name), _plain(name)
     inner = [part for part, pattern in _names()["inner_parts"] if re.search(pattern, text)]
     return [place._replace(part=part) for part in (place.part, *inner) if part or place.layer is not None]
 
 
 def picks_layers(name: str) -> bool:
-    """Return whether a pattern selects some of the layers in a way that we cannot read."""
+    """Return whether a pattern of module names selects only some layers, and we cannot tell which."""
     part, layer, _ = place_of(name)
     if layer is not None or part in ("draft", "tower", "small"):
         return False
@@ -108,7 +117,10 @@ def _plain(name: str) -> str:
 
 @cache
 def _part_of(text: str) -> tuple[str | None, bool | None]:
-    """Return the part of the model that a name is in, and whether it is that part's last matrix."""
+    """Return which part of a model a tensor's name is in, and whether it is that part's output matrix.
+
+    Either is None if the name does not show it.
+    """
     names = _names()
     part = next((part for part, pattern in names["parts"] if re.search(pattern, text)), None)
     first, last = (bool(re.search(names[side], text)) for side in ("first_matrices", "last_matrix"))

@@ -12,13 +12,13 @@ _SLIP = 0.75  # One wrong letter in four.
 
 
 def core_by_number(name: str) -> Core | None:
-    """Return the core that a product number or a cloud instance's name implies, or None."""
+    """Return the core design that a CPU's model number or a cloud instance's name implies, or None."""
     design, _ = _first("design", name)
     return known_cores()[design["core"]] if design else None
 
 
 def chip_by_number(name: str) -> Core | None:
-    """Return the core that a name implies, with the usual count, clock and bandwidth of such a product."""
+    """Like `core_by_number`, but with the core count, clock and bandwidth usual for such a CPU."""
     design, _ = _first("design", name)
     if not design:
         return None

@@ -100,7 +100,7 @@ def known_chips() -> tuple[Chip, ...]:
 
 
 def emulation() -> Emulation:
-    """Return the rates of emulated FP16 and BF16."""
+    """Return the database's figures for how fast a CPU with no FP16 or BF16 arithmetic emulates it."""
     return Emulation(**_table()["emulation"])
 
 

@@ -107,5 +107,5 @@ def family_of_chip(pci_device_id: int) -> Family | None:
 
 
 def typical_product(known_capability: str) -> Product:
-    """Return the product that stands in for a compute capability."""
+    """Return the GPU to assume when only a compute capability, such as "8.6", is known."""
     return products()[read_toml(_FAMILIES)["typical"][known_capability]]

@@ -36,7 +36,10 @@ class Speed(NamedTuple):
 
 
 def _figures(table: str, conditions: Conditions, names: Sequence[str]) -> dict[str, Any]:
-    """Merge the named fields of the rows that match the conditions. Later rows override earlier ones."""
+    """Read the fields `names` from the rows of a language_runtimes.toml table that fit the conditions.
+
+    Later rows override earlier ones.
+    """
     rows, asked = read_toml(DATABASE / "language_runtimes.toml")[table], conditions._asdict().items()
     holding = [row for row in rows if all(value in row.get(name, [value]) for name, value in asked)]
     return {name: row[name] for row in holding for name in names if name in row}
@@ -48,6 +51,6 @@ def memory_use(conditions: Conditions) -> MemoryUse:
 
 
 def speed(conditions: Conditions) -> Speed | None:
-    """Look up a runtime's speed figures, or return None for a library that the usual roofline serves."""
+    """Look up an LLM runtime's speed figures in language_runtimes.toml, or return None if it has none."""
     figures = _figures("speed", conditions, Speed._fields)
     return Speed(**figures) if figures else None

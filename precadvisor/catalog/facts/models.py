@@ -103,13 +103,13 @@ def known_models() -> tuple[KnownCnn | KnownTransformer, ...]:
 
 
 def block_named(name: str) -> Block:
-    """Look up a CNN block in models.toml."""
+    """Look up a CNN building block and its convolutions in models.toml, by name."""
     row = _table()["block"][name]
     return Block(**row | {"convolutions": [Convolution(**conv) for conv in row.get("convolutions", ())]})
 
 
 def outline_named(name: str) -> Outline:
-    """Look up the outline of a CNN family in models.toml."""
+    """Look up the approximate sequence of stages of a CNN family in models.toml, by name."""
     row = _table()["outline"][name]
     return Outline(**row | {"stages": [Stage(*stage) for stage in row["stages"]]})
 

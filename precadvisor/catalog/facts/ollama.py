@@ -22,7 +22,10 @@ class OllamaTag(NamedTuple):
 
 
 def find_tag(text: str) -> OllamaTag | None:
-    """Return what a tag holds, or None if its family is unknown. An unknown size raises `BadInput`."""
+    """Look up the model and quantisation behind an Ollama tag, such as "llama3.1:8b".
+
+    Return None for an unknown model family. An unknown size raises `BadInput`.
+    """
     if not (found := _TAG.fullmatch(text.strip().lower())):
         return None
     families = read_toml(DATABASE / "ollama.toml")["family"]

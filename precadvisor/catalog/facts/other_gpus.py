@@ -45,7 +45,7 @@ class SharedMemory(NamedTuple):
 
 
 def shared_memory_limit(device: Device) -> SharedMemory | None:
-    """Return the default limit for an integrated GPU whose driver has not stated one."""
+    """Return how much system RAM an integrated GPU may use by default, or None if that does not apply."""
     if not device.integrated or device.usable_memory_bytes:
         return None
     limits = (SharedMemory(**row) for row in read_toml(_PATH)["shared_memory"] if row["kind"] == device.kind)

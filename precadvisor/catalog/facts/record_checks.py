@@ -45,7 +45,10 @@ class _Row(NamedTuple):
 
 
 def check_header(line: object, newest_version: int) -> dict[str, Any]:
-    """Return a file's first line with its device validated, or raise `BadInput`."""
+    """Validate the first line of a file of recorded timings, and return its product, source and device.
+
+    Raise `BadInput` if it is faulty, or if its format is newer than `newest_version`.
+    """
     if validate(_Version, line).schema_version > newest_version:
         raise BadInput("a newer release of precadvisor wrote it")
     header = validate(_Header, line)

@@ -40,17 +40,17 @@ class Record(NamedTuple):
 
 
 def user_folder() -> Path:
-    """Return the folder of the records that the user has added."""
+    """Return the folder that holds the recorded timings that the user has added."""
     return user_directory("data", "PRECADVISOR_DATA_DIR") / "records"
 
 
 def record_files() -> list[Path]:
-    """List the files of records. The user's come first, so that they take priority over ours."""
+    """List the files of recorded timings. The user's come first, so that they take priority over ours."""
     return [*sorted(user_folder().glob("*.jsonl")), *sorted((DATABASE / "records").glob("*.jsonl"))]
 
 
 def records(family: str, kind: str) -> list[Record]:
-    """Return the records of a workload family, from the files that mention this kind of device."""
+    """Return the recorded timings of a workload family, from the files that mention this kind of device."""
     found: list[Record] = []
     for path in record_files():
         with suppress(*DAMAGE):  # A damaged file costs only its own records. `precadvisor records` names it.
@@ -70,7 +70,10 @@ def read_lines(path: Path) -> list[Any]:
 
 @cache
 def _records_in(path: Path, modified: int, family: str, kind: str) -> list[Record]:
-    """Return a file's records of one family. `modified` is only part of the cache's key."""
+    """Return a file's timings of one workload family, or none if it does not mention the device `kind`.
+
+    `modified` is only part of the cache's key.
+    """
     text = _read_text(path)
     # Searching for the names first avoids parsing most files, which would slow a stored answer.
     return list(_parse(path, text, family)) if f'"{kind}"' in text and f'"{family}"' in text else []
@@ -92,7 +95,7 @@ def _numbered_lines(text: str) -> list[tuple[int, str]]:
 
 
 def _parse(path: Path, text: str, family: str) -> Iterator[Record]:
-    """Yield the records of one family, or of all if `family` is empty."""
+    """Parse a file's text into recorded timings of one workload family, or of all if `family` is empty."""
     lines = _numbered_lines(text)
     if path.is_relative_to(DATABASE):
         header = json.loads(lines[0][1])

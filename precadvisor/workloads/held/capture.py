@@ -46,7 +46,10 @@ _CHOOSING_HEADS = ("Classification", "ForMaskedLM", "ForCTC", "ForQuestionAnswer
 
 
 def needs_capture(holder: Holder, samples: Sequence[object]) -> bool:
-    """Return whether the model cannot be raced as a plain module on these samples."""
+    """Return whether a Hugging Face object's calls must be recorded before its model can be timed.
+
+    That is so for a pipeline, for raw inputs such as text, and for an encoder-decoder that must generate.
+    """
     network, sample = holder.network, samples[0]
     if holder.owner is not network or (sample is not None and is_raw(sample, kind_taken_by(network))):
         return True
@@ -60,7 +63,11 @@ def needs_capture(holder: Holder, samples: Sequence[object]) -> bool:
 def capture(
     holder: Holder, samples: Sequence[object], batch: int | None, timeout: float, *, may_generate: bool
 ) -> tuple[Model, list[Tensors]]:
-    """Return the model to race and the calls to judge it on. The first call is the one to time."""
+    """Preprocess the samples as a Hugging Face object would, and return its model and each call's tensors.
+
+    The first call is the one to time. `timeout` limits the number of calls, and `may_generate` allows
+    `generate` in place of `forward`.
+    """
     network, kind = holder.network, kind_taken_by(holder.network)
     name = printable(short_name(network.name_or_path) or type(network).__name__)[:60]
     given = [sample for sample in samples if sample is not None]
@@ -100,10 +107,11 @@ class _Calls:
     """Captures the network's calls for batches of raw inputs."""
 
     def __init__(self, holder: Holder, name: str, batches: list[list[Any]], *, may_generate: bool) -> None:
+        """Keep batches of raw inputs, to be turned into model calls. `name` is for error messages."""
         self._holder, self._name, self._batches, self._may_generate = holder, name, batches, may_generate
 
     def within(self, timeout: float) -> list[Call]:
-        """Return the calls of as many batches as there is time to judge, evenly spaced among them."""
+        """Preprocess batches into model calls: as many as can be checked in `timeout`, evenly spaced."""
         first = self._call(self._batches[0])
         tensors = _split(first)[0]
         model = _describe(self._name, _module_for(self._holder, first), tensors)
@@ -116,7 +124,7 @@ class _Calls:
         return [first, *(self._call(self._batches[place]) for place in places)]
 
     def _call(self, batch: list[Any]) -> Call:
-        """Return the call for one batch, or raise `BadInput` with the holder's own complaint."""
+        """Preprocess one batch of raw inputs into the model's arguments, or raise `BadInput`."""
         try:
             return self._holder.call_on(batch, may_generate=self._may_generate)
         except (BadInput, NotLoaded) as error:
@@ -126,7 +134,7 @@ class _Calls:
 
 
 def _any_processors(holder: Holder) -> list[Any]:
-    """Return the holder's processors, or none if they do not load. Only a saved folder would use them."""
+    """Return the model's tokenizer and processors, or [] if they do not load. Only saving needs them."""
     with suppress(NotLoaded):
         return holder.processors
     return []
@@ -159,7 +167,7 @@ def _split(call: Call) -> tuple[Tensors, dict[str, Any]]:
 
 
 def _module_for(holder: Holder, call: Call) -> NetworkCall:
-    """Return the module that makes this kind of call. It is a copy, so its mode is its own."""
+    """Wrap a copy of the model in a module that takes only tensors, with the call's other options fixed."""
     network, options = picklable_copy(holder.network), _split(call)[1]
     if call.generates:
         return GenerateCall(network, {name: x for name, x in options.items() if x is not None}).around(
@@ -193,7 +201,7 @@ def _metric_for(module: NetworkCall) -> Metric:
 
 
 def _describe(name: str, module: NetworkCall, tensors: Tensors) -> Model:
-    """Describe the work of one call, for one item of its batch."""
+    """Build the `Model` description of one call: its input shapes, and each layer's work for one item."""
     inputs = tuple(Input(key, tuple(x.shape[1:]), _numpy_type(x)) for key, x in tensors.items())
     main = tensors.get(module.network.main_input_name, next(iter(tensors.values())))
     generates = isinstance(module, GenerateCall)

@@ -41,6 +41,7 @@ class Holder:
     usual_batch = 1
 
     def __init__(self, owner: Any) -> None:
+        """Wrap the user's object: a transformers model, or a pipeline or SentenceTransformer around one."""
         self.owner = owner
 
     @property
@@ -67,15 +68,18 @@ class Holder:
         return int(getattr(self._processor_for(AUDIO), "sampling_rate", 16000))
 
     def in_order(self, inputs: list[Any]) -> list[Any]:
-        """Return the inputs in the order in which the owner would put them into batches."""
+        """Return the inputs in the order in which the user's object would put them into batches."""
         return inputs
 
     def with_network(self, network: Any) -> Any:
-        """Return a copy of the owner that holds another network."""
+        """Return a copy of the user's object with its transformers model replaced by `network`."""
         return network
 
     def call_on(self, inputs: list[Any], *, may_generate: bool) -> Call:
-        """Return the network's call for one batch of raw inputs. Nothing is computed with its weights."""
+        """Preprocess one batch of texts, images or audio into the model's arguments, without running it.
+
+        With `may_generate`, the call is to `generate` if the model has that.
+        """
         kind, generates = kind_taken_by(self.network), may_generate and self.network.can_generate()
         if (processor := self._processor_for(kind)) is None:
             raise BadInput("it has no processor for raw inputs; give tensors, or the pipeline that holds it")
@@ -107,6 +111,7 @@ class _Caller(Holder):
     """An object that prepares raw inputs and calls the network itself."""
 
     def call_on(self, inputs: list[Any], *, may_generate: bool) -> Call:
+        """Run the user's object on a batch until it calls its model, and return that call's arguments."""
         try:
             with torch.no_grad():
                 self._run(self._probe, inputs)
@@ -117,7 +122,7 @@ class _Caller(Holder):
 
     @cached_property
     def _probe(self) -> Any:
-        """A copy of the owner whose network reports its call, and does not run."""
+        """A copy of the user's object whose model raises `_Captured` with its arguments, and does not run."""
         network = sharing_tensors(self.network)
 
         def stopping(method: Callable[..., Any], *, generates: bool) -> Callable[..., Any]:
@@ -133,7 +138,7 @@ class _Caller(Holder):
         return self.with_network(network)
 
     def _run(self, owner: Any, inputs: list[Any]) -> None:
-        """Call the owner on one batch."""
+        """Call `owner`, a pipeline or SentenceTransformer, on one batch of raw inputs."""
         raise NotImplementedError
 
 
@@ -141,6 +146,7 @@ class _Pipeline(_Caller):
     """A transformers pipeline."""
 
     def __init__(self, owner: Any) -> None:
+        """Wrap a transformers pipeline, noting its batch size and its tokenizer or processors."""
         super().__init__(owner)
         self.usual_batch = getattr(owner, "_batch_size", None) or 1
         parts = (getattr(owner, name, None) for name in _PROCESSOR_PARTS.values())
@@ -148,14 +154,17 @@ class _Pipeline(_Caller):
 
     @property
     def network(self) -> Any:
+        """The transformers model inside the pipeline."""
         return self.owner.model
 
     def with_network(self, network: Any) -> Any:
+        """Return a shallow copy of the pipeline with `network` as its model."""
         twin = copy.copy(self.owner)
         twin.model = network
         return twin
 
     def _run(self, owner: Any, inputs: list[Any]) -> None:
+        """Call the pipeline on the inputs as one batch."""
         owner(inputs, batch_size=len(inputs), num_workers=0)
 
 
@@ -165,6 +174,7 @@ class _SentenceModel(_Caller):
     usual_batch = 32  # The default of `encode` and `predict`.
 
     def __init__(self, owner: Any) -> None:
+        """Wrap a sentence-transformers model, and find the transformers model inside or raise `BadInput`."""
         super().__init__(owner)
         parts = owner.named_modules()
         path = next((name for name, part in parts if isinstance(part, transformers.PreTrainedModel)), None)
@@ -175,22 +185,27 @@ class _SentenceModel(_Caller):
 
     @property
     def network(self) -> Any:
+        """The transformers model inside the sentence-transformers model."""
         return self.owner.get_submodule(self._path)
 
     @property
     def head(self) -> list[Any]:
+        """The pooling and later layers that turn token vectors into an embedding, or [] without pooling."""
         layers = list(self.owner.children())[1:]
         return layers if any(type(layer).__name__.endswith("Pooling") for layer in layers) else []
 
     def in_order(self, inputs: list[Any]) -> list[Any]:
+        """Sort the texts by length, so that similar lengths share a batch as in sentence-transformers."""
         return sorted(inputs, key=lambda text: len(str(text)))
 
     def with_network(self, network: Any) -> Any:
+        """Return a copy of the sentence-transformers model with `network` as its transformers model."""
         twin, (parent, _, name) = sharing_tensors(self.owner), self._path.rpartition(".")
         setattr(twin.get_submodule(parent), name, network)
         return twin
 
     def _run(self, owner: Any, inputs: list[Any]) -> None:
+        """Call `encode` on the inputs as one batch, or `predict` for a cross-encoder."""
         if hasattr(owner, "encode"):
             owner.encode(inputs, batch_size=len(inputs), show_progress_bar=False)
         else:
@@ -199,7 +214,7 @@ class _SentenceModel(_Caller):
 
 
 def holder_of(owner: object) -> Holder | None:
-    """Return the holder for a pipeline, a sentence-transformers model or a transformers model, or None."""
+    """Wrap a pipeline, sentence-transformers model or transformers model in a `Holder`, or return None."""
     homes = [kind.__module__ for kind in type(owner).__mro__]
     if "transformers.pipelines.base" in homes:
         return _Pipeline(owner)

@@ -48,16 +48,18 @@ class NetworkCall(torch.nn.Module):  # type: ignore[misc]
     """
 
     def __init__(self, network: Any, options: Mapping[str, Any], head: Sequence[Any] = ()) -> None:
+        """Wrap a transformers model with fixed keyword `options`, and any pooling layers to run after it."""
         super().__init__()
         self.network, self.options, self.head = network, dict(options), torch.nn.ModuleList(head)
 
     def around(self, network: Any) -> "NetworkCall":
-        """Return the same call of another copy of the network."""
+        """Return a module with the same options and pooling layers that calls `network` instead."""
         head = [sharing_tensors(layer).to(network.device) for layer in self.head]
         call: NetworkCall = type(self)(network, self.options, head).eval()
         return call
 
     def forward(self, **tensors: Any) -> Any:
+        """Run the model on the tensors. With pooling layers, return the embedding and the model's outputs."""
         outputs = self.network(**tensors, **self.options)
         if not self.head:
             return outputs
@@ -74,6 +76,10 @@ class GenerateCall(NetworkCall):
     """
 
     def forward(self, **tensors: Any) -> Any:
+        """Run `generate`, and return the new tokens and each step's margin between the two best scores.
+
+        Padding and end tokens become -1.
+        """
         from transformers import LogitsProcessorList
 
         leads = []

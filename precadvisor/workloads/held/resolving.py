@@ -34,7 +34,10 @@ class Resolved(NamedTuple):
 
 
 def resolve(given: object, samples: Sequence[object], wanted: Wanted) -> Resolved:
-    """Find a Hub id's folder, load a folder's weights, and pass raw inputs through an object's processor."""
+    """Turn the user's `model` and samples into a model and inputs that can be timed.
+
+    It finds a Hub id's folder, loads a folder's weights, and tokenises or preprocesses raw inputs.
+    """
     hub_id = None
     if not isinstance(given, ModelName) and is_hub_id(given, download=wanted.download):
         hub_id = str(given).strip()
@@ -81,7 +84,10 @@ def _from_folder(folder: Path, samples: Sequence[object], wanted: Wanted) -> Res
 
 
 def _without_weights(resolved: Resolved, wanted: Wanted) -> Resolved:
-    """Drop raw inputs where nothing can be judged on them. If trials were wanted, say why there are none."""
+    """Drop text, image or audio samples for a model whose weights are not loaded.
+
+    Raise `BadInput` instead if trials were wanted and the model only needs downloading.
+    """
     first = resolved.samples[0]
     while isinstance(first, list | tuple) and first:
         first = first[0]

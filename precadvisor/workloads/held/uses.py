@@ -20,7 +20,7 @@ ToRace = tuple[object, Sequence[object]]  # What `read_model` takes, and its sam
 
 
 def use_object(owner: object, samples: Sequence[object], wanted: Wanted) -> ToRace:
-    """Return what to race for an object of transformers or sentence-transformers."""
+    """Return the model and samples to time for a transformers or sentence-transformers object."""
     holder = holder_of(owner)
     if holder is None or not needs_capture(holder, samples):
         return owner, samples
@@ -31,7 +31,7 @@ def use_object(owner: object, samples: Sequence[object], wanted: Wanted) -> ToRa
 
 
 def use_loaded(owner: Any, folder: Path, samples: Sequence[object], wanted: Wanted) -> ToRace | None:
-    """Return what to race for a folder that has been loaded, or None to go by its config alone."""
+    """Return the model and samples to time for a loaded folder, or None to estimate from its config."""
     holder = holder_of(owner)
     assert holder
     network = holder.network
@@ -46,20 +46,20 @@ def use_loaded(owner: Any, folder: Path, samples: Sequence[object], wanted: Want
 
 
 def _is_whole_call(wanted: Wanted) -> bool:
-    """Return whether the question is about inference on the model's own inputs."""
+    """Return whether the question is about ordinary inference: not training, one LLM phase or a set shape."""
     is_one_phase = wanted.workload and wanted.workload.generating
     return not (is_one_phase or wanted.parameters.get("training") or wanted.parameters.get("shape"))
 
 
 def _has_processor(holder: Holder) -> bool:
-    """Return whether the holder can take built-in inputs."""
+    """Return whether the model has a tokenizer or processor that loads, and so can take raw inputs."""
     with suppress(NotLoaded):
         return bool(holder.processors)
     return False
 
 
 def _captured(holder: Holder, samples: Sequence[object], wanted: Wanted) -> ToRace:
-    """Return the model as its holder calls it, with those calls."""
+    """Return the model and the tensors that a pipeline or processor would pass to it for these samples."""
     if wanted.parameters.get("training"):
         raise BadInput("a training step takes the torch module itself, and tensors")
     if wanted.parameters.get("shape"):
@@ -72,7 +72,7 @@ def _captured(holder: Holder, samples: Sequence[object], wanted: Wanted) -> ToRa
 
 
 def _one_phase(holder: Holder, folder: Path, samples: Sequence[object], wanted: Wanted) -> ToRace:
-    """Return a language model for decoding or for its prompt, with a text that fills the context."""
+    """Return a language model set up for only decoding or only prefill, with tokens that fill the context."""
     from precadvisor.workloads.question import parse_shape
 
     assert wanted.workload

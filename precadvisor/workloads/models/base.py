@@ -57,6 +57,7 @@ class Original:
     """A weak reference to the user's own module. A copy of it in another process refers to nothing."""
 
     def __init__(self, module: object = None) -> None:
+        """Keep a weak reference to the user's torch module, if one is given."""
         self._reference = None if module is None else weakref.ref(module)
 
     def get(self) -> Any:
@@ -184,7 +185,10 @@ def total_operations(layers: Iterable[LayerWork]) -> float:
 
 
 def with_recipe(model: Model, recipes: Iterable[Recipe]) -> Model:
-    """Give the model the first recipe whose package is installed, or the reason that it cannot be built."""
+    """Attach to the model the first way to build it whose package, such as timm, is installed.
+
+    If there is none, attach the reason that it cannot be built.
+    """
     recipes = list(recipes)
     if not recipes:
         return model._replace(obstacle="we know only its sizes, and cannot build it")

@@ -25,11 +25,12 @@ class LayerConfig:
     """The view of a config.json for the layer at `index`. Each `term` below stands for several keys."""
 
     def __init__(self, config: Config, index: int) -> None:
+        """Prepare to read the sizes of layer number `index` from a transformer's config.json."""
         self._config, self._index = config, index
         self._width, self._gated = size(config, "width"), is_gated(config)
 
     def _size(self, term: str, default: int | None = None) -> int:
-        """Return this layer's value of a size."""
+        """Return this layer's value of a size in the config, such as "width", or else `default`."""
         return size(self._config, term, default, self._index)
 
     def _own_entry(self, term: str) -> str | None:

@@ -44,6 +44,7 @@ class _Reader:
     """Builds a `Structure` from a GGUF file's tensors and metadata."""
 
     def __init__(self, gguf: Gguf) -> None:
+        """Keep a GGUF file's parsed header, and read its architecture's name."""
         self._gguf, self._architecture = gguf, str(gguf.metadata.get("general.architecture"))
 
     def _number(self, key: str, layer: int = 0) -> int:

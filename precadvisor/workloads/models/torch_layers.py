@@ -16,6 +16,7 @@ class _Recorder(TorchFunctionMode):  # type: ignore[misc]
     """A torch function mode that records the work of each call, apart from views and dropout."""
 
     def __init__(self) -> None:
+        """Start with no torch calls recorded."""
         super().__init__()
         self.layers: list[LayerWork] = []
 
