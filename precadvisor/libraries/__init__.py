@@ -131,7 +131,7 @@ class Runners(dict[str, Runner[Any]]):
         return setting._replace(overrides=()) in self[setting.library].settings()
 
     def wrapped(self, setting: Setting) -> Setting | None:
-        """If a setting's library only wraps another, return the other's equivalent setting."""
+        """Return the same setting in the library that does its work, as cuFFT does CuPy's FFT, or None."""
         inner = wrapped_library(setting.library, self.workload.family, self.device.kind)
         if inner is None or not self.operation(setting.library).goes_through_wrapped(setting):
             return None

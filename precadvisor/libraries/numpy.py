@@ -84,18 +84,22 @@ class _Solve(ArraySolve):
     candidate_rules = (solve_in_fp64,)
 
     def refinements(self) -> Sequence[Refinement]:
+        """Return no kinds of iterative refinement, as NumPy cannot factor a matrix in FP32."""
         return ()
 
     def expected_error(self, setting: Setting) -> float:
+        """Return the relative error to expect. FP32 loses only its rounding, as NumPy solves in FP64."""
         # Rounding the matrix to FP32 is then the only loss.
         return self.workload.expected_error(setting.precision, rounding_only=setting.precision == "fp32")
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
+        """Return `np.linalg.solve` as the routine."""
         import numpy as np
 
         return Routine(np.linalg.solve)
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
+        """Return the lines of code that cast `a` and `b` and call `np.linalg.solve`."""
         return self.cast_line("ab", setting), "x = np.linalg.solve(a, b)"
 
 
@@ -106,10 +110,11 @@ class _Conv1d(ArrayConv1d):
 
     @property
     def _start(self) -> int:
-        """The place of the first output in the full correlation."""
+        """The index in `np.correlate`'s "full" output at which the same-size output begins."""
         return (self.workload.kernel - 1) // 2
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
+        """Return a routine that filters each signal of the batch with `np.correlate`."""
         import numpy as np
 
         same = slice(self._start, self._start + self.workload.shape[0])
@@ -121,6 +126,7 @@ class _Conv1d(ArrayConv1d):
         return Routine(call)
 
     def snippet(self, setting: Setting, language: str) -> Snippet:
+        """Return the example program, which calls `np.correlate` on each signal."""
         call = (
             f'np.stack([np.correlate(row, w, "full")[{self._start} : {self._start} + len(row)] for row in x])'
         )

@@ -181,13 +181,13 @@ class _Runner(CompilingRunner):
         return self.setting(self.tf32_if_present if stored == "fp32" else stored)
 
     def _may_convert(self, setting: Setting) -> bool:
-        """Return whether the steps use ModelOpt with some release of TensorRT that runs on this GPU."""
+        """Return whether the setting needs ModelOpt to convert the model, in some TensorRT for this GPU."""
         if setting.precision in ("fp32", "tf32", self.workload.model.stored_in):
             return False
         return setting.precision == "fp8" or not last_release(self.device)
 
     def missing_package(self, setting: Setting) -> str | None:
-        """Return the package that the steps need besides TensorRT, unless it is known to be installed."""
+        """Return "ModelOpt" or "CuPy" if building the engine needs it and it may be missing, or else None."""
         if self._may_convert(setting) and (setting.precision == "fp8" or not self.older_than("11")):
             package = "ModelOpt"
         elif self.calibrates(setting):

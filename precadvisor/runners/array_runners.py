@@ -43,7 +43,7 @@ class ArrayRunner(OperationRunner[W]):
         return to_numpy(array)
 
     def run(self, setting: Setting, call: Any) -> Run:
-        """Return the `Run` for a call, with the conversion of its result back to one of our arrays."""
+        """Wrap a call for a trial to time, with the function that converts its result to our `Array`."""
         return Run(call, from_numpy)
 
     def prepare(self, setting: Setting, given: TrialInputs) -> Run:
@@ -67,7 +67,7 @@ class ArrayRunner(OperationRunner[W]):
         return self.run(setting, call)
 
     def cast_line(self, names: str, setting: Setting) -> str:
-        """Return a line of code that casts variables to the setting's type. Each letter is a variable."""
+        """Return a line of code that casts variables to the setting's dtype. `names="ab"` casts a and b."""
         types = COMPLEX_TYPES if self.workload.complex_input else {}
         dtype = types.get(stored_as(setting.precision)) or PRECISIONS[setting.precision].type_name
         return f"{', '.join(names)} = {', '.join(self.cast_code(name, dtype) for name in names)}"
@@ -165,6 +165,7 @@ class ArrayGemm(ArrayRunner[Gemm]):
     template = "array_gemm"
 
     def settings(self) -> Sequence[Setting]:
+        """Return a setting for each precision, or for a complex product each one with a complex dtype."""
         return list(map(self.setting, COMPLEX_TYPES if self.workload.complex else self.precisions))
 
     def shapes_for(self, casts: Sequence[Cast]) -> Sequence[Shape]:
@@ -180,6 +181,7 @@ class ArrayGemm(ArrayRunner[Gemm]):
         return self.cast_line("ab", setting), "c = a @ b"
 
     def snippet(self, setting: Setting, language: str) -> Snippet:
+        """Return the example program, with the complex dtype's name filled in for a complex product."""
         complex_type = COMPLEX_TYPES[stored_as(setting.precision)] if self.workload.complex else None
         return super().snippet(setting, language).adding(complex_type=complex_type)
 

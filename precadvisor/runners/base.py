@@ -119,9 +119,10 @@ class Runner(Generic[W]):
         return None
 
     def build(self, setting: Setting, operands: Sequence[Any], folder: Path) -> None:
-        """Compile or convert the setting into the folder, which is cached.
+        """Compile or convert what the setting needs into the folder, which is cached.
 
-        A model gets the calls to calibrate on as `operands`. A direct library gets none unless it searches.
+        A model gets its calibration inputs as `operands`. A library that is called through its C API, such as
+        cuFFT, gets none unless it times its kernels.
         """
 
     def prepare(self, setting: Setting, given: TrialInputs) -> Run:

@@ -25,7 +25,7 @@ class Cast(NamedTuple):
 
     @property
     def changes_values(self) -> bool:
-        """Whether it rounds or scales, and does not only reinterpret the array."""
+        """Whether the cast changes the precision or scales, and is not just a view of complex as pairs."""
         return self.old.precision != self.new.precision or self.factor != 1
 
 
@@ -38,7 +38,7 @@ class Conversion(NamedTuple):
 
 
 def casting_arrays(routine: Routine, adapter: ArrayAdapter, conversion: Conversion) -> Routine:
-    """Return the routine with the conversion around it, for one that takes an array library's arrays."""
+    """Wrap a routine on NumPy, CuPy or torch arrays, so that its inputs and output are cast and scaled."""
     casts, output, scaling = conversion
     if not scaling and all(cast.old == cast.new and cast.factor == 1 for cast in (*casts, output)):
         return routine
@@ -82,7 +82,7 @@ def _scale_divisors(adapter: ArrayAdapter, arrays: Sequence[Any], cast: Cast, sc
 
 
 def casting_addresses(routine: Routine, memory: Memory, conversion: Conversion) -> Routine:
-    """Return the routine with the conversion around it, for one that takes addresses.
+    """Wrap a routine that takes raw pointers, so that its inputs and output are cast and scaled.
 
     The converted copies and the scale factors go in the workspace, which grows to hold them.
     """

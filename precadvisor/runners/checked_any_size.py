@@ -11,12 +11,13 @@ class CheckedAnySize(Checked):
     """A `Checked` for which calls of all sizes are alike. Comparing each new size would lose all the gain."""
 
     def _history_of(self, arguments: object) -> tuple[Any, Arrays]:
+        """Return the one record of past accuracy checks that all shapes share, and the call's arrays."""
         history, _ = super()._history_of(())
         if history.passed:
             history.next_check = max(history.next_check, _FIRST_INTERVAL)
         return history, _arrays_in(arguments)
 
     def _record_miss(self, history: Any, point: Any, problem: str) -> None:
-        """Record a wrong result. A size that the build refuses says nothing of the others, and only warns."""
+        """Record an inaccurate result, and warn. An exception only warns, as other input sizes may work."""
         refused = problem.startswith("failed")
         super()._record_miss(type(history)() if refused else history, point, problem)

@@ -29,7 +29,7 @@ class OperationRunner(Runner[W]):
         raise NotImplementedError
 
     def goes_through_wrapped(self, setting: Setting) -> bool:
-        """Return whether the setting calls the library named by `wraps`, and not a kernel of its own."""
+        """Return whether the setting's work is done by an underlying library, as CuPy's is by cuBLAS."""
         return True
 
     def searches(self, setting: Setting) -> bool:
@@ -37,7 +37,10 @@ class OperationRunner(Runner[W]):
         return False
 
     def preload(self, setting: Setting, memory: Memory) -> None:
-        """Load a direct library's kernels ahead of `prepare`. It runs in a thread, and allocates little."""
+        """Load the GPU kernels of a library such as cuFFT in advance, so that its first call does not wait.
+
+        It runs in a background thread, and should allocate little. By default it does nothing.
+        """
 
     def workspace(self, setting: Setting) -> int:
         """Return the bytes of temporary memory, for libraries that need far more than the operands take."""
@@ -48,11 +51,17 @@ class OperationRunner(Runner[W]):
         return True
 
     def casts_itself(self, setting: Setting, arrays: str) -> bool:
-        """Return whether the setting has a routine that reads and writes type `arrays`, at any magnitude."""
+        """Return whether the setting's kernel takes and returns the caller's dtype, `arrays`, with no cast.
+
+        It must then handle values of any magnitude.
+        """
         return False
 
     def built_as(self, setting: Setting, arrays: str | None) -> Setting:
-        """Return the setting to build for such arrays. It has `cast_from` only if its routine casts them."""
+        """Return the setting to compile for inputs of dtype `arrays`, as `cast_from` if its kernel casts.
+
+        Otherwise `cast_from` is None, so that one build serves all input types.
+        """
         return setting._replace(cast_from=arrays if arrays and self.casts_itself(setting, arrays) else None)
 
     def routine_type(self, setting: Setting, arrays: str) -> str:
@@ -72,12 +81,15 @@ class OperationRunner(Runner[W]):
         return self.workload.scale_free or not loses_range(setting.precision, arrays)
 
     def form(self, precision: str, *, complex_values: bool) -> ArrayType:
-        """Return the array type in which the routine takes or returns values of this precision."""
+        """Return how the library stores values of this precision: in a complex dtype, or else in a real one.
+
+        Complex values are (real, imaginary) pairs where it has no such complex dtype.
+        """
         native = self.adapter.complex_precisions if self.adapter else ()
         return ArrayType(precision, complex_values and precision in native)
 
     def given_as(self, setting: Setting) -> str:
-        """Return the type of a trial's operands."""
+        """Return the dtype of a trial's operands: the caller's if casts are timed, or else the setting's."""
         return setting.cast_from or stored_as(setting.precision)
 
     def conversion(self, setting: Setting, routine: Routine, arrays: str) -> Conversion:
@@ -98,7 +110,7 @@ class OperationRunner(Runner[W]):
         return Conversion(casts, last, Scaling(target, stored not in QUANTISED, work.operands_share_scale))
 
     def prepare(self, setting: Setting, given: TrialInputs) -> Run:
-        """Bind the routine to a trial's arrays, by address."""
+        """Allocate the output and the workspace, and return the call on raw pointers that a trial times."""
         memory, routine = given.memory, self.routine(setting, given.memory, given.build)
         conversion = self.conversion(setting, routine, given.operands[0].precision)
         routine = casting_addresses(routine, memory, conversion)

@@ -103,7 +103,7 @@ def call_with(function: Callable[..., Any], arguments: Sequence[tuple[str | None
 
 
 def record_outputs(folder: Path, arguments: Sequence[tuple[str | None, Any]]) -> None:
-    """Run a folder that is being written, and leave its outputs there for `take_outputs`."""
+    """Run a newly saved model through its run.py, and save the outputs in its folder for checking."""
     import numpy as np
 
     np.savez(folder / _OUTPUTS_FILE, *arrays_in(call_with(folder_code(folder).load(), arguments)))

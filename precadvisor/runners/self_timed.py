@@ -26,7 +26,7 @@ class SelfTimedRunner(NetworkRunner):
         raise NotImplementedError
 
     def handicap(self) -> str | None:
-        """Return a warning if this build of the programs is known to be slower than others."""
+        """Return a warning if the runtime is installed in a slow build, such as one without AVX2, or None."""
         return None
 
     def save_reference(self, text: Path, tokens: int, folder: Path) -> None:

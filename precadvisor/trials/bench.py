@@ -27,7 +27,7 @@ _HOST_PILOT_SECONDS, _ACCELERATOR_PILOT_SECONDS = 0.005, 0.1
 
 
 def _data_for(request: TrialRequest, starter: Starter) -> TrialData:
-    """Return the trial data for a model or for a single operation."""
+    """Return the object that supplies test inputs and judges outputs, for a model or an operation."""
     if request.question.workload.is_model:
         from precadvisor.trials.model_data import ModelData
 
@@ -41,7 +41,7 @@ class Bench:
     """Makes the trials of one request, within its time."""
 
     def __init__(self, request: TrialRequest) -> None:
-        """Start the deadline and the device's watch, set up the data, and preload the libraries."""
+        """Start the deadline and the check for a busy device, set up the test data, and preload kernels."""
         self._request, self._question = request, request.question
         self._end, self._fastest = time.monotonic() + request.seconds, request.rival_seconds
         self._blank = Trial(thorough=self._question.effort == "thorough", timeout=self._question.timeout)
@@ -72,13 +72,16 @@ class Bench:
 
     @property
     def _timer(self) -> Timer:
-        """The timing policy, given the fastest accurate time so far."""
+        """A `Timer` for this request, which spends little time on settings far behind the fastest so far."""
         sampling = PROGRAM_SAMPLING if self._question.workload.is_model else OPERATION_SAMPLING
         effort, synchronize = self._question.effort, self._data.memory.synchronize
         return Timer(sampling, effort, self._fastest, self._end, synchronize, self._watch.disturbance)
 
     def _admit(self, plan: PlannedTrial, share: float, rivals: list[Rival]) -> Trial:
-        """Start a setting and add it to the rivals. Return its provisional trial, or why it did not run."""
+        """Run a setting once and append it to `rivals`, to be timed later. Return its provisional trial.
+
+        `share` is the seconds that it may use. If it is skipped or fails, the trial says why.
+        """
         try:
             if untried := self._untried(plan):
                 return untried
@@ -107,7 +110,7 @@ class Bench:
         return None
 
     def _start_sized(self, plan: PlannedTrial, longest_call: float) -> Rival:
-        """Start a setting on a small part of the work, and grow the part as far as its speed allows."""
+        """Run a setting on a reduced problem, and enlarge it while a call takes under `longest_call` s."""
         _ = self._data.reference  # Computed first, while the most memory is free.
         whole, (largest, limit) = self._question.workload, self._data.largest_part(plan.setting)
 
@@ -129,7 +132,10 @@ class Bench:
             part = larger
 
     def _start(self, setting: Setting, part: Workload, limit: str) -> Rival:
-        """Run a setting once on a part of the work, measure its error, and take a rough time."""
+        """Run a setting once on `part`, the whole or a reduced problem, for its error and a rough time.
+
+        `limit` is why the problem was reduced, if it was: "memory" or "time".
+        """
         started = self._starter.start(setting, part, self._data.operands(setting, part))
         trial = self._data.judge(self._blank, setting, part, started)
         trial = trial._replace(build_seconds=started.build_seconds, memory_bytes=started.memory_bytes)
@@ -150,7 +156,7 @@ class Bench:
         return Rival(setting, trial, burst, growth, copy_burst)
 
     def _finish(self, rivals: list[Rival]) -> Iterator[tuple[Setting, Trial]]:
-        """Time the rivals, yield their final trials, and free their memory."""
+        """Time the started settings against each other, yield their final trials, and free their memory."""
         for index, trial in self._timer.time_rivals(rivals):
             yield rivals[index].setting, trial
         libraries = {rival.setting.library for rival in rivals}

@@ -34,7 +34,7 @@ class TrialData(ABC):
 
     @abstractmethod
     def reference_part(self, plan: PlannedTrial) -> Workload | None:
-        """Return the part of the workload that this reference should compute, or None to skip it."""
+        """Return the workload at the size at which this reference setting should run, or None to skip it."""
 
     @abstractmethod
     def footprint(self, setting: Setting) -> int:
@@ -46,11 +46,11 @@ class TrialData(ABC):
 
     @abstractmethod
     def operands(self, setting: Setting, part: Workload) -> Sequence[Any]:
-        """Return the operands of that part, in the type that the setting takes."""
+        """Return test inputs for `part`, the whole or a reduced workload, in the setting's dtype."""
 
     @abstractmethod
     def judge(self, trial: Trial, setting: Setting, part: Workload, started: Started) -> Trial:
-        """Return the trial with the error of its first output filled in."""
+        """Return the trial with the error of its first call's output, against the reference, filled in."""
 
     def copier(self, started: Started) -> Callable[[], None] | None:
         """Return a call that copies the data from the host and back, if that must be timed separately."""

@@ -28,7 +28,7 @@ def find_devices(machine: Machine, *kinds: str) -> list[Device]:
 
 
 def _detect(machine: Machine, kinds: Sequence[str]) -> None:
-    """Fill `machine.detected` for those kinds, with a worker for each that the store does not have."""
+    """Fill `machine.detected` with the devices of those kinds, from the cache or else by worker processes."""
     if not all(machine.recall_devices(kind) for kind in kinds):
         with machine.workers.looking():
             unknown = [kind for kind in kinds if not machine.recall_devices(kind)]
@@ -39,7 +39,7 @@ def _detect(machine: Machine, kinds: Sequence[str]) -> None:
 
 
 def _numbered(machine: Machine, backend: Backend) -> list[Device]:
-    """Return a back end's devices. Their ids follow on from another back end's with the same prefix."""
+    """Return a back end's devices, renumbered after another's if both use one prefix, as in "gpu:1"."""
     devices = machine.detected[backend.kind]
     if not (devices and backend.numbered_after):
         return devices

@@ -69,7 +69,7 @@ class Dispatcher:
             yield from self._surviving_crashes(group, share / allowed)
 
     def repeat_close_rivals(self) -> None:
-        """Time the leaders again if they were timed apart, for as long as their times keep moving."""
+        """Time the fastest few settings again if they were timed separately, until their times settle."""
         for _ in range(_MOST_REPEATS):
             close, ratios = self._close_rivals(), list[float]()
             for plans in (list(group) for _, group in groupby(close, self._worker_of)):
@@ -79,7 +79,7 @@ class Dispatcher:
                 return
 
     def _surviving_crashes(self, plans: list[PlannedTrial], share: float) -> Iterator[tuple[Setting, Trial]]:
-        """Yield the trials. After a crash, blame the one that was starting and give the rest a new worker."""
+        """Run and yield the trials. If the worker crashes, fail the current one, and restart for the rest."""
         while plans:
             suspects, finished = [plan.setting for plan in plans], set()
             try:

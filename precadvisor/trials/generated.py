@@ -11,10 +11,10 @@ from precadvisor.workloads.metric import Metric
 
 
 def judge_generated(samples: Sequence[Compared]) -> Trial:
-    """Return an untimed trial whose error is the share of the tokens that must be edited to match.
+    """Return an untimed trial whose error is the edit distance of the generated tokens, over their count.
 
-    Each sample has the tokens, with -1 for padding, and the likeliest token's lead at each step. Few tokens
-    can be equal by luck, so the leads are judged as `top1` judges few rows.
+    Each sample has the tokens, with -1 for padding, and the top logit's lead over the next at each step.
+    Short texts can match by luck, so those leads also give an estimate for other inputs.
     """
     edits, count, leads = 0, 0, []
     for (wanted, wanted_leads), (found, found_leads), _ in samples:

@@ -24,7 +24,7 @@ _FAILURE_LIFETIME = 3600
 
 
 def worth_keeping(trial: Trial) -> bool:
-    """Return whether a trial's result should outlast the present conditions."""
+    """Return whether to cache a trial for good: not if it was provisional, disturbed or out of memory."""
     return not (trial.provisional or trial.disturbance or trial.failure == OUT_OF_MEMORY)
 
 
@@ -85,7 +85,7 @@ class TrialLog:
         return setting in self._trials and self._trials[setting].failure not in (None, OUT_OF_MEMORY)
 
     def seconds_to_beat(self) -> float:
-        """Return the best time of a setting that can be the pick. Far slower ones are timed only roughly."""
+        """Return the best time so far of an accurate setting, other than FP64 or quantised, or infinity."""
         times = [
             trial.seconds
             for setting, trial in self._trials.items()

@@ -103,7 +103,7 @@ class Machine:
         return objection is None
 
     def keep(self, kind: str, scope: str, key: str, value: Mapping[str, object], *, lasting: bool) -> None:
-        """Store a result. One that is not `lasting`, as from a busy device, is stored apart and expires."""
+        """Save a result in the on-disk store. One that is not `lasting`, as from a busy device, expires."""
         if not lasting:
             earlier = self.unreliable(kind, scope, key)
             value = {**value, "attempts": 1 + (_attempts(earlier) if earlier else 0)}
@@ -120,9 +120,10 @@ class Machine:
         lifetime: float | None = None,
         device: Device | None = None,
     ) -> Entry | None:
-        """Return a stored result that is still valid, or None.
+        """Return the stored result under this key if it is younger than `lifetime` seconds, or None.
 
-        An unreliable result serves the callers who waited for it, and later ones while `device` stays busy.
+        One from a disturbed measurement serves the callers who waited for it, and later ones while `device`
+        stays busy.
         """
         if self.refresh:
             return None
@@ -145,7 +146,7 @@ class Machine:
         return kind in self.detected
 
     def unreliable(self, kind: str, scope: str, key: str) -> Entry | None:
-        """Return the result that was stored as not lasting, if it is less than a day old."""
+        """Return the result stored from a disturbed measurement, if it is less than a day old, or None."""
         entry = self.store.get(PASSING + kind, scope, key)
         return entry if entry and 0 <= time.time() - entry.created < DAY else None
 

@@ -63,11 +63,11 @@ class ModelData(TrialData):
             self._uncalibrated = range(1, 2)
 
     def footprint(self, setting: Setting) -> int:
-        """Return twice the memory that the part being run takes in the setting's precision."""
+        """Return the bytes to have free: twice the model's memory at the trial's batch size and precision."""
         return 2 * self._part.memory(setting.precision)
 
     def largest_part(self, setting: Setting) -> tuple[Workload, str]:
-        """Return the part that every setting runs, and whether memory or time limited it."""
+        """Return the workload at the batch size that all settings run, and its limit: "memory" or "time"."""
         return self._part, self._limit
 
     def operands(self, setting: Setting, part: Workload) -> Sequence[Any]:
@@ -93,7 +93,7 @@ class ModelData(TrialData):
         return None
 
     def reference_part(self, plan: PlannedTrial) -> Workload | None:
-        """Return the part that the reference computes, or None if it is too slow and another remains."""
+        """Return the workload at the trial's batch size, or None to skip a slow reference for the next."""
         seconds = plan.expected_seconds * len(self._calls) * self._part.operations / self.workload.operations
         slow = seconds > _FP64_SHARE * self.request.question.timeout
         return None if slow and plan != self.request.references[-1] else self._part

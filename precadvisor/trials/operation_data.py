@@ -30,7 +30,10 @@ class OperationData(TrialData):
         return TrialOperands(self.memory, self.request.question.sample)
 
     def footprint(self, setting: Setting, part: Workload | None = None) -> int:
-        """Return the bytes of the arrays, twice for the library's own use, plus the exact copy."""
+        """Estimate the bytes that a trial of the setting needs, for the whole workload or a reduced `part`.
+
+        That is twice its arrays, plus its workspace, any casts and the test data's exact copy.
+        """
         part = part or self.workload
         casts = part.memory(setting.cast_from) if setting.cast_from else 0
         extra = self._runner(setting, part).workspace(setting) + casts
@@ -41,7 +44,7 @@ class OperationData(TrialData):
         return self._fitting(setting, self.memory.free_bytes() / self.footprint(setting)), "memory"
 
     def reference_part(self, plan: PlannedTrial) -> Workload:
-        """Return a part small enough for the reference to compute within its share of memory and time."""
+        """Return the workload, reduced so that the reference setting fits its share of memory and time."""
         fractions = [self.memory.free_bytes() / (2 * self.footprint(plan.setting))]
         if self.request.question.sample:
             fractions.append(self.request.seconds / 4 / plan.expected_seconds)

@@ -20,6 +20,7 @@ class PeakMemory:
     """A context manager that records the peak growth of `used()`. It polls, so it may miss a short peak."""
 
     def __init__(self, used: Callable[[], int]) -> None:
+        """Prepare to track peak memory, by polling `used`, which returns the bytes now in use."""
         self._used, self._done = used, threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
         self.bytes = 0

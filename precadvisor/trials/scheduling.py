@@ -19,6 +19,7 @@ class Scheduler:
     """Runs rounds of trials for one question on one device, and adds them to the log."""
 
     def __init__(self, log: TrialLog, plan_references: Callable[[], Sequence[PlannedTrial]]) -> None:
+        """Set up for one question. `plan_references` lists the settings to measure errors against."""
         self._log, self._plan_references = log, plan_references
         self._dispatcher = Dispatcher(log)
 
@@ -41,13 +42,13 @@ class Scheduler:
             machine.store.forget("devices", before=time.time())  # The GPU may be gone, so look again.
 
     def repeat_close_rivals(self) -> None:
-        """For a thorough answer on a CPU, time the leaders again, as its speed drifts between processes."""
+        """For a thorough answer on a CPU, time the fastest few again, as speed drifts between processes."""
         if self._log.question.effort == "thorough" and not backend_of(self._log.device).accelerator:
             self._dispatcher.repeat_close_rivals()
 
     @cached_property
     def _schedule(self) -> Callable[[Sequence[PlannedTrial]], None]:
-        """The function that runs one round: a model's race, or an operation's simple order."""
+        """The function that runs a list of planned trials: one for models, and another for operations."""
         if not self._log.question.workload.is_model:
             return partial(_run_by_library, self._dispatcher)
         from precadvisor.trials.race import Race

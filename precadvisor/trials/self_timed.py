@@ -45,7 +45,7 @@ class SelfTimedBench:
         self._builds = Builds(made_after=request.builds_after)
 
     def run(self) -> Iterator[tuple[Setting, Trial | None]]:
-        """Yield each setting with its trials: the model as it comes first, and then the fastest."""
+        """Yield each setting with its trials: the unconverted model first, and the rest by expected speed."""
         default = self._runner.default()
         with closing(self._builds):
             for plan in sorted(self._request.plans, key=lambda p: (p.setting != default, p.expected_seconds)):
@@ -149,7 +149,7 @@ class SelfTimedBench:
     def _errors(self, setting: Setting, build: Build) -> dict[str, float] | None:
         """Measure a setting's errors by each metric, or return None if time is short.
 
-        They are kept, as they hold for both phases and any context.
+        They are cached, as they hold for both prompt and decoding, at any context length.
         """
         runner, sample, tokens = self._runner, self._question.sample, _JUDGED_TOKENS[self._question.effort]
         key = [runner.workload.model.digest, [text.digest for text in sample], tokens, runner.device.name]
@@ -188,7 +188,7 @@ class SelfTimedBench:
 
 
 def self_timed_bench(request: TrialRequest) -> SelfTimedBench | None:
-    """Return the bench for a request whose runtime times itself, or None for any other.
+    """Return the object that runs a request by the runtime's own benchmark, as for llama.cpp, or None.
 
     Such a runtime has a model format to itself, so its plans never come with another library's.
     """

@@ -65,7 +65,7 @@ class Timer(NamedTuple):
     disturbance: Callable[[], str | None]  # Says whether the device was busy or throttled.
 
     def time_rivals(self, rivals: Sequence[Rival]) -> Iterator[tuple[int, Trial]]:
-        """Yield each rival's index with its timed trial. One that raises fails alone."""
+        """Time the settings in turns, and yield each one's index and trial. One that raises fails alone."""
         running = dict(enumerate(rivals))
         while running:
             try:
@@ -79,7 +79,7 @@ class Timer(NamedTuple):
                 return
 
     def is_loser(self, seconds: float) -> bool:
-        """Return whether a time is so far behind that a rough figure will do."""
+        """Return whether a time is so much slower than the best that it need only be measured roughly."""
         return self.effort != "thorough" and seconds > LOSER_RATIO * self.fastest
 
     def _sample(self, rivals: Mapping[int, Rival]) -> dict[int, Trial]:
@@ -105,14 +105,14 @@ class Timer(NamedTuple):
         return trials
 
     def _timed_call(self, burst: Burst, rival: Rival, share: float) -> TimedCall:
-        """Return the burst with its sampling budget, given the seconds that each rival may take."""
+        """Pair a timing function with its budget of seconds and samples, out of `share` seconds a setting."""
         lags = self.sampling.hurries_laggards and (rival.trial.seconds or 0) > _BEHIND_RATIO * self.fastest
         budget = min(self.sampling.seconds["quick" if lags else self.effort], share / 2)
         noisy_budget = min(_NOISY_EFFORT * budget, share / 2)
         return TimedCall(burst, budget, self._least_samples(rival, share), noisy_budget)
 
     def _least_samples(self, rival: Rival, share: float) -> int:
-        """Return how many samples a rival gets even if they exceed its budget."""
+        """Return the fewest timings to take of a setting, whatever its budget. Slow calls get fewer."""
         seconds, samples = rival.trial.seconds or 0, self.sampling.slow_call_samples
         call_seconds = seconds / rival.growth
         if call_seconds <= _SLOW_CALL_SECONDS:
@@ -121,7 +121,7 @@ class Timer(NamedTuple):
 
 
 def _blaming(index: int, burst: Burst) -> Burst:
-    """Wrap a burst so that an exception in it names its rival."""
+    """Wrap a timing function so that its exceptions become `_RivalError`, with the setting's index."""
 
     def wrapped(repeats: int) -> float:
         try:

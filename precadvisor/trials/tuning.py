@@ -42,7 +42,7 @@ def tune(request: TuningRequest) -> Iterator[TuningReport | BadInput | str]:
 
 
 def _burst_of(runnable: Runnable, sample: SampleCall, synchronize: Callable[[], None]) -> Burst:
-    """Return what times a number of calls. Each starts from the same arguments, if they change them."""
+    """Return a function that times n calls of the runnable. If a call changes its inputs, they are reset."""
     timed_call = runnable.timed_call or (lambda: sample)
     if (reset := runnable.reset) is None:
         return wall_clock_burst(partial(runnable.run, timed_call()), synchronize)

@@ -37,13 +37,13 @@ class Symptoms(NamedTuple):
     failure: str | None = None  # How the run in the lower precision ended here.
 
     def is_absorbed(self, precision: str) -> bool:
-        """Return whether the step makes an update that the precision would all but lose."""
+        """Return whether, in `x += dx`, dx is so small beside x that the precision would all but lose it."""
         return precision in _LEAST_UPDATE and self.update < _LEAST_UPDATE[precision] * unit_roundoff(
             precision
         )
 
     def loses_epsilon(self, precision: str) -> bool:
-        """Return whether the step's constant is zero in the precision."""
+        """Return whether a small constant, as in `x + 1e-12`, would round to zero in the precision."""
         return 0 < self.epsilon <= _SMALLEST.get(precision, 0) / 2
 
     def out_of_range(self, precision: str) -> str | None:
@@ -56,7 +56,7 @@ class Symptoms(NamedTuple):
         return "underflow" if 0 < self.result.typical < tiny or 0 < self.operand.largest < tiny else None
 
     def problem(self, precision: str) -> str:
-        """Name the problem of a step that is known to need more than the precision."""
+        """Name why the step fails in the precision, such as "overflow", "cancellation" or "rounding"."""
         if problem := self.out_of_range(precision):
             return problem
         if self.loses_epsilon(precision):
@@ -155,7 +155,7 @@ def _absorption(symptoms: Symptoms, precision: str) -> tuple[str, str]:
 
 
 def _failed(symptoms: Symptoms, precision: str) -> tuple[str, None]:
-    """Return the message for a step at which the trial ended. No cure is known."""
+    """Return the message for a step that raised or never ended in the lower precision, and no fix."""
     return f"fails: {str(symptoms.failure).rstrip('.')}", None
 
 

@@ -35,7 +35,7 @@ class Examiner(Protocol[Score]):
         """Compare one sample's outputs with the reference's."""
 
     def judge(self, scores: Sequence[Score]) -> Trial:
-        """Combine the scores of several samples into an untimed trial."""
+        """Combine the errors of several samples into a `Trial` that has an accuracy but no time."""
 
     def time(
         self, entries: Sequence[tuple[Proposal, Runnable]], effort: str, deadline: float
@@ -75,7 +75,7 @@ class Tuning(Generic[Score]):
         self._limit = self._request.tolerance * min(1 / (1 + 3 / math.sqrt(draws or 1)), 0.95)
 
     def run(self) -> Iterator[TuningReport | str]:
-        """Yield a line of progress before each stage, and a report whenever more is known."""
+        """Search each lower precision in turn, yielding progress messages and the results so far."""
         tunable, wide = self._tunable, self._tunable.widest
         if tunable.absorbs_in_a_loop():
             self._objections[tunable.original] = _ABSORBS
@@ -100,7 +100,7 @@ class Tuning(Generic[Score]):
         yield self._report(final=True)
 
     def _blame_the_result_type(self) -> bool:
-        """Return whether the cast to the result's type alone misses the tolerance, and explain it if so."""
+        """Return whether the result's own dtype is too narrow for the tolerance, and record why if so."""
         tunable = self._tunable
         if not tunable.rounds_results or _meets(self._judge(tunable.widest, [0]), self._request.tolerance):
             return False
@@ -112,7 +112,7 @@ class Tuning(Generic[Score]):
         return True
 
     def _try_fp32_arguments(self) -> None:
-        """Judge and time the original on arguments that the caller would keep in FP32, and so not cast."""
+        """Measure the unchanged function on FP32 copies of its FP64 arguments, and note if it competes."""
         original, request = self._tunable.original, self._request
         is_open = not request.precisions and "fp32" not in request.banned
         if not (is_open and original in self._runnables) or self._is_late(_SEARCHING_SHARE):
@@ -143,7 +143,10 @@ class Tuning(Generic[Score]):
         return [p for p in usual if p not in request.banned and tunable.lowerable(p)]
 
     def _lower(self, wide: PrecisionMix, precision: str) -> PrecisionMix:
-        """Find and propose the mix that has the most parts of `wide` in the precision, and return it."""
+        """Move as many operations or layers as accuracy allows to `precision`, and return the assignment.
+
+        `wide` has the precision that each starts from. The result and its variants become proposals.
+        """
         tunable, asked = self._tunable, self._request.precisions
 
         def lowered(kept: frozenset[int]) -> PrecisionMix:
@@ -200,7 +203,10 @@ class Tuning(Generic[Score]):
     def _search(
         self, suspects: list[int], lowered: Callable[[frozenset[int]], PrecisionMix]
     ) -> frozenset[int]:
-        """Return the fewest suspects that must stay wide. `lowered` gives the mix that keeps a set wide."""
+        """Return the fewest `suspects`, operations or layers, that must stay in high precision to pass.
+
+        `lowered` takes such a set, and gives the per-operation precisions with all the others lowered.
+        """
         while True:
             earlier_runs = len(self._scores) + len(self._failures)
 
@@ -218,7 +224,7 @@ class Tuning(Generic[Score]):
             self._search_samples.append(sample)
 
     def _refuting_sample(self, mix: PrecisionMix) -> int | None:
-        """Confirm a mix on the samples that the search has not used. Return the worst of them if it fails."""
+        """Check the precisions on the held-out samples. Return the worst one's index, or None on a pass."""
         unseen: list[int] = []
 
         def samples() -> Iterator[int]:
@@ -235,7 +241,7 @@ class Tuning(Generic[Score]):
         return max(unseen, key=lambda sample: self._judge(mix, [sample]).error or 0)
 
     def _all_samples(self) -> Iterator[int]:
-        """Yield the search's samples, and then as many of the others as there is time for."""
+        """Yield sample indices: those that the search used, and then the held-out ones while time remains."""
         yield from self._search_samples
         for sample in range(len(self._tunable.calls)):
             if sample > 1 and self._is_late(_WORKING_SHARE):
@@ -251,9 +257,10 @@ class Tuning(Generic[Score]):
         limit: float | None = None,
         runnable: Runnable | None = None,
     ) -> Trial:
-        """Return a mix's accuracy on the samples: as traced or emulated, or else as `runnable` gives it.
+        """Run the samples with the per-operation precisions in `mix`, and return their error as a trial.
 
-        It stops at a sample that puts the error over the limit, unless the metric pools the samples.
+        With `runnable`, that built version runs in place of the traced or emulated one. It stops at a sample
+        whose error is over `limit`, unless the metric pools the samples.
         """
         scores = []
         for sample in samples:
@@ -267,7 +274,7 @@ class Tuning(Generic[Score]):
         return self._examiner.judge(scores)
 
     def _score(self, mix: PrecisionMix, sample: int, runnable: Runnable | None) -> Score | None:
-        """Run a mix on one sample and score it. If it raises, record the failure and return None."""
+        """Return the error of `mix`, or of its built `runnable`, on one sample. None means that it raised."""
         if not runnable and (mix, sample) in self._scores:
             return self._scores[mix, sample]
         reference, call = self._tunable.reference(sample), self._tunable.calls[sample]
@@ -287,24 +294,27 @@ class Tuning(Generic[Score]):
         return score
 
     def _diagnose(self, parts: list[int], symptoms: Mapping[int, Symptoms], precision: str) -> None:
-        """Record the problem of each of these parts, and explain the one that is most to blame."""
+        """Record why each of these operations or layers fails in the precision, and explain the worst."""
         parts = sorted(parts, key=lambda part: symptoms[part].urgency(precision))
         self._problems[precision] = {part: symptoms[part].problem(precision) for part in parts}
         self._diagnoses += [diagnose(self._step_of(part), symptoms[part], precision) for part in parts[:1]]
 
     def _diagnose_by_range(self, precision: str) -> None:
-        """Explain which step a precision could not hold, without running anything in it."""
+        """Explain which step would overflow or underflow in the precision, from its recorded values alone."""
         ranges = self._tunable.symptoms(None)
         self._diagnose([p for p, each in ranges.items() if each.out_of_range(precision)], ranges, precision)
         del self._problems[precision]
 
     def _step_of(self, part: int) -> Step:
-        """Return the step that a part belongs to."""
+        """Return the source statement or the layer that holds the operation with this index."""
         details = self._tunable.steps(self._tunable.original, {part: "marked"})
         return next(detail.step for detail in details if detail.step.problem)
 
     def _propose(self, mix: PrecisionMix, *, may_gain: bool = True) -> None:
-        """Add a mix to the proposals, with the error on every sample of what the user would get."""
+        """Measure the error of these per-operation precisions on all samples, and add them as a candidate.
+
+        `may_gain` is false if the device cannot be faster in them. The candidate is then not built.
+        """
         tunable, tolerance = self._tunable, self._request.tolerance
         if mix in self._proposals:
             return
@@ -337,11 +347,11 @@ class Tuning(Generic[Score]):
             self._runnables[mix] = runnable
 
     def _seconds(self, mix: PrecisionMix) -> float:
-        """Return a proposal's time, or 0 if it has not been timed."""
+        """Return the measured time of the candidate with these precisions, or 0 if it has not been timed."""
         return self._proposals[mix].trial.seconds or 0
 
     def _time_newcomers(self) -> None:
-        """Time the new proposals together with the earlier ones, less those that have clearly lost."""
+        """Time the untimed candidates, together with earlier ones that are within 2× of the fastest."""
         if all(map(self._seconds, self._runnables)):
             return
         accurate = [self._seconds(mix) for mix in self._runnables if self._proposals[mix].accurate]
@@ -349,7 +359,7 @@ class Tuning(Generic[Score]):
         self._time([mix for mix in self._runnables if self._seconds(mix) < 2 * fastest], "quick")
 
     def _time_finalists(self) -> None:
-        """Time the leaders for longer if they are close or noisy, as the fastest may have been lucky."""
+        """Time the two fastest candidates for longer if they are noisy, or close to the original's time."""
         original = self._tunable.original
         rivals = [mix for mix in self._runnables if self._proposals[mix].accurate and mix != original]
         rivals.sort(key=self._seconds)
@@ -365,7 +375,7 @@ class Tuning(Generic[Score]):
                     del self._proposals[mix], self._runnables[mix]
 
     def _time(self, mixes: list[PrecisionMix], effort: str) -> None:
-        """Time these mixes and the original on the first sample. One that raises drops out as failed."""
+        """Time these candidates and the original on the first sample. One that raises drops out as failed."""
         mixes = [mix for mix in dict.fromkeys([self._tunable.original, *mixes]) if mix in self._runnables]
         entries = [(self._proposals[mix], self._runnables[mix]) for mix in mixes]
         for index, trial in self._examiner.time(entries, effort, self._deadline):
@@ -403,7 +413,7 @@ class Tuning(Generic[Score]):
         )
 
     def _problems_of(self, mix: PrecisionMix) -> dict[int, str]:
-        """Return, by part, why it is wider than the rest of the mix, or why the whole mix goes no lower."""
+        """Return why operations could not go lower than in `mix`, such as "overflow", by their index."""
         lowest = self._tunable.setting(mix).precision
         if own := self._problems.get("fp32", {}) | self._problems.get(lowest, {}):
             return own

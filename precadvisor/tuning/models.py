@@ -21,7 +21,7 @@ from precadvisor.workloads.sample import read_sample
 def race_question(
     request: TuningRequest, model: object, calls: Sequence[SampleCall], *, convolutional: bool
 ) -> Question:
-    """Return the question that enters a model in the race of runtimes.
+    """Return the `Question` that has a model timed on these samples in each runtime, such as ONNX Runtime.
 
     Raise `BadInput` unless every argument is an array, and all are given by name or all by position.
     """
@@ -51,17 +51,17 @@ class TunableModel(Tunable):
 
     @property
     def most_trials(self) -> int:  # type: ignore[override]
-        """The limit on one search's trials, which grows with the logarithm of the steps."""
+        """The most precision assignments that one search may try. It grows with log2 of the layer count."""
         return 4 * len(self.names).bit_length() + 4
 
     def suspicion(self, symptoms: Mapping[int, Symptoms], precision: str) -> Mapping[int, float]:
-        """Score each step: by how much it enlarges errors, or for INT8 by its outliers."""
+        """Score how likely each layer is to need more precision: by error growth, or in INT8 by outliers."""
         if precision == "int8":  # Activations get one scale, so a few large ones cost the rest their digits.
             return {part: -s.urgency(precision)[1] for part, s in symptoms.items()}
         return {part: math.inf if s.out_of_range(precision) else s.growth for part, s in symptoms.items()}
 
     def setting(self, mix: PrecisionMix) -> Setting:
-        """Return the mix's lowest precision, with an override for each wider step that could have had it."""
+        """Summarise per-layer precisions as a `Setting`: the lowest, with the wider layers as overrides."""
         lowest = min(set(mix), key=lambda precision: (PRECISIONS[precision].bits, -mix.count(precision)))
         parts = self.lowerable(lowest) if len(set(mix)) > 1 else ()
         return Setting(
@@ -69,7 +69,7 @@ class TunableModel(Tunable):
         )
 
     def steps(self, mix: PrecisionMix, problems: Mapping[int, str]) -> tuple[StepDetail, ...]:
-        """Return the steps in running order, each with its precision in the mix and its problem."""
+        """Return a report row for each layer, in running order: its precision in `mix`, range and problem."""
         return tuple(
             StepDetail(
                 Step(name=name, precision=mix[p], max_abs=value_range.largest, problem=problems.get(p)),

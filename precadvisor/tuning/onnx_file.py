@@ -179,7 +179,7 @@ class TunableOnnx(TunableModel):
         return setting._replace(options=(Quantisation.DYNAMIC,)) if setting.precision == "int8" else setting
 
     def context(self) -> ModelSource:
-        """Return the file as a question for the race of runtimes."""
+        """Return the `Question` with which the caller's process times the ONNX file in each runtime."""
         return ModelSource(
             race_question(self.request, Path(self._path), self.calls, convolutional="Conv" in self.texts)
         )

@@ -26,13 +26,13 @@ class PackedTarget(NamedTuple):
 
 
 def module_of(target: object) -> Any:
-    """Return the torch module that the target is, or is a method of. Otherwise return None."""
+    """Return `target` if it is a torch module, its module if it is a bound method of one, or else None."""
     owner, torch = getattr(target, "__self__", target), sys.modules.get("torch")
     return owner if torch and isinstance(owner, torch.nn.Module) else None
 
 
 def method_of(target: object) -> str:
-    """Return the name of the module's method that the target is, even if a decorator has renamed it."""
+    """Return the name of a torch module's bound method, even under a decorator, or "forward" for a module."""
     module = module_of(target)
     names = [getattr(target, "__name__", ""), *(dir(type(module)) if module is not target else ())]
     found = next(
@@ -47,7 +47,10 @@ def method_of(target: object) -> str:
 
 
 def pack_target(target: object, call: SampleCall) -> PackedTarget:
-    """Pack a function, a module, a method, a path or a name. Raise `BadInput` for anything else."""
+    """Serialise what is to be tuned for a worker process: a function, module, method, ONNX path or name.
+
+    The sample `call` shows which methods a function calls. Raise `BadInput` for any other kind of target.
+    """
     folders = tuple(os.path.abspath(entry) for entry in (*sys.path, ".") if isinstance(entry, str))
     if isinstance(target, str | os.PathLike):
         return _pack_named(os.path.expanduser(os.fsdecode(target).strip()), folders)
@@ -73,7 +76,10 @@ def pickle_for_worker(value: object, homes: Iterable[str], what: str) -> bytes:
 
 
 def _pack_named(text: str, folders: tuple[str, ...]) -> PackedTarget:
-    """Pack a target that is given as `file.py:name`, `module:name` or the path of an ONNX file."""
+    """Parse `file.py:name`, `module:name` or an ONNX path into what a worker process needs to load it.
+
+    `folders` is the import path for the worker. A file's own folder is put before it.
+    """
     home, _, name = text.removesuffix("()").replace("::", ":").rpartition(":")
     if home and all(part.isidentifier() for part in name.split(".")) and not os.path.exists(text):
         if home.endswith(".py"):

@@ -59,7 +59,7 @@ def range_of(array: object, *, masks: bool = False) -> ValueRange:
 
 
 def merge_ranges(first: ValueRange, second: ValueRange) -> ValueRange:
-    """Return the range of a step over two of its runs."""
+    """Return the value range that covers both. Its median and offset are those of the first."""
     if not first.largest:
         return second
     smallest = min(first.smallest, second.smallest or math.inf)
@@ -67,7 +67,7 @@ def merge_ranges(first: ValueRange, second: ValueRange) -> ValueRange:
 
 
 def sketch_error(reference: Sketch, values: Sketch) -> float:
-    """Return the relative L2 error of a step's sketch. It ranks suspects, and never judges a result."""
+    """Return the relative L2 error between values sampled from two arrays. It is only used for ranking."""
     if reference.shape != values.shape:
         return 0
     known = np.abs(reference) < MASKS_FROM

@@ -8,9 +8,9 @@ class SearchStopped(Exception):
 
 
 def fewest_wide(suspects: Sequence[int], passes: Callable[[frozenset[int]], bool]) -> frozenset[int]:
-    """Return a minimal set of suspects to keep wide so that `passes` is true.
+    """Return a minimal set of operations to keep in high precision, so that `passes` accepts it.
 
-    The likeliest suspects must come first, and keeping all of them must pass. If `passes` raises
+    The likeliest `suspects` must come first, and keeping all of them must pass. If `passes` raises
     `SearchStopped`, return the smallest set that has passed so far.
     """
     best, verdicts = frozenset(suspects), {frozenset(suspects): True}

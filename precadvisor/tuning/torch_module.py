@@ -83,7 +83,7 @@ class TunableModule(TunableModel):
         return name or ROOT
 
     def _callable(self, setting: Setting) -> Callable[..., Any]:
-        """Return the module or its method, converted to the setting."""
+        """Return the torch module, or its method that is tuned, converted to the setting's precisions."""
         advised = self._advised(setting)
         return advised if self._method == "forward" else getattr(advised, self._method)
 
@@ -97,13 +97,13 @@ class TunableModule(TunableModel):
         )
 
     def _watch(self, setting: Setting, call: SampleCall, listener: Callable[[str, str, Any], None]) -> None:
-        """Run one call in the setting, and show the listener every tensor in it."""
+        """Run one call in the setting, passing `listener` each tensor with its submodule's name and role."""
         entry = self._callable(setting)
         with self._emulation(setting), watching(self._advised(setting).module, listener):
             call.pass_to(entry)
 
     def _note_range(self, name: str, place: str, tensor: Any) -> None:
-        """Add a tensor of the reference run to the range of that module and place."""
+        """Widen the recorded value range of submodule `name` at `place`: "in", "out" or an operation."""
         known = self._ranges[name][place]
         value_range = (
             ValueRange(largest_magnitude(tensor, MASKS_FROM))
@@ -149,7 +149,7 @@ class TunableModule(TunableModel):
             return copy_outputs(self.calls[sample].pass_to(entry))
 
     def lowerable(self, precision: str) -> list[int]:
-        """Return all the modules for a floating-point precision, and none for any other."""
+        """Return the indices of the submodules that can take the precision: all if it is a float type."""
         return list(range(len(self.names))) if precision in ("fp32", *HALVES) else []
 
     def symptoms(self, mix: PrecisionMix | None, sample: int = 0) -> Mapping[int, Symptoms]:
@@ -188,13 +188,19 @@ class TunableModule(TunableModel):
         return [self._ranges[name]["weights"]]
 
     def with_more_range(self, mix: PrecisionMix, kept: frozenset[int]) -> list[PrecisionMix]:
-        """Return the mix with the `kept` modules in BF16, if they are few and the device is fast in it."""
+        """Return `mix` with the submodules in `kept`, which overflow FP16, in BF16 instead of FP32.
+
+        The list is empty unless they are few and the device is fast in BF16.
+        """
         if "bf16" in self.request.banned or not self.gains_from("bf16") or 2 * len(kept) >= len(mix):
             return []
         return [tuple("bf16" if part in kept else own for part, own in enumerate(mix))]
 
     def build(self, mix: PrecisionMix) -> Runnable | None:
-        """Convert a copy of the module to the mix. Return None if the race of runtimes will do that."""
+        """Convert a copy of the module to these per-layer precisions, for timing in this process.
+
+        Return None if it will instead be built and timed later, against other runtimes.
+        """
         if self._source.question:
             return None
         advised = AdvisedModule(self._module, self.setting(mix), self._place, False)
@@ -202,7 +208,7 @@ class TunableModule(TunableModel):
         return Runnable(lambda call: call.pass_to(entry))
 
     def setting(self, mix: PrecisionMix) -> Setting:
-        """Return the mix as a setting. A module that is never called follows the one around it.
+        """Summarise per-submodule precisions as a `Setting`. One that is never called takes its parent's.
 
         That happens when another module reads its weights directly.
         """
@@ -216,7 +222,7 @@ class TunableModule(TunableModel):
 
     @cached_property
     def _source(self) -> ModelSource:
-        """The question for the race of runtimes, or the pickled module if the race cannot take it."""
+        """The `Question` that times the module in each runtime, or its pickle if only torch can run it."""
         module = self._module
         if self._method == "forward":
             convolutional = any(isinstance(part, torch.nn.Conv2d) for part in module.modules())
@@ -231,5 +237,5 @@ class TunableModule(TunableModel):
         )
 
     def context(self) -> ModelSource:
-        """Return the module as a question for the race of runtimes, or else pickled."""
+        """Return the `Question` that times the module in each runtime, or its pickle if only torch can."""
         return self._source

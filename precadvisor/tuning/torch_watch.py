@@ -47,7 +47,7 @@ class _Operations(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self.inside, self._listener, self._listening = [ROOT], listener, False
 
     def tell(self, name: str, place: str, value: Any) -> None:
-        """Show the listener all of a module's inputs, or the first tensor of a result."""
+        """Pass a value's float tensors to the listener: all if `place` is "in", and otherwise the first."""
         if not self._listening:  # The listener's own operations are none of the model's.
             self._listening = True
             for tensor in floats_in(value)[: None if place == "in" else 1]:
@@ -66,7 +66,7 @@ class _Operations(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
 @contextmanager
 def watching(model: Any, listener: Listener) -> Iterator[None]:
-    """Within the context, show the listener each module's inputs and output, and each operation's result."""
+    """Within the context, call `listener` with each submodule's inputs, output and intermediate tensors."""
     mode = _Operations(listener)
 
     def enter(name: str, module: Any, args: Any, kwargs: Any) -> None:

@@ -61,71 +61,78 @@ class Tunable(ABC):
 
     @abstractmethod
     def reference(self, sample: int) -> Outputs:
-        """Return the reference's outputs for a sample."""
+        """Return a sample's outputs in the highest precision, which errors are measured against."""
 
     @abstractmethod
     def outputs(self, mix: PrecisionMix, sample: int) -> Outputs:
-        """Return a sample's outputs in the mix's true arithmetic, which is emulated if need be."""
+        """Run a sample with each operation or layer in its precision in `mix`, and return the outputs.
+
+        A precision that the device would not really compute in is emulated.
+        """
 
     @abstractmethod
     def lowerable(self, precision: str) -> list[int]:
-        """Return the parts that can run in the precision."""
+        """Return the indices of the operations or layers that can run in the precision."""
 
     @abstractmethod
     def symptoms(self, mix: PrecisionMix | None, sample: int = 0) -> Mapping[int, Symptoms]:
-        """Return each part's range and error under the mix, in running order, on that sample if it can.
+        """Return each operation's or layer's range of values, and its error in the precisions of `mix`.
 
-        Without a mix, nothing runs and only the ranges are filled in.
+        They are in running order, and from that sample if possible. Without a mix, nothing runs and only the
+        ranges are filled in.
         """
 
     @abstractmethod
     def suspicion(self, symptoms: Mapping[int, Symptoms], precision: str) -> Mapping[int, float]:
-        """Return a score for each part. The higher it is, the likelier the part needs a wider precision."""
+        """Score each operation or layer. The higher it is, the likelier it needs more than `precision`."""
 
     def blamed(self, needed: frozenset[int], symptoms: Mapping[int, Symptoms]) -> frozenset[int]:
-        """Return the parts that have a problem, given those that must stay wide."""
+        """Return the operations to report as the cause of error: by default those that `needed` precision."""
         return needed
 
     def absorbing(self, symptoms: Mapping[int, Symptoms], precision: str) -> frozenset[int]:
-        """Return the parts that must be wider than the precision, or else a small update would be lost."""
+        """Return the operations that must stay wider, or else a small `x += dx` would be lost to rounding."""
         return frozenset()
 
     def absorbs_in_a_loop(self) -> bool:
-        """Return whether the original itself keeps losing an update."""
+        """Return whether the user's unchanged code keeps losing a small `x += dx` to rounding."""
         return False
 
     def result_part(self) -> tuple[int, str] | None:
-        """Return the part that computes the result, and the precision that the result is rounded to."""
+        """Return the index of the operation that computes the result, and the result's precision, or None."""
         return None
 
     def by_hand(self, mix: PrecisionMix, precision: str) -> list[PrecisionMix]:
-        """Return other mixes worth timing, which a person would try."""
+        """Return more precision assignments to time, such as casting only the arguments. By default none."""
         return []
 
     def on_fp32_arguments(self) -> tuple[Runnable, int] | None:
-        """Return the original on arguments that are kept in FP32, and the number of such samples."""
+        """Return the unchanged code set up on FP32 copies of its FP64 samples, and their number, or None."""
         return None
 
     def with_fewer_casts(self, mix: PrecisionMix, wide: PrecisionMix) -> list[PrecisionMix]:
-        """Return other mixes worth timing, which leave more parts as in `wide` to save casts."""
+        """Return variants of `mix` to time, which save casts by leaving more operations as in `wide`."""
         return []
 
     def with_more_range(self, mix: PrecisionMix, kept: frozenset[int]) -> list[PrecisionMix]:
-        """Return other mixes worth timing, in which the `kept` parts that overflow FP16 run in BF16."""
+        """Return variants of `mix` to time, in which the `kept` layers, which overflow FP16, run in BF16."""
         return []
 
     def build(self, mix: PrecisionMix) -> Runnable | None:
-        """Build the mix as the user would get it. Return None if the race of runtimes builds and times it."""
+        """Return a callable version in these precisions, or None if it is built later, in each runtime."""
         return None
 
     @abstractmethod
     def setting(self, mix: PrecisionMix) -> Setting:
-        """Return the mix as a setting: its lowest precision, with the wider steps as overrides."""
+        """Summarise per-operation precisions as a `Setting`: the lowest, with the wider ones as overrides."""
 
     @abstractmethod
     def steps(self, mix: PrecisionMix, problems: Mapping[int, str]) -> tuple[StepDetail, ...]:
-        """Return the steps in running order. A step's problem is the first of its parts' in `problems`."""
+        """Return a report row for each statement or layer, in running order, with its precision in `mix`.
+
+        `problems` has diagnoses such as "overflow" by operation. A row shows the first that falls in it.
+        """
 
     @abstractmethod
     def context(self) -> FunctionGlobals | ModelSource:
-        """Return what the caller's process needs in order to build the result."""
+        """Return what the caller's process needs to rebuild the tuned code: its globals, or the model."""

@@ -72,7 +72,10 @@ def _compute_type(setting: Setting) -> str:
 
 @cache
 def cublas_handle(ordinal: int, *, emulating: bool = False) -> Any:
-    """Return this process's cuBLAS handle for a GPU. It is freed when the process exits."""
+    """Return this process's cuBLAS handle for a GPU. With `emulating`, it emulates wherever allowed.
+
+    That means FP64 or FP32 products on narrower tensor cores. It is freed when the process exits.
+    """
     from ctypes import byref, c_void_p
 
     made = c_void_p()
@@ -193,6 +196,7 @@ class GemmRunner(OperationRunner[Gemm]):
         return settings
 
     def references(self) -> Sequence[Setting]:
+        """Return the plain FP64 product, which the other settings' errors are measured against."""
         return [self.setting("fp64")]
 
     def needs_trial(self, setting: Setting) -> bool:
@@ -204,6 +208,7 @@ class GemmRunner(OperationRunner[Gemm]):
         return Kernel.SEARCHED in setting.options or setting.precision in QUANTISED
 
     def expected_error(self, setting: Setting) -> float:
+        """Return the relative error to expect, including that of accumulating in FP16 if the setting does."""
         return math.hypot(super().expected_error(setting), half_sums_error(self, setting))
 
     def build_key(self, setting: Setting, data: object) -> object:

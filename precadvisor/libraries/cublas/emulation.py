@@ -59,7 +59,7 @@ def make_eager(handle: Any) -> None:
 
 
 def prove_fixed_point(handle: Any, memory: Memory, call: Any) -> None:
-    """Make the call, and raise `LibraryError` unless cuBLAS reports the bits that it emulated FP64 with."""
+    """Run `call`, and raise `LibraryError` unless cuBLAS reports that it really emulated FP64."""
     from ctypes import addressof, c_int, c_void_p
 
     report_to = load_nvidia("cublas").cublasSetFixedPointEmulationMantissaBitCountPointer
@@ -75,7 +75,7 @@ def prove_fixed_point(handle: Any, memory: Memory, call: Any) -> None:
 
 
 def prove_different(gemm: Gemm, memory: Memory, emulated: Routine, native: Routine) -> None:
-    """Raise `LibraryError` if two FP32 products agree to the last bit. For FP32, cuBLAS reports nothing."""
+    """Raise `LibraryError` if the emulated FP32 product equals the native one, and so was not emulated."""
     operands = [gemm.make_operand(memory, index) for index in range(2)]
     outputs = [memory.empty(gemm.output_shape, "fp32") for _ in range(2)]
     for routine, output in zip((emulated, native), outputs, strict=True):

@@ -49,26 +49,27 @@ class OwnConv1d(Conv1dRunner):
     candidate_rules = (sizes,)
 
     def settings(self) -> Sequence[Setting]:
+        """Return the direct method in FP64 and FP32, and overlap-save in FP32, FP16 and BF16."""
         direct = [self.setting(precision, Method.DIRECT) for precision in WIDE]
         return direct + [self.setting(precision, Method.OVERLAP) for precision in ("fp32", *HALVES)]
 
     def step(self, block: int) -> int:
-        """Return how many outputs a block of that size gives."""
+        """Return how many output samples an overlap-save block of `block` points gives."""
         return (block - self.workload.kernel + 1) // _ALIGNED_SAMPLES * _ALIGNED_SAMPLES
 
     def pairs(self, block: int) -> int:
-        """Return how many pairs of blocks cover all the signals."""
+        """Return how many pairs of overlap-save blocks cover the batch. A thread block filters one pair."""
         return self.workload.batch * math.ceil(self.workload.shape[0] / (2 * self.step(block)))
 
     @cached_property
     def block(self) -> int | None:
-        """The best number of points in a block, or None if the taps fit in none."""
+        """The FFT size for overlap-save with the least estimated time, or None if the taps fit in none."""
         room = shared_memory_bytes(self.device)
         usable = [size for size in _BLOCK_COSTS if size * _POINT_BYTES <= room and self.step(size) > 0]
         return min(usable, key=lambda size: _BLOCK_COSTS[size] * size * self.pairs(size), default=None)
 
     def kernels(self, precision: str) -> "Kernels":
-        """Plan the kernel of overlap-save."""
+        """Plan the overlap-save CUDA kernel for signals of this precision, at the best FFT size."""
         from precadvisor.libraries.cuda.fft_kernels import plan_filter
 
         assert self.block is not None
@@ -80,6 +81,7 @@ class OwnConv1d(Conv1dRunner):
         return str(snippet._replace(template=str(snippet.values["kernel_template"])))
 
     def build_key(self, setting: Setting, data: object) -> object:
+        """Return the compiled kernel's cache key: its source and the GPU's compute capability."""
         return self.source(setting), self.device.capability
 
     def build(self, setting: Setting, operands: Sequence[Any], folder: Path) -> None:
@@ -96,7 +98,7 @@ class OwnConv1d(Conv1dRunner):
         return self._overlap_save(module, self.kernels(setting.precision))
 
     def _direct(self, module: Any) -> Routine:
-        """Build the routine that launches the direct kernel."""
+        """Build the routine that launches the kernel which sums over the taps, with no FFT."""
         from ctypes import c_uint64
 
         from precadvisor.backends.cuda.driver import Launch, open_driver
@@ -125,6 +127,7 @@ class OwnConv1d(Conv1dRunner):
         return Routine(call, workspace_bytes=PRECISIONS["fp32"].bytes_for(2 * block))
 
     def snippet(self, setting: Setting, language: str) -> Snippet:
+        """Return the example program, which holds the direct or the overlap-save kernel."""
         snippet = super().snippet(setting, language)
         if Method.DIRECT in setting.options:
             return snippet.adding(

@@ -57,6 +57,7 @@ class OwnFft(FftRunner):
         return True
 
     def casts_itself(self, setting: Setting, arrays: str) -> bool:
+        """Return whether the kernels take the caller's dtype directly, as 16-bit ones do FP32 arrays."""
         return arrays == "fp32" and setting.precision in HALVES
 
     @property
@@ -73,7 +74,7 @@ class OwnFft(FftRunner):
         return unit_roundoff(setting.precision) * math.sqrt(roundings / 5.5)
 
     def kernels(self, setting: Setting, *, inverse: bool = False) -> "Kernels":
-        """Plan the transform. A complex one has the same kernels in both directions."""
+        """Plan the CUDA kernels of the forward or inverse FFT. For a complex FFT they are the same."""
         from precadvisor.libraries.cuda.fft_kernels import plan_transform
 
         return plan_transform(self.workload, setting, self.device, inverse=inverse)
@@ -84,6 +85,7 @@ class OwnFft(FftRunner):
         return str(snippet._replace(template="fft_kernel.cu"))
 
     def build_key(self, setting: Setting, data: object) -> object:
+        """Return the compiled kernels' cache key: their source and the GPU's compute capability."""
         return self.source(self.kernels(setting)), self.device.capability
 
     def build(self, setting: Setting, operands: Sequence[Any], folder: Path) -> None:
@@ -91,6 +93,7 @@ class OwnFft(FftRunner):
         (folder / "fft").write_bytes(self._compiled(self.kernels(setting)))
 
     def _compiled(self, kernels: "Kernels") -> bytes:
+        """Compile the kernels for this GPU with NVRTC, and return the code. Recent results are cached."""
         return _compile(self.source(kernels), self.device.capability)
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
@@ -116,7 +119,7 @@ class OwnFft(FftRunner):
         return self._launch_routine(module, forward, inverse=False)._replace(inverse=inverse, reading=reading)
 
     def _launch_routine(self, module: Any, kernels: "Kernels", *, inverse: bool) -> Routine:
-        """Build the routine that launches the passes of the forward or the inverse transform."""
+        """Build the routine that launches the FFT's kernels in turn, from the loaded CUDA `module`."""
         from ctypes import c_int, c_uint64
 
         fft, workspace_bytes = self.workload, kernels.workspace_bytes(self.workload.batch)
@@ -138,6 +141,7 @@ class OwnFft(FftRunner):
         return Routine(call, 1 / fft.scale if inverse else fft.scale, workspace_bytes=workspace_bytes)
 
     def snippet(self, setting: Setting, language: str) -> Snippet:
+        """Return the example program, which holds the kernels. They are planned only if it is read."""
         fft = self.workload
 
         def plan() -> "list[Kernels]":

@@ -36,7 +36,7 @@ class Problem(NamedTuple):
 
     @property
     def packed(self) -> bool:
-        """Whether a real signal is taken as half as many complex points."""
+        """Whether a real FFT of N points runs as a complex one of N/2, with samples paired as (re, im)."""
         half, odd = divmod(self.shape[-1], 2)
         # The packed spectrum is split inside one tile. The inverse merges it as it reads.
         return (
@@ -45,22 +45,22 @@ class Problem(NamedTuple):
 
     @property
     def splits(self) -> bool:
-        """Whether the first pass ends by turning a packed spectrum into the real signal's."""
+        """Whether a real FFT runs as a complex one of N/2, whose first kernel unpacks N/2 + 1 outputs."""
         return self.packed and self.real == "input"
 
     @property
     def halves(self) -> bool:
-        """Whether the passes after the first leave out the columns that symmetry gives."""
+        """Whether a real FFT runs as a full-size complex one, and later kernels skip the symmetric half."""
         return not self.packed and self.real == "input"
 
     @property
     def complex_shape(self) -> Shape:
-        """The shape of the complex transform that does the work."""
+        """The shape of the complex FFT that really runs: a real one may have its last axis halved."""
         return (*self.shape[:-1], self.shape[-1] // 2) if self.packed else self.shape
 
     @property
     def stored_shape(self) -> Shape:
-        """The shape of one transform between passes."""
+        """The shape of one batch item's intermediate data, as one kernel leaves it for the next."""
         return (*self.shape[:-1], self.shape[-1] // 2 + 1) if self.splits else self.complex_shape
 
 
@@ -92,7 +92,11 @@ def _radices(points: int, largest: int) -> tuple[int, ...]:
 
 
 def cut_for(points: int, lanes: int, point_bytes: int, *, columns: bool) -> Cut:
-    """Choose a pass's radices and threads. A large tile of columns gets small radices, to hide latency."""
+    """Choose the radices and thread count of a kernel whose blocks each do `lanes` FFTs of size `points`.
+
+    With `columns`, those FFTs run down strided columns. A large tile then gets small radices, to hide
+    latency.
+    """
     tile = points * lanes
     radices = _radices(points, LIGHT_RADIX if columns and tile > _ROUND else _LARGEST_RADIX)
     alone = tile * point_bytes > USUAL_TILE_BYTES  # Then few blocks share an SM, or none.
@@ -101,7 +105,11 @@ def cut_for(points: int, lanes: int, point_bytes: int, *, columns: bool) -> Cut:
 
 
 def _cost(cut: Cut, problem: Problem, columns: int | None, pitch: int) -> float:
-    """Estimate a pass's time, relative to copying its data. Its `columns` have rows `pitch` points apart."""
+    """Estimate the time of one FFT kernel, as a multiple of the time to copy its data.
+
+    `columns` is the number of adjacent columns that it transforms, or None if it transforms rows. Their rows
+    are `pitch` points apart.
+    """
     tile, stages = cut.points * cut.lanes, len(cut.radices)
     cost = 1 + 0.01 * stages + 0.25 * max(stages - 3, 0) + (0.1 if cut.points < LIGHT_RADIX else 0)
     cost += 0.15 * max(_SMALL_TILE / tile - 1, 0) + 0.005 * abs(math.log2(tile / _USUAL_TILE))
@@ -118,9 +126,9 @@ def _cost(cut: Cut, problem: Problem, columns: int | None, pitch: int) -> float:
 
 
 def columns_after(problem: Problem, done: int, first: int) -> tuple[int, int]:
-    """Return the adjacent columns of a later pass, and the distance between their rows.
+    """Return how many adjacent columns a later FFT kernel transforms, and the stride between their rows.
 
-    `done` points are already transformed, `first` of them by the first pass.
+    The earlier kernels have done transforms of size `done`, and the first alone of size `first`.
     """
     width = problem.complex_shape[-1]
     pitch = done // width * (width + 1) if problem.splits else done
@@ -128,7 +136,10 @@ def columns_after(problem: Problem, done: int, first: int) -> tuple[int, int]:
 
 
 def _best_columns(problem: Problem, size: int, columns: int, pitch: int) -> tuple[float, Cut]:
-    """Return the cost and tile of the best pass that transforms `size` points in each of these columns."""
+    """Choose how many columns a thread block should transform at once, and return the cost with that plan.
+
+    Each of the `columns` needs an FFT of `size` points, which lie `pitch` points apart.
+    """
     most = min(_MOST_LANES, _usual_limit(problem) // size)
     options = [lanes for lanes in range(1, most + 1) if columns % lanes == 0 or lanes.bit_count() == 1]
     cuts = [cut_for(size, lanes, problem.point_bytes, columns=True) for lanes in options]
@@ -136,12 +147,12 @@ def _best_columns(problem: Problem, size: int, columns: int, pitch: int) -> tupl
 
 
 def _usual_limit(problem: Problem) -> int:
-    """Return the most points in a tile that is more than one row of the last axis."""
+    """Return the most points that a thread block holds in shared memory, unless it does one long row."""
     return min(problem.largest_tile, USUAL_TILE_BYTES // problem.point_bytes)
 
 
 def best_cuts(problem: Problem) -> tuple[Cut, ...]:
-    """Split the transform into the cheapest sequence of passes, from the last axis to the first."""
+    """Split the FFT into the sequence of kernel launches with the least estimated time, last axis first."""
     shape, limit = problem.complex_shape, _usual_limit(problem)
     points, width, inner = math.prod(shape), shape[-1], list(accumulate(reversed(shape), mul))
     stops = {below * n for below, above in pairwise(inner) for n in divisors(above // below)} | {width}

@@ -23,7 +23,7 @@ _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # A CUfunction_attribute.
 
 
 def point_type(precision: str, *, real: bool = False) -> str:
-    """Return the kernels' name for a complex value, or a real one, of this type."""
+    """Return the name of our CUDA struct for a complex or a real value, such as "Fp16" or "RealFp16"."""
     return ("Real" if real else "") + precision.capitalize()
 
 
@@ -39,7 +39,7 @@ class Kernels(NamedTuple):
 
     @property
     def tile(self) -> str:
-        """The type in shared memory."""
+        """The name of the CUDA type in which the kernels keep points in shared memory."""
         return self.stored if self.problem.point_bytes == self.problem.stored_bytes else point_type("fp32")
 
     @property
@@ -49,7 +49,7 @@ class Kernels(NamedTuple):
 
     @property
     def stored_points(self) -> int:
-        """The number of points in one transform between passes."""
+        """The number of points that one batch item has in memory between one kernel and the next."""
         return math.prod(self.problem.stored_shape)
 
     @property
@@ -59,21 +59,25 @@ class Kernels(NamedTuple):
 
     @property
     def _half_spectrum(self) -> int:
+        """The number of points in a real FFT's spectrum, whose last axis has N/2 + 1."""
         *rows, length = self.problem.shape
         return math.prod(rows) * (length // 2 + 1)
 
     def workspace_bytes(self, batch: int) -> int:
-        """Return the memory that holds the data between passes, or 0 if the output can."""
+        """Return the bytes of scratch memory for the data between kernels, or 0 if the output can hold it."""
         if len(self.passes) == 1 or (self.stored, self.stored_points) == (self.target, self.target_points):
             return 0
         return batch * self.stored_points * self.problem.stored_bytes
 
     def reading(self, values: str, *, real_signal: bool) -> "Kernels":
-        """Return the kernels for an input of another type. With `real_signal` it has no imaginary parts."""
+        """Return a copy of the plan whose first kernel reads an input of the dtype `values`.
+
+        With `real_signal`, the input has no imaginary parts.
+        """
         return self._replace(source=point_type(values, real=real_signal or self.problem.halves))
 
     def launch(self, module: Any, index: int, blocks: int, *arguments: Any) -> "Launch":
-        """Prepare the launch of the pass at `index`, from the module that holds the compiled kernels."""
+        """Return a callable that launches kernel number `index` of the CUDA module, on `blocks` blocks."""
         from precadvisor.backends.cuda.driver import Launch, open_driver
 
         driver, one = open_driver(), self.passes[index]
@@ -88,7 +92,7 @@ class Kernels(NamedTuple):
 
 
 def _largest_tile(point_bytes: int, device: Device) -> int:
-    """Return the most points that a block can transform in its shared memory."""
+    """Return the most points that a thread block can transform in its shared memory on this GPU."""
     return int(shared_memory_bytes(device) // point_bytes / (1 + _PADDING_SHARE))
 
 

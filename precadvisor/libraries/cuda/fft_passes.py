@@ -57,15 +57,21 @@ class Stage(NamedTuple):
 
     @property
     def tasks(self) -> int:
-        """The number of small transforms in a tile."""
+        """The number of in-register transforms that a thread block's threads share out in this stage."""
         return _size(self.spread)
 
     def within(self, stride: str) -> str:
-        """Return C code for the offset of register r. `stride` names a field of `Digit`."""
+        """Return a C expression for how far a thread's point number `r` lies from its first point.
+
+        `stride` says where: "source" (the input), "target" (the output) or "shared" (shared memory).
+        """
         return _offset("r", self.held, stride)
 
     def start(self, stride: str) -> str:
-        """Return C code for the offset of task n. `stride` names a field of `Digit`."""
+        """Return a C expression for the offset of the first point of in-register transform number `n`.
+
+        `stride` says in what: "source" (input), "target" (output), "shared" (memory) or "lane" (columns).
+        """
         return _offset("n", self.spread, stride)
 
 
@@ -94,34 +100,40 @@ class Pass(NamedTuple):
         return min(max(1024 // self.threads, 2), 8) if light and self.threads <= 512 else None
 
     def corner(self, stride: str) -> str:
-        """Return C code for the offset of tile t. `stride` names a field of `Digit`."""
+        """Return a C expression for the offset at which tile `t`, one thread block's data, starts.
+
+        `stride` says in what: "source" (the input), "target" (the output) or "lane" (the columns).
+        """
         return _offset("t", self.tiles, stride)
 
     @property
     def digits(self) -> list[Digit]:
-        """The digits of a tile, in the order of the output."""
+        """The mixed-radix digits that index one thread block's points, by rising stride in the output."""
         return sorted([*self.stages[0].held, *self.stages[0].spread], key=attrgetter("target"))
 
     @property
     def points(self) -> int:
-        """The number of points in a tile."""
+        """The number of points that one thread block transforms."""
         return _size(self.digits)
 
     def place(self, index: str, start: int, stop: int) -> str:
-        """Return C code for the offset in shared memory of the digits with these strides in the output."""
+        """Return a C expression that maps `index`, which counts in output order, to a shared-memory offset.
+
+        Only the index's mixed-radix digits whose stride in the output is in [start, stop) take part.
+        """
         return _offset(index, [digit for digit in self.digits if start <= digit.target < stop], "shared")
 
     def rows_per_task(self, width: int) -> int:
-        """Return in how many of a tile's rows one thread splits a packed spectrum."""
+        """Return how many rows of `width` points a thread unpacks into a real FFT's spectrum, at most 16."""
         return max(rows for rows in divisors(self.points // width) if rows <= _SPLIT_ROWS)
 
     def extent(self, inner: int) -> int:
-        """Return how many points this pass transforms along the axis that has this stride."""
+        """Return the size of the FFT that this kernel does along the axis whose stride is `inner`."""
         return _size([digit for stage in self.stages for digit in stage.held if digit.inner == inner])
 
     @property
     def roots(self) -> dict[int, tuple[int, list[complex]]]:
-        """The smallest factor and the roots of unity of each transform size that is done in registers."""
+        """By the size of each FFT that a thread does in registers: its smallest factor, and its twiddles."""
         found = {}
         for size in (digit.size for stage in self.stages for digit in stage.held):
             while size > 1:
@@ -133,12 +145,15 @@ class Pass(NamedTuple):
 
 
 def _size(digits: Sequence[Digit]) -> int:
-    """Return the number of points that these digits index."""
+    """Return how many values a mixed-radix index with these digits has: the product of their sizes."""
     return math.prod(digit.size for digit in digits)
 
 
 def _offset(index: str, digits: Sequence[Digit], stride: str) -> str:
-    """Return C code that turns `index` into an offset, merging contiguous digits into one term."""
+    """Return a C expression that turns a mixed-radix `index` into an offset, such as "n % 4 + n / 4 * 64".
+
+    `stride` names the field of each digit that holds its stride. Contiguous digits share one term.
+    """
     runs: list[list[int]] = []
     for digit in digits:
         if runs and math.prod(runs[-1]) == getattr(digit, stride):
@@ -157,7 +172,10 @@ def _offset(index: str, digits: Sequence[Digit], stride: str) -> str:
 
 
 def _parts(shape: Shape, cuts: Sequence[int]) -> list[list[Digit]]:
-    """Return each pass's part of each axis, the last axis first. `cuts` are the passes' sizes."""
+    """Factor the FFT's axes among its kernels, and return each kernel's factors, the last axis first.
+
+    `cuts` has the transform size of each kernel.
+    """
     passes: list[list[Digit]] = [[] for _ in cuts]
     left, done = list(cuts), 1
     for size in reversed(shape):
@@ -171,7 +189,7 @@ def _parts(shape: Shape, cuts: Sequence[int]) -> list[list[Digit]]:
 
 
 def _digits(parts: Sequence[Digit], radices: Sequence[int]) -> list[Digit]:
-    """Split a pass's parts of the axes into digits, and assign each to a stage.
+    """Factor the axis lengths that a kernel transforms by its radices, and give each factor its stage.
 
     The first stage starts with the outer axes and the others with the inner, for long runs in memory.
     """
@@ -187,7 +205,10 @@ def _digits(parts: Sequence[Digit], radices: Sequence[int]) -> list[Digit]:
 
 
 def _stages(digits: Sequence[Digit], order: Sequence[int]) -> list[Stage]:
-    """Build the stages so that adjacent threads take adjacent points: first of the input, then the output."""
+    """Decide for each radix stage in `order` which index digits are in registers, and which across threads.
+
+    Adjacent threads take adjacent points: of the input in the first stage, and of the output after it.
+    """
     stages = []
     for stage in order:
         others = [digit for digit in digits if digit.stage != stage]
@@ -209,7 +230,7 @@ def _bank_conflicts(stages: Sequence[Stage], banks: int) -> int:
 
 
 def _placed(digits: Sequence[Digit], padding: Sequence[int]) -> list[Digit]:
-    """Give each digit its stride in shared memory, with this much padding before it."""
+    """Return the index digits with their strides in shared memory set, each with its `padding` added."""
     placed, stride = [], 1
     for digit, pad in zip(digits, padding, strict=True):
         placed.append(digit._replace(shared=stride + pad))
@@ -218,7 +239,10 @@ def _placed(digits: Sequence[Digit], padding: Sequence[int]) -> list[Digit]:
 
 
 def _padded(digits: Sequence[Digit], order: Sequence[int], banks: int, room: float) -> list[Digit]:
-    """Lay the digits out in shared memory in the input's order, padded to avoid bank conflicts."""
+    """Return the index digits with strides in shared memory that are padded to avoid bank conflicts.
+
+    They keep the input's order. `order` lists the radix stages, and `room` is the most points to take up.
+    """
     digits = sorted(digits, key=attrgetter("source"))
 
     def padding_cost(padding: Sequence[int]) -> tuple[bool, int, int]:
@@ -239,7 +263,7 @@ def _padded(digits: Sequence[Digit], order: Sequence[int], banks: int, room: flo
 
 
 def _contiguous_run(digits: Sequence[Digit], stride: str) -> int:
-    """Return how many adjacent threads access adjacent points."""
+    """Return how many adjacent threads access adjacent points, in the "source" or the "target" array."""
     run = 1
     for digit in digits:
         if getattr(digit, stride) != run:
@@ -249,13 +273,13 @@ def _contiguous_run(digits: Sequence[Digit], stride: str) -> int:
 
 
 def _side_by_side(columns: Digit, lanes: int) -> tuple[Digit, Digit]:
-    """Divide the columns into the lanes of a tile, and the tiles."""
+    """Split a column index in two: the column among a thread block's `lanes`, and the block's number."""
     tiles = Digit(math.ceil(columns.size / lanes), columns.source * lanes, columns.target * lanes, lane=lanes)
     return Digit(lanes, columns.source, columns.target, lane=1), tiles
 
 
 def _plan_pass(problem: Problem, cuts: Sequence[Cut], index: int) -> Pass:
-    """Work out the stages, tiles, threads and shared memory of the pass at `index`."""
+    """Work out the radix stages, grid, threads and shared memory of the FFT's kernel number `index`."""
     shape, cut, sizes = problem.complex_shape, cuts[index], [cut.points for cut in cuts]
     if index > 0 and problem.splits:  # The rows have gained a point.
         parts = _parts(problem.stored_shape, [sizes[0] // shape[-1] * (shape[-1] + 1), *sizes[1:]])
@@ -301,11 +325,11 @@ def _plan_pass(problem: Problem, cuts: Sequence[Cut], index: int) -> Pass:
 
 @lru_cache(maxsize=16)
 def plan_passes(problem: Problem) -> tuple[Pass, ...]:
-    """Plan an FFT's passes."""
+    """Split an FFT into kernel launches, and lay out the threads and shared memory of each."""
     cuts = best_cuts(problem)
     return tuple(_plan_pass(problem, cuts, index) for index in range(len(cuts)))
 
 
 def plan_block(problem: Problem) -> Pass:
-    """Plan a one-dimensional transform that is alone in its tile, as a filter's blocks are."""
+    """Lay out a kernel in which each thread block does one whole 1D FFT, as overlap-save needs."""
     return _plan_pass(problem, [cut_for(problem.shape[0], 1, problem.point_bytes, columns=False)], 0)

@@ -36,7 +36,7 @@ class _Layout(NamedTuple):
 
     @classmethod
     def of(cls, gemm: Gemm) -> "_Layout":
-        """Lay out a product, whose operands are padded to whole tiles."""
+        """Compute a product's grid sizes and workspace bytes, with its operands padded to whole tiles."""
         m, n, k = gemm.shape
         down, across, steps = math.ceil(m / _TILE), math.ceil(n / _TILE), math.ceil(k / _STEP)
         line_tiles = gemm.batch * (down + across)
@@ -58,24 +58,30 @@ class SplitGemm(OperationRunner[Gemm]):
 
     @classmethod
     def handles(cls, workload: Gemm) -> bool:
+        """Return whether the product is real, and M, N and K are all at least 128."""
         return min(workload.shape) >= _SMALLEST_SIZE and not workload.complex_input
 
     def settings(self) -> Sequence[Setting]:
+        """Return the one setting, FP32 from three FP16 products, on compute capability 8.0 and later."""
         device = self.device
         able = has_cuda(device) and device.capability >= _FIRST_CAPABILITY
         return [self.default()] if able else []
 
     def default(self) -> Setting:
+        """Return the only setting: FP32, computed from three FP16 products."""
         return self.setting("fp32", Emulation.SPLIT)
 
     def is_plain_cast(self, setting: Setting) -> bool:
+        """Return False: changing the arrays' dtype is not enough to get this, as it needs our own kernels."""
         return False
 
     def expected_error(self, setting: Setting) -> float:
+        """Return the relative error to expect: a few FP32 roundings, growing with the square root of K."""
         # The pieces' own rounding, and one FP32 addition for each step.
         return math.hypot(2, 0.3 * math.sqrt(self.workload.terms / _STEP)) * unit_roundoff("fp32")
 
     def workspace(self, setting: Setting) -> int:
+        """Return the bytes of scratch memory for the FP16 pieces that both operands are split into."""
         return _Layout.of(self.workload).pieces_bytes
 
     @property
@@ -85,7 +91,7 @@ class SplitGemm(OperationRunner[Gemm]):
 
     @property
     def _constants(self) -> dict[str, Any]:
-        """The values of the kernels' template."""
+        """The tile size, thread count and other numbers that are filled into the kernels' source."""
         stages = 6 if self._has_warpgroups else 3  # Some GPUs have only 99 KB of shared memory for a block.
         sizes = {"tile": _TILE, "step": _STEP, "threads": _THREADS, "split_steps": _SPLIT_STEPS}
         return {**sizes, "stages": stages, "shared_bytes": stages * 2 * _BLOCK_BYTES + 1024}
@@ -96,6 +102,7 @@ class SplitGemm(OperationRunner[Gemm]):
         return render("split_kernel.cu", when=true_tags(warpgroups=self._has_warpgroups), **self._constants)
 
     def build_key(self, setting: Setting, data: object) -> object:
+        """Return the compiled kernels' cache key: their source and the GPU's compute capability."""
         return self._source, self.device.capability
 
     def build(self, setting: Setting, operands: Sequence[Any], folder: Path) -> None:
@@ -136,6 +143,7 @@ class SplitGemm(OperationRunner[Gemm]):
         return Routine(call, workspace_bytes=layout.lines_bytes + layout.pieces_bytes)
 
     def snippet(self, setting: Setting, language: str) -> Snippet:
+        """Return the example program, with M, N, K and the kernels' constants filled in."""
         sizes = dict(zip("mnk", self.workload.shape, strict=True))
         tags = true_tags(warpgroups=self._has_warpgroups)
         return super().snippet(setting, language).adding(*tags, **sizes, **self._constants)

@@ -68,7 +68,10 @@ def call(function: str, *arguments: object) -> None:
 
 
 def create(function: str, *before: int) -> c_void_p:
-    """Create a handle or descriptor with this function. It is freed when the process exits."""
+    """Call a cuDNN creation function with the arguments `before` its output, and return the new handle.
+
+    It is freed when the process exits.
+    """
     made = c_void_p()
     call(function, *before, byref(made))
     return made

@@ -177,7 +177,10 @@ class MixedGraph:
         return new
 
     def stored(self, name: str, form: str) -> list[TensorProto]:
-        """Return a constant's tensors in the form "fp32", "fp16", "rounded" or "int8", or [] for others."""
+        """Return the ONNX tensors that store a weight in this form, or [] if `name` is not a constant.
+
+        `form` is "fp32", "fp16", "int8" (with its scales) or "rounded" (FP16 values held in FP32).
+        """
         if name in self._constants and (name, form) not in self._lowered:
             values = self.constant(name)
             if form == "int8":
@@ -216,6 +219,7 @@ class _Writer:
     """Collects the nodes and weights of a mixed graph, adding each cast once, where it is first needed."""
 
     def __init__(self, graph: MixedGraph, imitated: bool) -> None:
+        """Start an empty graph. With `imitated`, FP16 nodes will compute in FP32 on rounded values."""
         self._graph, self._imitated = graph, imitated
         self.nodes: list[onnx.NodeProto] = []
         self.weights: dict[str, TensorProto] = {}
@@ -230,7 +234,10 @@ class _Writer:
         return outputs[0]
 
     def _add_constant(self, name: str, form: str) -> list[str]:
-        """Add a constant to the weights in that form, and return its tensors' names, or [] for others."""
+        """Add a weight to the new graph in a form such as "fp16", and return its tensors' names.
+
+        Return [] if `name` is not a constant.
+        """
         tensors = self._graph.stored(name, form)
         self.weights |= {tensor.name: tensor for tensor in tensors}
         return [tensor.name for tensor in tensors]

@@ -27,7 +27,7 @@ _MASK_MAGNITUDE = 1e30  # Attention masks are near the type's limit on purpose, 
 def prepare_run(
     runner: OnnxRunner, path: Path, providers: Providers, setting: Setting, given: TrialInputs
 ) -> Run:
-    """Open the file as a saved folder does, and return the call that the trial times."""
+    """Open an ONNX Runtime session on the file, and return the call that the trial times."""
     function = SessionFunction(path, providers)
     feeds = function.used_inputs(runner.feeds(given.operands))
     run = make_run(function, feeds, runner.signature)

@@ -176,12 +176,12 @@ class _Runner(OnnxRunner):
 
     @property
     def _plain_device(self) -> str:
-        """OpenVINO's name for the device, unless it is a discrete GPU."""
+        """OpenVINO's name for a CPU or an integrated GPU: "CPU" or "GPU"."""
         return "GPU" if self.on_accelerator else "CPU"
 
     @property
     def _card(self) -> tuple[str, int | None]:
-        """The arguments of `find_card`. Drivers spell names differently, but all give a number like B580."""
+        """The GPU's model number, such as "B580", and its PCI bus, by which OpenVINO's device is found."""
         number, address = re.search(r"[A-Za-z]*[0-9]{2,}", self.device.name), self.device.pci_address
         return number[0] if number else "dGPU", int(address.split(":")[-2], 16) if address else None
 
@@ -194,7 +194,7 @@ class _Runner(OnnxRunner):
         return "f16" if self.on_accelerator else "f32"
 
     def _arguments_code(self, setting: Setting) -> str:
-        """Return the code for the arguments of `ModelFunction` that follow the shapes."""
+        """Return the device and precision arguments for generated code, such as `"CPU", "f32"`."""
         hint = self._precision_hint(setting)
         device = f"find_card{self._card!r}" if self._on_card else repr(self._plain_device)
         half = next((name for name in HALVES if _TYPES[name] == hint and has_fast(self.device, name)), None)

@@ -37,7 +37,10 @@ def _dtype_beside_quantised(module: torch.nn.Module, device: str | None) -> torc
 
 @cache
 def _forward_pass_maker(tags: tuple[str, ...], dtype: str) -> Callable[[torch.nn.Module, Casts], ForwardPass]:
-    """Return `make_forward_pass`, from the template that the snippet and the saved run.py also hold."""
+    """Return a function that wraps a module in the autocast, compiling or CUDA graphs that `tags` name.
+
+    It is made from the same template as the snippet and the saved run.py.
+    """
     names = Snippet("torch_forward.py", (*tags, "sets_tf32"), {"dtype": dtype}).execute()
     maker: Callable[[torch.nn.Module, Casts], ForwardPass] = names["make_forward_pass"]
     return maker

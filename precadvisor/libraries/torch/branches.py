@@ -36,13 +36,16 @@ class Branches(TorchFunctionMode):  # type: ignore[misc]
     """A torch function mode that records a traced module's decisions, as checks in the graph."""
 
     def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
-        """Mark the traced inputs as the source of every dependence on values."""
+        """Start to follow which values in a torch.jit trace depend on these input tensors."""
         super().__init__()
         self._depends = {torch._C._get_value_trace(x).unique(): _VALUES for x in inputs}
         self._checks: dict[str, list[torch.Tensor]] = {ON_VALUES: [], ON_SIZES: []}
 
     def checks(self) -> dict[str, torch.Tensor]:
-        """Return a tensor for each kind of decision that was made, with a 1 for each check that passes."""
+        """Return flags, computed in the trace, that are 1 where an input takes the traced `if` branches.
+
+        There is one tensor of them for the conditions on values, and one for those on sizes.
+        """
         return {kind: torch.cat(tests) for kind, tests in self._checks.items() if tests}
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -61,14 +64,17 @@ class Branches(TorchFunctionMode):  # type: ignore[misc]
         return function(*args, **kwargs)
 
     def _decide(self, condition: torch.Tensor) -> bool:
-        """Return the truth of a tensor, and add a check that later inputs give the same."""
+        """Return `bool(condition)`, and add a check to the trace that later inputs give the same answer."""
         taken = bool(condition)
         if (source := self._source(condition)) != _CONSTANT:
             self._add_check(source, condition.bool().to(torch.int32), int(taken))
         return taken
 
     def _freeze(self, tensor: torch.Tensor) -> None:
-        """Add a check that a tensor which Python code reads keeps its value. A float input raises `Error`."""
+        """Add a check to the trace that a tensor which Python reads, as by `.item()`, keeps this value.
+
+        Raise `Error` for a floating-point one that depends on the input's values.
+        """
         source = self._source(tensor)
         if source == _CONSTANT:
             return
@@ -82,7 +88,7 @@ class Branches(TorchFunctionMode):  # type: ignore[misc]
         self._checks[ON_SIZES if source == _SIZES else ON_VALUES].append(test.to(torch.int32).reshape(-1))
 
     def _source(self, tensor: object) -> int:
-        """Return what the tensor depends on, by following the trace back from it."""
+        """Return a code for what a traced tensor depends on: constants, input sizes or input values."""
         if not torch.is_tensor(tensor):
             return _CONSTANT
         last = torch._C._get_value_trace(tensor)
@@ -100,7 +106,7 @@ class Branches(TorchFunctionMode):  # type: ignore[misc]
 
 
 def _result_source(operator: str, operands: list[int]) -> int:
-    """Return what an operator's result depends on, given what each of its operands depends on."""
+    """Return a code for whether an operator's result depends on input sizes or values, from its operands'."""
     source = max(operands, default=_CONSTANT)
     if operator in _SIZE_READERS:
         return source if source == _SIZED_BY_VALUES else min(source, _SIZES)

@@ -42,7 +42,10 @@ class QuantisedCheckpointRunner(TorchNetworkRunner):
         return self.workload.structure.scheme
 
     def _meets_capability(self, lowest: str | None) -> bool:
-        """Return whether the GPU has that compute capability, or on another maker's the scheme's type."""
+        """Return whether the GPU has at least compute capability `lowest`.
+
+        Another maker's GPU must have matrix units for the checkpoint's quantised type instead.
+        """
         if capability := self.device.capability:
             return bool(lowest and capability >= version_numbers(lowest))
         return self.on_accelerator and self._scheme.precision in self.device.tensor_precisions

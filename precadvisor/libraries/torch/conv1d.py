@@ -36,6 +36,7 @@ class Conv1dRunner(OnTorch, ArrayConv1d):
         return next(each for each in self.settings() if each.precision == "fp32")
 
     def workspace(self, setting: Setting) -> int:
+        """Return the bytes of temporary memory: for the FFTs, or for the CPU's unfolded FP64 input."""
         # Where oneDNN has no kernel, the CPU unfolds every window into a matrix.
         if not self.on_accelerator and setting == self.setting("fp64", Method.DIRECT):
             return int(self.workload.memory("fp64") // 2 * self.workload.kernel)
@@ -51,11 +52,13 @@ class Conv1dRunner(OnTorch, ArrayConv1d):
         return {"size": whole if Method.FFT in setting.options else min(block, whole)}
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
+        """Return the torch function that filters by the setting's method: direct, FFT or overlap-save."""
         from precadvisor.libraries.torch import filters
 
         return Routine(partial(getattr(filters, _FUNCTIONS[setting.options[0]]), **self._keywords(setting)))
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
+        """Return the lines of code that call `conv1d`, or none for an FFT method or an even kernel."""
         if Method.DIRECT not in setting.options or self.workload.kernel % 2 == 0:
             return ()
         call = 'torch.nn.functional.conv1d(x[:, None], w[None, None], padding="same")[:, 0]'
@@ -63,6 +66,7 @@ class Conv1dRunner(OnTorch, ArrayConv1d):
         return *switch, self.cast_line("xw", setting), f"y = {call}"
 
     def snippet(self, setting: Setting, language: str) -> Snippet:
+        """Return the example program, with the method's function and its FFT size filled in."""
         snippet = super().snippet(setting, language)
         return snippet.adding(
             function=_FUNCTIONS[setting.options[0]], size=self._keywords(setting).get("size")

@@ -23,7 +23,11 @@ class CudaGraphs:
     def __call__(
         self, forward: ForwardPass, leaves: list[Any], structure: TreeSpec, names: tuple[str, ...]
     ) -> Any:
-        """Return the outputs for the flattened arguments, or None if the call must run without a graph."""
+        """Replay the CUDA graph for these arguments' shapes, capturing it first if need be.
+
+        `leaves` and `structure` are the flattened arguments, and `names` their keywords. Return the outputs,
+        or None if the call must run without a graph.
+        """
         caller_device, device = forward.devices(leaves)
         shapes = [(x.shape, x.dtype) if torch.is_tensor(x) else x for x in leaves]
         if device.type != "cuda" or not all(isinstance(shape, (tuple, *_PLAIN_TYPES)) for shape in shapes):

@@ -29,6 +29,7 @@ class UsersModule:
     """
 
     def __init__(self, pickled: bytes, original: Original | None = None, method: str = "forward") -> None:
+        """Refer to the user's live module by `original`, with its pickle to fall back on if it is gone."""
         self._pickled, self._original, self._method = pickled, original or Original(), method
         self._on_host: Any = None
         self._watched: list[_Watched] = []
@@ -116,7 +117,7 @@ class _Watched:
         self._follow(slots, [tensor for tensor in values.values() if not tensor.is_inference()])
 
     def _follow(self, slots: list[tuple[dict[str, Any], str]], tensors: list[torch.Tensor]) -> None:
-        """Set the (dict, key) slots and the tensors to watch.
+        """Set what to watch for changes: the entries given as (dict, key) pairs, and the tensors.
 
         They go in one tuple, as other threads read it, and in the form that is quickest with `map`.
         """

@@ -24,13 +24,19 @@ def _peaks(xp: Any, columns: Any) -> Any:
 
 
 def _leading_part(values: Any, peaks: Any, terms: int) -> Any:
-    """Round values to so few bits of their peak that FP64 sums `terms` products of them exactly."""
+    """Round values to about half of FP64's bits, so that a dot product of `terms` of them is exact.
+
+    The bits are counted from `peaks`, the largest magnitudes.
+    """
     offset = peaks * 2.0 ** (53 - (51 - terms.bit_length()) // 2)
     return (values + offset) - offset
 
 
 def _exact_residual(xp: Any, a: Any, b: Any, multiply: Multiply, block_values: int, x: Any) -> Any:
-    """Return b - a @ x with about 19 more bits than FP64 would give. `x` must be a leading part."""
+    """Return b - a @ x with about 19 more bits than FP64 would give. `_leading_part` must have rounded x.
+
+    `multiply` is the matrix product, and `a` is read `block_values` values at a time.
+    """
     residual, rows = xp.empty_like(b), max(block_values // len(a), b.shape[1])
     for start in range(0, len(a), rows):
         block = a[start : start + rows]
@@ -48,7 +54,11 @@ def refine_arrays(
     multiply: Multiply = operator.matmul,
     block_values: int = 1 << 24,
 ) -> Any:
-    """Run `refine` for a matrix that is one of the library's arrays, and is read so many values at a time."""
+    """Solve a @ x = b by iterative refinement, or return None if that does not converge.
+
+    `xp` is the array library, and `solve_roughly` applies the FP32 factors. `a` is read `block_values` values
+    at a time.
+    """
     return refine(
         xp, b, solve_roughly, partial(multiply, a), partial(_exact_residual, xp, a, b, multiply, block_values)
     )

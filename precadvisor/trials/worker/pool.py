@@ -101,7 +101,10 @@ class Workers:
         self._libraries[kind] = library
 
     def promote(self, name: str, kind: str, library: str) -> None:
-        """Make the worker of that name, if there is one, the worker for that kind of device."""
+        """Make the worker process `name`, if there is one, run `library` on that kind of device from now.
+
+        The device's earlier worker is ended.
+        """
         if worker := self._workers.pop(name, None):
             self.dismiss(kind)
             self._workers[kind], self._libraries[kind] = worker, library

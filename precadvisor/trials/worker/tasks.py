@@ -109,7 +109,7 @@ def tune(request: TuningRequest) -> Iterator[object]:
 
 
 def write_model(request: TrialRequest, folder: Path) -> Iterator[None]:
-    """Write a model's pick into a folder, in its runtime's own format."""
+    """Save the model in the request's one setting into the folder, in its runtime's own format."""
     from precadvisor.runners.network import NetworkRunner
     from precadvisor.trials.starter import Starter
     from precadvisor.workloads.arguments import make_arguments

@@ -24,7 +24,10 @@ class Addition(NamedTuple):
 def update_shares(
     source: Source, additions: Mapping[int, Addition], runs: Mapping[int, int]
 ) -> dict[int, float]:
-    """Return, for each addition that updates a variable, the update's size over the variable's."""
+    """Return the size of dx over that of x for each update like `x += dx`, by the operation's index.
+
+    `runs` has how often each operation ran, which tells an update from an added epsilon.
+    """
     by_node = {source.operations[index].node: addition for index, addition in additions.items()}
     shares = {}
     for index, addition in additions.items():
@@ -46,7 +49,7 @@ def _enclosing_sums(source: Source, node: ast.AST) -> Iterator[ast.AST]:
 
 
 def _updates_a_variable(source: Source, operation: Operation, addition: Addition, runs: int) -> bool:
-    """Return whether an addition gives the next value of its larger operand."""
+    """Return whether an addition advances a variable, as `x += dx`, `x = x + dx` and `return x + dx` do."""
     value, statement = operation.operands[addition.place], operation.statement
     if not isinstance(value, ast.Name | ast.Attribute | ast.Subscript):
         return False

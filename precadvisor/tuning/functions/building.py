@@ -19,11 +19,11 @@ class Builder:
         self._traced, self._source = traced, traced.source
 
     def as_it_is(self) -> str:
-        """Return the source with no cast added."""
+        """Return the source of the user's function and its helpers, with no cast added."""
         return "\n\n".join(definition.text for definition in self._source.program.definitions)
 
     def source(self, casting: Casting) -> str:
-        """Run the samples through the tracer, and return the source with the casts that this took."""
+        """Return the user's source with casts added: those that `casting` makes while it runs the samples."""
         traced, source = self._traced, self._source
         rewriting = Rewriting(source, traced.seen, casting.precisions, traced.aliases)
         edges = Edges(traced.runs, self._copied(casting), traced.aliases, rewriting.new_name)
@@ -48,7 +48,10 @@ class Builder:
         return "\n\n".join([*helpers, target])
 
     def _copied(self, casting: Casting) -> dict[str, Any]:
-        """Return the caller's type and the body's, by path, for each array that the edges must cast."""
+        """Return the input arrays that a wrapper function must cast, as {"self.u": (old type, new type)}.
+
+        A plain parameter that is only read is left out, as the function's own first lines cast it.
+        """
         traced, found = self._traced, {}
         state, text = traced.runs.state(0), self._source.program.definitions[-1].text
         has_room = Editor(text).line_beside(self._source.target) is not None  # Not in a one-line `def`.

@@ -71,7 +71,11 @@ class Casting(Tracer):
         imitated: Collection[str],
         unsupported: set[tuple[int, str]],
     ) -> None:
-        """`precisions` has the operations that take casts. `unsupported` grows as they refuse a type."""
+        """Set up a run in which each operation in `precisions`, by index, is cast to its precision.
+
+        `seen` has the original's dtypes. The `imitated` precisions are emulated by rounding. `unsupported`
+        collects each (operation, precision) that turns out to raise a dtype error.
+        """
         super().__init__(source)
         self._seen, self.precisions, self._unsupported, self._imitated = (
             seen,
@@ -99,11 +103,15 @@ class Casting(Tracer):
 
     @property
     def drop_in_modules(self) -> set[str]:
-        """The modules whose functions have been called in place of NumPy's."""
+        """The SciPy modules, such as "scipy.fft", whose functions were called in place of NumPy's."""
         return {each.drop_in.module for each in self.casts.values() if each.drop_in}
 
     def start(self, written: Collection[str], rounds: int) -> None:
-        """Get ready for a run of a function that writes to those paths, and loops for so many rounds."""
+        """Reset the counters before a run of the user's function.
+
+        `written` names the arrays that it changes in place, and `rounds` is its usual count of loop
+        iterations.
+        """
         self._written, self._entered = written, []
         self.rounds, self._most_rounds = 0, most_rounds(rounds)
         self.runs.clear()
@@ -131,7 +139,7 @@ class Casting(Tracer):
         return result
 
     def _enter(self, index: int, value: Any) -> Any:
-        """Return an array that the function is given, in its planned precision."""
+        """Cast one of the function's input arrays to its planned precision, as the function starts."""
         path, spec = self.operations[index].verb, spec_of(value)
         if index not in self.precisions or spec is None:
             return value
@@ -165,7 +173,10 @@ class Casting(Tracer):
         return result
 
     def _run_timed(self, index: int, values: list[Any], keys: list[str], planned: str | None = None) -> Any:
-        """Run an operation, add its time to `seconds`, and note the precision that it computed in."""
+        """Run an operation on operands that are already cast, and record its time and real precision.
+
+        `planned` is its assigned precision, if any. FP32 and TF32 may select another implementation.
+        """
         self.synchronize()
         start = time.perf_counter()
         if planned in ("fp32", "tf32", DROP_IN) and planned != self._own[index]:
@@ -181,7 +192,11 @@ class Casting(Tracer):
         return result
 
     def _run_lowered(self, index: int, values: list[Any], keys: list[str], planned: str) -> Any:
-        """Run an operation on FP32 operands: in a GPU's mode for products, by SciPy, or as it is."""
+        """Run an operation on FP32 operands, switching TF32 or calling SciPy's version where that applies.
+
+        `planned` is "fp32", "tf32" or `DROP_IN`. A switch or a replacement is recorded for the rewritten
+        source.
+        """
         operation, spec = self.operations[index], next(iter(self._seen[index].results))
         if operation.verb in PRODUCTS and planned in self._imitated:
             values = [rounded(x, s.at(planned)) if (s := spec_of(x)) and s.precision else x for x in values]
@@ -200,7 +215,10 @@ class Casting(Tracer):
         return execute(operation, values, keys)
 
     def _note_precision(self, index: int, values: list[Any], result: Any, planned: str | None) -> None:
-        """Record the widest precision among an operation's result and its arrays."""
+        """Record in `ran` the precision that an operation computed in: the widest of its arrays and result.
+
+        FP32 is recorded as TF32 if `planned`, the precision assigned to the operation, is "tf32".
+        """
         operands = (
             [] if self._seen[index].takes_type else [x for x in map(spec_of, values) if x and not x.scalar]
         )
@@ -251,7 +269,7 @@ class Casting(Tracer):
         return values, keys
 
     def _has_original_dtype(self, index: int, values: list[Any]) -> bool:
-        """Return whether an operation's `dtype` argument is unchanged. One such as `x.dtype` follows `x`."""
+        """Return whether a call's `dtype` argument is as in the original run. `x.dtype` changes with `x`."""
         named, own = values[self._seen[index].type_place or 0], next(iter(self._seen[index].results))
         lower = [
             p
@@ -263,7 +281,11 @@ class Casting(Tracer):
     def _set_dtype(
         self, index: int, values: list[Any], keys: list[str], precision: str, may_differ: bool
     ) -> tuple[list[Any], list[str]]:
-        """Return the arguments with `dtype` set to the precision. It is added only if it `may_differ`."""
+        """Return a call's arguments and keyword names, with its `dtype` argument set to the precision.
+
+        A call that has no such argument gets one only with `may_differ`: if its default could be another
+        type.
+        """
         seen = self._seen[index]
         spec = next(iter(seen.results)).at("fp32" if precision in self._imitated else precision)
         if seen.type_place is not None:
@@ -277,7 +299,10 @@ class Casting(Tracer):
         return values, keys
 
     def _cast(self, index: int, place: int, value: Any, spec: ArraySpec, precision: str) -> Any:
-        """Cast an operand or a result, and record the cast. An emulated precision is only rounded to."""
+        """Cast operand number `place` of an operation, or its result, and record that for the source.
+
+        For an emulated precision the values are only rounded, and keep their dtype.
+        """
         if precision in self._imitated:
             return rounded(value, spec.at(precision))
         if spec.precision == precision:
@@ -320,19 +345,22 @@ class Casting(Tracer):
         return restored_items if isinstance(value, list) else tuple(restored_items)
 
     def source_casts(self) -> dict[tuple[int, int], SourceCast]:
-        """Return the casts that the runs so far have needed, by operation and place."""
+        """Return the casts to write into the source, by (operation index, operand position)."""
         for site in self._idle & self.casts.keys():
             self.casts[site].sometimes_idle = True
         return self.casts
 
 
 def arithmetic_of(planned: str) -> str:
-    """Return the precision of the operands of an operation that is planned so."""
+    """Return the dtype to cast an operation's operands to. "tf32" and SciPy's `DROP_IN` give "fp32"."""
     return "fp32" if planned == DROP_IN else stored_as(planned)
 
 
 def supported(index: int, precision: str, own: str, unsupported: set[tuple[int, str]]) -> str:
-    """Return the precision, or else FP32 or the operation's own, whichever it has not refused."""
+    """Return the precision to run operation `index` in, falling back if it is listed as `unsupported`.
+
+    The fallback from 16 bits or TF32 is FP32. The last resort is `own`, the operation's original precision.
+    """
     choices = (precision, "fp32") if precision in (*HALVES, "tf32") and own not in HALVES else (precision,)
     return next((choice for choice in choices if (index, choice) not in unsupported), own)
 

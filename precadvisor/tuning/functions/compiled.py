@@ -15,7 +15,10 @@ BRANCH, BEFORE_WRITING = "_precadvisor_branch", "_precadvisor_before_writing"
 
 
 def _hook_before_writing(target: ast.FunctionDef, body: str, copied: set[str]) -> None:
-    """Add the hook to a function that `Edges` wrote, and note the paths of the arrays that it copies."""
+    """Insert a callback in the generated wrapper `target`, just after it calls the function named `body`.
+
+    The names of the caller's arrays that the wrapper casts to copies are added to `copied`.
+    """
     block = next((each.body for each in target.body if isinstance(each, ast.Try)), target.body)
     statement = next(each for each in block if f" = {body}(" in ast.unparse(each))
     copies = []
@@ -38,11 +41,13 @@ class _BranchMarker(ast.NodeTransformer):
         self._count = 0
 
     def _mark(self, place: ast.AST) -> ast.Call:
+        """Return the syntax tree of a call that reports a newly numbered branch, located at `place`."""
         self._count += 1
         call = ast.Call(ast.Name(BRANCH, ast.Load()), [ast.Constant(self._count)], [])
         return ast.copy_location(call, place)
 
     def generic_visit(self, node: Any) -> ast.AST:
+        """Insert a reporting call in each arm of an `if`, `except` or `case`, and in each `while` body."""
         super().generic_visit(node)
         if isinstance(node, ast.IfExp):
             node.body, node.orelse = (
@@ -60,7 +65,11 @@ class CompiledSource:
     """Rewritten source as a callable that sees the globals' current values."""
 
     def __init__(self, text: str, program: Program, hooks: Mapping[str, Any] | None = None) -> None:
-        """`hooks` has the function for each of the hooks' names."""
+        """Compile a tuned function's source text.
+
+        With `hooks`, callbacks by name, the code reports its branches, loop iterations and write-backs to
+        them.
+        """
         name = program.name
         file, tree = f"<tuned {name} {digest(text)[:8]}>", ast.parse(text)
         linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file  # For tracebacks.
@@ -82,7 +91,7 @@ class CompiledSource:
         self._values: Mapping[str, Any] | None = None
 
     def given(self, values: Mapping[str, Any]) -> Any:
-        """Return the function for these globals. Arrays are cast anew, as they may have been written to."""
+        """Return the compiled function, bound to these globals. Writable global arrays are cast again."""
         known = self._values
         if known is None or any(known[name] is not value for name, value in values.items()):
             self._scope.update(values)

@@ -37,7 +37,10 @@ class DataFlow:
         return found
 
     def resolved(self, planned: Mapping[int, str], fixed: frozenset[int]) -> dict[int, str]:
-        """Return every operation's precision: as planned, or as its operands' unless it is `fixed`."""
+        """Return each operation's precision: as in `planned`, or else the widest of what feeds it.
+
+        An unplanned operation in `fixed`, such as `x.float()`, keeps its original precision.
+        """
         precisions = dict(planned)
         for index, seen in self.seen.items():
             if index not in precisions:
@@ -60,7 +63,11 @@ class Costs:
         seconds: Mapping[tuple[int, str], float],
         per_value: float,
     ) -> None:
-        """`seconds` is by operation and precision, and `per_value` is the time to cast one value."""
+        """Set up a model of the function's time from measured times of its operations and of a cast.
+
+        `seconds` is by (operation, precision), and `per_value` is the time to cast one value. The `fixed`
+        operations always give the same dtype.
+        """
         self._flow, self._fixed, self._seconds, self._per_value = flow, fixed, seconds, per_value
         self._clutter = _CLUTTER * sum(seconds.values()) / 2
 

@@ -21,12 +21,15 @@ class DropIn(NamedTuple):
 
     @property
     def function(self) -> Any:
-        """The function itself."""
+        """The SciPy function that replaces NumPy's, imported on demand."""
         return getattr(import_module(self.module), self.name)
 
 
 def _linalg(name: str, most_positional: int, *keywords: str, **added: object) -> DropIn:
-    """Return a function of scipy.linalg that, like NumPy's, does not scan its input for NaN."""
+    """Describe a scipy.linalg function that replaces NumPy's, with `check_finite=False` and `added` passed.
+
+    It serves only calls with at most `most_positional` arguments, and no other keywords than `keywords`.
+    """
     return DropIn("scipy.linalg", name, most_positional, keywords, {**added, "check_finite": False})
 
 
@@ -52,7 +55,10 @@ _IN_FP64 = {each.name for each in _DROP_INS} | {"lstsq", "pinv", "eig", "eigvals
 
 
 def drop_in_for(function: object, positional: int, keywords: Sequence[str]) -> DropIn | None:
-    """Return what can take the place of a call of the function with such arguments, or None."""
+    """Return the SciPy function that does this numpy.fft or numpy.linalg call in true FP32, or None.
+
+    `positional` is the call's number of positional arguments.
+    """
     found = _BY_FUNCTION.get(id(function))
     fits = found and 0 < positional <= found.most_positional and set(keywords) <= set(found.keywords)
     return found if fits else None

@@ -16,13 +16,13 @@ _LAST_PART = re.compile(r"(\.\w+|\[[^\[\]]*\])$")
 
 
 def is_frozen(value: object) -> bool:
-    """Return whether an object's parts cannot be assigned to."""
+    """Return whether a value is a tuple or a frozen dataclass, whose fields cannot be assigned to."""
     options = getattr(type(value), "__dataclass_params__", None)
     return isinstance(value, tuple) or bool(options and options.frozen)
 
 
 def entry_paths(state: State, parameters: Collection[str]) -> list[str]:
-    """Return the paths of the floating-point arrays that could be cast as the function starts."""
+    """Return the names, such as "x" or "self.u", of the float input arrays that can be cast on entry."""
     found = []
     for path, value in state.items():
         if not ((spec := spec_of(value)) and spec.precision) or re.split(r"[.\[]", path)[0] not in parameters:
@@ -44,7 +44,10 @@ class Edges:
         aliases: Mapping[str, str],
         new_name: Callable[[str], str],
     ) -> None:
-        """`casts` has the caller's type and the body's for each array that is copied, by path."""
+        """Choose the variable names for a wrapper that casts a function's inputs, and casts its results back.
+
+        `casts` has the caller's type and the new one for each array that is copied, by expression.
+        """
         self._runs, self._casts, self._aliases = runs, casts, aliases
         self.paths, self._result = set(casts), new_name("result")
         # The name of a parameter's copy, or of the variable that keeps an attribute's own array.
@@ -58,7 +61,10 @@ class Edges:
         }
 
     def repairs(self, result: Any, roots: Mapping[str, Any], types: Types) -> list[str]:
-        """Return the statements that give a run's result and its changes the original's `types`."""
+        """Return the lines of code that cast a result and any changed arguments back to their `types`.
+
+        `types` are the original function's. `roots` are the call's arguments and globals, by name.
+        """
         statements: list[str] = []
         if repaired := self._repaired(self._result, RESULT, result, types, statements):
             statements.append(f"{self._result} = {repaired}")
@@ -68,7 +74,10 @@ class Edges:
         return statements
 
     def _repaired(self, code: str, path: str, value: Any, types: Types, statements: list[str]) -> str | None:
-        """Return the code for a value in its original type, or None if it has that or is fixed in place."""
+        """Return an expression that gives the nested value `code` its original dtypes, or None if needless.
+
+        `path` is its key in `types`. Mutable containers are fixed by lines appended to `statements` instead.
+        """
         if (given := self._runs.returned.get(path)) in self._casts:
             return given
         if path in self._casts or path.count(".") + path.count("[") > 6:
@@ -95,7 +104,10 @@ class Edges:
         return None
 
     def _recast(self, code: str, value: Any, wanted: tuple[str, ...], statements: list[str]) -> str | None:
-        """Return the code that casts an array or a scalar. A table's columns are cast by statements."""
+        """Return an expression that casts the value `code` to the `wanted` (class, dtype), or None.
+
+        A table's columns are cast by lines appended to `statements` instead.
+        """
         if len(wanted) < 2:
             return f"{wanted[0]}({code})" if wanted in (("float",), ("complex",)) else None
         if (columns := adapter_for(value).columns(value)) is not None:
@@ -107,14 +119,17 @@ class Edges:
         return self._cast(code, spec, wanted[1]) if spec else None
 
     def _cast(self, code: str, spec: ArraySpec, type_name: str | None = None) -> str:
-        """Return the code that casts an array of the spec's library to that dtype, or to the spec's."""
+        """Return code like "x.astype(np.float32)", which casts `code` to `type_name` or the spec's dtype."""
         alias, type_name = self._aliases[spec.library], type_name or spec.type_name
         if spec.scalar:
             return f"{alias}.{type_name}({code})"
         return code + spec.adapter.cast_source(alias, type_name, may_match=False)
 
     def function(self, own: ast.FunctionDef, body: str, repairs: list[str]) -> str:
-        """Return the function's source. `own` has the user's signature, and `body` names the inner one."""
+        """Return the source of a wrapper that casts the inputs, calls the function `body` and writes back.
+
+        It has the name and signature of `own`, and runs the lines in `repairs` before it returns.
+        """
         before, after, last = [], [], []
         for path, (given, spec) in self._casts.items():
             name = self._names[path]
@@ -144,7 +159,7 @@ class Edges:
         return f"{statement}  # The other values keep their digits."
 
     def _forwarded(self, args: ast.arguments) -> str:
-        """Return the arguments that pass a function's parameters on, or their copies."""
+        """Return an argument list like "x32, n, *args", which passes on each parameter or its cast copy."""
         names = self._names
         given = [names.get(each.arg, each.arg) for each in (*args.posonlyargs, *args.args)]
         given += [f"*{args.vararg.arg}"] if args.vararg else []

@@ -71,7 +71,7 @@ class Editor:
         self._edits.append(_Edit(len(bare), (1, len(self._edits)), len(bare), comma + text))
 
     def line_beside(self, binding: ast.stmt) -> tuple[int, str] | None:
-        """Return the offset and indent for a new line after an assignment or at a function's start.
+        """Return where to insert a line, as (offset, indent): after an assignment, or at the top of a `def`.
 
         Return None if the statement shares its line with another.
         """
@@ -87,7 +87,7 @@ class Editor:
         return None if indent.strip() or shares_its_line else (self._lines[line], indent.decode())
 
     def add_line(self, place: tuple[int, str], text: str) -> None:
-        """Insert a line at a place from `line_beside`."""
+        """Insert a line of code at an (offset, indent) that `line_beside` returned."""
         self._edits.append(_Edit(place[0], (1, len(self._edits)), place[0], f"{place[1]}{text}\n"))
 
     def __str__(self) -> str:

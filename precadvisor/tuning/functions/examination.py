@@ -69,7 +69,7 @@ class Examination:
     """Records each operation's values in the reference, and compares other runs with them."""
 
     def __init__(self, source: Source, flow: DataFlow, run: Callable[[Casting, int], Any]) -> None:
-        """`run` traces every operation on one of the samples."""
+        """Start with no recorded values. `run` runs a sample, by index, with every operation intercepted."""
         self._source, self._flow, self._run = source, flow, run
         self._additions: dict[int, Addition] = {}
         self._constants: dict[int, float] = {}  # By operation: the plain number that it is given.
@@ -79,7 +79,7 @@ class Examination:
         self._sketches: dict[tuple[int, int, int], Sketch] = {}  # By sample, operation and run.
 
     def watch_reference(self, casting: Casting, sample: int) -> None:
-        """Run a sample with the reference's tracer, and record each operation's range and sketch."""
+        """Run a sample in the highest precision, and record each operation's range and some of its values."""
         largest: dict[int, float] = defaultdict(float)
 
         def watch(index: int, values: list[Any], result: Any) -> None:
@@ -104,7 +104,10 @@ class Examination:
             self.ranges[index] = merge_ranges(self.ranges[index], ValueRange(value))
 
     def _note_operands(self, index: int, values: list[Any], given: Mapping[int, ValueRange]) -> None:
-        """Record an operation's constant, and how the operands of an addition compare in size."""
+        """Record an operation's epsilon, such as the 1e-12 in `x + 1e-12`, and an addition's ratio of sizes.
+
+        `given` has the value range of each array operand, by position.
+        """
         verb = self._source.operations[index].verb
         constants = {p: abs(v) for p, v in enumerate(values) if type(v) in (float, int) and v}
         if constants and verb in _GUARDED:
@@ -119,13 +122,13 @@ class Examination:
 
     @cached_property
     def _update_shares(self) -> dict[int, float]:
-        """For each update of a variable, its size over the variable's."""
+        """The size of dx over that of x for each update like `x += dx`, by the operation's index."""
         samples = len({sample for sample, _, _ in self._sketches}) or 1
         runs = {index: seen.runs // samples for index, seen in self._flow.seen.items()}
         return update_shares(self._source, self._additions, runs)
 
     def errors(self, casting: Casting, sample: int) -> Errors:
-        """Run a sample with the tracer, and return each operation's error."""
+        """Run a sample in `casting`'s precisions, and return each operation's error against the reference."""
         first: dict[int, float] = {}
         worst: dict[int, float] = {}
 
@@ -146,7 +149,10 @@ class Examination:
         return Errors(first, worst, {})
 
     def symptoms(self, index: int, errors: Errors | None, floor: float) -> Symptoms:
-        """Return one operation's symptoms. `floor` is one rounding's error."""
+        """Gather what diagnosing an operation needs: its value ranges, its error and that error's growth.
+
+        `floor` is the error of one rounding, the least that its operands are taken to have.
+        """
         verb, runs = self._source.operations[index].verb, self._flow.seen[index].runs
         measured = (errors.first, errors.worst) if errors else ()
 
@@ -171,7 +177,7 @@ class Examination:
         )
 
     def _scales(self, index: int) -> bool:
-        """Return whether a factor on an operation's input is a known factor on all that follows from it."""
+        """Return whether scaling an operation's input only scales all later results, as with sum, not exp."""
         later = [other for other, before in self._flow.upstream.items() if index in before]
         return all(self._source.operations[i].verb in _SCALING and i not in self._constants for i in later)
 

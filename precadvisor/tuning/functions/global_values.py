@@ -33,9 +33,10 @@ def alias_of(library: str, values: Mapping[str, Any], taken: set[Any]) -> str:
 def capture_globals(
     program: Program, aliases: Mapping[str, str], verified: Verified, comment: str, *, whole: bool
 ) -> FunctionGlobals:
-    """Sort a function's globals into imports, constants, arrays and other objects, and pack them.
+    """Collect a function's globals as import lines, literal constants, saved arrays and other names.
 
-    With `whole`, the program itself is packed too, for a caller who has only its name.
+    `comment` heads the snippet. With `whole`, the function is pickled too, for a caller who has only its
+    name.
     """
     text = "\n".join(definition.text for definition in program.definitions)
     imports, constants, others, arrays, loaders = [], [], {}, {}, {}
@@ -73,7 +74,7 @@ def capture_globals(
 
 
 def header_of(captured: FunctionGlobals, source: str) -> str:
-    """Return the imports that a version's source needs, sorted and unique, and then the constants."""
+    """Return the top of a snippet: the sorted imports that `source` needs, and then its global constants."""
     modules = {alias: name for name, alias in captured.aliases.items() if re.search(rf"\b{alias}\.", source)}
     imports = [*captured.imports, *(f"import {_renamed(name, alias)}" for alias, name in modules.items())]
     single = [ast.unparse(node) for line in imports for node in _one_by_one(ast.parse(line).body[0])]

@@ -88,14 +88,14 @@ class TunedFunction(NamedTuple):
 
 
 def program_as_tuned(program: Program | None, captured: FunctionGlobals, calls: Sequence[SampleCall]) -> Any:
-    """Return the caller's program in the form that the worker tuned, which may be as one step."""
+    """Return the program, wrapped as a single opaque call if the worker could not trace its source."""
     return as_one_step(program, captured.one_step, calls) if program and captured.one_step else program
 
 
 def _run_unchecked(
     program: Program, bound: tuple[Any, ...], source: CompiledSource, /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Call the rewritten source on the globals as they are now."""
+    """Call the tuned function with the current globals and no accuracy check. `bound` holds any `self`."""
     return source.given(program.current_values())(*bound, *args, **kwargs)
 
 

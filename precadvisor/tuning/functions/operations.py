@@ -47,27 +47,27 @@ class Operation:
 
     @property
     def apply(self) -> Callable[..., Any]:
-        """The function from `operator` that does its arithmetic."""
+        """The function from Python's `operator` module for this arithmetic, such as `operator.add`."""
         return getattr(operator, self.verb)  # type: ignore[no-any-return]
 
     @property
     def is_a_step(self) -> bool:
-        """Whether it computes, and does not only take in an array or return one."""
+        """Whether it is arithmetic or a call, and not just a marker for an input or a returned value."""
         return self.kind not in ("entry", "return")
 
     @property
     def writes(self) -> bool:
-        """Whether it puts its result into an array that exists."""
+        """Whether it writes into an existing array, as `+=` and `out=` do."""
         return self.kind == "update" or "out" in self.keywords
 
     @property
     def line(self) -> int:
-        """Its step's line number in the user's file."""
+        """The line number of its statement, or of its call in a long one, in the user's file."""
         return self.definition.first_line + (self.call or self.statement).lineno - 1
 
     @property
     def step_name(self) -> str:
-        """Its step's name: the variable that is assigned, and in a long statement the function called."""
+        """Its name in reports: the variable assigned, as in "y", or "y:exp" in a statement of many calls."""
         statement, inner = self.statement, _called_name(self.call.func) if self.call else ""
         target = next(iter(getattr(statement, "targets", ())), getattr(statement, "target", None))
         while isinstance(target, ast.Subscript):
@@ -106,7 +106,10 @@ class Source:
     def __init__(
         self, program: Program, entries: Callable[[Collection[str]], list[str]] | None = None
     ) -> None:
-        """`entries` gives the paths of the arrays that may be cast on entry, for the target's parameters."""
+        """Parse the user's function and its helpers, and list their operations in order of evaluation.
+
+        `entries` maps the function's parameter names to the input arrays that may be cast as it starts.
+        """
         self.program = program
         self.trees = {definition: ast.parse(definition.text) for definition in program.definitions}
         nodes = [node for tree in self.trees.values() for node in ast.walk(tree)]
@@ -133,13 +136,17 @@ class Source:
                 )
 
     def function(self, definition: Definition) -> ast.FunctionDef:
-        """Return the syntax tree of one of its functions."""
+        """Return the parsed `def` of the tuned function or of one of its helpers."""
         return self.trees[definition].body[0]  # type: ignore[return-value]
 
     def _visit(
         self, node: ast.AST, definition: Definition, statement: ast.stmt, call: ast.Call | None, outer: bool
     ) -> None:
-        """Add the operations in and under a node. `outer` says whether a return here ends the target."""
+        """Append the arithmetic, calls and returned values in a syntax tree to `operations`, innermost first.
+
+        `call` is the enclosing call that has its own row in reports, if any. `outer` is true directly inside
+        the tuned function, whose returned values alone are listed.
+        """
         if isinstance(node, ast.JoinedStr | ast.pattern | ast.arguments):
             return
         statement = node if isinstance(node, ast.stmt) else statement
@@ -175,16 +182,19 @@ class Source:
                 add("return", value, [value], "return")
 
     def _is_a_step(self, call: ast.Call, statement: ast.stmt) -> bool:
-        """Return whether a call is a step of its own, as it is inside a statement of many calls."""
+        """Return whether a call gets its own row in the report, as its statement has three calls or more.
+
+        The outermost call of an assignment does not: it is reported as the statement itself.
+        """
         value = getattr(statement, "value", None)
         if not isinstance(value, ast.expr) or (call is value and not isinstance(statement, ast.Return)):
             return False
         return sum(isinstance(node, ast.Call) for node in ast.walk(value)) >= _LONG_STATEMENT
 
     def traced(self, indices: Container[int], *, stores: bool = False) -> list[CodeType]:
-        """Compile each definition so that the operations at those indices run through the tracer.
+        """Compile the user's functions with the operations at `indices` replaced by calls of a callback.
 
-        With `stores`, the tracer is also shown each array that is assigned into.
+        With `stores`, another callback gets the array `x` of each assignment like `x[i] = y`.
         """
         entries: list[ast.stmt] = []
         at: dict[ast.AST, list[int]] = {}
@@ -239,7 +249,7 @@ def _call(name: str, arguments: list[Any], keywords: Sequence[ast.keyword] = ())
 
 
 def _through_tracer(index: int, kind: str, node: Any) -> ast.AST:
-    """Return the syntax tree that hands an operation's operands to the tracer, in place of running it."""
+    """Rewrite an operation's syntax tree as a callback: `a + b` becomes `_precadvisor_run(index, a, b)`."""
     number = ast.Constant(index)
     if kind == "return":
         return _call(RUN, [number, node])

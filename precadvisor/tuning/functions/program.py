@@ -46,33 +46,33 @@ class Program(NamedTuple):
 
     @property
     def name(self) -> str:
-        """The target's name."""
+        """The name of the function that is tuned."""
         return self.definitions[-1].name if self.definitions else name_of(self.whole)
 
     @property
     def owner(self) -> tuple[Any, ...]:
-        """The object that the target is a method of, or the callable object that it is, if either."""
+        """A tuple with the `self` of a bound method or callable object, or an empty one for a function."""
         if inspect.ismethod(self.whole):
             return (self.whole.__self__,)
         return (self.whole,) if _users_method(self.whole, "__call__") else ()
 
     @property
     def bound(self) -> tuple[Any, ...]:
-        """What the source takes before the caller's arguments: `self`, if it is a method's."""
+        """The arguments to put before the caller's when the collected source is called: `(self,)` or `()`."""
         return () if self.opaque else self.owner
 
     def current_values(self) -> dict[str, Any]:
-        """Return the globals as they are now."""
+        """Return the current value of each global and closure variable that the function uses, by name."""
         return self.values | {name: read() for name, read in self.readers.items()}
 
     @property
     def for_a_worker(self) -> "Program":
-        """The program without what ties it to this process."""
+        """A copy to send to a worker process, without the callbacks that read this process's globals."""
         return self._replace(readers={}, helpers=())
 
     @property
     def homes(self) -> set[str]:
-        """The modules that its values come from."""
+        """The names of the modules that define the function and its globals, which pickling it needs."""
         values = [self.whole, *self.owner, getattr(self.whole, "func", None), *self.values.values()]
         owners = [v.__name__ if inspect.ismodule(v) else getattr(v, "__module__", None) for v in values]
         return {owner for owner in owners if isinstance(owner, str)}
@@ -82,6 +82,7 @@ class Roots:
     """Names all that a call of a program starts from: `self`, the arguments and the globals."""
 
     def __init__(self, program: Program) -> None:
+        """Note the function's parameter names and its `self`, for naming the arguments of each call."""
         self._names = [each.name for each in parameters_of(program.whole) if each.kind < each.VAR_POSITIONAL]
         method = getattr(program.whole, "__func__", None) or _users_method(program.whole, "__call__")
         self._owner = {
@@ -89,7 +90,7 @@ class Roots:
         }
 
     def __call__(self, call: SampleCall, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the roots of a call's state, given the globals' values."""
+        """Return a call's `self`, arguments and globals in one dict, by name. `values` are the globals."""
         names = [*self._names, *(f"x{place}" for place in range(len(self._names), len(call.args)))]
         arguments = dict(zip(names, call.args, strict=False)) | call.kwargs
         return self._owner | arguments | {GLOBAL + name: value for name, value in values.items()}
@@ -133,9 +134,10 @@ def program_of(function: Any, call: SampleCall | None = None) -> Program:
 
 
 def as_one_step(program: Program, reason: str, calls: Sequence[SampleCall]) -> Program:
-    """Wrap a callable as a program of one call, so that only its arguments and its result are cast.
+    """Wrap an untraceable callable in a one-line function, so that only its arguments and result are cast.
 
-    The parameters up to the last array are named, and any others are passed on as they come.
+    `reason` says why it cannot be traced. The parameters up to the last array in `calls` are named, and any
+    others are passed on as they come.
     """
     function, name, kinds = program.whole, program.name, inspect.Parameter
     own = [each for each in parameters_of(function) if each.kind < kinds.VAR_POSITIONAL]
@@ -200,9 +202,10 @@ class _Collector:
         self._target = ""
 
     def add(self, name: str, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
-        """Add a function after its helpers, and return its name. Raise `_NoSource` if it cannot be traced.
+        """Collect the source of a function and of the user's helpers that it calls. Return its new name.
 
-        `args` and `kwargs` are what it is called with, as far as that is known.
+        `args` and `kwargs` are what it is called with, as far as that is known. Raise `_NoSource` if it has
+        no usable source.
         """
         if id(function) in self._names:
             return self._names[id(function)]
@@ -224,7 +227,11 @@ class _Collector:
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> str:
-        """Return the name that the program has for an outer value, which is a helper if it can be traced."""
+        """Register a global that a function uses, and return its unique name in the collected source.
+
+        `read` gets its value, and `place` identifies the variable. If it is one of the user's functions,
+        which is called with `args` and `kwargs`, its source is collected too.
+        """
         value = read()
         if is_users_function(value):
             with suppress(_NoSource):
@@ -252,6 +259,7 @@ class _Linker:
     def __init__(
         self, collector: _Collector, text: str, function: types.FunctionType, known: Mapping[str, Any]
     ) -> None:
+        """Parse a function's source `text`. `known` has the values of those arguments that are known."""
         self._collector, self._function, self._text = collector, function, text
         self._tree: Any = ast.parse(text).body[0]
         self._editor = Editor(text)
@@ -263,7 +271,7 @@ class _Linker:
         self._in_body = False
 
     def linked(self) -> str:
-        """Return the function's text, having added all that it uses to the collector."""
+        """Register the function's globals and helpers, and return its source with their unique names."""
         tree, function = self._tree, self._function
         nodes = [*tree.args.defaults, *filter(None, tree.args.kw_defaults)]
         defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
@@ -281,7 +289,7 @@ class _Linker:
         return str(self._editor)
 
     def _reader(self, name: str) -> Callable[[], Any] | None:
-        """Return what reads an outer variable, or None for a local one or a built-in."""
+        """Return a getter for the global or closure variable `name`, or None if it is local or built in."""
         if self._in_body and name not in self._outer:
             return None
         read: Callable[[], Any] = partial(self._function.__globals__.__getitem__, name)
@@ -304,12 +312,18 @@ class _Linker:
         return _UNKNOWN
 
     def _rename(self, node: ast.expr, *link: Any) -> None:
-        """Replace an expression with the program's name for the value that `link` describes."""
+        """Register a global with the collector, and replace `node` in the source with the name that it gets.
+
+        `link` are the arguments of `_Collector.link`.
+        """
         if (name := self._collector.link(*link)) != getattr(node, "id", None):
             self._editor.replace(node, name)
 
     def _visit(self, node: ast.AST, *given: Any) -> None:
-        """Link the names in and under a node. `given` are the arguments that it is called with, if it is."""
+        """Register and rename each global, helper and user's method that a syntax tree refers to.
+
+        If the node is being called, `given` holds that call's args and kwargs.
+        """
         if isinstance(node, ast.Call):
             args = [self._resolve(each) for each in node.args]
             kwargs = {each.arg: self._resolve(each.value) for each in node.keywords if each.arg}
@@ -326,7 +340,7 @@ class _Linker:
                 self._visit(child)
 
     def _link_member(self, node: ast.AST, given: Sequence[Any]) -> bool:
-        """Link `module.name`, if the module is the user's own, and return whether it is."""
+        """Rewrite `module.name` as a global `module_name` if the module is the user's. Return True if so."""
         if not (isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load)):
             return False
         module, member = self._resolve(node.value), self._resolve(node)
@@ -340,7 +354,7 @@ class _Linker:
         return True
 
     def _link_method(self, call: ast.Call, args: list[Any], kwargs: dict[str, Any]) -> bool:
-        """Turn `x.method(y)` into `Class_method(x, y)` if the method is the user's, and return whether."""
+        """Rewrite `x.method(y)` as `Class_method(x, y)` if the user wrote the method. Return True if so."""
         holder, name = call.func, "__call__"
         if isinstance(holder, ast.Attribute) and self._resolve(holder) is _UNKNOWN:
             name, holder = holder.attr, holder.value
@@ -356,9 +370,9 @@ class _Linker:
 
 
 def _definition(name: str, function: Any) -> tuple[Definition, types.FunctionType]:
-    """Return a function's source under that name, and the function under its decorators.
+    """Return a function's source, renamed to `name`, and the plain function under its decorators.
 
-    Raise `_NoSource` if it has no source that means the same by itself.
+    Raise `_NoSource` if the source is missing, or would not behave the same when run by itself.
     """
     function, decorator = _uncompiled(function)
     if type(function).__module__.startswith("numba"):

@@ -26,7 +26,11 @@ class Rewriting:
         planned: Mapping[int, str],
         aliases: Mapping[str, str],
     ) -> None:
-        """`aliases` are the names of the array libraries in the source."""
+        """Prepare to edit casts into the source of each function.
+
+        `seen` has each operation's original dtypes, and `planned` its new precision. `aliases` has the name
+        under which each array library is imported.
+        """
         self._source, self._seen, self._planned, self._aliases = source, seen, planned, aliases
         self._texts = {each: Editor(each.text, source.parents) for each in source.trees}
         self._scopes = {each: Scope(source.function(each), source.parents) for each in source.trees}
@@ -34,9 +38,9 @@ class Rewriting:
         self._constants: dict[tuple[str, ArraySpec], str] = {}
 
     def pieces(self, casts: Mapping[Site, SourceCast], copied: Container[str]) -> list[str]:
-        """Return the casts of global arrays and the source of each function, the target last.
+        """Write the casts into the source, and return it as blocks: global casts, helpers, the main function.
 
-        The arrays at the `copied` paths are cast before the target is called.
+        The input arrays named in `copied` get no cast here, as a wrapper casts them.
         """
         left, operations = dict(casts), self._source.operations
         for site, cast in sorted(casts.items()):
@@ -57,7 +61,7 @@ class Rewriting:
         return list(filter(None, ["".join(constants), *helpers, *map(str, self._texts.values())]))
 
     def _cast_argument(self, name: str, cast: SourceCast) -> None:
-        """Cast one of the target's parameters in its first lines."""
+        """Add a line such as `x = x.astype(np.float32)` for a parameter, at the top of the tuned function."""
         definition = self._source.program.definitions[-1]
         place = self._texts[definition].line_beside(self._source.target)
         assert place
@@ -69,11 +73,14 @@ class Rewriting:
         self._texts[definition].add_line(place, f"{name} = {new}")
 
     def _root(self, site: Site) -> ast.Name | None:
-        """Return the variable that the operand at a site is, or is a slice or view of."""
+        """Return the variable behind the operand at (operation, position), such as `x` for `x[1:].T`."""
         return root_of(self._source.operations[site[0]].operands[site[1]]) if site[1] >= 0 else None
 
     def _cast_on_entry(self, definition: Definition, name: str, left: dict[Site, SourceCast]) -> None:
-        """Cast a parameter on entry if it is used in only one precision, and drop its casts from `left`."""
+        """Cast a parameter once at the top of its function, if all its uses need the same precision.
+
+        The casts that this replaces are removed from `left`, those still to be written.
+        """
         scope, operations = self._scopes[definition], self._source.operations
         sites = {
             self._root((index, place)): (index, place)
@@ -106,7 +113,10 @@ class Rewriting:
                     left.pop((index, TYPE), None)
 
     def _cast_once(self, left: dict[Site, SourceCast]) -> None:
-        """Cast each global array once, and copy each variable that is cast often. Drop those from `left`."""
+        """Replace repeated casts of a variable or global array with one copy, as in `x32 = x.astype(...)`.
+
+        The casts that this replaces are removed from `left`, those still to be written.
+        """
         groups: dict[tuple[Definition, str, ast.stmt | None, ArraySpec], list[Site]] = defaultdict(list)
         for site, cast in left.items():
             definition, root = self._source.operations[site[0]].definition, self._root(site)
@@ -137,7 +147,10 @@ class Rewriting:
                 del left[site]
 
     def _cast_at_site(self, site: Site, cast: SourceCast) -> None:
-        """Write one cast where its operand, its result or its `dtype` argument stands."""
+        """Edit one cast into the source: around an operand or a result, or as a `dtype` argument.
+
+        It may instead be a call of SciPy's function, or of a helper that switches TF32.
+        """
         (index, place), operation = site, self._source.operations[site[0]]
         text, node = self._texts[operation.definition], operation.node
         if place == CALL and cast.drop_in and isinstance(node, ast.Call):
@@ -180,7 +193,7 @@ class Rewriting:
         return self.new_name(new)
 
     def new_name(self, new: str) -> str:
-        """Return a name that is not in use, which is the given one if it can be."""
+        """Reserve and return an unused variable name: `new`, with underscores added if it is taken."""
         while new in self._taken:
             new += "_"
         self._taken.add(new)

@@ -26,7 +26,7 @@ class Outcome(NamedTuple):
 
 
 def wait_for(result: Any) -> Any:
-    """Return a result once it has been computed."""
+    """Block until the arrays in a result have been computed, as JAX's may not be yet, and return it."""
     for value in walk({RESULT: result}).values():
         if is_array(value):
             adapter_for(value).wait_for(value)
@@ -49,7 +49,10 @@ class Runs:
     """A function's samples, with what the original returns and changes on each."""
 
     def __init__(self, program: Program, calls: Sequence[SampleCall], rewritten: Sequence[str] = ()) -> None:
-        """`rewritten` are the paths of arrays that are written to, even if their values stay the same."""
+        """Hold a function's sample calls, none of which has run yet.
+
+        `rewritten` names arrays that the function writes to, even if their values stay the same.
+        """
         self.rewritten = list(rewritten)
         self.calls, self._program, self._roots = list(calls), program, Roots(program)
         self._spares: dict[int, SampleCall] = {}  # For the arrays that a call may consume.
@@ -64,21 +67,24 @@ class Runs:
         self._gates: list[frozenset[tuple[str, ...]]] = []
 
     def roots(self, sample: int) -> dict[str, Any]:
-        """Return what a sample's state starts from, by name."""
+        """Return the `self`, arguments and globals of the sample call with this index, by name."""
         return self._roots(self.calls[sample], self._program.values)
 
     def state(self, sample: int) -> State:
-        """Return a sample's arguments and the globals, with all that they hold now."""
+        """Return every value reachable from a sample's arguments and the globals, keyed as in "self.u"."""
         return walk(self.roots(sample))
 
     def original(self, sample: int, *, again: bool = False) -> Outcome:
-        """Return the original's outcome on a sample. Raise `BadInput` if it raises."""
+        """Return the outputs of the user's unchanged function on a sample, from a cache unless `again`.
+
+        Raise `BadInput` if the function raises.
+        """
         if again or sample not in self._originals:
             self._originals[sample] = self._run_original(sample)
         return self._originals[sample]
 
     def _run_original(self, sample: int) -> Outcome:
-        """Run the original, and note all that it changes."""
+        """Run the user's function on a sample, record and undo its side effects, and return its outputs."""
         name, before = self._program.name, Snapshot(self.state(sample))
         call = self.calls[sample]
         self._spares.setdefault(sample, call.with_arrays(_spare))
@@ -105,7 +111,7 @@ class Runs:
         return outcome
 
     def _note_changes(self, before: Snapshot, now: State, changed: Sequence[str]) -> None:
-        """Record which of the changed paths were written to, and which were given another value."""
+        """Sort the `changed` variables into those modified in place and those bound to a new object."""
         self.has_effects = self.has_effects or bool(changed) or before.has_generator
         for path in changed:
             if before.state.get(path) is not now[path]:
@@ -114,7 +120,7 @@ class Runs:
                 self.add_written([path], partly=not _is_overwritten(before.saved(path), now[path]))
 
     def add_written(self, paths: Collection[str], *, partly: bool) -> None:
-        """Record that the function writes to these arrays."""
+        """Record that the function writes in place to the named arrays: to only some elements if `partly`."""
         if not self.written.issuperset(paths):
             self._snapshots.clear()
         self.written.update(paths)
@@ -122,14 +128,17 @@ class Runs:
         self.has_effects = self.has_effects or bool(paths)
 
     def add_rewritten(self, paths: Sequence[str]) -> None:
-        """Count as results some arrays that are written to, although their values stayed the same."""
+        """Treat the named arrays as outputs, as they are written to, although their values did not change."""
         if paths:
             self.rewritten += paths
             self.add_written(paths, partly=True)
             self._originals.clear()
 
     def learn_from(self, other: "Runs") -> None:
-        """Take over what the original did on copies of these samples, as it raises on the samples."""
+        """Copy the outputs and side effects that `other` recorded on FP64 copies of the samples.
+
+        This is for a function that raises on the samples in their own precision.
+        """
         self._originals |= other._originals
         self._changed |= other._changed
         self.replaced, self.returned = other.replaced, other.returned
@@ -137,7 +146,7 @@ class Runs:
         self.add_written(other.written, partly=True)
 
     def _outcome(self, sample: int, result: Any, now: State) -> Outcome:
-        """Return the outcome of a run that has left this result and this state."""
+        """Gather the numbers and dtypes of a run's result, and of the variables in `now` that it changes."""
         values = walk({RESULT: result}) | {path: now.get(path) for path in self._changed[sample]}
         return Outcome(numbers_in(values.values()), {path: type_of(x) for path, x in values.items()})
 
@@ -148,9 +157,10 @@ class Runs:
         copies: Mapping[str, Any] | None = None,
         look: Callable[[Any], None] | None = None,
     ) -> Outcome:
-        """Run a version on a sample. `copies` are the arrays that it wrote to in place of its arguments.
+        """Run a variant of the function on a sample, return its outputs, and undo its side effects.
 
-        `look` is called with the result, before the state is put back.
+        `copies` are the arrays that it wrote to in place of its arguments. `look` is called with the result,
+        before anything is undone.
         """
         self.original(sample)
         try:
@@ -162,7 +172,7 @@ class Runs:
             self.put_back(sample)
 
     def fresh(self, sample: int) -> SampleCall:
-        """Return a sample's call, with a note of its state so that `put_back` can restore it."""
+        """Return a sample's arguments, first taking a snapshot for `put_back` if calls change them."""
         if self.has_effects and sample not in self._snapshots:
             self._snapshots[sample] = Snapshot(self.state(sample), self.written)
         return self.calls[sample]
@@ -174,18 +184,21 @@ class Runs:
         self._replace_consumed(sample)
 
     def _replace_consumed(self, sample: int) -> None:
-        """Give a sample new arrays, if calls consume them."""
+        """Give a sample fresh copies of its arrays if a call invalidates them, as JAX's donation does."""
         if self._consumes and sample in self._spares:
             self.calls[sample] = self._spares[sample].with_arrays(_spare)
             self._snapshots.pop(sample, None)
 
     @property
     def needs_reset(self) -> bool:
-        """Whether a sample cannot be used twice in a row."""
+        """Whether a call changes or invalidates its inputs, so that they must be restored before the next."""
         return self.has_effects or self._consumes
 
     def verified(self, rounds: int) -> Verified:
-        """Return what the checked wrapper needs to know of the samples, whose loops took so many rounds."""
+        """Summarise the samples' array types and side effects, which later calls are checked against.
+
+        `rounds` is the number of `while` iterations that the samples took.
+        """
         always = frozenset.intersection(*self._gates)
         return Verified(
             frozenset().union(*self._gates), always, frozenset(self.written), self.has_effects, rounds
@@ -193,13 +206,13 @@ class Runs:
 
 
 def _spare(x: Any) -> Any:
-    """Return a copy of an array that a call could consume, as JAX's are when they are donated."""
+    """Return a copy of an array that a call could invalidate, as by JAX's donation, or else the array."""
     adapter = adapter_for(x)
     return adapter.copy(x) if adapter.may_be_consumed else x
 
 
 def _is_overwritten(before: Any, after: Any) -> bool:
-    """Return whether a dense array has kept none of its values."""
+    """Return whether every element of a dense array differs from what it was before."""
     if not spec_of(after) or adapter_for(after).is_container:
         return False
     return not np.any(to_numpy(before) == to_numpy(after))

@@ -70,9 +70,9 @@ class Scope:
         return not any(isinstance(self._parents[store], ast.AugAssign) for store in self.stores(name))
 
     def binding(self, use: ast.Name) -> ast.stmt | None:
-        """Return the only assignment that can have given a use its value, or the function for a parameter.
+        """Return the assignment that a read of a variable gets its value from, or None if it is ambiguous.
 
-        Return None if there may be several.
+        For a parameter that has not been reassigned, return the function's `def`.
         """
         stores = [(self._statement(store), store) for store in self.stores(use.id)]
         before = [statement for statement, _ in stores if _end(statement) <= _start(use)]
@@ -93,7 +93,7 @@ class Scope:
         return None if any(since <= _start(store) <= end for store in later) else found
 
     def _leads(self, statement: ast.stmt, around: list[ast.AST]) -> bool:
-        """Return whether a statement is a plain assignment in a block that holds a node of `around`."""
+        """Return whether a statement is an assignment in the same block as one of the nodes in `around`."""
         blocks = (getattr(self._parents[statement], name, ()) for name in ("body", "orelse", "finalbody"))
         block = next((each for each in blocks if statement in each), ())
         return isinstance(statement, ast.Assign) and any(node in block for node in around)

@@ -64,7 +64,10 @@ def _is_long_and_plain(container: Any) -> bool:
 
 
 def parts_of(value: Any, *, any_class: bool = True) -> list[tuple[str, Any]]:
-    """Return what a container or an object holds, each with the text that selects it, such as ".u"."""
+    """Return the items or attributes of a value, each with its accessor, such as "[0]" or ".u".
+
+    Without `any_class`, an object is opened only if it is a dataclass, a namespace or of the user's class.
+    """
     if isinstance(value, dict | list | tuple | deque):
         if _is_long_and_plain(value):
             return []
@@ -79,7 +82,10 @@ def parts_of(value: Any, *, any_class: bool = True) -> list[tuple[str, Any]]:
 
 
 def walk(roots: Mapping[str, Any]) -> State:
-    """Return the roots and all that they hold. A library's object is opened only if it is a root."""
+    """Flatten named values into a dict of all that they contain, keyed by expressions such as "self.u[0]".
+
+    An object of a library's class is looked into only if it is itself one of the `roots`.
+    """
     found: State = {}
     opened: set[int] = set()
     # No recursive closure here: its cycle would keep large arrays alive until the next collection.
@@ -95,7 +101,7 @@ def walk(roots: Mapping[str, Any]) -> State:
 
 
 def numbers_in(values: Iterable[Any], *, copy: bool = True) -> list[NDArray[Any]]:
-    """Return the arrays and numbers among a state's values, in NumPy. A table gives each column."""
+    """Return the arrays and numbers among the values as NumPy arrays. A DataFrame gives one per column."""
     found = []
     for value in values:
         if isinstance(value, NUMBERS) or is_array(value):
@@ -107,7 +113,7 @@ def numbers_in(values: Iterable[Any], *, copy: bool = True) -> list[NDArray[Any]
 
 
 def type_of(value: Any) -> tuple[str, ...]:
-    """Return a value's class and dtypes, which a tuned function must keep."""
+    """Return the names of a value's class and dtypes, such as ("ndarray", "float32")."""
     if isinstance(value, list) and value and isinstance(value[-1], NUMBERS):
         return "list", *type_of(value[-1])
     if not is_array(value):
@@ -163,7 +169,10 @@ class Snapshot:
     """A state as it was at one moment, to which it can be put back."""
 
     def __init__(self, state: State, copied: Collection[str] | None = None) -> None:
-        """Only the arrays at the `copied` paths get their values back. None stands for all."""
+        """Save the contents of the arrays, containers, objects and random generators in `state`.
+
+        Only the arrays named in `copied` are copied, or all of them if it is None.
+        """
         self.state = state
         self.has_generator = False
         self._copies: State = {}
@@ -184,11 +193,11 @@ class Snapshot:
                 self._undo.append(partial(_reset, value, attributes(value)))
 
     def saved(self, path: str) -> Any:
-        """Return the value that a path had."""
+        """Return the value that an expression such as "self.u" had when the snapshot was taken."""
         return self._copies.get(path, self.state[path])
 
     def changes(self, now: State) -> list[str]:
-        """Return the paths whose value is new, has been replaced or has been written to."""
+        """Return the expressions in `now` whose value is new, replaced or modified since the snapshot."""
 
         def has_changed(path: str, value: Any) -> bool:
             if path not in self.state or self.state[path] is not value:
@@ -204,7 +213,7 @@ class Snapshot:
         return [path for path, value in now.items() if has_changed(path, value)]
 
     def restore(self, only: Collection[str] | None = None) -> None:
-        """Put everything back. With `only`, the other arrays are known to be unchanged."""
+        """Restore the saved arrays, containers and objects in place. `only` limits which arrays to copy."""
         for undo in self._undo:
             undo()
         for path, saved in self._copies.items():

@@ -41,6 +41,10 @@ class Traced:
     """
 
     def __init__(self, program: Program, calls: Sequence[SampleCall], tolerance: float) -> None:
+        """Run and trace the user's function on its samples, to find which of its operations can be cast.
+
+        A function whose source cannot be traced is treated as a single call.
+        """
         self.program, self._tolerance = program, tolerance
         self.runs = self._surveyed = Runs(program, calls)
         self.narrow: str | None = None  # The precision of the arrays on which the original raises.
@@ -104,14 +108,17 @@ class Traced:
                 break
 
     def _gives_the_same(self, own: Outputs, traced: Outputs) -> bool:
-        """Return whether the traced source gave what the original does. One call of it cannot differ."""
+        """Return whether the instrumented function's outputs match the original's.
+
+        Only shapes are compared if it is a single opaque call, or if its library compiles, as JAX does.
+        """
         libraries = {spec.library for seen in self.survey.seen.values() for spec in seen.specs}
         if self.program.opaque or main_adapter(libraries).compiles:
             return [x.shape for x in own] == [x.shape for x in traced]
         return are_equal(own, traced, self._tolerance / 10)
 
     def _choose_parts(self) -> None:
-        """Decide which operations take casts, and compile the traced forms of the source."""
+        """Decide which operations can be cast, and compile instrumented versions of the function."""
         source, self.seen = self.source, self.survey.seen
         operations = source.operations
         for index, seen in self.seen.items():
@@ -142,21 +149,24 @@ class Traced:
 
     @property
     def with_aliases(self) -> Program:
-        """The program, with the modules that casts refer to among its values."""
+        """The program with the modules that the added casts need, such as `np`, added to its globals."""
         modules = {alias: sys.modules[name] for name, alias in self.aliases.items()}
         return self.program._replace(values=modules | self.program.values)
 
     @property
     def verified(self) -> Verified:
-        """What the checked wrapper needs to know of the samples."""
+        """The samples' array types, side effects and loop counts, which later calls are checked against."""
         return self.runs.verified(self.survey.rounds)
 
     def is_changed(self, path: str) -> bool:
-        """Return whether the function writes to the array at a path, or puts another in its place."""
+        """Return whether the function modifies or rebinds the array that `path` names, such as "self.u"."""
         return path in self.runs.written or path in self.runs.replaced
 
     def _may_cast(self, path: str, readers: set[int]) -> bool:
-        """Return whether the function can be given a copy of an array in another precision."""
+        """Return whether the input array that `path` names can safely be replaced by a cast copy.
+
+        `readers` are the indices of the operations that use it.
+        """
         states = [self.runs.state(sample) for sample in range(self.watched)]
         if len({spec_of(state.get(path)) for state in states}) > 1:
             return False
@@ -187,7 +197,7 @@ class Traced:
         )
 
     def original_outputs(self, sample: int) -> Outputs:
-        """Return the original's outputs on a sample. One that is known to raise gives its own error."""
+        """Return the outputs of the user's unchanged function on a sample, or raise what it raises."""
         if self.narrow:
             return self.runs.run(lambda call: call.pass_to(self.program.whole), sample).outputs
         return self.runs.original(sample).outputs
@@ -217,7 +227,11 @@ class Traced:
         scope: str = "movable",
         look: Callable[[Any], None] | None = None,
     ) -> Outcome:
-        """Run a sample through a tracer. It sees "all" operations, the "movable", or those on "arrays"."""
+        """Run a sample with the casts that `casting` plans, and return its outputs and their types.
+
+        `scope` selects the operations to intercept: "all", the "movable" ones that can be cast, or those on
+        "arrays". `look` is called with the result before side effects are undone.
+        """
         self.expected(sample)
         casting.start(self.runs.written, self.survey.rounds)
         with _eager() as stack:
@@ -227,7 +241,7 @@ class Traced:
 
 
 def _eager() -> ExitStack:
-    """Return a context in which no array library compiles."""
+    """Return a context manager that turns off JIT compilation, such as `jax.jit`, in the array libraries."""
     stack = ExitStack()
     for adapter in imported_adapters():
         stack.enter_context(adapter.eager())

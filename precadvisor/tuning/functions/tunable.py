@@ -53,6 +53,7 @@ class TunableFunction(Tunable):
         calls: Sequence[SampleCall],
         synchronize: Callable[[], None],
     ) -> None:
+        """Trace the function on its samples, and record each operation's values in the highest precision."""
         self.name, self._synchronize = program.name, synchronize
         self._traced = traced = Traced(program, calls, request.tolerance)
         self.calls = traced.runs.calls
@@ -74,7 +75,7 @@ class TunableFunction(Tunable):
         self.findings += [*notes_on(traced, self.gains_from("tf32")), *self._steps.unreached()]
 
     def _widest_mix(self) -> PrecisionMix:
-        """Return FP64 throughout if the function means the same in it, and else the original mix."""
+        """Return the reference's precision for each operation: FP64 if the function allows, else its own."""
         wide = ("fp64",) * len(self.original)
         if self._traced.narrow:
             return wide
@@ -88,12 +89,15 @@ class TunableFunction(Tunable):
         return self.original
 
     def _supported(self, mix: PrecisionMix) -> PrecisionMix:
-        """Return the mix with each precision that an operation has refused replaced by a wider one."""
+        """Return the per-operation precisions, with a wider one wherever an operation lacks that dtype."""
         triples = zip(self._movable, mix, self.original, strict=True)
         return tuple(supported(index, precision, own, self._unsupported) for index, precision, own in triples)
 
     def _planned(self, mix: PrecisionMix) -> dict[int, str]:
-        """Return the mix's supported precisions by the index of each operation that does not follow."""
+        """Return the precision to cast each operation to, by its index, given the search's choices in `mix`.
+
+        Unsupported dtypes are widened, and an input is not narrowed if a wider operation reads it.
+        """
         planned = {i: p for i, p in zip(self._movable, self._supported(mix), strict=True) if p != AS_GIVEN}
         for entry, readers in self._traced.readers.items():  # What a wide step reads is not rounded first.
             needs = [arithmetic_of(planned[reader]) for reader in readers if reader in planned]
@@ -102,13 +106,16 @@ class TunableFunction(Tunable):
         return planned
 
     def _precisions(self, mix: PrecisionMix) -> dict[int, str]:
-        """Return each operation's precision: as it was seen to run if the mix is built, else as planned."""
+        """Return each operation's precision under `mix`: as observed if it was built, or else inferred."""
         planned = {index: "fp32" if p == DROP_IN else p for index, p in self._planned(mix).items()}
         ran = self._built[mix].ran if mix in self._built else {}
         return self._flow.resolved(planned | ran, self._traced.fixed)
 
     def _casting(self, mix: PrecisionMix, *, real: bool = False) -> Casting:
-        """Return a tracer that runs the mix. Unless `real`, it emulates precisions that are not timed."""
+        """Return an object that runs the function with each operation cast to its precision in `mix`.
+
+        Unless `real`, a precision that is not worth timing on this device is emulated by rounding.
+        """
         traced, narrow = self._traced, (*HALVES, "tf32")
         imitated = {p for p in narrow if not (real or self.is_timed(p) or p in self.original)}
         casting = Casting(traced.source, traced.seen, self._planned(mix), imitated, self._unsupported)
@@ -141,7 +148,7 @@ class TunableFunction(Tunable):
         return self._references[sample]
 
     def outputs(self, mix: PrecisionMix, sample: int) -> Outputs:
-        """Return a sample's outputs in the original's types, with each operation as in the mix."""
+        """Run a sample with the per-operation precisions in `mix`. Return outputs in the original dtypes."""
         if mix == self.original:
             return self._traced.original_outputs(sample)
         found, own = (
@@ -153,11 +160,11 @@ class TunableFunction(Tunable):
         return [x.astype(like.dtype, copy=False) for x, like in zip(found, own, strict=True)]
 
     def lowerable(self, precision: str) -> list[int]:
-        """Return the parts that can run in the precision."""
+        """Return the positions, in the per-operation list of precisions, that can take this precision."""
         return [part for part, index in enumerate(self._movable) if self._can_run_in(index, precision)]
 
     def _can_run_in(self, index: int, precision: str) -> bool:
-        """Return whether an operation has the precision. Complex ones have none under FP32."""
+        """Return whether an operation can run in the precision. Complex ones cannot go below FP32."""
         adapter, operation = self._traced.adapter, self._operations[index]
         if precision == "fp32":
             return (index, precision) not in self._unsupported
@@ -174,11 +181,11 @@ class TunableFunction(Tunable):
         return precision in adapter.tuned_precisions and (is_real or operation.kind != "entry")
 
     def _part(self, index: int) -> int:
-        """Return the part for an operation's index."""
+        """Map an operation's index in the source to its index in the search, with castable ones first."""
         return self._order.index(index)
 
     def symptoms(self, mix: PrecisionMix | None, sample: int = 0) -> Mapping[int, Symptoms]:
-        """Return each operation's range, and its error under the mix, by part."""
+        """Return each operation's range of values, and its error when a sample runs in `mix`, if given."""
         watched = sample if sample < self._traced.watched else 0
         errors = self._examination.errors(self._casting(mix), watched) if mix else None
         floor = max(map(unit_roundoff, mix or self.original or ["fp64"]))
@@ -189,7 +196,11 @@ class TunableFunction(Tunable):
         }
 
     def suspicion(self, symptoms: Mapping[int, Symptoms], precision: str) -> Mapping[int, float]:
-        """Score each part. An operation that enlarges errors also puts all that feeds it under suspicion."""
+        """Score how likely each operation is to need more than `precision`, which orders the search.
+
+        One that is out of range scores infinity. One that enlarges errors shares its score with all that feed
+        it.
+        """
         scores = {part: math.inf if s.out_of_range(precision) else 0 for part, s in symptoms.items()}
         for part, each in symptoms.items():
             score = _FAILURE_SUSPICION if each.failure else min(each.growth, 1e30)
@@ -198,7 +209,10 @@ class TunableFunction(Tunable):
         return scores
 
     def absorbing(self, symptoms: Mapping[int, Symptoms], precision: str) -> frozenset[int]:
-        """Return the updates that the precision would absorb, and the parts that hold their large values."""
+        """Return the operations that must stay wider, or else a small `x += dx` would be lost to rounding.
+
+        They are the update itself, and those before and after it that hold the values of x.
+        """
         ranges, upstream = self._examination.ranges, self._flow.upstream
         updates = [self._order[part] for part, each in symptoms.items() if each.is_absorbed(precision)]
         return frozenset(
@@ -210,14 +224,17 @@ class TunableFunction(Tunable):
         )
 
     def absorbs_in_a_loop(self) -> bool:
-        """Return whether the original loses an update again and again, which a wider type would keep."""
+        """Return whether the unchanged function loses a small `x += dx` in a loop, which FP64 would keep."""
         seen, own = self._traced.seen, self._precisions(self.original)
         symptoms = self.symptoms(None).items() if self.rounds_results else ()
         updates = [(self._order[part], each) for part, each in symptoms]
         return any(each.is_absorbed(own[i]) and seen[i].runs > self._traced.watched for i, each in updates)
 
     def blamed(self, needed: frozenset[int], symptoms: Mapping[int, Symptoms]) -> frozenset[int]:
-        """Return the needed parts, one that raised, and followers such as `a += x` where error grows."""
+        """Return the operations to report as the cause, given those that `needed` to stay in high precision.
+
+        It adds any that raised, and later ones without casts, such as `a += x`, where the error grows.
+        """
         wide = {self._order[part] for part in needed}
         planned = {index: "fp64" if index in wide else "fp32" for index in self._movable}
         follow = self._flow.resolved(planned, self._traced.fixed)
@@ -233,7 +250,10 @@ class TunableFunction(Tunable):
         return frozenset(found | {part for part, each in symptoms.items() if each.failure and needed})
 
     def result_part(self) -> tuple[int, str] | None:
-        """Return the last part that computes values as large as the result's, and the result's precision."""
+        """Return the position of the operation that computes the result, and the result's precision.
+
+        That is taken to be the last operation whose values are about as large as the result's.
+        """
         ranges, seen = self._examination.ranges, self._traced.seen
         largest = max(float(abs(x[x == x]).max(initial=0)) for x in self.reference(0))
         steps = [i for i in seen if self._operations[i].is_a_step and not seen[i].takes_type]
@@ -243,7 +263,10 @@ class TunableFunction(Tunable):
         return (self._part(steps[-1]), narrowest) if steps and narrowest else None
 
     def with_fewer_casts(self, mix: PrecisionMix, wide: PrecisionMix) -> list[PrecisionMix]:
-        """Time each operation in both mixes, and return the mixes between them that should be fastest."""
+        """Return compromises between the lowered `mix` and `wide` that should be fastest once casts count.
+
+        They are chosen from each operation's measured time in both precisions.
+        """
         if mix == wide:
             return []
         seconds: dict[tuple[int, str], float] = {}
@@ -277,7 +300,7 @@ class TunableFunction(Tunable):
         return min(min(times) / max(size_of(array), 1) / (1 + spec.is_complex), 3e-9)
 
     def by_hand(self, mix: PrecisionMix, precision: str) -> list[PrecisionMix]:
-        """Return a plain cast of the arguments, and the mix with SciPy's functions where FP32 was in use."""
+        """Return the FP32 variants that a person would try: casting only the arguments, and calling SciPy."""
         kinds = [self._operations[index].kind for index in self._movable]
         mixes = []
         if precision == "fp32" and widest(self.original) == "fp64" and "entry" in kinds:
@@ -291,7 +314,7 @@ class TunableFunction(Tunable):
         return mixes
 
     def build(self, mix: PrecisionMix) -> Runnable:
-        """Write the mix's casts into the source, and wrap it as the user would get it."""
+        """Add the casts for these precisions to the source, and compile it with its run-time checks."""
         traced = self._traced
         if mix == self.original:
             return self._runnable(traced.runs, _caller_of(traced.program.whole), Builder(traced).as_it_is())
@@ -303,7 +326,10 @@ class TunableFunction(Tunable):
         return self._runnable(traced.runs, _caller_of(checked), text)
 
     def on_fp32_arguments(self) -> tuple[Runnable, int] | None:
-        """Return the original on samples whose FP64 arrays are FP32 from the start, and their number."""
+        """Return the unchanged function set up on FP32 copies of a few FP64 samples, and how many there are.
+
+        Return None if there are no FP64 arrays, or if FP32 makes it fail or lose a small update.
+        """
         calls = with_precision(self.calls[:_NARROW_SAMPLES], ["fp64"], "fp32")
         if calls is None or self.absorbing(self.symptoms(None), "fp32"):
             return None
@@ -321,7 +347,7 @@ class TunableFunction(Tunable):
         return self._runnable(runs, _caller_of(program.whole)), len(calls)
 
     def _runnable(self, runs: Runs, version: Version, source: str | None = None) -> Runnable:
-        """Return a version of the function, ready to be judged and timed on the samples of `runs`."""
+        """Bundle a variant of the function with callbacks that run it on the samples and undo its effects."""
         waits = self._traced.adapter.waits_by_result
         run: Version = (lambda call: wait_for(version(call))) if waits else version
         reset = partial(runs.put_back, 0) if runs.needs_reset else None
@@ -330,7 +356,10 @@ class TunableFunction(Tunable):
         )
 
     def setting(self, mix: PrecisionMix) -> Setting:
-        """Return the mix as a setting. Raise `BadInput` if the function does no floating-point work."""
+        """Summarise per-operation precisions as a `Setting`: the lowest, with wider statements as overrides.
+
+        Raise `BadInput` if the function does no floating-point work.
+        """
         steps = [row.step for row in self.steps(mix, {})]
         if not (steps or self._traced.gives_floats):
             raise BadInput(f"{self.name} does no floating-point work, so it has no precision to lower")
@@ -348,7 +377,7 @@ class TunableFunction(Tunable):
         )
 
     def context(self) -> FunctionGlobals:
-        """Return what the rewritten source needs around it, and what it was verified for."""
+        """Return the imports and globals that the rewritten source needs, and a summary of the samples."""
         traced = self._traced
         states = [traced.runs.state(sample) for sample in range(min(len(self.calls), traced.watched))]
         comment = describe_samples(states, self.request, is_method=bool(traced.program.bound))
@@ -357,5 +386,5 @@ class TunableFunction(Tunable):
 
 
 def _caller_of(function: Callable[..., object]) -> Version:
-    """Return what passes a call's arguments to the function."""
+    """Return a callable that takes a `SampleCall`, and calls the function with its arguments."""
     return lambda call: call.pass_to(function)
