@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
 from enum import Enum
+from operator import le
 from typing import Any
 
 from precadvisor.arrays.adapter import ArrayAdapter, adapter_of
@@ -132,10 +133,13 @@ class _Region:
         """Return the box that reaches `margin` to each side of the point."""
         return cls([value - margin for value in point], [value + margin for value in point])
 
-    def holds(self, point: Magnitudes, margin: float = 0) -> bool:
-        """Return whether the point is inside the box, or within `margin` of it."""
-        limits = zip(self.low, point, self.high, strict=True)
-        return all(low - margin <= value <= high + margin for low, value, high in limits)
+    def holds(self, point: Magnitudes) -> bool:
+        """Return whether the point is inside the box."""
+        return all(map(le, self.low, point)) and all(map(le, point, self.high))
+
+    def overlaps(self, other: "_Region") -> bool:
+        """Return whether the two boxes have a point in common."""
+        return all(map(le, self.low, other.high)) and all(map(le, other.low, self.high))
 
     def extend(self, other: "_Region") -> None:
         """Grow the box to cover the other one."""
@@ -160,7 +164,10 @@ class History:
 
     def has_passed(self, point: Magnitudes | None) -> bool:
         """Return whether the fast version passed a comparison at these magnitudes. None means at any."""
-        return any(point is None or region.holds(point) for region in self.passed)
+        for region in self.passed:  # noqa: SIM110 - This runs on every call, and a generator is slower.
+            if point is None or region.holds(point):
+                return True
+        return False
 
     def is_due(self) -> bool:
         """Count a call, and return whether its periodic comparison is due."""
@@ -170,7 +177,7 @@ class History:
     def add_pass(self, point: Magnitudes, margin: float) -> None:
         """Record that the fast version was accurate at these magnitudes."""
         region = _Region.around(point, margin)
-        if near := next((each for each in self.passed if each.holds(point, _MERGE_DISTANCE)), None):
+        if near := next(filter(_Region.around(point, _MERGE_DISTANCE).overlaps, self.passed), None):
             near.extend(region)
         else:
             self.passed.append(region)

@@ -7,6 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from enum import Enum
+from itertools import filterfalse
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -83,7 +84,7 @@ def _magnitudes(arrays: Arrays) -> list[float]:
     for adapter, x in arrays:
         if type(x) is not np.ndarray:
             found += magnitudes([(adapter, x)])
-        elif sizes := sorted(size for size in map(abs, _some_values(x)) if size == size):
+        elif sizes := sorted(filterfalse(math.isnan, map(abs, _some_values(x)))):
             found += magnitudes_of(sizes[0], sizes[-1])
         else:
             found += magnitudes_of(0, 0)
