@@ -339,7 +339,7 @@ class ArrayAdapter:
 
     @classmethod
     def adopt_settings(cls, settings: dict[str, Any]) -> None:
-        """Apply the caller's `settings` in a worker, before any of its arrays are loaded."""
+        """Apply the caller's `settings` in a worker, before any arrays are loaded. Most have none."""
         return
 
     def uncompiled(self, function: Any) -> tuple[Any, str] | None:

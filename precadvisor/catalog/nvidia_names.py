@@ -64,7 +64,7 @@ def _entries() -> tuple[_Entry, ...]:
 
 
 def _fitting(words: frozenset[str]) -> list[_Entry]:
-    """Return the products whose names contain all the words, if the words include each essential one."""
+    """Return the products whose names contain all the words, where the words are enough to identify them."""
     return [e for e in _entries() if words <= e.words and any(needed <= words for needed in e.needed)]
 
 

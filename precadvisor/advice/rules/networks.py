@@ -106,7 +106,8 @@ def gtx16_nan(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict 
 )
 def trained_in_bf16(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict | None:
     """Nothing in BF16 training keeps activations under FP16's limit of 65504, and many such models give NaNs
-    or empty text in FP16. It is ruled out unless the user's sample passed, or the model is known to work."""
+    or empty text in FP16. So FP16 is ruled out unless it passed on the user's sample. For a model that is
+    widely run in FP16, this is only a warning."""
     model = case.workload_as(Network).model
     if candidate.precision != "fp16" or model.trained_in != "bf16" or _passed_on_sample(case, candidate):
         return None
