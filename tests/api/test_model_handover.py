@@ -156,6 +156,21 @@ def test_an_fp16_pick_falls_back_where_it_overflows(torch):
     assert not advice.function(check=False)(x * 1000).isfinite().all()
 
 
+def test_a_bf16_pick_falls_back_where_rounding_gives_infinity_between_checks(torch):
+    class Net(torch.nn.Linear):
+        def forward(self, p):
+            return super().forward(torch.log(1 - p))
+
+    torch.manual_seed(0)
+    net, p = Net(512, 8), torch.rand(4, 512) / 2
+    function = ask(net, "torch", "bf16", sample=p, tolerance=0.05).function()
+    for _ in range(5):  # The next call is not due for a regular check.
+        function(p)
+    p[0, 1] = 0.9995  # It rounds to 1, and is not among the values whose magnitudes are read.
+    with pytest.warns(RuntimeWarning, match="infinity or NaN"):
+        torch.testing.assert_close(function(p), net(p).detach())
+
+
 def test_a_16_bit_module_whose_layers_check_their_types_can_be_the_reference(torch):
     net = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.LSTM(8, 8)).half()
     x = torch.randn(4, 6, 8).half()

@@ -32,13 +32,14 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
         super().__init__()
         self.module, self.names = module, names
         self.branch_checks: list[str] = []  # The kinds of check that the last trace added as outputs.
+        self.structure: Any = None  # That of the last result, in the form of `Signature.outputs`.
         self.eval()
 
-    def call(self, tensors: Any, results: list[torch.Tensor]) -> Any:
-        """Call the module, append its tensors to `results`, and return the structure that held them."""
+    def call(self, tensors: Any, results: list[torch.Tensor]) -> None:
+        """Call the module, append its tensors to `results`, and record the structure that held them."""
         named = list(zip(self.names, tensors, strict=True))
         args, kwargs = [x for name, x in named if not name], {name: x for name, x in named if name}
-        return _structure(self.module(*args, **kwargs), results)
+        self.structure = _structure(self.module(*args, **kwargs), results)
 
     def forward(self, *tensors: Any) -> tuple[torch.Tensor, ...]:
         """Return the module's outputs as a flat tuple. When traced, append the checks of its branches."""
@@ -99,12 +100,16 @@ class Export:
         """
         torch.backends.mha.set_fastpath_enabled(False)  # The exporter does not know those fused operators.
         for open_axes, example in self._attempts():
-            if not open_axes:
-                self._trace(example, 0, folder)
-            elif not self._same_at_other_sizes(open_axes, folder):
+            nodes = self._trace(example, open_axes, folder)
+            # A sample of one item is itself another size, and the same graph means the same branches.
+            is_single = open_axes == 1 and len(self._values[0]) == 1
+            by_sample = is_single and self._gives_graph(nodes, self._sample(), open_axes, folder)
+            if open_axes and not (
+                by_sample or self._gives_graph(nodes, self._example(open_axes, other=True), open_axes, folder)
+            ):
                 continue
-            signature = self._signature(open_axes, example)._replace(branch_checks=self._flat.branch_checks)
-            if not signature.branch_checks or self._takes_the_samples_branches(signature, example):
+            signature = self._signature(open_axes)._replace(branch_checks=self._flat.branch_checks)
+            if by_sample or not signature.branch_checks or self._takes_the_samples_branches(signature, example):
                 return signature.write(folder)
         raise Error("its Python code takes other branches each time that it runs")
 
@@ -119,7 +124,9 @@ class Export:
                 program = self._program(example, open_axes)
                 if self._agrees(program.module(), open_axes):
                     torch.export.save(program, path)
-                    return self._signature(open_axes, example)
+                    with torch.no_grad():
+                        self._flat(*example)
+                    return self._signature(open_axes)
             except Exception as error:
                 failure = error
         if "DataDependent" in type(failure).__name__:
@@ -217,10 +224,8 @@ class Export:
             tensors.append(self._tensor(values))
         return tuple(tensors)
 
-    def _signature(self, open_axes: int, example: tuple[torch.Tensor, ...]) -> Signature:
-        """Return the signature of an export with that many open axes."""
-        with torch.no_grad():
-            outputs = self._flat.call(example, [])
+    def _signature(self, open_axes: int) -> Signature:
+        """Return the signature of an export with that many open axes, and the outputs of the last call."""
         parameters = [
             Parameter(
                 name,
@@ -229,16 +234,17 @@ class Export:
             )
             for name, x in zip(self._names, self._values, strict=True)
         ]
-        return Signature(parameters, self._positional, outputs, self._result_type)
+        return Signature(parameters, self._positional, self._flat.structure, self._result_type)
 
-    def _same_at_other_sizes(self, open_axes: int, folder: Path) -> bool:
-        """Trace the module into the folder, and return whether other sizes give the same graph."""
+    def _gives_graph(
+        self, nodes: list[bytes], inputs: tuple[torch.Tensor, ...], open_axes: int, folder: Path
+    ) -> bool:
+        """Return whether a trace on these inputs has these nodes. The folder is left as it was."""
         (check := folder / "check").mkdir()
         try:
-            other = self._trace(self._example(open_axes, other=True), open_axes, check, with_weights=False)
+            return self._trace(inputs, open_axes, check, with_weights=False) == nodes
         finally:
             shutil.rmtree(check)
-        return self._trace(self._example(open_axes), open_axes, folder) == other
 
     def _trace(
         self, example: tuple[torch.Tensor, ...], open_axes: int, folder: Path, *, with_weights: bool = True

@@ -35,9 +35,9 @@ class ModuleFunction:
         in_torch = isinstance(self._fast, AdvisedModule)
         if in_torch:
             self._fast.copy_inputs()
-        # Only a narrow range needs each result to be looked at, which on a GPU means waiting for it.
-        wide = setting.precision in ("fp32", "tf32", "bf16")
-        guard = Guard.UNLESS_BUSY if wide else Guard.FULL
+        # A wide range is not enough: BF16 rounds p to 1 in log(1 - p), and another runtime has other kernels.
+        unchanged = in_torch and setting.precision == "fp32" and not setting.overrides
+        guard = Guard.UNLESS_BUSY if unchanged else Guard.FULL
         name = f"the model in {setting}"
         self._checked = wrapper(
             self._plain, tolerance=tolerance, name=name, state=original.state, guard=guard, **how
