@@ -23,10 +23,17 @@ def read_safetensors(stream: BinaryIO) -> list[Tensor]:
     length = int.from_bytes(start[:8], "little")
     check_size(length, LARGEST_HEADER, "a header")
     check_not_truncated(size_of(stream), 8 + length)
-    header = parse_json(read_at(stream, 8, length))
-    tensors = [_parse_entry(name, entry) for name, entry in header.items() if name != "__metadata__"]
+    tensors = tensors_of_header(read_at(stream, 8, length))
     check_not_truncated(size_of(stream), 8 + length + sum(tensor.bytes for tensor in tensors))
     return tensors
+
+
+def tensors_of_header(text: bytes) -> list[Tensor]:
+    """List the tensors in a header's JSON."""
+    header = parse_json(text)
+    if not isinstance(header, dict):
+        raise BadInput("its header is damaged")
+    return [_parse_entry(name, entry) for name, entry in header.items() if name != "__metadata__"]
 
 
 def _parse_entry(name: str, entry: object) -> Tensor:

@@ -109,7 +109,11 @@ class Export:
             ):
                 continue
             signature = self._signature(open_axes)._replace(branch_checks=self._flat.branch_checks)
-            if by_sample or not signature.branch_checks or self._takes_the_samples_branches(signature, example):
+            if (
+                by_sample
+                or not signature.branch_checks
+                or self._takes_the_samples_branches(signature, example)
+            ):
                 return signature.write(folder)
         raise Error("its Python code takes other branches each time that it runs")
 

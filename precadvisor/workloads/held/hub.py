@@ -1,20 +1,26 @@
 """Finds a Hugging Face Hub id in the local cache. The network is used only with `download`."""
 
+import json
 import os
 import re
+import shutil
 import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 from precadvisor.core.errors import BadInput
 from precadvisor.core.units import describe_exception, format_bytes, quote
+from precadvisor.core.user_files import replace_file, store_directory
 from precadvisor.workloads.models.named import find_known
-from precadvisor.workloads.models.weight_files import FOLDER_MARKS, has_all_shards
+from precadvisor.workloads.models.weight_files import FOLDER_MARKS, HEADER_SUFFIX, has_all_shards
 
 _PART = r"\w[\w.-]{0,95}"
 _FILE_ENDING = r"(?i)\.(onnx|json|gguf|safetensors|pt|pth|bin|ckpt|h5|pb|tflite|engine)$"
-_CONFIGS = ["*.json"]
+_CONFIGS = ["*config.json", "*index.json"]
 _WEIGHTS_AND_PROCESSORS = ["*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.safetensors"]
 # Many repositories hold the same weights several times.
 _COPIES = ["onnx/*", "openvino/*", "coreml/*", "original/*", "consolidated*", "*.*.safetensors"]
@@ -47,8 +53,13 @@ def hub_folder(hub_id: str, *, download: bool, with_weights: bool) -> Path | Non
         return folder
     if known and not (download and with_weights):
         return None
-    if download and (with_weights or not folder):
-        return _download(hub_id, _WEIGHTS_AND_PROCESSORS if with_weights else _CONFIGS)
+    if download and with_weights:
+        return _download(hub_id, _fetch_weights)
+    if not (folder and any(folder.rglob("*.safetensors"))):
+        if download:
+            return _download(hub_id, _fetch_headers)
+        if any((_headers_folder(hub_id) / name).is_file() for name in FOLDER_MARKS):
+            return _headers_folder(hub_id)
     if folder is None:
         raise BadInput(
             f"{quote(hub_id)} is no folder or well-known name, and is not in the local Hugging Face cache. "
@@ -61,7 +72,7 @@ def download_hint(hub_id: str, *, with_weights: bool, parameters: float = 0) -> 
     """Say how to fetch a model, with its size as far as that is known without a connection."""
     how = "Add --download (download=True in Python) to fetch"
     if not with_weights:
-        return f"{how} its configuration, without the weights."
+        return f"{how} its configuration and headers, without the weights."
     if not parameters and (named := re.search(r"(?i)[-_/](\d{1,4}(?:\.\d+)?)([bm])(?:[-_]|$)", hub_id)):
         parameters = float(named[1]) * (1e9 if named[2] in "bB" else 1e6)
     if not parameters:
@@ -69,23 +80,61 @@ def download_hint(hub_id: str, *, with_weights: bool, parameters: float = 0) -> 
     return f"{how} its weights, about {format_bytes(2 * parameters)} to {format_bytes(4 * parameters)}."
 
 
-def _download(hub_id: str, patterns: list[str]) -> Path:
-    """Fetch a model's files into the local cache, but never its code or its pickles."""
+def _download(hub_id: str, fetch: Callable[[str], Path]) -> Path:
+    """Fetch some of a model's files, never its code or its pickles, or raise `BadInput`."""
     if not find_spec("huggingface_hub"):
         raise BadInput("downloading needs huggingface_hub: pip install huggingface_hub")
-    from huggingface_hub import snapshot_download
-
-    chosen = {"allow_patterns": patterns, "ignore_patterns": _COPIES}
     try:
-        with suppress(TypeError):  # Before release 1.0, the client cannot tell the size.
-            files = snapshot_download(hub_id, dry_run=True, **chosen)
-            size = sum(file.file_size for file in files if file.will_download)
-            print(f"Downloading {format_bytes(size)} of {hub_id}.", file=sys.stderr)
-        folder = Path(snapshot_download(hub_id, **chosen))
+        folder = fetch(hub_id)
     except Exception as error:  # The client raises its own errors, and those of its HTTP library.
         raise BadInput(f"{quote(hub_id)} could not be downloaded: {describe_exception(error)}") from None
     if not any((folder / name).is_file() for name in FOLDER_MARKS):
         raise BadInput(f"{quote(hub_id)} has no config.json; download its ONNX or GGUF file, and give that")
+    return folder
+
+
+def _fetch_weights(hub_id: str) -> Path:
+    """Fetch a model's weights and processors into the Hugging Face cache, and return their folder."""
+    from huggingface_hub import snapshot_download
+
+    chosen = {"allow_patterns": _WEIGHTS_AND_PROCESSORS, "ignore_patterns": _COPIES}
+    with suppress(TypeError):  # Before release 1.0, the client cannot tell the size.
+        files = snapshot_download(hub_id, dry_run=True, **chosen)
+        size = sum(file.file_size for file in files if file.will_download)
+        print(f"Downloading {format_bytes(size)} of {hub_id}.", file=sys.stderr)
+    return Path(snapshot_download(hub_id, **chosen))
+
+
+def _headers_folder(hub_id: str) -> Path:
+    """Return the folder for a model's configs and headers. The Hugging Face cache holds only whole files."""
+    return store_directory() / "hub" / f"models--{hub_id.replace('/', '--')}" / "snapshots" / "headers"
+
+
+def _fetch_headers(hub_id: str) -> Path:
+    """Fetch a model's configs and the headers of its safetensors files, and return their folder."""
+    import huggingface_hub as hub
+
+    print(f"Downloading the configuration and headers of {hub_id}.", file=sys.stderr)
+    model, folder = hub.model_info(hub_id), _headers_folder(hub_id)
+    # The names come from the server, and must stay inside the folder.
+    names = [
+        file.rfilename for file in model.siblings if re.fullmatch(rf"({_PART}/)?{_PART}", file.rfilename)
+    ]
+    chosen = partial(hub.utils.filter_repo_objects, names, ignore_patterns=_COPIES)
+
+    def text_of(name: str) -> str:
+        if not name.endswith(".safetensors"):
+            return Path(hub.hf_hub_download(hub_id, name)).read_text(encoding="utf-8")
+        tensors = hub.parse_safetensors_file_metadata(hub_id, name, revision=model.sha).tensors
+        return json.dumps({key: vars(tensor) for key, tensor in tensors.items()})
+
+    wanted = [*chosen(allow_patterns="*.safetensors"), *chosen(allow_patterns=_CONFIGS)]
+    with ThreadPoolExecutor() as threads:  # A large model has hundreds of shards.
+        texts = list(threads.map(text_of, wanted))
+    shutil.rmtree(folder, ignore_errors=True)
+    for name, text in zip(wanted, texts, strict=True):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        replace_file(folder / (name + HEADER_SUFFIX if name.endswith(".safetensors") else name), text)
     return folder
 
 

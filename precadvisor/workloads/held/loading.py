@@ -15,8 +15,11 @@ _SAFELY = {"local_files_only": True, "trust_remote_code": False}
 _PROCESSOR_FILES = ("tokenizer*.json", "vocab.*", "*.model", "*processor_config.json")
 _WEIGHTS_PER_SECOND = 2e7  # Of the timeout. A larger model would use it up in being copied and converted.
 _BYTES_PER_WEIGHT = 24  # The caller's copies and a worker's.
-# With these, transformers fetches a kernel and runs it, or reads the weights from another file.
-_RISKY_SETTING = re.compile(r"'\w*_implementation': (\{[^}]*)?'[^']*/|'transformers_weights'|'gguf_file'")
+# With these, transformers or timm fetches a kernel or a network, or reads the weights from another file.
+_RISKY_SETTING = re.compile(
+    r"'\w*_implementation': (\{[^}]*)?'[^']*/|'(backbone|architecture)': '[^']*[:/]"
+    r"|'transformers_weights'|'gguf_file'|'checkpoint_path'"
+)
 
 
 class NotLoaded(Error):
@@ -30,7 +33,10 @@ def load_folder(folder: Path, timeout: float) -> Any:
 
     # transformers has its own class even for some checkpoints that bring theirs.
     names = config.get("architectures")
-    kind: Any = getattr(transformers, str(names[0]), None) if isinstance(names, list) and names else None
+    if not names and "pretrained_cfg" in config:  # timm wrote it.
+        names = ["TimmWrapperForImageClassification" if config.get("num_classes") else "TimmWrapperModel"]
+    with _loading():  # A class whose packages are missing may raise already.
+        kind: Any = getattr(transformers, str(names[0]), None) if isinstance(names, list) and names else None
     if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
         raise NotLoaded("transformers does not have its architecture, and a folder's own code is never run")
     with _loading():
@@ -55,12 +61,15 @@ def load_folder(folder: Path, timeout: float) -> Any:
 
 def load_processor(folder: Path) -> Any:
     """Return the folder's tokenizer or processor, or None if it has none."""
-    if not any(path for pattern in _PROCESSOR_FILES for path in folder.glob(pattern)):
-        return None
     import transformers
 
     with _loading():
-        return transformers.AutoProcessor.from_pretrained(folder, **_SAFELY)
+        if any(path for pattern in _PROCESSOR_FILES for path in folder.glob(pattern)):
+            return transformers.AutoProcessor.from_pretrained(folder, **_SAFELY)
+        config = read_json(folder / "config.json") if (folder / "config.json").is_file() else None
+        if isinstance(config, dict) and "pretrained_cfg" in config:  # timm keeps its preprocessing there.
+            return transformers.AutoImageProcessor.from_pretrained(folder, **_SAFELY)
+    return None
 
 
 def _checked_config(folder: Path, timeout: float) -> dict[str, Any]:
@@ -101,12 +110,15 @@ def _is_sentence_transformer(folder: Path) -> bool:
 
 @contextmanager
 def _loading() -> Iterator[None]:
-    """Silence transformers within the block, and turn any failure into `NotLoaded`."""
+    """Keep transformers quiet and offline within the block, and turn any failure into `NotLoaded`."""
+    from huggingface_hub import constants
     from transformers.utils import logging
 
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
+    # In spite of `local_files_only`, a config may ask the Hub about its backbone.
+    was_offline, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
     try:
         yield
     except NotLoaded:
@@ -115,6 +127,7 @@ def _loading() -> Iterator[None]:
         cause = printable(" ".join(str(error).split()))[:160]
         raise NotLoaded(f"loading failed ({type(error).__name__}: {cause})") from None
     finally:
+        constants.HF_HUB_OFFLINE = was_offline
         logging.set_verbosity(verbosity)
         if had_bars:
             logging.enable_progress_bar()

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from precadvisor.artifacts.files import open_file
-from precadvisor.artifacts.weights.safetensors import read_safetensors
-from precadvisor.artifacts.weights.tensor import Tensor
+from precadvisor.artifacts.weights.safetensors import read_safetensors, tensors_of_header
+from precadvisor.artifacts.weights.tensor import LARGEST_HEADER, Tensor
 from precadvisor.catalog.facts.checkpoints import place_of
 from precadvisor.core.errors import BadInput
 from precadvisor.core.reading import parse_json, read_text
@@ -16,6 +16,7 @@ from precadvisor.workloads.models.config_values import Config
 from precadvisor.workloads.models.structure import Structure
 
 FOLDER_MARKS = ("config.json", "model_index.json")  # Those of transformers and of diffusers.
+HEADER_SUFFIX = ".header"  # Added to the name of a safetensors file of which only the header was fetched.
 LARGEST_BYTES = 20_000_000  # Label tables make up the large configs.
 _LARGEST_INDEX_BYTES = 100_000_000  # It has a line for each tensor of each expert.
 _SHARD = re.compile(r"model-[0-9]{1,5}-of-([0-9]{1,5})\.safetensors")
@@ -50,10 +51,10 @@ def _shards_in(folder: Path) -> list[Path]:
     if index.is_file():
         shards = [folder / name for name in _indexed_names(index)]
         return shards if all(map(os.path.isfile, shards)) or not single.is_file() else [single]
-    if single.is_file():
+    if _has_header(single):
         return [single]
     # Without an index, the names must agree on how many shards there are.
-    numbered = (_SHARD.fullmatch(path.name) for path in folder.glob("model-*.safetensors"))
+    numbered = (_SHARD.fullmatch(path.name) for path in _safetensors_in(folder))
     totals = {found[1] for found in numbered if found}
     if len(totals) != 1:
         return []
@@ -61,26 +62,45 @@ def _shards_in(folder: Path) -> list[Path]:
     return [folder / f"model-{n:0{len(total)}}-of-{total}.safetensors" for n in range(1, int(total) + 1)]
 
 
+def _safetensors_in(folder: Path) -> list[Path]:
+    """List the folder's safetensors files, with those of which it has only the header."""
+    headers = folder.glob(f"*.safetensors{HEADER_SUFFIX}")
+    return sorted({*folder.glob("*.safetensors"), *(path.with_suffix("") for path in headers)})
+
+
+def _has_header(path: Path) -> bool:
+    """Return whether a safetensors file is there, or at least its header."""
+    return path.suffix == ".safetensors" and any(map(os.path.isfile, (path, f"{path}{HEADER_SUFFIX}")))
+
+
+def _has_all_headers(folder: Path) -> bool:
+    """Return whether the folder describes every tensor of a transformers model."""
+    shards = _shards_in(folder)
+    return bool(shards) and all(map(_has_header, shards))
+
+
 def has_all_shards(folder: Path) -> bool:
     """Return whether the folder has the whole of a transformers model in safetensors files."""
-    shards = _shards_in(folder)
-    return bool(shards) and all(shard.suffix == ".safetensors" and shard.is_file() for shard in shards)
+    return _has_all_headers(folder) and all(map(Path.is_file, _shards_in(folder)))
 
 
 def tensors_in(folder: Path) -> list[Tensor]:
     """List the tensors in a folder's safetensors files. A variant such as x.fp16.safetensors counts once."""
     files = _shards_in(folder)
-    if not has_all_shards(folder):
+    if not _has_all_headers(folder):
         by_variant: dict[str, list[Path]] = {}
-        for path in sorted(folder.glob("*.safetensors")):
+        for path in _safetensors_in(folder):
             variant = re.search(r"\.([a-z]\w*)(-\d+-of-\d+)?$", path.stem)
             by_variant.setdefault(variant[1] if variant else "", []).append(path)
         files = by_variant[min(by_variant)] if by_variant else []
-    tensors = []
-    for path in files:
-        with open_file(path) as stream:
-            tensors += read_safetensors(stream)
-    return tensors
+    return [tensor for path in files for tensor in _tensors_of(path)]
+
+
+def _tensors_of(path: Path) -> list[Tensor]:
+    """List the tensors of a safetensors file, from the file itself or from its header's."""
+    is_whole = os.path.lexists(path)
+    with open_file(path if is_whole else f"{path}{HEADER_SUFFIX}") as stream:
+        return read_safetensors(stream) if is_whole else tensors_of_header(stream.read(LARGEST_HEADER))
 
 
 def _indexed_names(index: Path) -> list[str]:
@@ -97,12 +117,13 @@ def _indexed_names(index: Path) -> list[str]:
 
 
 def with_exact_size(structure: Structure, config_path: Path) -> Structure:
-    """Scale the structure to the sizes in the safetensors headers, if all the shards are there."""
+    """Scale the structure to the sizes in the safetensors headers, if all of them are there."""
     folder = config_path.parent
-    if config_path.name != "config.json" or not any(folder.glob("*.safetensors")):
+    if config_path.name != "config.json":
         return structure
-    structure = structure._replace(path=str(folder))
-    if not has_all_shards(folder):
+    if any(folder.glob("*.safetensors")):
+        structure = structure._replace(path=str(folder))
+    if not (_safetensors_in(folder) and _has_all_headers(folder)):
         return structure
     tied = all(matrix.part != "embedding" for matrix in structure.outer)
     tensors = [(tensor, place_of(tensor.name)) for tensor in tensors_in(folder)]
