@@ -3,7 +3,8 @@
     python -m tests.benchmarks.held_models [minilm] [sst2] [vit] [whisper] [--timeout SECONDS]
 
 It downloads the models. The images are scikit-learn's two photographs, and espeak-ng speaks the audio.
-A rival counts if it meets the metric on the fresh inputs. Ours should take at most 1.10× the best one's time.
+A rival counts if it meets the metric on the fresh inputs. The few images and clips that are timed cannot show
+an error of 1%, so those models are also judged on more. Ours should take at most 1.10× the best rival's time.
 """
 
 import argparse
@@ -139,7 +140,7 @@ def by_hand(owner, network_of, example, output, folder):
 
 
 def cases():
-    """Return for each model its object, what to ask about, the inputs, a call, the error and the rivals."""
+    """Return for each model its object, what to ask about, the sample, fresh inputs, the error and rivals."""
     outputs = transformers.modeling_outputs
 
     def hidden(x):
@@ -157,31 +158,32 @@ def cases():
 
         owner = SentenceTransformer(download("sentence-transformers/all-MiniLM-L6-v2"), device="cpu")
         rivals = (lambda each: each[0].auto_model), tokens(owner, "token_type_ids"), hidden
-        return owner, owner, GIVEN, (lambda each: each.encode(FRESH)), cosine, rivals
+        return owner, owner, GIVEN, [FRESH], cosine, rivals
 
     def sst2():
         owner = pipeline("text-classification", "distilbert/distilbert-base-uncased-finetuned-sst-2-english")
-        return (
-            owner,
-            owner,
-            GIVEN,
-            (lambda each: each(FRESH)),
-            labels,
-            (lambda each: each.model, tokens(owner), logits),
-        )
+        return owner, owner, GIVEN, [FRESH], labels, (lambda each: each.model, tokens(owner), logits)
 
     def vit():
         owner, fresh = pipeline("image-classification", "google/vit-base-patch16-224"), photographs(24, 1)
         rivals = (lambda each: each.model), {"pixel_values": torch.randn(1, 3, 224, 224)}, logits
-        return owner, owner.model.name_or_path, photographs(4, 0), (lambda each: each(fresh)), labels, rivals
+        return (
+            owner,
+            owner.model.name_or_path,
+            photographs(4, 0),
+            [fresh, photographs(200, 2)],
+            labels,
+            rivals,
+        )
 
     def whisper():
         owner = pipeline(
             "automatic-speech-recognition", "openai/whisper-tiny", num_beams=1, max_new_tokens=40
         )
         given, fresh = [speech(text) for text in GIVEN[2:5]], [speech(text) for text in FRESH[9:11]]
+        more = [speech(text) for text in SENTENCES[7:]]
         rivals = (lambda each: each.model.model.encoder), {"input_features": torch.randn(1, 80, 3000)}, hidden
-        return owner, owner, given, (lambda each: each(fresh)), words, rivals
+        return owner, owner, given, [fresh, more], words, rivals
 
     return {case.__name__: case for case in (minilm, sst2, vit, whisper)}
 
@@ -197,7 +199,11 @@ def pipeline(task, name, **options):
 
 
 def compare(name, timeout):
-    owner, asked, given, call, error_of, rivals = cases()[name]()
+    owner, asked, given, (fresh, *more), error_of, rivals = cases()[name]()
+
+    def call(each, inputs=fresh):
+        return getattr(each, "encode", each)(inputs)
+
     start = time.perf_counter()
     advice = precadvisor.recommend(model=asked, sample=given, device="cpu", timeout=timeout)
     timed = sorted({c.library for c in advice.candidates if c.evidence == "measured" and c.seconds})
@@ -216,9 +222,14 @@ def compare(name, timeout):
         start = time.perf_counter()
         results[label], first[label] = call(each), time.perf_counter() - start
     errors = {label: error_of(results["original"], result) for label, result in results.items()}
-    # One that is wrong, or far behind at its first call, is not timed again.
+    on_few = dict(errors)
+    for inputs in more:
+        reference = call(owner, inputs)
+        for label in (x for x in owners if x != "original" and not x.endswith("32")):  # FP32 is not in doubt.
+            errors[label] = error_of(reference, call(owners[label], inputs))
+    # One that is wrong on the timed inputs, or far behind at its first call, is not timed again.
     leader = min(seconds for label, seconds in first.items() if errors[label] <= TOLERANCE)
-    close = [x for x in owners if x == "ours" or (errors[x] <= TOLERANCE and first[x] < 1.6 * leader)]
+    close = [x for x in owners if x == "ours" or (on_few[x] <= TOLERANCE and first[x] < 1.6 * leader)]
     times = {label: [] if label in close else [first[label]] for label in owners}
     for _ in range(ROUNDS):
         for label in random.sample(close, len(close)):
@@ -227,7 +238,7 @@ def compare(name, timeout):
             times[label].append(time.perf_counter() - start)
     medians = {label: statistics.median(seconds) for label, seconds in times.items()}
     for label, seconds in medians.items():
-        print(f"  {label:26} {1e3 * seconds:7.0f} ms   error {errors[label]:.1e}")
+        print(f"  {label:26} {1e3 * seconds:7.0f} ms   error {errors[label]:.1e} ({on_few[label]:.1e} timed)")
     best = min((label for label in owners if label != "ours" and errors[label] <= TOLERANCE), key=medians.get)
     ratio = medians["ours"] / medians[best]
     met = ratio <= GOAL and errors["ours"] <= TOLERANCE
