@@ -38,3 +38,12 @@ def gpt2(folder):
     tokens |= {"tie_word_embeddings": False, "initializer_range": 0.3}  # Or it would only repeat itself.
     config = transformers.GPT2Config(vocab_size=24, n_embd=32, n_layer=1, n_head=2, n_positions=128, **tokens)
     return _save(folder, transformers.GPT2LMHeadModel(config), tokenizer())
+
+
+def t5(folder):
+    torch.manual_seed(0)
+    tokens = {"decoder_start_token_id": 0, "eos_token_id": 3, "pad_token_id": 0}
+    config = transformers.T5Config(vocab_size=24, d_model=32, d_kv=16, d_ff=64, num_layers=1, **tokens)
+    model = transformers.T5ForConditionalGeneration(config)
+    model.generation_config.update(min_new_tokens=4, max_new_tokens=4, no_repeat_ngram_size=1)
+    return _save(folder, model, tokenizer())

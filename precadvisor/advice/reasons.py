@@ -26,6 +26,8 @@ _ASSUMPTIONS = (
 )
 # These decide an answer only as warnings: a name that was corrected, a GPU that was not read, a waived error.
 _ASSUMPTIONS_AS_WARNINGS = ("device-assumed", "device-skipped", NEEDED)
+# What was left out of a race comes first among the remarks.
+_NOT_TRIED = ("more-to-try", "runtime-left-out", "int8-not-tried")
 # True, but seldom what decides an answer.
 _BACKGROUND = (
     "memory-assumed",
@@ -123,7 +125,7 @@ def main_reasons(advice: Advice, shown: Sequence[Candidate]) -> list[Reason]:
         if finding.message not in said and f"model-{finding.rule}" not in (f.rule for f in warnings):
             by_rule.setdefault(finding.rule, reason)
     causes = [by_rule[rule] for rule in sorted(by_rule, key=lambda rule: rule != _OVERFLOW_LAYER)]
-    remarks.sort(key=lambda finding: finding.rule != "more-to-try")
+    remarks.sort(key=lambda finding: finding.rule not in _NOT_TRIED)
     later = [*map(reason_of, remarks), *causes[1:]] if best else causes[1:]
     return [*map(reason_of, warnings), *causes[:1], *later]
 

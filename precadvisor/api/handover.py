@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Mapping
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -81,6 +82,8 @@ class _ModelHandover(NamedTuple):
                 # A checked function runs the module itself if the build differs from it.
                 (self._write_unchecked if check else self._write_checked)(advice, setting, folder)
                 fast = run_folder(folder)
+            if runner.workload.model.generates:  # It is only the encoder, which the metric cannot judge.
+                return fast
         if runner.workload.model.origin == "module":
             return checked_module(self.question, setting, fast, check=check)
         return checked_file(self.question, advice, setting, fast) if check else fast
@@ -91,7 +94,7 @@ class _ModelHandover(NamedTuple):
         if model.generates:
             from precadvisor.api.held_handover import write_generator
 
-            write_generator(model, advice, setting, folder)
+            write_generator(model, advice, setting, folder, partial(self._write_unchecked, advice, setting))
             return
         self._write_checked(advice, setting, folder)
         if model.origin == "module" and "transformers" in sys.modules:

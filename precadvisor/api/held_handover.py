@@ -17,8 +17,10 @@ from precadvisor.libraries.torch.drop_in import (
     with_fast_forward,
     with_fast_generate,
 )
+from precadvisor.libraries.torch.encoder import replace_encoder
 from precadvisor.libraries.torch.original import UsersModule
 from precadvisor.libraries.torch.variants import TorchOption
+from precadvisor.runners.network import decoder_setting
 from precadvisor.runners.saved import RUN_FILE
 from precadvisor.runners.templates import render, true_tags
 from precadvisor.workloads.held.holders import Holder, holder_of
@@ -80,22 +82,33 @@ def fast_network(
     call = _call_of(work.model, network)
     if work.model.held.generates:
         device = backend_of(advice.device).place(advice.device)
-        return with_fast_generate(call.network, convert(call.network, setting, device, False))
+        advised = convert(call.network, decoder_setting(setting), device, False)
+        if setting != decoder_setting(setting):
+            replace_encoder(advised.module, function(question))
+        return with_fast_generate(call.network, advised)
     about_it = replace(work, model=work.model._replace(original=Original(call)))
     fast = function(question._replace(workload=about_it))
     return with_fast_forward(call, [str(given.name) for given in work.model.inputs], fast)
 
 
-def write_generator(model: Model, advice: Advice, setting: Setting, folder: Path) -> None:
-    """Fill a saved folder with a generating model's weights in the setting, and its run.py."""
-    network = _call_of(model, None).network
+def write_generator(
+    model: Model, advice: Advice, pick: Setting, folder: Path, write_encoder: Callable[[Path], object]
+) -> None:
+    """Fill a saved folder with a generating model's weights in the pick's setting, and its run.py.
+
+    If the pick is not PyTorch, `write_encoder` fills a subfolder with the encoder for that runtime.
+    """
+    network, setting = _call_of(model, None).network, decoder_setting(pick)
+    if pick != setting:
+        (folder / "encoder").mkdir()
+        write_encoder(folder / "encoder")
     convert(network, setting, "cpu", False).module.save_pretrained(folder)
     text = render(
         "saved_generator.py",
         when=[
             setting.precision,
             *map(str, setting.options),
-            *true_tags(sets_tf32=setting.precision == "tf32"),
+            *true_tags(sets_tf32=setting.precision == "tf32", encoder=pick != setting),
         ],
         kind=type(network).__name__,
         device=backend_of(advice.device).place(advice.device),

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from precadvisor.core.precisions import QUANTISED
+from precadvisor.core.precisions import HALVES, QUANTISED
 from precadvisor.core.setting import Option, Setting
-from precadvisor.runners.base import Runner, TrialInputs
+from precadvisor.runners.base import Run, Runner, TrialInputs
 from precadvisor.workloads.network import Arguments, Network
 
 
@@ -16,6 +16,14 @@ class Quantisation(Option):
     STATIC = "static"
     DYNAMIC = "dynamic"
     WEIGHT_ONLY = "weight_only"
+
+
+def decoder_setting(setting: Setting) -> Setting:
+    """Return the setting in which PyTorch runs `generate`, where another library may run the encoder."""
+    if setting.library == "torch":
+        return setting
+    named = (each for each in (setting.precision, *map(str, setting.options)) if each in (*HALVES, "tf32"))
+    return Setting("torch", next(named, "fp32"))
 
 
 class NetworkRunner(Runner[Network]):
@@ -95,6 +103,10 @@ class NetworkRunner(Runner[Network]):
         """Write the model to the folder as ONNX, with its signature, for the libraries that need that."""
         raise NotImplementedError
 
+    def prepare_around(self, encoder: Callable[..., Any], setting: Setting, given: TrialInputs) -> Run:
+        """Return a trial of `generate`, given the encoder's function in another library's setting."""
+        raise NotImplementedError
+
     @property
     def needs_copy(self) -> bool:
         """Whether the library gets a copy of the user's file, which `copy_file` makes."""
@@ -117,7 +129,7 @@ class NetworkRunner(Runner[Network]):
         from precadvisor.runners.saved import record_outputs
 
         self.write_files(setting, given, folder)
-        if self.workload.model.origin == "module":
+        if self.workload.model.origin == "module" and not self.workload.model.generates:
             record_outputs(folder, list(given.operands))
 
     def write_files(self, setting: Setting, given: TrialInputs, folder: Path) -> None:

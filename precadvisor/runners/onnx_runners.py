@@ -11,7 +11,7 @@ from precadvisor.core.setting import Setting
 from precadvisor.runners.base import Run, TrialInputs
 from precadvisor.runners.network import NetworkRunner
 from precadvisor.runners.templates import Snippet
-from precadvisor.workloads.network import Arguments
+from precadvisor.workloads.network import Arguments, Network
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -26,7 +26,12 @@ Feeds = dict[str, Any]
 
 
 class OnnxRunner(NetworkRunner):
-    """A runner whose library reads the model from an ONNX file."""
+    """A runner whose library reads an ONNX file: the whole model, or the encoder of one that generates."""
+
+    @classmethod
+    def handles(cls, workload: Network) -> bool:
+        """Return whether the workload is plain inference, or generates with an encoder."""
+        return super().handles(workload) or workload.model.encoder_is_raced
 
     @property
     def needs_export(self) -> bool:
@@ -132,6 +137,11 @@ class OnnxRunner(NetworkRunner):
 
 class CompilingRunner(OnnxRunner):
     """A runner whose library compiles for fixed input sizes. Its trial runs the saved folder's run.py."""
+
+    @classmethod
+    def handles(cls, workload: Network) -> bool:
+        """Return whether the workload is plain inference."""
+        return NetworkRunner.handles(workload)
 
     def can_try(self, setting: Setting) -> bool:
         return super().can_try(setting) and not self.workload.model.sizes_vary

@@ -44,6 +44,8 @@ class Signature(NamedTuple):
 
     def feeds(self, arguments: Arguments) -> dict[str, Any] | None:
         """Return a call's arguments by input name and in the model's types, or None if a size is wrong."""
+        taken = {None, *(own.name for own in self.parameters)}  # An encoder takes only some of `generate`'s.
+        arguments = [(name, x) for name, x in arguments if name in taken]
         given = {name or own.name: x for (name, x), own in zip(arguments, self.parameters, strict=True)}
         if not all(own.fits(given[own.name].shape) for own in self.parameters):
             return None

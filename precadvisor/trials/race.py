@@ -72,6 +72,8 @@ class Race:
     def _worker(self, plan: PlannedTrial) -> str:
         """Return the name of the process that runs a trial."""
         setting = plan.setting
+        if self._runner(plan).workload.model.generates:  # Its decoder runs there in any case.
+            return EXPORTER
         if setting.precision in QUANTISED and self._runner(plan).compiles_when_called(setting):
             return f"{setting.library} quantised"  # A quantiser changes the compiler's global settings.
         return setting.library

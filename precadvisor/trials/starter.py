@@ -124,7 +124,7 @@ class Starter:
         build = self.build(runner, setting, operands)
         with self._peak_memory(setting) if part.is_model else nullcontext() as peak:
             start = time.perf_counter()
-            run = runner.prepare(setting, self.supplies(operands, build))
+            run = self._prepare(runner, setting, self.supplies(operands, build))
             run.activate()
             result = (run.checked_call or run.call)()
             self.memory.synchronize()
@@ -137,6 +137,23 @@ class Starter:
         output = run.output(result)
         self.memory.synchronize()
         return Started(run, operands, output, seconds, building or None, peak and (peak.bytes or None))
+
+    def _prepare(self, runner: Runner[Any], setting: Setting, given: TrialInputs) -> Run:
+        """Prepare a setting. A library that runs only an encoder is timed within PyTorch's `generate`."""
+        if not (
+            isinstance(runner, NetworkRunner) and runner.needs_export and runner.workload.model.generates
+        ):
+            return runner.prepare(setting, given)
+        from precadvisor.runners.saved import folder_code
+        from precadvisor.runners.scratch import temporary_folder
+
+        assert isinstance(runner, NetworkRunner)
+        with temporary_folder() as folder:
+            runner.write_files(setting, given, folder)
+            encoder = folder_code(folder).load()
+        framework = self.load(EXPORTER, runner.workload)
+        assert isinstance(framework, NetworkRunner)
+        return framework.prepare_around(encoder, setting, given)
 
     def supplies(self, operands: Sequence[Any], build: Build) -> TrialInputs:
         """Return what a runner needs to prepare a setting."""

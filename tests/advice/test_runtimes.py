@@ -50,6 +50,16 @@ def test_what_time_left_out_is_named_and_is_tried_with_more(file):
     assert "openvino fp32" in planned("cnn", trials, **file, **THOROUGH)
 
 
+def test_a_build_that_should_lose_is_named_with_the_way_to_try_it():
+    require_module("transformers")
+    asked = {"trials": {"torch fp32": 1.0}, "model": "bert-base", "on": "Zen 4"}
+    finding = rules_of(advise(None, **asked))["runtime-left-out"]
+    assert finding.message.endswith("over 2×: TVM.")
+    assert "--library tvm --timeout 300" in finding.fix
+    assert "tvm fp32" in planned(None, **asked, libraries="tvm", timeout=300)
+    assert "runtime-left-out" not in rules_of(advise(None, **asked, installed=["torch"]))
+
+
 def test_openvino_is_not_credited_with_a_type_that_it_would_not_run():
     advice = advise("cnn", on="Zen 4", libraries="openvino")
     assert [candidate(advice, f"openvino {half}").status for half in ("bf16", "fp16")] == [

@@ -14,9 +14,14 @@ import pytest
 
 import precadvisor
 from precadvisor import BadInput, NoAnswer
+from precadvisor.advice.plan import plan_trials
 from precadvisor.api.question import parse_question
+from precadvisor.core.trial import Trial
 from precadvisor.trials.generated import judge_generated
 from precadvisor.trials.metrics import Compared
+from precadvisor.workloads.held.hub import hub_folder
+from precadvisor.workloads.models.weight_files import tensors_in
+from tests.advice.cases import advise, make_case, rules_of
 from tests.optional import require, require_module
 
 pytestmark = [pytest.mark.timeout(600), pytest.mark.filterwarnings("error:precadvisor")]
@@ -48,8 +53,6 @@ def classifier(tiny, tmp_path):
 
 def downloaded(hub_id):
     """Return the folder of a small pretrained model, fetched as --download does."""
-    from precadvisor.workloads.held.hub import hub_folder
-
     try:
         return str(hub_folder(hub_id, download=True, with_weights=True))
     except BadInput as error:
@@ -145,13 +148,20 @@ def test_a_cross_encoder_is_judged_by_its_scores(tiny, tmp_path):
 
 
 def test_whisper_is_judged_through_generate_and_saved(tiny, tmp_path):
+    require_module("openvino")
     folder = downloaded("openai/whisper-tiny")
-    advice = precadvisor.recommend(model=folder, precisions="fp32", device="cpu", timeout=120, batch=1)
+    limits = {"libraries": "openvino", "precisions": "fp32", "device": "cpu", "timeout": 300}
+    advice = precadvisor.recommend(model=folder, batch=1, **limits)
     assert (advice.metric, advice.best.evidence, advice.best.error) == ("tokens", "measured", 0)
     pipe = tiny.transformers.pipeline("automatic-speech-recognition", folder, device="cpu", num_beams=1)
     sound = np.random.default_rng(0).normal(0, 0.02, 8000).astype(np.float32)
     wanted = pipe(sound)
-    assert advice.apply(pipe)(sound) == wanted
+    fast, own_runs = advice.apply(pipe), []
+    with tiny.torch.nn.modules.module.register_module_forward_hook(lambda layer, *_: own_runs.append(layer)):
+        assert fast(sound) == wanted
+    assert {"WhisperDecoderLayer", "WhisperEncoderLayer"} & {type(x).__name__ for x in own_runs} == {
+        "WhisperDecoderLayer"
+    }
     pipe.model = precadvisor.load(advice.save(tmp_path / "fast"))
     assert pipe(sound) == wanted
     features = pipe.feature_extractor(sound, sampling_rate=16000, return_tensors="pt").input_features
@@ -168,6 +178,54 @@ def test_a_generating_pipeline_runs_in_the_picks_type(tiny, tmp_path):
     assert seen[0]["generated_text"].startswith("a dog")
     with pytest.raises(BadInput, match="leave metric out"):
         parse_question(model=pipe, metric="l2")
+    saved = precadvisor.load(advice.save(tmp_path / "fast"), into=pipe)
+    assert saved("a dog", do_sample=False) == fast("a dog", do_sample=False)
+
+
+def test_generate_falls_back_where_it_overflows_and_after_an_edit(tiny, tmp_path):
+    net = tiny.transformers.AutoModelForCausalLM.from_pretrained(tiny.gpt2(tmp_path))
+    prompt = {"input_ids": tiny.torch.tensor([[5, 6, 7]]), "max_new_tokens": 3}
+    net.lm_head.weight.detach().mul_(1e6)
+    advice = precadvisor.recommend(model=net, sample=tiny.TEXTS, precisions="fp16", **UNTRIED)
+    fast = advice.apply(net)
+    with pytest.warns(RuntimeWarning, match="infinity or NaN"):
+        assert fast.generate(**prompt).equal(before := net.generate(**prompt))
+    net.lm_head.weight.detach().neg_()
+    with pytest.warns(RuntimeWarning, match="weights have been edited"):
+        assert fast.generate(**prompt).tolist() == net.generate(**prompt).tolist() != before.tolist()
+
+
+def test_an_encoder_in_another_runtime_takes_any_length_and_is_saved(tiny, tmp_path):
+    require_module("onnxruntime")
+    folder, limits = tiny.t5(tmp_path / "t5"), {"libraries": "onnxruntime", "precisions": "fp32"}
+    advice = precadvisor.recommend(model=folder, sample=tiny.TEXTS, device="cpu", timeout=120, **limits)
+    assert (advice.library, advice.best.evidence, advice.best.error) == ("onnxruntime", "measured", 0)
+    net, saved = tiny.transformers.AutoModelForSeq2SeqLM.from_pretrained(folder), tmp_path / "fast"
+    batch = tiny.tokenizer()(tiny.FRESH, padding=True, return_tensors="pt", return_token_type_ids=False)
+    options = {"return_dict_in_generate": True, "output_logits": True, "num_beams": 2, **batch}
+    wanted = net.generate(**options)
+    for fast in (advice.apply(net), precadvisor.load(advice.save(saved))):
+        tiny.torch.testing.assert_close(fast.generate(**options).logits, wanted.logits, atol=1e-4, rtol=0)
+        assert len(fast.generate(**options, output_hidden_states=True).encoder_hidden_states) == 2
+    assert not any("import precadvisor" in x or "from precadvisor" in x for x in (saved / "run.py").open())
+
+
+def said_about(model, trials, rule, on="Zen 4", **keywords):
+    """Return the message of a rule in the answer from made-up trials, or "" if it is silent."""
+    finding = rules_of(advise(None, trials, model=model, on=on, **keywords)).get(rule)
+    return finding.message if finding else ""
+
+
+def test_the_answer_says_why_a_runtime_was_not_tried(tiny, classifier, tmp_path):
+    trials, t5 = {"torch fp32": Trial(1, error=0.0)}, tiny.t5(tmp_path / "t5")
+    assert said_about(classifier, trials, "runtime-left-out").endswith("takes only one: TVM.")
+    assert not said_about(classifier, trials, "runtime-left-out", installed=["torch"])
+    assert "no other runtime" in said_about(tiny.gpt2(tmp_path / "gpt2"), trials, "runtime-left-out")
+    assert "only the encoder" in said_about(t5, trials, "runtime-left-out")
+    assert "no other runtime" in said_about(t5, trials, "runtime-left-out", on="H200")
+    assert {plan.setting.library for plan in plan_trials(make_case(None, model=t5))} == {"torch"}
+    assert "int8" in said_about(classifier, trials, "int8-not-tried")
+    assert not said_about(classifier, trials, "int8-not-tried", tolerance=0.02)
 
 
 def test_generated_tokens_are_judged_by_edits_and_by_luck():
@@ -177,9 +235,23 @@ def test_generated_tokens_are_judged_by_edits_and_by_luck():
         return judge_generated([Compared([tokens, leads], [np.array(other_tokens), np.array(other_leads)])])
 
     assert judged([[5, 7, 8]], [3, 1, 1]).error == 1 / 4
-    assert (judged(tokens, leads - 0.01).error, judged(tokens, leads - 0.01).likely_error) == (0, 0)
-    assert judged(tokens, leads - [0.1, 0, 0, 0]).likely_error == 1 / 16
+    assert (judged(tokens, leads).error, judged(tokens, leads).likely_error) == (0, 0)
+    # Half of the leads are under 2, so a shift of 0.04 against the leader changes one step in 100. Half of
+    # the shifts go that way, and a change costs 2.5 of the 4 tokens.
+    assert judged(tokens, leads - 0.04).likely_error == pytest.approx(0.01 / 2 * 2.5)
     assert not judged(tokens, leads * np.nan).finite
+
+
+@pytest.mark.parametrize(("noise", "passes"), [(1e-4, True), (0.1, False)])
+def test_three_equal_texts_do_not_hide_a_setting_that_changes_others(noise, passes):
+    random, tokens = np.random.default_rng(0), np.arange(20)[None]
+    verdicts = []
+    for _ in range(50):  # With noise of 0.1, a step changes once in 75, and so does one text in four.
+        leads = random.exponential(3, (3, 20))
+        noisy = leads + random.normal(0, noise, leads.shape)
+        samples = [Compared([tokens, a], [tokens, np.abs(b)]) for a, b in zip(leads, noisy, strict=True)]
+        verdicts.append(judge_generated(samples).likely_error <= 0.01)
+    assert set(verdicts) == {passes}
 
 
 @pytest.fixture
@@ -260,6 +332,10 @@ def _with_remote_kernel(folder):
     _edit(folder / "config.json", attn_implementation="someone/kernel")
 
 
+def _with_remote_backbone(folder):
+    _edit(folder / "config.json", backbone="someone/backbone")
+
+
 def _with_another_layer(folder):
     _edit(folder / "config.json", num_hidden_layers=2)
 
@@ -271,6 +347,7 @@ def _with_another_layer(folder):
         (_with_own_code, "own code is never run"),
         (_with_own_module, "code of its own"),
         (_with_remote_kernel, "code or weights elsewhere"),
+        (_with_remote_backbone, "code or weights elsewhere"),
         (_with_another_layer, "lack some weights"),
     ],
 )
@@ -288,6 +365,21 @@ def test_a_folder_that_is_not_safe_or_whole_is_only_sized(tiny, tmp_path, change
 def test_a_named_device_needs_only_the_config(tiny, tmp_path):
     model = parse_question(model=tiny.bert(tmp_path), sample=tiny.TEXTS, device="T4").workload.model
     assert (model.origin, model.has_weights) == ("config", False)
+
+
+def test_a_named_device_downloads_only_the_config_and_the_headers(tiny, tmp_path, monkeypatch):
+    import huggingface_hub
+
+    downloaded("sentence-transformers/all-MiniLM-L6-v2")  # It skips if the Hub cannot be reached.
+    hub_id = "cross-encoder/ms-marco-MiniLM-L6-v2"
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    for download in (True, False):  # The second time, the headers are already there.
+        model = parse_question(model=hub_id, device="T4", download=download).workload.model
+        assert (model.name, model.parameters) == ("ms-marco-MiniLM-L6-v2", pytest.approx(22.7e6, rel=0.02))
+    tensors = {x.name: x for x in tensors_in(hub_folder(hub_id, download=False, with_weights=False))}
+    assert tensors["classifier.weight"].bytes == 4 * 384
+    assert sum(path.stat().st_size for path in tmp_path.rglob("*")) < 1e6
+    assert "--download" in parse_question(model=hub_id, device="cpu").workload.model.weights_hint
 
 
 def test_a_language_models_folder_is_decoded_with_its_own_weights_on_a_text(tiny, tmp_path):

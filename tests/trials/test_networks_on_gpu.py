@@ -256,3 +256,30 @@ def test_a_backward_pass_that_raises_on_the_gpu_puts_tf32_back():
     with pytest.raises(ZeroDivisionError):
         applied(torch.ones(4, 64, device="cuda")).sum().backward()
     assert not torch.backends.cuda.matmul.allow_tf32
+
+
+@pytest.mark.parametrize("precision", ["bf16", "tf32"])
+def test_a_checked_function_scans_its_result_and_can_still_be_captured(precision):
+    net, x = torch.nn.Linear(64, 64).cuda().eval(), torch.randn(64, 64).cuda()
+    limits = {"device": "cuda:0", "effort": "estimate", "libraries": "torch", "precisions": precision}
+    function = precadvisor.recommend("transformer", model=net, sample=x, **limits).function()
+    for _ in range(5):
+        torch.testing.assert_close(function(x), net(x).detach(), rtol=0.05, atol=0.05)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        output = function(x)
+    x.neg_()
+    graph.replay()
+    torch.testing.assert_close(output, net(x).detach(), rtol=0.05, atol=0.05)
+
+
+def test_a_model_that_generates_runs_in_pytorch_alone(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    from tests import held_models
+
+    net = transformers.AutoModelForSeq2SeqLM.from_pretrained(held_models.t5(tmp_path)).cuda()
+    limits = {"device": "cuda:0", "timeout": 200, "precisions": "fp32"}
+    advice = precadvisor.recommend(model=net, sample=held_models.TEXTS, **limits)
+    assert {c.library for c in advice.candidates if c.status == "ok"} == {"torch"}
+    assert "no other runtime" in finding(advice, "runtime-left-out")
+    tokens = torch.tensor([[5, 6, 7]]).cuda()
+    assert advice.apply(net).generate(tokens).equal(net.generate(tokens))

@@ -163,6 +163,24 @@ def test_a_trace_that_fixes_a_size_is_not_offered_for_others(tmp_path):
     Export(Averager(), Averager(), [(None, np.ones((4, 6, 3), np.float32))], "cpu").as_onnx(tmp_path)
     assert Signature.read(tmp_path).parameters == [("x", "float32", [None, 6, 3])]
     assert sorted(os.listdir(tmp_path)) == ["model.onnx", "signature.json"]
+    with pytest.raises(precadvisor.Error, match="only one size"):
+        Export(Averager(), Averager(), [(None, np.ones((4, 6, 3)))], "cpu").as_onnx(tmp_path, any_length=True)
+
+
+@pytest.mark.parametrize(("divisor", "batch"), [(lambda x: 2, None), (lambda x: int(x.shape[0]), 1)])
+def test_a_sample_of_one_item_leaves_the_batch_open_only_if_the_trace_does(tmp_path, divisor, batch):
+    require_module("torch")
+    import torch
+
+    from precadvisor.libraries.torch.export import Export
+    from precadvisor.runners.signature import Signature
+
+    class Net(torch.nn.Module):
+        def forward(self, x):
+            return x / divisor(x)
+
+    Export(Net(), Net(), [(None, np.ones((1, 3, 4, 4), np.float32))], "cpu").as_onnx(tmp_path)
+    assert Signature.read(tmp_path).parameters == [("x", "float32", [batch, 3, 4, 4])]
 
 
 def test_runtimes_whose_export_fails_lose_and_the_race_goes_on():

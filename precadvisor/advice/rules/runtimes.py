@@ -8,7 +8,10 @@ from precadvisor.core.precisions import QUANTISED
 from precadvisor.core.results import Candidate, setting_of
 from precadvisor.core.trial import EXPORT_FAILED, Trial
 from precadvisor.core.units import join_words
-from precadvisor.runners.rule import OUR_METHOD, Outcome, Verdict, inaccurate
+from precadvisor.libraries import EXPORTER
+from precadvisor.runners.onnx_runners import CompilingRunner
+from precadvisor.runners.rule import OUR_METHOD, Outcome, Verdict, inaccurate, unsupported
+from precadvisor.workloads.network import Network
 
 _LARGEST_GRADIENT_ERROR = 0.5
 _THOROUGH = "--effort thorough --timeout 300"
@@ -36,7 +39,8 @@ def gradients(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict 
 )
 def too_few_rows(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict | None:
     """On few rows, a setting can meet `top1` by luck. So with 500 rows or fewer, each row's error is also
-    tried on every other row. The setting is ruled out if it then changes more than the tolerance allows."""
+    tried on every other row. The setting is ruled out if it then changes more than the tolerance allows.
+    For a model that generates, a row is a sequence, and a changed token counts for those after it too."""
     if not (trial and (trial.error or 0) <= case.question.tolerance < (trial.likely_error or 0)):
         return None
     return inaccurate(
@@ -51,6 +55,63 @@ def export_to_onnx(case: Case, outcome: Outcome) -> Verdict | None:
     failures = (trial.failure or "" for trial in case.trials.values())
     cause = next((failure for failure in failures if failure.startswith(EXPORT_FAILED)), None)
     return Verdict(f"{cause[0].upper()}{cause[1:].removesuffix('.')}.", "warning") if cause else None
+
+
+@candidate_rule("encoder-on-gpu", "network", source=OUR_METHOD)
+def encoder_on_gpu(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict | None:
+    """A model that generates runs in PyTorch. On a CPU, another runtime may run its encoder. On a GPU that
+    is not offered, as the encoder's output would be copied to the host and back."""
+    is_other_runtime = case.workload_as(Network).model.generates and candidate.library != EXPORTER
+    if not (is_other_runtime and case.on_accelerator):
+        return None
+    return unsupported("On a GPU, only PyTorch runs a model that generates.")
+
+
+@answer_rule("runtime-left-out", "network", source=OUR_METHOD)
+def runtime_left_out(case: Case, outcome: Outcome) -> Verdict | None:
+    """Some runtimes are not tried at any effort. Only PyTorch has `generate`. TVM and TensorRT compile for
+    one input size, so for texts nearly every call would need a build of its own: to try them, give the module
+    itself, with tensors padded to one size. A slow build is also skipped if it should lose by over 2×."""
+    model = case.workload_as(Network).model
+    if not any(trial.seconds for trial in case.trials.values()):
+        return None
+    if model.generates:
+        if model.encoder_is_raced and not case.on_accelerator:
+            return Verdict("Only PyTorch has generate, so others run only the encoder, and TVM is not tried.")
+        return Verdict("Only PyTorch has generate, so no other runtime was tried.")
+    tried = {setting.library for setting in case.trials}
+    untried = [each for each in case.libraries if case.can_measure(each.name) and each.name not in tried]
+    if model.sizes_vary:
+        names = [each.title for each in untried if isinstance(case.runners[each.name], CompilingRunner)]
+        why = "the inputs vary in size and a build takes only one"
+        return Verdict(f"Not tried, as {why}: {join_words(names)}.") if names else None
+    if not (losers := [each for each in untried if _should_lose(case, each.name)]):
+        return None
+    return Verdict(
+        f"Not tried, as a slow build should lose by over 2×: {join_words(each.title for each in losers)}.",
+        fix=f"--library {losers[0].name} --timeout 300 tries {losers[0].title}.",
+    )
+
+
+def _should_lose(case: Case, library: str) -> bool:
+    """Return whether each setting that the library could try has a slow build that should not pay off."""
+    own = [s for s in case.settings() if s.library == library and case.runners.offer(s) and case.can_try(s)]
+    return bool(own) and not any(could_repay_build(case, setting) for setting in own)
+
+
+@answer_rule("int8-not-tried", "network", source=OUR_METHOD, fix="Give a --tolerance, and it competes.")
+def int8_not_tried(case: Case, outcome: Outcome) -> Verdict | None:
+    """On a CPU, INT8 is often the fastest type for a Hugging Face model. It also changes more results than a
+    few inputs can show, so it is tried only if you give a tolerance or a metric, or name it."""
+    best = outcome.best
+    if case.on_accelerator or not (case.workload_as(Network).model.held and best and case.trial(best)):
+        return None
+    offered = any(
+        s.precision == "int8" and case.runners.offer(s) and case.can_try(s) for s in case.settings()
+    )
+    if not offered or wants_quantised(case.question, "int8") or case.trials_in("int8"):
+        return None
+    return Verdict("int8 may be faster, but changes more results, so it was not tried.")
 
 
 @answer_rule("more-to-try", "network", source=OUR_METHOD)

@@ -1,6 +1,7 @@
 """Puts the fast version of a held model into a copy of its network."""
 
 import copy
+import warnings
 from collections.abc import Callable, Collection
 from functools import partial, update_wrapper
 from typing import Any
@@ -65,15 +66,42 @@ def with_fast_forward(call: NetworkCall, names: Collection[str], fast: Callable[
 
 
 def with_fast_generate(network: Any, advised: Any) -> Any:
-    """Return the network with `generate` running in `advised`, a converted copy of it."""
+    """Return the network with `generate` running in `advised`, a converted copy of it.
+
+    The network's own `generate` runs after an edit to its weights, and for a call whose logits overflow.
+    """
     twin = _twin(network)
+    own, versions = twin.generate, _weight_versions(twin)
+    advised.module.register_forward_hook(_require_finite_logits)
 
     def generate(*args: Any, **kwargs: Any) -> Any:
-        advised.module.generation_config = twin.generation_config  # The user may have changed it since.
-        return advised.generate(*args, **kwargs)
+        problem = "is out of date, as the weights have been edited"
+        if versions == _weight_versions(twin):
+            advised.module.generation_config = twin.generation_config  # The user may have changed it since.
+            try:
+                return advised.generate(*args, **kwargs)
+            except FloatingPointError:
+                if kwargs.get("streamer") is not None or kwargs.get("past_key_values") is not None:
+                    raise  # These have been changed, so the call cannot be made again.
+                problem = "gave infinity or NaN"
+        message = f"precadvisor: the fast model {problem}. This call runs the accurate version."
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        return own(*args, **kwargs)
 
     twin.generate = _FastMethod(twin, "generate", generate)
     return twin
+
+
+def _weight_versions(network: Any) -> list[tuple[int, int]]:
+    """Return a value that changes when one of the network's weights is replaced, or edited in place."""
+    return [(id(weight), 0 if weight.is_inference() else weight._version) for weight in network.parameters()]
+
+
+def _require_finite_logits(network: Any, inputs: Any, outputs: Any) -> None:
+    """Raise `FloatingPointError`, as a forward hook, if a generation step's logits cannot pick a token."""
+    logits: Any = getattr(outputs, "logits", None)
+    if getattr(logits, "ndim", 0) > 2 and not logits[:, -1].amax(-1).isfinite().all():
+        raise FloatingPointError("precadvisor: the fast model's logits are not finite; use your own model")
 
 
 def have_same_weights(first: Any, second: Any) -> bool:

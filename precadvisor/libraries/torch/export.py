@@ -93,13 +93,16 @@ class Export:
         floats = (weight.dtype for weight in original.parameters() if weight.is_floating_point())
         self._result_type = str(next(floats, torch.float32)).removeprefix("torch.")
 
-    def as_onnx(self, folder: Path) -> None:
+    def as_onnx(self, folder: Path, *, any_length: bool = False) -> None:
         """Write the ONNX file and its signature to the folder.
 
         A trace can fix a size silently, so an axis stays open only if a trace at another size is the same.
+        With `any_length`, raise `Error` unless the length stays open too.
         """
         torch.backends.mha.set_fastpath_enabled(False)  # The exporter does not know those fused operators.
         for open_axes, example in self._attempts():
+            if any_length and open_axes < len(_AXES):
+                raise Error("the inputs differ in size, and it would take only one size")
             nodes = self._trace(example, open_axes, folder)
             # A sample of one item is itself another size, and the same graph means the same branches.
             is_single = open_axes == 1 and len(self._values[0]) == 1

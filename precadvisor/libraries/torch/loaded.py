@@ -20,6 +20,7 @@ from precadvisor.libraries.torch.decoding import compiled_step, eager_step
 from precadvisor.libraries.torch.tensors import device_name, use_device
 from precadvisor.libraries.torch.variants import TorchOption, is_compiled
 from precadvisor.runners.base import Run, TrialInputs
+from precadvisor.runners.network import decoder_setting
 from precadvisor.runners.signature import Signature
 from precadvisor.workloads.models.torch_copies import copy_module
 from precadvisor.workloads.network import Arguments, Network
@@ -97,7 +98,27 @@ class LoadedModule:
 
     def run(self, setting: Setting, given: TrialInputs) -> Run:
         """Return the call that a trial times: a forward pass, a training step or a decoding step."""
-        module, home = self._advised(setting), "cpu" if given.data_on == "host" else self._device
+        return self._run(self._advised(setting), setting, given)
+
+    def run_around(self, encoder: Callable[..., Any], setting: Setting, given: TrialInputs) -> Run:
+        """Return the trial of `generate` with the encoder's function in another library's setting."""
+        from precadvisor.libraries.torch.encoder import replace_encoder
+
+        def insisting(**tensors: Any) -> Any:
+            """Run the encoder. A refusal fails the trial, which would otherwise time PyTorch's own."""
+            try:
+                return encoder(**tensors)
+            except (TypeError, ValueError) as error:
+                raise Error(f"its encoder does not take the call that generate makes: {error}") from None
+
+        module = self._advised(setting := decoder_setting(setting))
+        replace_encoder(module.module.network, insisting)
+        remark = f"It runs only the encoder. PyTorch runs the decoder, in {setting.precision}."
+        return self._run(module, setting, given)._replace(remark=remark)
+
+    def _run(self, module: torch.nn.Module, setting: Setting, given: TrialInputs) -> Run:
+        """Bind a module that is already in the setting to the trial's inputs."""
+        home = "cpu" if given.data_on == "host" else self._device
         args, kwargs = _arguments(given.operands, home)
 
         def one_pass(args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
@@ -126,13 +147,19 @@ class LoadedModule:
         return run._replace(evaluate=lambda others: one_pass(*_arguments(others, home)))
 
     def export(self, arguments: Arguments, folder: Path) -> None:
-        """Write an FP32 copy of the module to the folder as ONNX."""
+        """Write an FP32 copy of the module to the folder as ONNX, or of its encoder if it generates."""
         from precadvisor.libraries.torch.export import Export
 
         plain = copy_module(
             self._module, lambda x: x.to("cpu", torch.float32 if x.is_floating_point() else None)
         )
-        Export(plain, self._module, arguments, "cpu").as_onnx(folder)
+        original, model = self._module, self._network.model
+        if model.generates:
+            from precadvisor.libraries.torch.encoder import parameters_read
+
+            plain, original = (each.network.get_encoder() for each in (plain, original))
+            arguments = [(name, x) for name, x in arguments if name in parameters_read(original)]
+        Export(plain, original, arguments, "cpu").as_onnx(folder, any_length=model.sizes_vary)
 
     def save(self, setting: Setting, arguments: Arguments, path: Path) -> Signature:
         """Save the module in the setting with torch.export, and return its signature.

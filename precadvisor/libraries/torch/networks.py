@@ -1,6 +1,6 @@
 """Whole networks in PyTorch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from importlib.util import find_spec
 from itertools import product
@@ -207,6 +207,10 @@ class TorchNetworkRunner(NetworkRunner):
     def prepare(self, setting: Setting, given: TrialInputs) -> Run:
         """Convert the loaded module to the setting, and bind it to the trial's inputs."""
         return self._module.run(setting, given)
+
+    def prepare_around(self, encoder: Callable[..., Any], setting: Setting, given: TrialInputs) -> Run:
+        """Convert the loaded module to suit another library's setting, and give it that encoder."""
+        return self._module.run_around(encoder, setting, given)
 
     def export(self, arguments: Arguments, folder: Path) -> None:
         """Export the loaded module to the folder as ONNX, traced on these arguments."""

@@ -10,6 +10,7 @@ import torch
 
 from precadvisor.core.errors import BadInput
 from precadvisor.core.units import describe_exception, printable
+from precadvisor.workloads.held import Wanted
 from precadvisor.workloads.held.holders import Call, Holder
 from precadvisor.workloads.held.hub import short_name
 from precadvisor.workloads.held.loading import NotLoaded
@@ -61,17 +62,16 @@ def needs_capture(holder: Holder, samples: Sequence[object]) -> bool:
 
 
 def capture(
-    holder: Holder, samples: Sequence[object], batch: int | None, timeout: float, *, may_generate: bool
+    holder: Holder, samples: Sequence[object], batch: int | None, wanted: Wanted
 ) -> tuple[Model, list[Tensors]]:
     """Preprocess the samples as a Hugging Face object would, and return its model and each call's tensors.
 
-    The first call is the one to time. `timeout` limits the number of calls, and `may_generate` allows
-    `generate` in place of `forward`.
+    The first call is the one to time. The timeout limits the number of calls.
     """
     network, kind = holder.network, kind_taken_by(holder.network)
     name = printable(short_name(network.name_or_path) or type(network).__name__)[:60]
     given = [sample for sample in samples if sample is not None]
-    may_generate = may_generate or network.config.is_encoder_decoder
+    may_generate = wanted.workload is None or wanted.workload.generating or network.config.is_encoder_decoder
     if given and not is_raw(given[0], kind):
         generates = may_generate and network.can_generate()
         calls, total = [Call(_named(sample, network), generates) for sample in given], None
@@ -81,7 +81,7 @@ def capture(
         inputs = holder.in_order(inputs)
         size, total = min(batch or holder.usual_batch, len(inputs)), len(inputs)
         batches = [inputs[start : start + size] for start in range(0, total, size)][:_MOST_CALLS]
-        calls = _Calls(holder, name, batches, may_generate=may_generate).within(timeout)
+        calls = _Calls(holder, name, batches, may_generate=may_generate).within(wanted.timeout)
     tensors = [_split(call)[0] for call in calls]
     module = _module_for(holder, calls[0])
     tensors.insert(0, tensors.pop(_typical(tensors)))
@@ -90,11 +90,16 @@ def capture(
     whose = f"{used} of your {total}" if total and used < total else f"your {used}"
     noun = kind if total else "inputs"
     noun = noun.removesuffix("s") if (total or used) == 1 else noun
+    sizes = {tuple(x.shape[1:] for x in each.values()) for each in tensors}
     held = Held(
         metric=_metric_for(module),
         generates=isinstance(module, GenerateCall),
+        # Only a trial can tell what that gains, as the estimates know no such split.
+        encoder_is_raced=wanted.with_weights
+        and isinstance(module, GenerateCall)
+        and network.config.is_encoder_decoder,
         has_head=bool(module.head),
-        sizes_vary=kind == TEXTS or network.main_input_name == "input_values",
+        sizes_vary=kind == TEXTS or network.main_input_name == "input_values" or len(sizes) > 1,
         judged_on=f"{whose if given else f'{used} built-in'} {noun}",
         built_in=not given,
         network=Original(network),

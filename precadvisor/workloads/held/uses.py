@@ -65,10 +65,7 @@ def _captured(holder: Holder, samples: Sequence[object], wanted: Wanted) -> ToRa
     if wanted.parameters.get("shape"):
         raise BadInput("the inputs decide the shape; leave shape out")
     batch = wanted.parameters.get("batch")
-    may_generate = wanted.workload is None or wanted.workload.generating
-    return capture(
-        holder, samples, batch and FIELDS["batch"].parse(batch), wanted.timeout, may_generate=may_generate
-    )
+    return capture(holder, samples, batch and FIELDS["batch"].parse(batch), wanted)
 
 
 def _one_phase(holder: Holder, folder: Path, samples: Sequence[object], wanted: Wanted) -> ToRace:

@@ -75,6 +75,7 @@ class Held:
 
     metric: Metric  # The one that suits its task.
     generates: bool  # Whether a call is a whole `generate`.
+    encoder_is_raced: bool  # Whether other runtimes may run its encoder, under `generate` in PyTorch.
     has_head: bool  # Whether its first output is a SentenceTransformer's embeddings.
     sizes_vary: bool  # Whether each call has its own length, as for texts.
     judged_on: str  # Such as "8 of your 20 images".
@@ -115,8 +116,13 @@ class Model(NamedTuple):
 
     @property
     def generates(self) -> bool:
-        """Whether one call is a whole `generate`, which only PyTorch runs."""
+        """Whether one call is a whole `generate`, which runs in PyTorch."""
         return bool(self.held and self.held.generates)
+
+    @property
+    def encoder_is_raced(self) -> bool:
+        """Whether it generates, and runtimes other than PyTorch may run its encoder."""
+        return bool(self.held and self.held.encoder_is_raced)
 
     @property
     def sizes_vary(self) -> bool:

@@ -70,7 +70,7 @@ def _safetensors_in(folder: Path) -> list[Path]:
 
 def _has_header(path: Path) -> bool:
     """Return whether a safetensors file is there, or at least its header."""
-    return path.suffix == ".safetensors" and any(map(os.path.isfile, (path, f"{path}{HEADER_SUFFIX}")))
+    return path.suffix == ".safetensors" and any(os.path.isfile(f"{path}{x}") for x in ("", HEADER_SUFFIX))
 
 
 def _has_all_headers(folder: Path) -> bool:
