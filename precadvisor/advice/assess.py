@@ -13,7 +13,9 @@ from precadvisor.core.trial import OUT_OF_MEMORY, Trial
 from precadvisor.estimates.estimator import WRAPPER, Estimate
 from precadvisor.estimates.ranges import SCALED
 from precadvisor.libraries import LIBRARIES
+from precadvisor.runners.network import decoder_setting
 from precadvisor.workloads.metric import TEXT_METRICS, Metric
+from precadvisor.workloads.network import Network
 
 _ROUNDING_SHARE = 0.4  # The L2 error of rounding a result once, as a fraction of the unit roundoff.
 
@@ -88,12 +90,18 @@ def _with_time(case: Case, candidate: Candidate, setting: Setting, trial: Trial 
 
 
 def _estimate(case: Case, setting: Setting) -> Estimate:
-    """Estimate a setting's time. For a GGUF file, a trial of any one scheme calibrates the others."""
-    found = case.estimate(setting)
+    """Estimate a setting's time. For a GGUF file or `generate`, any one trial calibrates the others."""
+    generates = isinstance(case.workload, Network) and case.workload.model.generates
+
+    def modelled(setting: Setting) -> Estimate:
+        # Only a trial shows what another runtime gains on an encoder.
+        return case.estimate(decoder_setting(setting) if generates else setting)
+
+    found = modelled(setting)
     timed = next(((other, trial.seconds) for other, trial in case.trials.items() if trial.seconds), None)
-    if not (timed and case.fit and case.fit.structure.in_gguf):
+    if not (timed and (generates or (case.fit and case.fit.structure.in_gguf))):
         return found
-    seconds = found.seconds * timed[1] / case.estimator.estimate(timed[0]).seconds
+    seconds = found.seconds * timed[1] / modelled(timed[0]).seconds
     return found._replace(seconds=seconds, source=f"{found.source}, scaled by the trial of {timed[0]}")
 
 

@@ -224,6 +224,8 @@ def test_the_answer_says_why_a_runtime_was_not_tried(tiny, classifier, tmp_path)
     assert "only the encoder" in said_about(t5, trials, "runtime-left-out")
     assert "no other runtime" in said_about(t5, trials, "runtime-left-out", on="H200")
     assert {plan.setting.library for plan in plan_trials(make_case(None, model=t5))} == {"torch"}
+    untried = advise(None, trials, model=t5, on="Zen 4").candidates
+    assert max(each.speedup or 0 for each in untried) < 2  # Their estimates follow the trial.
     assert "int8" in said_about(classifier, trials, "int8-not-tried")
     assert not said_about(classifier, trials, "int8-not-tried", tolerance=0.02)
 
