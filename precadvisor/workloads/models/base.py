@@ -88,6 +88,23 @@ class Held:
         return {**vars(self), "processors": ()}
 
 
+@dataclass(frozen=True, eq=False)
+class Objective:
+    """The loss and the optimiser of a training step."""
+
+    pickled: bytes  # Both of them, for a worker.
+    digest: str
+    has_loss: bool  # Without one, the model must return its own.
+    target: str | None  # The target's key, if batches are dicts.
+    fuses: bool  # Whether the optimiser has a fused kernel.
+    loss: Any  # The user's own objects, which stay in their process.
+    optimizer: Any
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the user's own objects, which may refer to their model."""
+        return {**vars(self), "loss": None, "optimizer": None}
+
+
 class Model(NamedTuple):
     """A model's layers, size and inputs, and how to build it."""
 
@@ -113,6 +130,7 @@ class Model(NamedTuple):
     held: Held | None = None
     in_ollama: bool = False  # Whether its name is one of Ollama's tags.
     weights_hint: str | None = None  # Why a folder's or a Hub id's own weights are not used.
+    objective: Objective | None = None  # Set for a training step, unless the model is only named.
 
     @property
     def generates(self) -> bool:
