@@ -133,10 +133,13 @@ class Advice(Headlined):
         library, applier = next((each, each.applier) for each in LIBRARIES.values() if each.applier)
         own = [c for c in self.candidates if c.library == library.name and c.status == "ok"]
         own = [c for c in own if c.seconds or c == self.best]  # `tune` has no times for a named device.
-        usable = [c for c in own if applier.can_apply(setting_of(c), c.build_seconds is not None)]
+        training = self.workload["training"]
+        usable = [c for c in own if applier.can_apply(setting_of(c), c.build_seconds is not None, training)]
+        if training and pick.precision != "fp16":  # The caller's loop then has no loss scaling.
+            usable = [candidate for candidate in usable if candidate.precision != "fp16"]
         best = self.best_by_library.get(library.name)
         if best not in usable:
-            best = min(usable, key=lambda candidate: candidate.seconds or 0, default=None)
+            best = min(usable, key=lambda c: (c.evidence == "estimated", c.seconds or 0), default=None)
         if best is None:
             raise NoAnswer(
                 f"No {library.title} setting that can be applied meets the request. {self.headline}"
@@ -144,13 +147,13 @@ class Advice(Headlined):
         # A device that was only named is not here to move to.
         here = best.installed and best.evidence != "recorded"
         device = backend_of(self.device).place(self.device) if here else None
-        return applier.apply(module, setting_of(best), device, self.workload["training"])
+        return applier.apply(module, setting_of(best), device, training)
 
     def function(self, *, check: bool = True) -> Any:
         """Return a callable that runs the best setting for your own arrays, in this process.
 
         With `check`, it occasionally compares its result with an accurate one, and falls back to that on a
-        miss.
+        miss. For training it is the step, which takes a batch, updates your model and returns the loss.
         """
         return self._local_handover().function(self, setting_of(self._require_best()), check=check)
 

@@ -45,6 +45,11 @@ class Case:
         return self.question.workload
 
     @property
+    def trains(self) -> bool:
+        """Whether the workload is a training step."""
+        return isinstance(self.workload, Network) and self.workload.training
+
+    @property
     def on_accelerator(self) -> bool:
         """Whether the device is an accelerator such as a GPU, and not the host's CPU."""
         return backend_of(self.device).accelerator
@@ -188,9 +193,18 @@ class Case:
         own = [
             s for s in runner.settings() if not runner.needs_trial(s) or self.trial_of(s) or self.can_try(s)
         ]
+        own = [setting for setting in own if not self._is_superseded(setting)]
         if network := self._language_model:
             own = [s for s in own if s.precision in self.question.precisions or not network.is_on_request(s)]
         return own
+
+    def _is_superseded(self, setting: Setting) -> bool:
+        """Return whether a setting that is never slower is tried in this one's place, and has not failed."""
+        runner = self.runners[setting.library]
+        better = runner.improved(setting)
+        if not better or setting == runner.default() or self.trial_of(setting):
+            return False
+        return not trial.failure if (trial := self.trial_of(better)) else self.can_try(better)
 
     def settings(self) -> list[Setting]:
         """Return the settings to list as candidates, including unsupported ones that users would look for."""

@@ -120,11 +120,13 @@ def choose_lowest(untimed: Sequence[Candidate]) -> Candidate | None:
 def _accuracy(case: Case, candidate: Candidate) -> tuple[object, ...]:
     """Return a sort key that puts the more accurate candidate first.
 
-    A language model's schemes differ as precisions do, and a model trained in BF16 is safer in BF16.
+    A language model's schemes differ as precisions do, and a model trained in BF16 is safer in BF16. So is
+    training itself.
     """
     precision, work = candidate.precision, case.workload
     if not case.fit:
-        recast = precision == "fp16" and isinstance(work, Network) and work.trained_in == "bf16"
+        prefers_bf16 = case.trains or (isinstance(work, Network) and work.trained_in == "bf16")
+        recast = precision == "fp16" and prefers_bf16
         return accuracy_rank("bf16" if recast else precision), recast
     network = case.fit.network
     loss = network.nearest_scheme(setting_of(candidate)).kl if precision in QUANTISED else 0

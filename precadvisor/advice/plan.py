@@ -101,7 +101,8 @@ def _worth_trying(case: Case, setting: Setting) -> bool:
     wanted = wants_quantised(question, setting.precision) or case.needs_narrow(setting.precision)
     could_win = setting.precision not in QUANTISED or wanted
     if case.runners.slow_build_seconds(setting):
-        return could_win and is_worth_building(case, setting)
+        # What FP8 would gain in training is worth knowing, even if it may not be picked.
+        return (could_win or case.trains) and is_worth_building(case, setting)
     if question.effort == "thorough":
         return True
     if not could_win or _is_costly_emulation(case, setting):

@@ -1,5 +1,7 @@
 """Which of a model's slow builds are worth their time."""
 
+from collections.abc import Mapping
+
 from precadvisor.advice.case import Case
 from precadvisor.core.precisions import HALVES, TIE, accuracy_rank
 from precadvisor.core.setting import Setting
@@ -52,4 +54,15 @@ def _leading_precisions(case: Case, library: str) -> set[str]:
     ranked = sorted(times, key=times.__getitem__)
     close = [setting.precision for setting in ranked if times[setting] <= TIE * times[ranked[0]]]
     chosen = sorted(close, key=accuracy_rank)[:1]
-    return set(chosen if set(close) <= set(HALVES) else chosen + close[:1])
+    leading = set(chosen if set(close) <= set(HALVES) else chosen + close[:1])
+    return _leading_in_training(leading, times) if case.trains and times else leading
+
+
+def _leading_in_training(leading: set[str], times: Mapping[Setting, float]) -> set[str]:
+    """Return the precisions worth compiling for a training step: the leading wide ones, one half and FP8.
+
+    An eager step is often bound by the host, so a half's gain may show only once it is compiled.
+    """
+    halves = [setting for setting in times if setting.precision in HALVES]
+    half = min(halves, key=lambda s: times[s] * (TIE if s.precision == "fp16" else 1), default=None)
+    return leading - set(HALVES) | ({half.precision, "fp8"} if half else {"fp8"})

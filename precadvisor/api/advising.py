@@ -59,6 +59,8 @@ def recommend(
     sample: Any = None,
     samples: list[Any] | None = None,
     metric: str | Callable[[Any, Any], float] | None = None,
+    loss: Callable[[Any, Any], Any] | None = None,
+    optimizer: Any = None,
     language: str = "python",
     data_on: str = "device",
     effort: str = "quick",
@@ -72,7 +74,8 @@ def recommend(
     """Say which library and precision the workload should use on the device.
 
     The keywords are the command line's flags. `parameters` are those of the workload, such as `real=True`.
-    With a `model`, the workload may be left out.
+    With a `model`, the workload may be left out. With `training=True`, `loss(output, target)` is the loss
+    function, and `optimizer` is a callable from parameters to an optimiser.
     Raises `BadInput` for a question that cannot be answered as asked, and `NoAnswer` for an answer that
     falls short of `require` or `expect`.
     """

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from precadvisor.advice.answer import Advice, Handover
 from precadvisor.api.operation_handover import OperationHandover, SavedOperation
+from precadvisor.api.training import training_function
 from precadvisor.core.errors import BadInput, NoAnswer, WorkerError
 from precadvisor.core.setting import Setting
 from precadvisor.core.trial import Installation, PlannedTrial
@@ -34,7 +35,10 @@ class _ModelHandover(NamedTuple):
 
     def function(self, advice: Advice, setting: Setting, *, check: bool) -> Any:
         """Return the model in the setting as a callable, which checks its results if `check` is set."""
-        if self._runner(advice, setting).workload.model.held:
+        runner = self._runner(advice, setting)
+        if runner.workload.training:
+            return training_function(self.question, runner, advice, setting)
+        if runner.workload.model.held:
             return self._fast_network(advice, setting, None, check=check)
         return self._function(advice, setting, check=check)
 
@@ -75,8 +79,6 @@ class _ModelHandover(NamedTuple):
         runner = self._runner(advice, setting)
         if runner.runs_in_place:
             fast = runner.function(setting)
-            if runner.workload.training:
-                return fast
         else:
             with temporary_folder() as folder:  # A runtime has read all that it needs once it is loaded.
                 # A checked function runs the module itself if the build differs from it.

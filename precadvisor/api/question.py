@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from precadvisor.api.config import load_config
+from precadvisor.api.training import inputs_of, read_batch, with_objective
 from precadvisor.backends import is_local_device
 from precadvisor.core.errors import BadInput
 from precadvisor.core.precisions import widest
@@ -30,6 +31,10 @@ def parse_question(workload: object = None, *, loads_weights: bool = True, **giv
     Without `loads_weights`, a model's folder is read by its config and its headers alone.
     """
     samples, options = _take_samples(given), {}
+    loss, optimizer = given.pop("loss", None), given.pop("optimizer", None)
+    trains = FIELDS["training"].parse(given.get("training") or False)
+    if not trains and (loss is not None or optimizer is not None):
+        raise BadInput("loss and optimizer are for a training step; add training=True")
     kind, resolved = _resolve_model(workload, given, samples, loads_weights=loads_weights)
     if resolved:
         given["model"], samples = resolved.model, resolved.samples
@@ -38,20 +43,27 @@ def parse_question(workload: object = None, *, loads_weights: bool = True, **giv
         value = given.pop(field.name, field.default) if field.local else None
         if value is not None or field.default:  # None stands only for a default that is empty.
             options[field.name] = field.parse(value)
-    if "sample" in options:
+    if "sample" in options and trains:
+        options["sample"] = read_batch(options["sample"])
+    elif "sample" in options:
         text = issubclass(kind, Network) and kind.generating and read_text_sample(options["sample"])
         options["sample"] = text or read_sample(
             options["sample"], operand_count(kind), free_form=kind.free_form_sample
         )
-    work, config = parse_workload(kind.name, given, options.get("sample", ())), load_config()
+    sample = options.get("sample", ())
+    work, config = parse_workload(kind.name, given, inputs_of(sample, loss)), load_config()
     if resolved and isinstance(work, Network):
         work = replace(work, model=resolved.annotate(work.model))
+    if isinstance(work, Network) and work.training:
+        work = with_objective(work, sample, loss, optimizer)
     options["libraries"] = parse_several(
         options.get("libraries", ()), lambda name: _parse_library_for(name, work)
     )
     options["given_tolerance"] = options.pop("tolerance", config.tolerance)
-    options["more_samples"] = tuple(read_sample(other, free_form=True) for other in others)
-    options["dtype"] = _dtype(work, options.get("dtype"), options.get("sample", ()))
+    options["more_samples"] = tuple(
+        read_batch(other) if trains else read_sample(other, free_form=True) for other in others
+    )
+    options["dtype"] = _dtype(work, options.get("dtype"), sample)
     question = Question(work, banned=config.banned, **options)
     _check_metric_and_samples(question)
     config.check_allowed([*question.libraries, *question.precisions])

@@ -8,6 +8,8 @@ from precadvisor.core.units import describe_exception
 
 OUT_OF_MEMORY = "there was not enough free memory"
 EXPORT_FAILED = "the model could not be exported to ONNX"
+# As a share of the noise between batches. An error of this size adds a quarter to its variance.
+GRADIENT_TOLERANCE = 0.5
 
 
 class Installation(NamedTuple):
@@ -51,13 +53,15 @@ class Trial(NamedTuple):
     timeout: float | None = None
     build_seconds: float | None = None  # Exporting, converting and compiling, when they were done.
     memory_bytes: int | None = None  # The most that a model added while it was loaded and first run.
-    gradient_error: float | None = None  # The relative L2 error of a training step's gradients.
+    gradient_error: float | None = None  # A training step's worst, as a share of the noise between batches.
     remark: str | None = None  # What the library says that it really ran.
     likely_error: float | None = None  # The `top1` error expected on new inputs, if few rows were counted.
+    gradient_note: str | None = None  # Which gradient that is, and what is wrong with it.
 
     def meets(self, tolerance: float) -> bool:
         """Return whether the result was finite and its error within the tolerance."""
-        return self.finite and max(self.error or 0, self.likely_error or 0) <= tolerance
+        trains = (self.gradient_error or 0) <= GRADIENT_TOLERANCE
+        return self.finite and trains and max(self.error or 0, self.likely_error or 0) <= tolerance
 
 
 def failed_trial(error: Exception) -> Trial:

@@ -26,6 +26,7 @@ class TrialInputs(NamedTuple):
     memory: Memory
     build: Path = Path()  # The folder that `build` filled.
     data_on: str = "device"
+    metric: str | None = None  # The name of what a model's outputs are judged by, if they are.
 
 
 class Run(NamedTuple):
@@ -40,7 +41,9 @@ class Run(NamedTuple):
     checked_call: Callable[[], Any] | None = None  # Gives the result to check, where `call` does not.
     evaluate: Callable[[Sequence[Any]], Any] | None = None  # A model's result for other operands.
     first_overflow: Callable[[], str | None] = lambda: None  # Names the first step that is not finite.
-    gradients: Callable[[], Any] = lambda: None  # A training step's gradients, as one NumPy array.
+    # A training step's `Gradients` for some operands, and its `GradientReference` for each of several.
+    gradients: Callable[[Any], Any] | None = None
+    reference_gradients: Callable[[Any], Sequence[Any]] | None = None
     remark: str | None = None  # What the library says that it really runs.
 
 
@@ -95,6 +98,10 @@ class Runner(Generic[W]):
     def needs_trial(self, setting: Setting) -> bool:
         """Return whether only a trial can show that the setting works, so that it is never just estimated."""
         return False
+
+    def improved(self, setting: Setting) -> Setting | None:
+        """Return a setting that computes the same and is never slower, to be tried in this one's place."""
+        return None
 
     def is_plain_cast(self, setting: Setting) -> bool:
         """Return whether a caller gets this setting by changing the type of its arrays, and nothing else."""
@@ -173,7 +180,7 @@ class TypeNames(NamedTuple):
 class Applier(NamedTuple):
     """A library's functions behind `Advice.apply`."""
 
-    can_apply: Callable[[Setting, bool], bool]  # Takes the setting, and whether a trial has built it.
+    can_apply: Callable[[Setting, bool, bool], bool]  # Takes (setting, whether a trial built it, training).
     apply: Callable[[Any, Setting, str | None, bool], Any]  # Takes (model, setting, device, training).
 
 

@@ -1,5 +1,6 @@
 """The data of a model's trials: one reference for all the libraries, and the error of each one's outputs."""
 
+import pickle
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -11,11 +12,12 @@ import numpy as np
 from precadvisor.core.errors import Error
 from precadvisor.core.setting import Setting
 from precadvisor.core.trial import PlannedTrial, Trial
+from precadvisor.runners.gradients import GradientReference, judge_gradients
 from precadvisor.runners.network import NetworkRunner
 from precadvisor.trials.data import TrialData
 from precadvisor.trials.generated import judge_generated
 from precadvisor.trials.masks import token_masks
-from precadvisor.trials.metrics import Compared, error_of, judge
+from precadvisor.trials.metrics import Compared, judge
 from precadvisor.trials.request import TrialRequest
 from precadvisor.trials.starter import Started, Starter
 from precadvisor.workloads.arguments import (
@@ -25,18 +27,20 @@ from precadvisor.workloads.arguments import (
     uncalibrated_items,
 )
 from precadvisor.workloads.base import Workload
-from precadvisor.workloads.metric import Metric
+from precadvisor.workloads.metric import GRADIENTS
 from precadvisor.workloads.network import Network
 
 _FP64_SHARE = 0.1  # Of the timeout. A reference in FP64 that should take longer gives way to FP32.
-_REFERENCE_FILE = "reference.npz"
+_REFERENCE_FILE, _GRADIENTS_FILE = "reference.npz", "gradients.pickle"
+_MOST_TRAINING_SAMPLES = 16  # Each costs the reference three steps, and every setting one.
+_LEAST_TRAINING_BATCH = 4  # The noise is found between its halves, and batch norm refuses a single example.
 
 
 class _Truth(NamedTuple):
     """The reference's outputs and gradients."""
 
     outputs: list[list[Any]]  # For each call.
-    gradients: Any
+    gradients: Sequence[GradientReference]  # Likewise, for a training step.
 
 
 class ModelData(TrialData):
@@ -49,22 +53,28 @@ class ModelData(TrialData):
         super().__init__(request, starter)
         assert isinstance(self.workload, Network)
         question, by_memory = request.question, self.memory.free_bytes() / (3 * self.workload.memory("fp32"))
-        self._part = self.workload.part(min(by_memory, request.fraction))
+        least = _LEAST_TRAINING_BATCH / self.workload.batch if self.workload.training else 0
+        self._part = self.workload.part(max(min(by_memory, request.fraction), least))
         self._limit = "memory" if by_memory < request.fraction else "time"
         self._calls = [
             make_arguments(self._part, question.sample),
             *(at_own_size(self.workload, sample) for sample in question.more_samples),
         ]
+        if self.workload.training:
+            del self._calls[_MOST_TRAINING_SAMPLES:]
+        self._most_bytes = 0  # That a training step has taken so far.
         # By their places among the calls: those that judge, and those that judge a calibrated setting.
         self._judging = range(len(self._calls))
         self._uncalibrated = self._judging[calibrating_samples(question) or bool(question.sample) :]
-        if rest := uncalibrated_items(self._part, question):
+        if self.workload.training:
+            self._uncalibrated = self._judging
+        elif rest := uncalibrated_items(self._part, question):
             self._calls.append(rest)
             self._uncalibrated = range(1, 2)
 
     def footprint(self, setting: Setting) -> int:
         """Return the bytes to have free: twice the model's memory at the trial's batch size and precision."""
-        return 2 * self._part.memory(setting.precision)
+        return 2 * max(self._part.memory(setting.precision), self._most_bytes)
 
     def largest_part(self, setting: Setting) -> tuple[Workload, str]:
         """Return the workload at the batch size that all settings run, and its limit: "memory" or "time"."""
@@ -84,12 +94,18 @@ class ModelData(TrialData):
         if not (plans and self._part.model.has_weights):
             return None
         key = "reference", self._part.to_dict(), self.starter.samples_key, [plan.setting for plan in plans]
+        if self._part.training:  # Which outputs it keeps depends on the metric.
+            key = f"training by {self.request.question.judged_by.name}", *key[1:]
         with suppress(Exception):
             kept = self.starter.kept(plans[0].setting, key, lambda folder: self._compute(plans, folder))
             with np.load(kept.folder / _REFERENCE_FILE) as file:
                 counts = enumerate(file["counts"])
                 outputs = [[file[f"{call}.{index}"] for index in range(count)] for call, count in counts]
-                return plans[int(file["plan"])].setting, _Truth(outputs, file.get("gradients"))
+                setting = plans[int(file["plan"])].setting
+            gradients = (
+                pickle.loads((kept.folder / _GRADIENTS_FILE).read_bytes()) if self._part.training else ()
+            )
+            return setting, _Truth(outputs, gradients)
         return None
 
     def reference_part(self, plan: PlannedTrial) -> Workload | None:
@@ -105,8 +121,9 @@ class ModelData(TrialData):
                 started = self.starter.start(plan.setting, self._part, self._calls[0])
                 outputs = [self._outputs(started, call) or [] for call in range(len(self._calls))]
                 arrays = {f"{call}.{i}": x for call, each in enumerate(outputs) for i, x in enumerate(each)}
-                if (gradients := started.run.gradients()) is not None:
-                    arrays["gradients"] = gradients
+                if started.run.reference_gradients:
+                    gradients = started.run.reference_gradients(self._calls)
+                    (folder / _GRADIENTS_FILE).write_bytes(pickle.dumps(gradients))
                 np.savez(folder / _REFERENCE_FILE, plan=number, counts=list(map(len, outputs)), **arrays)
                 return
         raise Error("no reference ran")
@@ -121,11 +138,43 @@ class ModelData(TrialData):
     def judge(self, trial: Trial, setting: Setting, part: Workload, started: Started) -> Trial:
         """Return the trial with the setting's error on all the samples, and any layer that overflows."""
         trial = trial._replace(remark=started.run.remark)
+        if self._part.training:
+            self._most_bytes = max(self._most_bytes, started.memory_bytes or 0)
         if self.reference is None:
             return trial
         reference, truth = self.reference
-        if reference == setting:
+        if self._part.training:
+            trial = self._with_gradient_error(trial, truth, started, is_reference=reference == setting)
+        if self.request.question.judged_by == GRADIENTS:
+            trial = trial._replace(error=trial.gradient_error)
+        elif reference == setting:
             return trial._replace(error=0.0)
+        else:
+            trial = self._with_output_error(trial, setting, part, truth, started)
+        # An activation such as tanh can turn infinity into a finite, wrong number.
+        if setting.precision == "fp16" and not trial._replace(likely_error=None).meets(
+            self.request.question.tolerance
+        ):
+            with suppress(Exception):  # The verdict stands without the name.
+                return trial._replace(overflow_layer=started.run.first_overflow())
+        return trial
+
+    def _with_gradient_error(
+        self, trial: Trial, truth: _Truth, started: Started, *, is_reference: bool
+    ) -> Trial:
+        """Return the trial with the verdict on its worst gradient. The reference's can only be infinite."""
+        assert started.run.gradients
+        verdicts = [
+            judge_gradients(own, own.gradients if is_reference else started.run.gradients(call))
+            for own, call in zip(truth.gradients, self._calls, strict=True)
+        ]
+        worst = max(verdicts, key=lambda verdict: verdict.error)
+        return trial._replace(gradient_error=worst.error, gradient_note=worst.describe())
+
+    def _with_output_error(
+        self, trial: Trial, setting: Setting, part: Workload, truth: _Truth, started: Started
+    ) -> Trial:
+        """Return the trial with the error of its outputs, by the question's metric."""
         runner = self.starter.load(setting.library, part)
         calibrated = isinstance(runner, NetworkRunner) and runner.calibrates(setting)
         judged = self._part.model.judged_outputs
@@ -136,19 +185,4 @@ class ModelData(TrialData):
         ]
         metric = self.request.question.judged_by
         verdict = judge_generated(samples) if self._part.model.generates else judge(metric, samples)
-        trial = trial._replace(finite=verdict.finite, error=verdict.error, likely_error=verdict.likely_error)
-        # An activation such as tanh can turn infinity into a finite, wrong number.
-        wrong = not trial.finite or (trial.error or 0) > self.request.question.tolerance
-        layer = None
-        with suppress(Exception):  # The verdict stands without the name.
-            layer = started.run.first_overflow() if wrong and setting.precision == "fp16" else None
-        gradient_error = _gradient_error(truth.gradients, started) if trial.finite else None
-        return trial._replace(overflow_layer=layer, gradient_error=gradient_error)
-
-
-def _gradient_error(truth: Any, started: Started) -> float | None:
-    """Return the gradients' relative L2 error. It is 1 if they are not finite, as the step is lost."""
-    if truth is None:
-        return None
-    gradients = started.run.gradients()
-    return error_of(Metric(), [Compared([truth], [gradients])]) if np.isfinite(gradients).all() else 1.0
+        return trial._replace(finite=verdict.finite, error=verdict.error, likely_error=verdict.likely_error)

@@ -87,10 +87,12 @@ class Race:
             key = plan.setting if self._slow_build_seconds(plan) else plan.setting.library
             groups.setdefault(key, []).append(plan)
 
-        def order(group: Group) -> tuple[bool, bool, float]:
+        def order(group: Group) -> tuple[bool, bool, bool, float]:
             slow = self._slow_build_seconds(group[0]) > 0
+            # Training in FP8 is tried even where it cannot be picked, so it must not take the others' time.
+            last = self._runner(group[0]).workload.training and group[0].setting.precision in QUANTISED
             other = slow or group[0].setting.library != own
-            return slow, other, min(plan.expected_seconds for plan in group)
+            return slow, other, last, min(plan.expected_seconds for plan in group)
 
         for group in groups.values():
             if group[0].setting.library != own:  # If time runs out, the likeliest winner has had its turn.

@@ -157,7 +157,9 @@ class Starter:
 
     def supplies(self, operands: Sequence[Any], build: Build) -> TrialInputs:
         """Return what a runner needs to prepare a setting."""
-        return TrialInputs(operands, self.memory, build.folder, self._request.question.data_on)
+        question, work = self._request.question, self._request.question.workload
+        metric = question.judged_by.name if isinstance(work, Network) and work.model.has_weights else None
+        return TrialInputs(operands, self.memory, build.folder, question.data_on, metric)
 
     def build(self, runner: Runner[Any], setting: Setting, operands: Sequence[Any]) -> Build:
         """Return a setting's build, making it if needed. A model's is made from the calibration data."""

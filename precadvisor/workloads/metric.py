@@ -21,6 +21,7 @@ class Metric(NamedTuple):
 
 
 TEXT_METRICS = (Metric("kl"), Metric("top1"))  # A language model's, of which the first is the default.
+GRADIENTS = Metric("gradients")  # A training step's: the worst one's error, as a share of its noise.
 
 
 def parse_metric(value: object) -> Metric:

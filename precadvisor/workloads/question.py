@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 from precadvisor.core.errors import BadInput
 from precadvisor.core.setting import Setting
+from precadvisor.core.trial import GRADIENT_TOLERANCE
 from precadvisor.core.units import format_shape, join_words, quote
 from precadvisor.workloads import WORKLOADS
 from precadvisor.workloads.base import Shape, Workload
 from precadvisor.workloads.fields import FIELDS, parse_one_of
-from precadvisor.workloads.metric import TEXT_METRICS, Metric
+from precadvisor.workloads.metric import GRADIENTS, TEXT_METRICS, Metric
 from precadvisor.workloads.network import Network
 from precadvisor.workloads.sample import Sample
 from precadvisor.workloads.values import parse_size, split_shape
@@ -59,6 +60,8 @@ class Question(NamedTuple):
     @property
     def tolerance(self) -> float:
         """The largest acceptable error: the user's, or else the default for their arrays' type."""
+        if self.judged_by == GRADIENTS:
+            return GRADIENT_TOLERANCE
         return self.given_tolerance or (FP64_TOLERANCE if self.dtype == "fp64" else DEFAULT_TOLERANCE)
 
     @property
@@ -66,6 +69,11 @@ class Question(NamedTuple):
         """The error metric: the user's, or else the one that suits the model's task, or else L2."""
         if isinstance(self.workload, Network) and (held := self.workload.model.held):
             return self.metric or held.metric
+        trains = (
+            isinstance(self.workload, Network) and self.workload.training and self.workload.model.has_weights
+        )
+        if trains and not (self.metric or self.given_tolerance):
+            return GRADIENTS
         makes_text = isinstance(self.workload, Network) and self.workload.structure
         return self.metric or (TEXT_METRICS[0] if makes_text else Metric())
 

@@ -80,16 +80,6 @@ def test_a_setting_that_met_the_tolerance_by_luck_is_ruled_out(file):
     assert advise("cnn", trials, tolerance=0.12, **file).precision == "bf16"
 
 
-def test_lost_gradients_rule_out_a_training_step():
-    trials = {
-        "torch fp16 autocast": Trial(1, error=1e-3, gradient_error=1.0),
-        "torch bf16 autocast": Trial(2, error=5e-3, gradient_error=0.04),
-    }
-    advice = advise("transformer", trials, training=True)
-    assert candidate(advice, "torch fp16 autocast").status == "inaccurate"
-    assert advice.precision == "bf16"
-
-
 def test_the_short_answer_names_the_layer_that_overflows_even_if_fp16_is_slower(file):
     trials = {"onnxruntime fp32": 1e-3, "onnxruntime fp16": Trial(2e-3, finite=False, overflow_layer="pow")}
     assert "first layer to overflow is pow" in str(describe(advise("cnn", trials, **file)).reasons[0])

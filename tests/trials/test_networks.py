@@ -103,8 +103,9 @@ def test_training_is_tried_and_its_snippet_trains(torch):
     advice = precadvisor.recommend("cnn", model=net, sample=x, training=True, precisions="fp16", **PATIENT)
     assert advice.best.evidence == "measured"
     assert "loss scaling" in finding(advice.best, "loss-scaling")
-    assert 1e-5 < float(finding(advice.best, "gradients").split()[-1][:-1]) < 1e-2
-    applied = advice.apply(net)
+    assert 1e-5 < advice.best.error < 1e-2
+    assert "stands in" in finding(advice.best, "what-ran")
+    applied = advice.function()  # With no loss to train on, it is the module.
     applied(x).sum().backward()
     assert net.weight.grad.dtype == torch.float32
 

@@ -14,6 +14,7 @@ from precadvisor.core.units import format_magnitude
 from precadvisor.runners.base import Runner
 from precadvisor.runners.rule import OUR_METHOD, Verdict, inaccurate, unsupported
 from precadvisor.workloads.base import power_of_two_below
+from precadvisor.workloads.metric import GRADIENTS
 
 _IEEE = "IEEE 754 binary16; https://github.com/pytorch/pytorch/issues/33485"
 _TYPICAL_SHARE = 2.0**-10  # Values this far below the largest must keep their digits too.
@@ -161,7 +162,7 @@ def refuted_by_trial(case: Case, candidate: Candidate, trial: Trial | None) -> V
     if (
         not ran
         or (trial and trial.seconds)
-        or any(each.finite and (each.error or 0) <= limit for each in ran)
+        or any(each._replace(likely_error=None).meets(limit) for each in ran)
     ):
         return None
     return inaccurate(f"It was not tried, and every trial in {candidate.precision} was inaccurate.")
@@ -176,6 +177,7 @@ def tolerance(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict 
         candidate.error is None
         or candidate.error <= case.question.tolerance
         or _tolerance_is_waived(case, candidate)
+        or case.question.judged_by == GRADIENTS  # Their own rule names the parameter.
         or (case.workload.error_is_inherent and candidate.precision == "fp64")
     ):
         return None

@@ -3,7 +3,7 @@
 from typing import cast
 
 from precadvisor.advice.case import Case
-from precadvisor.advice.rules import runtimes  # noqa: F401
+from precadvisor.advice.rules import runtimes, training  # noqa: F401
 from precadvisor.advice.rules.language import describe_memory_use
 from precadvisor.advice.rules.other_gpus import why_unsupported
 from precadvisor.advice.rules.registry import answer_rule, candidate_rule
@@ -131,15 +131,6 @@ def overflow_layer(case: Case, candidate: Candidate, trial: Trial | None) -> Ver
     return inaccurate(f"The first layer to overflow is {trial.overflow_layer}.")
 
 
-@candidate_rule("loss-scaling", "network", source="PyTorch's notes on automatic mixed precision")
-def loss_scaling(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict | None:
-    """In FP16 training, gradients under 6e-8 round to zero unless the loss is scaled up first. BF16 has
-    FP32's range, and needs no scaling. Either way the weights stay in FP32."""
-    if candidate.precision != "fp16" or not case.workload_as(Network).training:
-        return None
-    return Verdict("fp16 training needs loss scaling.", "warning", fix="Use torch.amp.GradScaler.")
-
-
 @candidate_rule(
     "int8-calibration",
     "network",
@@ -215,6 +206,8 @@ def launch_bound(case: Case, outcome: Outcome) -> Verdict | None:
     finishes sooner than that, as with ResNet-50 at batch 1, FP16 is no faster and can be slower."""
     baseline = outcome.baseline
     if not case.on_accelerator or not (baseline and baseline.seconds):
+        return None
+    if training.graph_pair(case, outcome):  # Then it has been measured.
         return None
     time = modelled_timing(case.workload, setting_of(baseline), case.device)
     if time.calling < (busy := time.launching + time.working):

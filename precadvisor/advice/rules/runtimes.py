@@ -13,7 +13,6 @@ from precadvisor.runners.onnx_runners import CompilingRunner
 from precadvisor.runners.rule import OUR_METHOD, Outcome, Verdict, inaccurate, unsupported
 from precadvisor.workloads.network import Network
 
-_LARGEST_GRADIENT_ERROR = 0.5
 _THOROUGH = "--effort thorough --timeout 300"
 
 
@@ -21,17 +20,6 @@ _THOROUGH = "--effort thorough --timeout 300"
 def what_ran(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict | None:
     """TensorRT may ignore a precision flag, so each engine is inspected to see what it really runs in."""
     return Verdict(trial.remark) if trial and trial.remark else None
-
-
-@candidate_rule("gradients", "network", source=OUR_METHOD, fix="Train in bf16 or fp32.")
-def gradients(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict | None:
-    """A training step's gradients are compared with the reference's. Training tolerates far more error in
-    them than in an output, so a setting is ruled out only if they are not finite or over 50% off."""
-    if not (trial and trial.gradient_error):
-        return None
-    if trial.gradient_error > _LARGEST_GRADIENT_ERROR:
-        return inaccurate(f"Its gradients are lost: their relative error is {trial.gradient_error:.2g}.")
-    return Verdict(f"Its gradients have a relative error of {trial.gradient_error:.1e}.")
 
 
 @candidate_rule(

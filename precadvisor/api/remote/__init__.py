@@ -21,4 +21,6 @@ def can_travel(question: Question) -> bool:
     work = question.workload
     if question.judged_by != question._replace(metric=None).judged_by:  # A daemon takes no metric.
         return False
+    if isinstance(work, Network) and work.model.objective:
+        return False
     return not question.sample and (not isinstance(work, Network) or work.model.origin in ("name", "typical"))

@@ -19,6 +19,7 @@ from precadvisor.libraries.torch.operations import (
 )
 from precadvisor.libraries.torch.solve import TorchSolve
 from precadvisor.libraries.torch.tensors import can_use, release
+from precadvisor.libraries.torch.training import TorchTrainingRunner
 from precadvisor.libraries.torch.variants import can_apply
 from precadvisor.runners.array_runners import NUMPY_TYPES
 from precadvisor.runners.base import (
@@ -56,6 +57,7 @@ LIBRARY = Library(
         ElementwiseRunner,
         AttentionRunner,
         TorchNetworkRunner,
+        TorchTrainingRunner,
         QuantisedCheckpointRunner,
     ),
     quirks=Quirks(calls_cudnn=True, int8_multiple=8, int8_rows_above=16),

@@ -12,7 +12,6 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from precadvisor.core.devices import Device
-from precadvisor.core.errors import Error
 from precadvisor.core.setting import Setting
 from precadvisor.core.units import printable
 from precadvisor.libraries.torch.advised import AdvisedModule
@@ -24,9 +23,6 @@ from precadvisor.runners.network import decoder_setting
 from precadvisor.runners.signature import Signature
 from precadvisor.workloads.models.torch_copies import copy_module
 from precadvisor.workloads.network import Arguments, Network
-
-_LOSS_SCALES = (2**16, 2**12, 2**8, 2**4, 1)
-_MOST_GRADIENTS = 2**22  # If there are more, evenly spaced ones are compared.
 
 
 def _from_torchvision(name: str, network: Network) -> torch.nn.Module:
@@ -66,18 +62,18 @@ _BUILDERS: dict[str, Callable[[Any, Network], torch.nn.Module]] = {
 }
 
 
-def _floats(outputs: object) -> list[torch.Tensor]:
+def floats_in(outputs: object) -> list[torch.Tensor]:
     """Return the floating-point tensors in a nested result."""
     return [leaf for leaf in tree_leaves(outputs) if torch.is_tensor(leaf) and leaf.is_floating_point()]
 
 
-def _arguments(operands: Sequence[Any], device: str) -> tuple[list[Any], dict[str, Any]]:
+def as_arguments(operands: Sequence[Any], device: str) -> tuple[list[Any], dict[str, Any]]:
     """Return (name, array) pairs as positional and keyword arguments, in tensors on the device."""
     tensors = [(name, torch.from_numpy(values).to(device)) for name, values in operands]
     return [x for name, x in tensors if name is None], {name: x for name, x in tensors if name is not None}
 
 
-def _as_fp64_arrays(tensors: list[torch.Tensor]) -> list[Any]:
+def as_fp64_arrays(tensors: list[torch.Tensor]) -> list[Any]:
     """Return the tensors as FP64 NumPy arrays."""
     return [tensor.cpu().double().numpy() for tensor in tensors]
 
@@ -89,15 +85,15 @@ class LoadedModule:
         """Build or unpickle the model from its recipe with a fixed seed, and move it to the device."""
         assert network.model.recipe is not None
         use_device(device)
-        self._network, self._device = network, device_name(device)
+        self._network, self.device = network, device_name(device)
         package, argument = network.model.recipe
         torch.manual_seed(0)
-        with torch.device("cpu" if network.model.has_weights or network.convolutional else self._device):
+        with torch.device("cpu" if network.model.has_weights or network.convolutional else self.device):
             self._module = _BUILDERS[package](argument, network)
-        self._module.to(self._device)
+        self._module.to(self.device)
 
     def run(self, setting: Setting, given: TrialInputs) -> Run:
-        """Return the call that a trial times: a forward pass, a training step or a decoding step."""
+        """Return the call that a trial times: a forward pass or a decoding step."""
         return self._run(self._advised(setting), setting, given)
 
     def run_around(self, encoder: Callable[..., Any], setting: Setting, given: TrialInputs) -> Run:
@@ -118,33 +114,41 @@ class LoadedModule:
 
     def _run(self, module: torch.nn.Module, setting: Setting, given: TrialInputs) -> Run:
         """Bind a module that is already in the setting to the trial's inputs."""
-        home = "cpu" if given.data_on == "host" else self._device
-        args, kwargs = _arguments(given.operands, home)
+        home = "cpu" if given.data_on == "host" else self.device
+        args, kwargs = as_arguments(given.operands, home)
 
         def one_pass(args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
-            """Return the floating-point outputs of one forward pass in eval mode."""
-            was_training = module.training
-            with torch.no_grad():  # Without dropout, so that settings can be compared.
-                results = module.eval()(*args, **kwargs)
-            module.train(was_training)
-            return list(results) if self._network.model.generates else _floats(results)
+            """Return the floating-point outputs of one forward pass."""
+            with torch.no_grad():
+                results = module(*args, **kwargs)
+            return list(results) if self._network.model.generates else floats_in(results)
 
         call: Callable[[], object] = partial(module, *args, **kwargs)
-        if self._network.training:
-            call = self._training_step(module.train(), call, setting)
-        elif self._network.decoding:
+        if self._network.decoding:
             context, compiled = [*args, *kwargs.values()][0], is_compiled(setting)
             module.run_eagerly()  # Only the step is compiled, and not the pass that is checked.
             call = compiled_step(module.module, context) if compiled else eager_step(module, context)
         elif self._network.generating:  # Only a prompt's last token needs logits.
             call = partial(module, *args, **kwargs | {"use_cache": True, "logits_to_keep": 1})
-        first_overflow = partial(self._first_overflow, setting, args, kwargs)
-        run = Run(
-            call, _as_fp64_arrays, checked_call=partial(one_pass, args, kwargs), first_overflow=first_overflow
+        return Run(
+            call,
+            as_fp64_arrays,
+            checked_call=partial(one_pass, args, kwargs),
+            evaluate=lambda others: one_pass(*as_arguments(others, home)),
+            first_overflow=partial(self.first_overflow, setting, args, kwargs),
         )
-        if self._network.training:
-            run = run._replace(gradients=partial(_gradients, module, args, kwargs, setting.precision))
-        return run._replace(evaluate=lambda others: one_pass(*_arguments(others, home)))
+
+    def copy(self) -> torch.nn.Module:
+        """Return a copy of the module, for a trial that changes it."""
+        return copy_module(self._module, torch.clone)
+
+    def reset(self, copy: torch.nn.Module) -> None:
+        """Give a copy's parameters and buffers their loaded values again, in place."""
+        loaded = dict((*self._module.named_parameters(), *self._module.named_buffers()))
+        for name, tensor in (*copy.named_parameters(), *copy.named_buffers()):
+            # A forward pass may have made or resized a buffer that it uses as a cache.
+            if name in loaded and loaded[name].shape == tensor.shape and tensor.layout == torch.strided:
+                tensor.detach().copy_(loaded[name].detach())
 
     def export(self, arguments: Arguments, folder: Path) -> None:
         """Write an FP32 copy of the module to the folder as ONNX, or of its encoder if it generates."""
@@ -170,38 +174,13 @@ class LoadedModule:
 
         module = self._advised(setting)
         module.run_eagerly()
-        return Export(module, self._module, arguments, self._device).as_program(path)
+        return Export(module, self._module, arguments, self.device).as_program(path)
 
     def _advised(self, setting: Setting) -> torch.nn.Module:
         """Return the module in the setting, leaving the loaded one unchanged."""
-        training = self._network.training  # That converts its module in place, and rivals share this one.
-        return AdvisedModule(
-            copy_module(self._module, torch.clone) if training else self._module, setting, None, training
-        )
+        return AdvisedModule(self._module, setting, None, training=False)
 
-    def _training_step(
-        self, module: AdvisedModule, forward: Callable[[], Any], setting: Setting
-    ) -> Callable[[], None]:
-        """Return a call that does one forward pass, backward pass and AdamW step."""
-        weights = [weight for weight in module.parameters() if weight.requires_grad]
-        if not weights:
-            raise Error("the module has no weight to train")
-        # A rate of zero does all the work, and leaves the weights in a state that can be timed again.
-        optimiser = torch.optim.AdamW(weights, lr=0)
-        scaler = torch.amp.GradScaler(
-            self._device.partition(":")[0], init_scale=1, enabled=setting.precision == "fp16"
-        )
-
-        def step() -> None:
-            optimiser.zero_grad()
-            loss = torch.stack([output.float().mean() for output in _floats(forward())]).sum()
-            scaler.scale(loss.to(self._device)).backward()
-            scaler.step(optimiser)
-            scaler.update()
-
-        return step
-
-    def _first_overflow(self, setting: Setting, args: list[Any], kwargs: dict[str, Any]) -> str | None:
+    def first_overflow(self, setting: Setting, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
         """Return the first layer whose output holds infinity or NaN in the setting, if any.
 
         Hooks fire innermost first, so the first one to see such a value is on the layer that made it.
@@ -211,34 +190,14 @@ class LoadedModule:
 
         def check_output(name: str, layer: torch.nn.Module, inputs: Any, output: Any) -> None:
             # Attention masks hold minus infinity on purpose, so only a layer with weights is blamed for it.
-            faulty = (x.isnan() | (x.isinf() if layer._parameters else x.isposinf()) for x in _floats(output))
+            faulty = (
+                x.isnan() | (x.isinf() if layer._parameters else x.isposinf()) for x in floats_in(output)
+            )
             if not found and any(fault.any() for fault in faulty):
                 found.append(printable(f"{name or 'the model itself'} ({type(layer).__name__})")[:120])
 
         for name, layer in module.module.named_modules():
             layer.register_forward_hook(partial(check_output, name))
         with torch.no_grad():
-            module.eval()(*args, **kwargs)
+            module(*args, **kwargs)
         return found[0] if found else None
-
-
-def _gradients(module: AdvisedModule, args: list[Any], kwargs: dict[str, Any], precision: str) -> Any:
-    """Return the weights' gradients as one NumPy array, for a fixed random mix of the outputs.
-
-    A plain mean would have no gradient behind a normalisation. FP16 gets the largest loss scale that stays
-    finite, as it would from a GradScaler.
-    """
-    weights = [weight for weight in module.parameters() if weight.requires_grad]
-    module.eval()  # Without dropout, so that settings can be compared.
-    for scale in _LOSS_SCALES if precision == "fp16" else (1,):
-        random = torch.Generator().manual_seed(0)
-        outputs = [output for output in _floats(module(*args, **kwargs)) if output.requires_grad]
-        loss = sum((x * torch.randn(x.shape, generator=random).to(x)).mean() for x in outputs)
-        found = torch.autograd.grad(loss * scale, weights, allow_unused=True, materialize_grads=True)
-        step = 1 + sum(each.numel() for each in found) // _MOST_GRADIENTS
-        flat = torch.cat([each.to_dense().reshape(-1)[::step].cpu().double() / scale for each in found])
-        if all(each.to_dense().isfinite().all() for each in found):
-            break
-        flat[0] = torch.nan
-    module.train()
-    return flat.cpu().numpy()

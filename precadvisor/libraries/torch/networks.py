@@ -31,7 +31,7 @@ from precadvisor.workloads.network import Arguments, Network
 # Beyond these, filling a model with random weights would use up a question's time.
 _MOST_RANDOM_WEIGHTS = (4e8, 1e10)  # On the host, and on an accelerator.
 _COMPILING_SECONDS = 25
-_WITH_TRITON = ("gpu", "amd-gpu", "intel-gpu")  # torch.compile writes its GPU kernels in it.
+WITH_TRITON = ("gpu", "amd-gpu", "intel-gpu")  # torch.compile writes its GPU kernels in it.
 _COPIES_IN_A_TRIAL = 3  # The original, the converted one, and room to convert.
 _HALF_INSTRUCTIONS = {  # As torch.cpu.get_capabilities names them.
     "bf16": ("avx512_bf16", "amx_bf16", "bf16"),
@@ -80,41 +80,36 @@ class TorchNetworkRunner(NetworkRunner):
 
     @classmethod
     def handles(cls, workload: Network) -> bool:
-        """Return whether the model is neither an ONNX or GGUF file nor a quantised checkpoint."""
-        return workload.model.path is None and not workload.is_packed
+        """Return whether it is inference with a model that is neither a file nor a quantised checkpoint."""
+        return workload.model.path is None and not (workload.is_packed or workload.training)
+
+    @property
+    def wide_precisions(self) -> tuple[str, ...]:
+        """The precisions that keep every tensor in FP32: "fp32", and "tf32" where it has any effect."""
+        # Other makers' GPUs use TF32 only for matrix products.
+        in_products = self.tf32_if_present == "tf32" and not self.workload.convolutional
+        return ("fp32", "tf32") if has_cuda(self.device) or in_products else ("fp32",)
 
     def settings(self) -> Sequence[Setting]:
         """Return each mix of precision, autocast, layout and CUDA graphs, and the compiled settings."""
         network = self.workload
-        on_nvidia = has_cuda(self.device)
-        # Other makers' GPUs use TF32 only for matrix products.
-        has_tf32 = on_nvidia or (self.tf32_if_present == "tf32" and not network.convolutional)
-        wide = ("fp32", "tf32") if has_tf32 else ("fp32",)
-        casts: tuple[TorchOption | None, ...] = (None, TorchOption.AUTOCAST)  # A plain cast is faster.
-        if network.training:  # It keeps FP32 weights.
-            casts = (TorchOption.AUTOCAST,)
-        elif network.generating:
-            casts = (None,)
-        types = [*product(wide, [None]), *((half, cast) for cast in casts for half in HALVES)]
+        casts = (None,) if network.generating else (None, TorchOption.AUTOCAST)  # A plain cast is faster.
+        types = [*product(self.wide_precisions, [None]), *((half, cast) for cast in casts for half in HALVES)]
         layouts = (None, TorchOption.CHANNELS_LAST) if network.convolutional else (None,)
         repeats_itself = not (network.generating or network.model.generates or network.model.sizes_vary)
-        graphs = (
-            (None, TorchOption.CUDA_GRAPH)
-            if on_nvidia and repeats_itself and not network.training
-            else (None,)
-        )
+        graphs = (None, TorchOption.CUDA_GRAPH) if has_cuda(self.device) and repeats_itself else (None,)
         eager = [
             self.setting(*kind, layout, graph) for kind, layout, graph in product(types, layouts, graphs)
         ]
         if network.model.generates:
             return eager
-        compiled = self._triton_settings() if self.device.kind in _WITH_TRITON else []
+        compiled = self._triton_settings() if self.device.kind in WITH_TRITON else []
         return eager + self._compiled_settings_for_trial(graphs) + compiled
 
     def _compiled_settings_for_trial(self, graphs: Sequence[TorchOption | None]) -> list[Setting]:
         """Return the compiled inference settings, which are listed only where a trial can run them."""
         network = self.workload
-        if network.training or network.generating:
+        if network.generating:
             return []
         layout = TorchOption.CHANNELS_LAST if network.convolutional else None
         types = [
@@ -133,8 +128,6 @@ class TorchNetworkRunner(NetworkRunner):
         """Return the quantised and the decoding settings that need torch.compile's GPU kernels."""
         if self.workload.convolutional:
             return []
-        if self.workload.training:
-            return [self.setting("fp8", TorchOption.AUTOCAST, TorchOption.TORCHAO)]
         # A stand-in cannot tell whether the user's own decoder compiles.
         if not self.workload.decoding or self.workload.model.origin == "typical":
             return [self.setting(precision, TorchOption.TORCHAO) for precision in EIGHT_BIT]
@@ -157,10 +150,7 @@ class TorchNetworkRunner(NetworkRunner):
 
     def can_try(self, setting: Setting) -> bool:
         """Return whether the model can be built here, and a trial supports the setting's options."""
-        network = self.workload
-        if is_compiled(setting) and (
-            network.training or (network.generating and TorchOption.TORCHAO in setting.options)
-        ):
+        if self.workload.generating and TorchOption.TORCHAO in setting.options:
             return False
         present = not uses_torchao(setting) or find_spec("torchao")
         return bool(self.workload.model.recipe and present) and can_use(self.device) and not self.obstacle
@@ -221,7 +211,7 @@ class TorchNetworkRunner(NetworkRunner):
         from precadvisor.libraries.torch.original import UsersModule
 
         module = UsersModule.of(self.workload.model).get()
-        return convert(module, setting, device_name(self.device), self.workload.training)
+        return convert(module, setting, device_name(self.device), training=False)
 
     def write(self, setting: Setting, given: TrialInputs, folder: Path) -> None:
         """Fill a saved folder, with torch.compile turned off meanwhile."""

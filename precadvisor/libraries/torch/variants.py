@@ -12,6 +12,7 @@ class TorchOption(Option):
 
     AUTOCAST = "autocast"
     CHANNELS_LAST = "channels_last"
+    FUSED = "fused"  # A training step's optimiser.
     CUDA_GRAPH = "cuda_graph"
     COMPILED = "compiled"
     TORCHAO = "torchao"  # It is compiled too.
@@ -48,11 +49,14 @@ def is_compiled(setting: Setting) -> bool:
     return bool({TorchOption.COMPILED, TorchOption.TORCHAO} & set(setting.options))
 
 
-def can_apply(setting: Setting, built: bool) -> bool:
+def can_apply(setting: Setting, built: bool, training: bool) -> bool:
     """Return whether `Advice.apply` supports the setting.
 
     Not every model compiles, so a compiled setting needs `built`: that a trial has shown it to work.
+    A loop of the user's own cannot be captured, and FP8 training needs our step too.
     """
+    if training and (TorchOption.CUDA_GRAPH in setting.options or uses_torchao(setting)):
+        return False
     known = set(setting.options) <= {*TorchOption, Quantisation.WEIGHT_ONLY}
     floating = setting.precision in ("fp32", "tf32", "fp16", "bf16")
     return known and (floating or uses_torchao(setting)) and (built or not is_compiled(setting))

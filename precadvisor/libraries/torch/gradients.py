@@ -1,0 +1,93 @@
+"""Computes a module's gradients in the form that the judge compares. It runs only in a worker."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import torch
+
+from precadvisor.libraries.torch.batches import Batch
+from precadvisor.libraries.torch.draws import same_draws, seed_all
+from precadvisor.libraries.torch.snapshots import Snapshot
+from precadvisor.libraries.torch.tf32 import using_tf32
+from precadvisor.runners.gradients import GradientReference, Gradients, reference_from
+
+_SKETCH_SIZE = 4099  # A prime, so that it does not line up with a layer's width.
+_NUDGE = 2.0**-8  # Of the spread of a tensor's values. An optimiser's step moves them as far.
+_OTHER_ROUNDING = 3.0  # A loss scale that is no power of two.
+
+
+def _sketch(gradient: torch.Tensor) -> torch.Tensor:
+    """Fold a gradient into a short vector with random signs, which keeps distances and every NaN."""
+    flat = gradient.detach().to_dense().reshape(-1)
+    flat = (torch.view_as_real(flat).reshape(-1) if flat.is_complex() else flat).float()
+    if len(flat) <= _SKETCH_SIZE:
+        return flat
+    rows = torch.nn.functional.pad(flat, (0, -len(flat) % _SKETCH_SIZE)).view(-1, _SKETCH_SIZE)
+    signs = torch.randint(2, (len(rows), 1), generator=torch.Generator().manual_seed(0)) * 2.0 - 1
+    return rows.mul(signs.to(rows.device)).sum(0)
+
+
+def read_gradients(module: torch.nn.Module, scale: float = 1.0) -> Gradients:
+    """Return the `grad` of each parameter that has one, divided by the loss scale."""
+    found = ((name, weight.grad) for name, weight in module.named_parameters() if weight.grad is not None)
+    return {name: _sketch(gradient).cpu().double().numpy() / scale for name, gradient in found}
+
+
+def gradients_of(module: torch.nn.Module, loss: Callable[[], torch.Tensor], scale: float = 1.0) -> Gradients:
+    """Return the gradients of `loss()` at a loss scale, with fixed draws. The buffers keep their values."""
+    seed_all()
+    before = Snapshot(module)
+    module.zero_grad()
+    try:
+        value = loss()
+        if before.has_drawn():  # Only then, as fixing the draws takes the fused attention kernels away.
+            del value
+            before.restore()
+            with same_draws(module):
+                (loss() * scale).backward()
+        else:
+            (value * scale).backward()
+        return read_gradients(module, scale)
+    finally:
+        module.zero_grad()
+        before.restore()
+
+
+def reference_gradients(
+    module: torch.nn.Module, loss_of: Callable[[Batch], torch.Tensor], batches: Sequence[Batch]
+) -> list[GradientReference]:
+    """Return what to judge each batch's gradients by. The module is in FP32, and is left as it was."""
+
+    def run(batch: Batch, scale: float = 1.0) -> Gradients:
+        return gradients_of(module, partial(loss_of, batch), scale)
+
+    with using_tf32(False):
+        own = list(map(run, batches))
+        repeated = [run(batch, _OTHER_ROUNDING) for batch in batches]
+        with _nudged(module):
+            nudged = list(map(run, batches))
+        parts = (own[0], own[1]) if len(own) > 1 else None
+        with suppress(Exception):  # One example has no halves, and batch norm may refuse half of two.
+            parts = parts or (run(batches[0].half(0)), run(batches[0].half(1)))
+    return [reference_from(*runs, parts) for runs in zip(own, repeated, nudged, strict=True)]
+
+
+@contextmanager
+def _nudged(module: torch.nn.Module) -> Iterator[None]:
+    """Move the weights a little, at random, within the block."""
+    weights: dict[Any, torch.Tensor] = {
+        weight: weight.data
+        for weight in module.parameters()
+        if weight.is_floating_point() and weight.ndim > 1
+    }
+    torch.manual_seed(1)
+    try:
+        for weight, values in weights.items():
+            spread = values.std(0, correction=0)  # Without any offset that the rows share.
+            weight.data = torch.empty_like(values).normal_().mul_(_NUDGE * spread).add_(values)
+        yield
+    finally:
+        for weight, values in weights.items():
+            weight.data = values

@@ -1,0 +1,159 @@
+"""Training steps in a worker: each setting's step on a copy of the model, with its gradients."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from precadvisor.core.errors import Error
+from precadvisor.core.setting import Setting
+from precadvisor.libraries.torch.batches import Batch, returns_loss
+from precadvisor.libraries.torch.draws import seed_all
+from precadvisor.libraries.torch.gradients import gradients_of, read_gradients, reference_gradients
+from precadvisor.libraries.torch.loaded import LoadedModule, as_arguments, as_fp64_arrays, floats_in
+from precadvisor.libraries.torch.snapshots import Snapshot
+from precadvisor.libraries.torch.step import LEAST_LOSS_SCALE, LOSS_SCALE_STEP, TrainingStep
+from precadvisor.libraries.torch.variants import TorchOption
+from precadvisor.runners.base import Run, TrialInputs
+from precadvisor.runners.gradients import GradientReference, Gradients
+from precadvisor.runners.templates import Snippet
+from precadvisor.workloads.metric import GRADIENTS
+from precadvisor.workloads.models.base import Objective
+from precadvisor.workloads.models.objective import load_objective
+from precadvisor.workloads.network import Arguments
+
+_MOST_WARM_UP_STEPS = 8
+# Of a larger output, such as a language model's logits, L2 compares evenly spaced columns.
+_MOST_OUTPUTS = 2**22
+
+
+def _stand_in_loss(output: Any, target: None) -> torch.Tensor:
+    """Return a fixed mix of the outputs. A plain mean would have no gradient behind a normalisation."""
+    outputs = [x for x in floats_in(output) if x.requires_grad]
+    if not outputs:
+        raise Error("the model returns no tensor that has a gradient")
+    waves = (torch.arange(x.numel(), device=x.device).float().mul(12.9898).sin() for x in outputs)
+    return torch.stack([(x.flatten() * wave).mean() for x, wave in zip(outputs, waves, strict=True)]).sum()
+
+
+class StepTrials:
+    """Makes the trials of a model's training steps."""
+
+    def __init__(self, loaded: LoadedModule, objective: Objective | None) -> None:
+        self._loaded, self._objective = loaded, objective
+        self._has_loss = True if objective and objective.has_loss else None  # None until the model has run.
+        # By precision and layout, which are all that they depend on, and then by call.
+        self._eager_gradients: dict[object, dict[int, Gradients]] = {}
+
+    def run(self, setting: Setting, code: Snippet, given: TrialInputs) -> Run:
+        """Return the setting's step on the trial's batch, once it has been compiled and captured."""
+        module = self._loaded.copy()
+        if not module.training:  # As a model that was just loaded is. Otherwise frozen layers stay so.
+            module.train()
+        loss, optimizer = load_objective(self._objective, module)
+        if self._has_loss is None:
+            self._has_loss = returns_loss(module, *as_arguments(given.operands, "cpu"))
+        step = code.execute()["make_step"](module, loss if self._has_loss else _stand_in_loss, optimizer)
+        step.target = bool(loss) and self._objective and (self._objective.target or True)
+        for group in step.optimizer.param_groups:  # It does all the work, and can be timed again and again.
+            if group.get("lr") is not None:
+                group["lr"] *= 0
+        known = self._eager_gradients.setdefault(
+            (setting.precision, TorchOption.CHANNELS_LAST in setting.options), {}
+        )
+        trial = _StepTrial(step, self._loaded, given, known)
+        remark = None if self._has_loss else "No loss was given, so a fixed mix of the outputs stands in."
+        return Run(
+            trial.call,
+            as_fp64_arrays,
+            checked_call=trial.first_call,
+            evaluate=trial.outputs,
+            first_overflow=lambda: self._loaded.first_overflow(setting, *trial.batch(given.operands)[:2]),
+            gradients=trial.gradients,
+            reference_gradients=trial.reference,
+            remark=remark,
+        )
+
+
+class _StepTrial:
+    """One setting's step, with the ways to run it that a trial needs."""
+
+    def __init__(
+        self, step: TrainingStep, loaded: LoadedModule, given: TrialInputs, known: dict[int, Gradients]
+    ) -> None:
+        """Put the trial's batch where the question says that the data is."""
+        self._step, self._loaded, self._given, self._known = step, loaded, given, known
+        self._args, self._kwargs = as_arguments(
+            given.operands, "cpu" if given.data_on == "host" else loaded.device
+        )
+        self.call = partial(step, *self._args, **self._kwargs)
+        if step.graphs:
+            step.graphs.next_recapture = math.inf  # It is too rare to count.
+
+    def batch(self, operands: Sequence[Any]) -> Batch:
+        """Return a call's arguments as the step's batch."""
+        args, kwargs = as_arguments(operands, self._loaded.device)
+        return self._step.batch_of(tuple(args), kwargs)
+
+    def first_call(self) -> list[Any]:
+        """Take steps until the graph is in use, if there is to be one, and return the outputs to judge."""
+        graphs = self._step.graphs
+        self.call()  # The peak of memory comes only in the second step, beside the optimiser's state.
+        for _ in range(_MOST_WARM_UP_STEPS):
+            self.call()
+            if not graphs or graphs.replays:
+                return self.outputs(self._given.operands)
+        raise Error(
+            f"it cannot run as a CUDA graph, as {graphs.obstacle or 'its Python values keep changing'}"
+        )
+
+    def outputs(self, operands: Sequence[Any]) -> list[Any]:
+        """Return the model's outputs in eval mode, unless only the gradients are judged."""
+        step, metric = self._step, self._given.metric
+        if metric in (None, GRADIENTS.name):
+            return []
+        self._loaded.reset(step.module)
+        batch, modes = self.batch(operands), {part: part.training for part in step.module.modules()}
+        with step.switches(), torch.no_grad(), step.autocast():
+            outputs = floats_in(step.module.eval()(*batch.args, **batch.kwargs))
+        for part, mode in modes.items():
+            part.training = mode
+        strides = [1 + x.numel() // _MOST_OUTPUTS if metric == "l2" else 1 for x in outputs]
+        return [x[..., ::stride] if x.ndim else x for x, stride in zip(outputs, strides, strict=True)]
+
+    def reference(self, calls: Sequence[Arguments]) -> list[GradientReference]:
+        """Return this step's gradients for each call, with their noise, to judge the other settings by."""
+        self._loaded.reset(self._step.module)
+        return reference_gradients(self._step.module, self._step.loss_of, list(map(self.batch, calls)))
+
+    def gradients(self, operands: Sequence[Any]) -> Gradients:
+        """Return the gradients of one call, with the reference's weights and random draws."""
+        step = self._step
+        if operands is self._given.operands and (step.graphs or step.compiler):
+            self._loaded.reset(step.module)
+            seed_all()
+            before = Snapshot(step.module)
+            step.accumulate(*self._args, **self._kwargs)
+            found = read_gradients(step.module, step.scaler.get_scale())
+            step.update()
+            if not before.has_drawn():  # Otherwise only the eager pass can be given the reference's draws.
+                return found
+        if id(operands) not in self._known:
+            self._known[id(operands)] = self._eager_gradients(operands)
+        return self._known[id(operands)]
+
+    def _eager_gradients(self, operands: Sequence[Any]) -> Gradients:
+        """Return the gradients of an eager pass, at the largest loss scale at which they are finite."""
+        step = self._step
+        self._loaded.reset(step.module)
+        loss, scale = partial(step.loss_of, self.batch(operands)), step.scaler.get_scale()
+        while True:
+            with step.switches():
+                found = gradients_of(step.module, loss, scale)
+            is_finite = all(np.isfinite(values).all() for values in found.values())
+            if is_finite or not step.scaler.is_enabled() or scale <= LEAST_LOSS_SCALE:
+                return found
+            scale /= LOSS_SCALE_STEP
