@@ -47,6 +47,15 @@ def test_a_gradient_that_is_truly_zero_is_not_held_against_a_setting():
     assert verdict(small_cnn, images(16), "bfloat16").error < 0.2  # The first bias is in front of batch norm.
 
 
+def test_a_bias_whose_gradient_cancels_in_a_balanced_batch_is_not_held_against_a_setting():
+    def classifier():
+        head = nn.Linear(192, 2)
+        nn.init.normal_(head.weight, std=1e-4), nn.init.zeros_(head.bias)
+        return nn.Sequential(nn.Flatten(), head)
+
+    assert verdict(classifier, (images(16)[0][0], torch.arange(16) % 2), "bfloat16").error < 0.1
+
+
 class FaintBranch(nn.Module):
     def __init__(self):
         super().__init__()

@@ -16,6 +16,7 @@ from precadvisor.runners.gradients import GradientReference, Gradients, referenc
 _SKETCH_SIZE = 4099  # A prime, so that it does not line up with a layer's width.
 _NUDGE = 2.0**-8  # Of the spread of a tensor's values. An optimiser's step moves them as far.
 _OTHER_ROUNDING = 3.0  # A loss scale that is no power of two.
+_LINEAR_LAYERS = (torch.nn.Linear, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
 
 
 def _sketch(gradient: torch.Tensor) -> torch.Tensor:
@@ -71,7 +72,18 @@ def reference_gradients(
         parts = (own[0], own[1]) if len(own) > 1 else None
         with suppress(Exception):  # One example has no halves, and batch norm may refuse half of two.
             parts = parts or (run(batches[0].half(0)), run(batches[0].half(1)))
-    return [reference_from(*runs, parts) for runs in zip(own, repeated, nudged, strict=True)]
+    references = [reference_from(*runs, parts) for runs in zip(own, repeated, nudged, strict=True)]
+    return [_without_biases(reference, module) for reference in references]
+
+
+def _without_biases(reference: GradientReference, module: torch.nn.Module) -> GradientReference:
+    """Leave the bias of a linear layer or a convolution to be judged through that layer's weight.
+
+    The same values make both gradients. The bias's is their plain sum, which cancels in a balanced batch.
+    """
+    layers = (f"{name}.".lstrip(".") for name, part in module.named_modules() if type(part) in _LINEAR_LAYERS)
+    biases = {f"{layer}bias" for layer in layers if f"{layer}weight" in reference.noise}
+    return reference._replace(noise={name: x for name, x in reference.noise.items() if name not in biases})
 
 
 @contextmanager
