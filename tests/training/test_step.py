@@ -235,16 +235,19 @@ def test_the_snippet_needs_no_precadvisor_and_trains_alike(way):
     assert_same_state(net, plain.module, 1e-4)
 
 
-def test_only_common_sizes_are_compiled(monkeypatch):
+def test_only_common_sizes_are_compiled_and_only_the_first_is_autotuned(monkeypatch):
     calls = []
-    monkeypatch.setattr(
-        torch, "compile", lambda run, dynamic: lambda batch: calls.append(dynamic) or run(batch)
-    )
+
+    def compile_(run, dynamic):
+        return lambda batch: calls.append((dynamic, torch.backends.cudnn.benchmark)) or run(batch)
+
+    monkeypatch.setattr(torch, "compile", compile_)
     step = make_step(nn.Sequential(nn.Flatten(), nn.Linear(192, 5)), "compiled")
     list(map(step, images(4, 4, 3, 4)))
-    assert calls == [False] * 3
+    assert calls == [(False, True)] * 3
     list(map(step, images(*[2, 3] * 26)))
-    assert calls[3:] == [True] * 3
+    assert calls[3:] == [(True, False)] * 3
+    assert not torch.backends.cudnn.benchmark
 
 
 class Waiting(nn.Linear):

@@ -71,8 +71,10 @@ class TrainingStep:
         """Return the context that the model runs in."""
         if self._dtype is None:
             return nullcontext()
-        # A graph must not point into autocast's cache, which is freed after each call.
-        return torch.autocast(self._device.type, self._dtype, cache_enabled=self.graphs is None)
+        # A graph must not point into autocast's cache, which is freed after each call. Compiled code has
+        # no use for it, and is then the same with and without a graph.
+        is_eager = self.compiler is None and self.graphs is None
+        return torch.autocast(self._device.type, self._dtype, cache_enabled=is_eager)
 
     def switches(self) -> AbstractContextManager[object]:
         """Enter the contexts that both passes run in, and return what leaves them."""
@@ -97,11 +99,9 @@ class TrainingStep:
                     weight.grad.add_(gradient)
             loss = captured.loss.clone()
         else:
-            run = (
-                partial(graphs.run_eagerly, backward, batch, (forward, kind))
-                if graphs
-                else partial(backward, batch)
-            )
+            run = partial(backward, batch)
+            if graphs:
+                run = partial(graphs.run_eagerly, backward, batch, (forward, kind))
             loss = run() if self._has_scale or self._accumulated else self._at_largest_scale(run)
         self._accumulated += 1
         return loss

@@ -44,16 +44,29 @@ class StepCompiler:
         self._any_size = torch.compile(forward, dynamic=True)
         self._first: object = None
         self._steps = self._others = 0
-        self._sizes_vary = False
+        self._sizes_vary = self._is_first_kind = False
 
     def __call__(self, kind: object) -> Any:
         """Return the compiled pass, or None for a rare batch such as an epoch's last, which runs eagerly."""
         self._first, self._steps = self._first or kind, self._steps + 1
-        if kind is None or kind == self._first:
+        self._is_first_kind = kind is not None and kind == self._first
+        if kind is None or self._is_first_kind:
             return kind and self._fixed
         self._others += 1
         self._sizes_vary |= self._others > max(_LEAST_OTHERS, _OTHERS_SHARE * self._steps)
         return self._any_size if self._sizes_vary else None
+
+    @contextmanager
+    def autotuning(self) -> Iterator[None]:
+        """Let cuDNN time its algorithms, only for the first kind of batch, as each size takes it seconds."""
+        cudnn = torch.backends.cudnn
+        must_repeat = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+        before = cudnn.benchmark
+        cudnn.benchmark = before or (self._is_first_kind and not must_repeat)
+        try:
+            yield
+        finally:
+            cudnn.benchmark = before
 
 
 def fp8_layers(
