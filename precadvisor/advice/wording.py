@@ -20,11 +20,17 @@ from precadvisor.core.units import (
     printable,
 )
 from precadvisor.estimates.estimator import WRAPPER
+from precadvisor.workloads.metric import GRADIENTS
 from precadvisor.workloads.question import DEFAULT_TOLERANCE
 
 SCREEN_LINES, SCREEN_COLUMNS = 24, 100
 _MOST_ROWS, _MOST_REASONS = 5, 3
+_SHORT_VARIANT = 16  # Characters.
 _HEADINGS = ("library", "precision", "variant", "time", "range", "per item", "speed", "error", "evidence", "")
+_MODEL_ERRORS = {
+    "l2": "those of the model's output",
+    GRADIENTS.name: "the worst gradient's share of its noise",
+}
 
 
 class Row(NamedTuple):
@@ -154,7 +160,7 @@ def _cells(advice: Advice, candidate: Candidate, batch: int, detail: int) -> tup
     return (
         printable(candidate.library),
         printable(candidate.precision),
-        printable(variant if detail or len(variant) <= 16 else f"{variant[:13]}..."),
+        printable(variant if detail else _shortened(variant)),
         format_seconds(candidate.seconds or 0),
         format_seconds_range(candidate.seconds_range) if detail > 2 else "",
         format_seconds((candidate.seconds or 0) / batch) if batch > 1 else "",
@@ -165,6 +171,14 @@ def _cells(advice: Advice, candidate: Candidate, batch: int, detail: int) -> tup
         printable(candidate.evidence),
         _remark(advice, candidate),
     )
+
+
+def _shortened(variant: str) -> str:
+    """Cut a variant to fit a narrow column. Of several options the last is kept, as rows differ in that."""
+    if len(variant) <= _SHORT_VARIANT:
+        return variant
+    ending = f"...+{variant.rpartition('+')[2]}"
+    return ending if len(ending) <= _SHORT_VARIANT else f"{variant[: _SHORT_VARIANT - 3]}..."
 
 
 def _remark(advice: Advice, candidate: Candidate) -> str:
@@ -183,7 +197,7 @@ def _remark(advice: Advice, candidate: Candidate) -> str:
         "a guess": is_guess(candidate) and candidate.library != best.library,
         "near tie": (candidate.seconds or 0) * TIE >= (best.seconds or 0),
         "no tolerance given": candidate.precision in QUANTISED
-        and advice.tolerance == DEFAULT_TOLERANCE
+        and (advice.tolerance == DEFAULT_TOLERANCE or advice.metric == GRADIENTS.name)
         and (best.precision not in QUANTISED or (is_needed(best) and not is_needed(candidate))),
     }
     return next((cause for cause, holds in causes.items() if holds), "not timed")
@@ -208,7 +222,7 @@ def _legend(advice: Advice, shown: Sequence[Candidate], *, in_full: bool) -> str
     """
     best, on_sample = advice.best, any(c.error_data == "sample" for c in advice.candidates)
     if "model" in advice.workload:  # Not every model runs in fp64, or takes random numbers.
-        errors = ("those of the model's output" if advice.metric == "l2" else f"by {advice.metric}") + (
+        errors = _MODEL_ERRORS.get(advice.metric, f"by {advice.metric}") + (
             " on your data" if on_sample else ""
         )
     else:

@@ -38,7 +38,7 @@ class GradientVerdict(NamedTuple):
         if self.problem == "overflow":
             return f"The {subject} holds infinity or NaN."
         if self.problem == "underflow":
-            return f"The {subject} is lost: it is under a tenth of its size in fp32."
+            return f"The {subject} is lost: it is under a tenth of its true size."
         share = f"{self.error:.2g} times the noise between batches"
         return f"The {subject} is off by {share}." if self.problem else f"No gradient is off by over {share}."
 

@@ -47,6 +47,29 @@ def test_the_answer_says_that_the_host_binds_and_what_is_left_to_try():
     assert "step-bound-by-host" not in rules_of(busy)
 
 
+def test_fp8_is_tried_with_the_compiled_steps_and_is_not_picked_unasked():
+    require_module("torchao")
+    narrow = "autocast+fused+cuda_graph+torchao"
+    assert f"torch fp8 ({narrow})" in planned(EAGER | GRAPHS, **THOROUGH)
+    advice = advise("transformer", EAGER | GRAPHS | {f"torch fp8 {narrow}": 0.005}, **ASKED)
+    assert advice.precision == "bf16"
+
+
+def test_rows_with_long_variants_can_be_told_apart():
+    eager = "torch bf16 autocast+channels_last+fused"
+    trials = {eager: 0.03, f"{eager}+cuda_graph": 0.018, "torch tf32": 0.04}
+    rows = describe(advise("cnn", trials, training=True, batch=64, installed=["torch"])).rows
+    assert {"...+cuda_graph", "...+compiled"} <= {cell for row in rows for cell in row.cells}
+
+
+def test_apply_gives_a_measured_setting_that_a_plain_loop_can_run():
+    require_module("transformers")
+    from torch.nn import Linear
+
+    advice = advise("transformer", EAGER | GRAPHS | {"torch fp16 autocast+fused": 0.02}, **ASKED)
+    assert str(advice.apply(Linear(2, 2))._setting) == "torch tf32 (fused)"
+
+
 def test_lost_gradients_rule_out_a_step():
     trials = {
         "torch fp16 autocast": Trial(1, error=1e-3, gradient_error=1.0),

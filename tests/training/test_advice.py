@@ -12,6 +12,11 @@ from torch.nn.functional import cross_entropy
 
 import precadvisor
 from precadvisor.api.question import parse_question
+from precadvisor.core.setting import Setting
+from precadvisor.runners.base import TrialInputs
+from precadvisor.runners.gradients import judge_gradients
+from tests.advice.cases import make_case
+from tests.fakes import cuda_graphs
 from tests.optional import require_module
 from tests.training.models import PlainStep, assert_same_state, images, momentum, small_cnn
 from tests.workloads.networks import finding
@@ -85,6 +90,42 @@ def test_a_transformers_model_is_trained_on_its_own_loss_and_a_tolerance_bounds_
     step = advice.function()
     losses = [step(batch) for _ in range(20)]
     assert losses[-1] < losses[0] - 0.1
+
+
+@pytest.mark.parametrize("dropout", [0, 0.2])
+def test_the_trial_of_a_captured_step_has_the_references_gradients(dropout, monkeypatch):
+    cuda_graphs.install(monkeypatch)
+    net, [batch] = small_cnn(dropout), images(16)
+    case = make_case("cnn", model=net, sample=batch, training=True, loss=cross_entropy, on="Zen 3")
+    runner, given = case.runners["torch"], TrialInputs([(None, x.numpy()) for x in batch], None)
+    runner.load()
+    [reference] = runner.prepare(Setting("torch", "fp32"), given).reference_gradients([given.operands])
+    run = runner.prepare(Setting("torch", "fp32", ("channels_last", "fused", "cuda_graph")), given)
+    run.checked_call()
+    assert judge_gradients(reference, run.gradients(given.operands)).error < 1e-4
+    run.call()
+    assert run.call.func.graphs.replays == 3
+
+
+def test_a_target_without_a_loss_gets_a_hint():
+    case = make_case("cnn", model=small_cnn(), sample=images(2)[0], training=True, on="Zen 3")
+    runner = case.runners["torch"]
+    runner.load()
+    with pytest.raises(precadvisor.Error, match="is the target, give loss="):
+        runner.prepare(runner.default(), TrialInputs([(None, x.numpy()) for x in images(2)[0]], None))
+
+
+class TinyDifferences(nn.Linear):
+    def forward(self, x):
+        return super().forward((1e9 + x) - 1e9)
+
+
+def test_a_model_that_needs_its_fp64_is_not_advised_to_train_in_fp32():
+    torch.manual_seed(0)
+    net, batch = TinyDifferences(8, 3).double(), (torch.randn(16, 8).double(), torch.randint(3, (16,)))
+    advice = ask(model=net, sample=batch, loss=cross_entropy, precisions="fp32")
+    assert advice.best is None
+    assert "gradient of weight is lost" in advice.headline
 
 
 def test_the_key_of_a_stored_answer_covers_the_loss_the_optimiser_and_frozen_layers():

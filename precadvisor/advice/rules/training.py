@@ -21,9 +21,8 @@ def gradients(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict 
     note = trial.gradient_note or f"A gradient is off by {trial.gradient_error:.2g} times its noise."
     if trial.gradient_error <= GRADIENT_TOLERANCE:
         return Verdict(note)
-    if candidate.precision == "fp32":
-        return inaccurate(note, "Check the model and the loss.")
-    return inaccurate(note, "Train in a wider type.")
+    is_widest = candidate.precision == "fp32"
+    return inaccurate(note, "Check the model and the loss." if is_widest else "Train in a wider type.")
 
 
 @candidate_rule("gradients-unchecked", "network", source=OUR_METHOD, fix="Ask with a smaller batch.")

@@ -39,6 +39,16 @@ def _stand_in_loss(output: Any, target: None) -> torch.Tensor:
     return torch.stack([(x.flatten() * wave).mean() for x, wave in zip(outputs, waves, strict=True)]).sum()
 
 
+def _has_own_loss(module: torch.nn.Module, operands: Sequence[Any]) -> bool:
+    """Return whether the module returns a loss. Raise `Error` if the sample seems to hold a target too."""
+    try:
+        return returns_loss(module, *as_arguments(operands, "cpu"))
+    except TypeError as error:
+        if len(operands) < 2 or "argument" not in str(error):
+            raise
+        raise Error(f"{error}. If the sample's last item is the target, give loss=") from None
+
+
 class StepTrials:
     """Makes the trials of a model's training steps."""
 
@@ -55,7 +65,7 @@ class StepTrials:
             module.train()
         loss, optimizer = load_objective(self._objective, module)
         if self._has_loss is None:
-            self._has_loss = returns_loss(module, *as_arguments(given.operands, "cpu"))
+            self._has_loss = _has_own_loss(module, given.operands)
         step = code.execute()["make_step"](module, loss if self._has_loss else _stand_in_loss, optimizer)
         step.target = bool(loss) and self._objective and (self._objective.target or True)
         for group in step.optimizer.param_groups:  # It does all the work, and can be timed again and again.

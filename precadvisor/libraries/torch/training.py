@@ -14,10 +14,6 @@ from precadvisor.runners.templates import Snippet
 from precadvisor.workloads.network import Network
 
 _FUSING_KINDS = ("cpu", "gpu", "amd-gpu")  # Where every supported release of torch has fused optimisers.
-_STEP_LINES = (
-    "step = precadvisor.recommend(model=model, sample=(x, y), training=True, loss=loss_of).function()",
-    "loss = step(x, y)",
-)
 
 
 class TorchTrainingRunner(TorchNetworkRunner):
@@ -57,8 +53,10 @@ class TorchTrainingRunner(TorchNetworkRunner):
         return list(dict.fromkeys([*settings[:2], self.default(), *settings]))  # The baseline needs a time.
 
     def references(self) -> Sequence[Setting]:
-        """Return FP32, which is what training is held to."""
-        return [self.setting("fp32")] if self.can_try(self.default()) else []
+        """Return FP32, which is what training is held to, or FP64 for a model that is in it."""
+        objective = self.workload.model.objective
+        reference = self.setting(objective.reference if objective else "fp32")
+        return [reference] if self.can_try(self.default()) else []
 
     def needs_trial(self, setting: Setting) -> bool:
         """Return whether the setting has an option that not every model or optimiser supports."""
@@ -107,15 +105,16 @@ class TorchTrainingRunner(TorchNetworkRunner):
         return self.snippet(setting, "python").adding("sets_tf32")
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
-        """Return the lines that get the step, or for an eager setting and no loss those for any loop."""
+        """Return the lines that get the step, or those that change a loop of the user's own."""
         objective = self.workload.model.objective
-        if objective and objective.has_loss:
-            return [
-                "step = advice.function()  # step.optimizer is there for schedulers.",
-                "loss = step(batch)",
-            ]
-        if TorchOption.CUDA_GRAPH in setting.options or TorchOption.TORCHAO in setting.options:
-            return _STEP_LINES
+        has_loss = objective and objective.has_loss
+        needs_our_step = {TorchOption.CUDA_GRAPH, TorchOption.TORCHAO} & set(setting.options)
+        if has_loss or needs_our_step or (objective and objective.optimizer is not None):
+            if not self.workload.model.has_weights:
+                asking = "precadvisor.recommend(model=model, sample=(x, y), training=True, loss=loss_of)"
+                return [f"step = {asking}.function()", "loss = step(x, y)"]
+            note = "" if has_loss else "  # Ask with loss= unless the model returns its own."
+            return [f"step = advice.function(){note}", "loss = step(batch)"]
         fused = ["optimizer = torch.optim.AdamW(model.parameters(), fused=True)"]
         move, *rest = super().usage(setting, language)
         return [move, *(fused if TorchOption.FUSED in setting.options else ()), *rest]

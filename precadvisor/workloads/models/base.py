@@ -97,6 +97,7 @@ class Objective:
     has_loss: bool  # Without one, the model must return its own.
     target: str | None  # The target's key, if batches are dicts.
     fuses: bool  # Whether the optimiser has a fused kernel.
+    reference: str  # The precision that gradients are held to: "fp64" for a model in it, and else "fp32".
     loss: Any  # The user's own objects, which stay in their process.
     optimizer: Any
 

@@ -60,7 +60,8 @@ def read_objective(module: Any, loss: Any, optimizer: Any, target: str | None = 
         cause = describe_exception(error)
         raise BadInput(f"the loss or the optimizer cannot be copied to a worker: {cause}") from None
     key = digest(content.digest, type(made).__name__)
-    return Objective(data, key, loss is not None, target, can_fuse(made, trained), loss, optimizer)
+    reference = "fp64" if any(weight.dtype == torch.float64 for weight in trained.parameters()) else "fp32"
+    return Objective(data, key, loss is not None, target, can_fuse(made, trained), reference, loss, optimizer)
 
 
 def _checked_optimizer(optimizer: Any, module: torch.nn.Module) -> Any:
