@@ -215,6 +215,12 @@ def _format_error(candidate: Candidate) -> str:
     return ("~" if candidate.error_evidence == "estimated" else "") + f"{candidate.error:.1e}"
 
 
+def waiver(tolerance: float, precisions: Sequence[str]) -> str:
+    """Say that these precisions may miss the tolerance. An FP64 solve may miss even one that was given."""
+    kind = "tolerance" if "fp64" in precisions else "default tolerance"
+    return f"the {kind} of {tolerance:g} is waived for {join_words(precisions)}"
+
+
 def _legend(advice: Advice, shown: Sequence[Candidate], *, in_full: bool) -> str:
     """Write the note under the table on how errors are measured, and on the tolerance.
 
@@ -231,7 +237,7 @@ def _legend(advice: Advice, shown: Sequence[Candidate], *, in_full: bool) -> str
     over = {c.precision: c for c in shown if c.status == "ok" and (c.error or 0) > advice.tolerance}
     limit = f"the tolerance is {advice.tolerance:g}"
     if over:
-        limit = f"the default tolerance of {advice.tolerance:g} is waived for {join_words(over)}"
+        limit = waiver(advice.tolerance, list(over))
     parts = [f"Errors are {errors}{estimates}; {limit}."]
     if in_full and advice.baseline and advice.baseline.seconds:
         parts.insert(0, f"Speed is against {setting_of(advice.baseline)}.")

@@ -14,6 +14,7 @@ from precadvisor.libraries import (
     cudnn,
     cufft,
     cupy,
+    cusolver,
     llama_cpp,
     mkl,
     npp,
@@ -37,6 +38,7 @@ from precadvisor.workloads.base import Workload
 _MODULES = (
     cufft,
     cublas,
+    cusolver,
     cuda,
     npp,
     cudnn,
@@ -59,7 +61,7 @@ EXPORTER = torch.LIBRARY.name  # It loads a model that is not a file, and writes
 USUAL_LIBRARIES = {
     "fft": ("cufft", "numpy"),
     "gemm": ("cublas", "numpy"),
-    "solve": ("numpy", "torch"),
+    "solve": ("cusolver", "numpy", "torch"),
     "conv1d": ("scipy", "torch"),
     "conv2d": ("cudnn", "scipy", "torch"),
     "elementwise": ("numpy", "torch"),

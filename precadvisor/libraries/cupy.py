@@ -1,4 +1,4 @@
-"""CuPy's FFTs, matrix products, filters and elementwise operations."""
+"""CuPy's FFTs, matrix products, solves, filters and elementwise operations."""
 
 import math
 import sys
@@ -28,6 +28,7 @@ from precadvisor.runners.locate import locate_package
 from precadvisor.runners.nvidia import CudaView, ordinal
 from precadvisor.runners.routine import Routine
 from precadvisor.runners.rule import Verdict, rule, unsupported
+from precadvisor.runners.solving import ArraySolve
 from precadvisor.runners.templates import Snippet
 from precadvisor.workloads.gemm import Gemm
 
@@ -166,6 +167,12 @@ class _Gemm(OnCupy, ArrayGemm):
     candidate_rules = (bfloat16, stacked_halves)
 
 
+class _Solve(OnCupy, ArraySolve):
+    """Solves with cupy.linalg and cupyx."""
+
+    wraps = "cusolver"
+
+
 class _Conv1d(OnCupy, SignalConv1d):
     package = "cupyx.scipy"
 
@@ -194,7 +201,7 @@ LIBRARY = Library(
     release=_release,
     locate=partial(locate_package, "cupy", "cupy-cuda13x", "cupy-cuda12x", "cupy-cuda11x"),
     install_command=partial(install_command, "cupy"),
-    runners=(_Fft, _Gemm, _Conv1d, _Filter, _Elementwise),
+    runners=(_Fft, _Gemm, _Solve, _Conv1d, _Filter, _Elementwise),
     quirks=Quirks(promotes_float16=True),
     array_types=NUMPY_TYPES,
     adapter=CupyAdapter,

@@ -19,12 +19,14 @@ from precadvisor.workloads.solve import Solve
 
 # Each step of refinement multiplies by A, which for more columns than this share of N costs what was saved.
 MOST_COLUMNS_SHARE = 1 / 16
+FEW_COLUMNS = 32  # The most that are refined through cuSOLVER, where each one costs a pass over A.
 
 
 class Refinement(Option):
     """The option to factor in FP32, and refine the solution to FP64's accuracy."""
 
     FP32 = "refined"
+    SPLIT = "refined-split"  # Our own LU, whose products are split into FP16 pieces for tensor cores.
 
 
 def is_refined(setting: Setting) -> bool:
@@ -72,7 +74,8 @@ class ArraySolve(SolveRunner, ArrayRunner[Solve]):
         return [shape if self.workload.batch > 1 else shape[1:] for shape in self.workload.operand_shapes]
 
     def goes_through_wrapped(self, setting: Setting) -> bool:
-        return self.workload.batch == 1  # A stack goes to batched kernels.
+        """Return whether cuSOLVER has this setting too. A stack goes to batched kernels instead."""
+        return self.workload.batch == 1 and (self.workload.rhs <= FEW_COLUMNS or not is_refined(setting))
 
     def workspace(self, setting: Setting) -> int:
         return PRECISIONS[setting.precision].bytes_for(self.workload.batch * self.workload.unknowns**2)

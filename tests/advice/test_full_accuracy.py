@@ -8,6 +8,7 @@ from precadvisor.advice.conclude import conclude
 from precadvisor.core.results import setting_of
 from precadvisor.core.trial import Installation
 from tests.advice.cases import advise, candidate, make_case, rules_of
+from tests.advice.test_headline import screen
 
 
 def pick(**keywords):
@@ -52,6 +53,25 @@ def test_fp32_is_split_only_where_that_gains(gpu, shape, splits):
 @pytest.mark.parametrize(("gpu", "gains"), [("RTX 4060", True), ("A100", False), ("L40S", False)])
 def test_fp16_sums_are_advised_only_where_fp32_sums_run_at_half_rate(gpu, gains):
     assert (pick(on=gpu, shape=4096, dtype="fp16") == "cublas fp16 (half-sums)") == gains
+
+
+@pytest.mark.parametrize(
+    ("gpu", "unknowns", "wanted"),
+    [
+        ("H100", 16384, "cusolver fp64 (refined-split)"),
+        ("H100", 512, "cusolver fp64"),
+        ("T4", 4096, "cusolver fp64 (refined)"),
+        ("Jetson Nano", 4096, "cupy fp64 (refined)"),  # Its cuSOLVER is too old to be called directly.
+    ],
+)
+def test_a_gpu_solve_is_refined_only_where_that_gains(gpu, unknowns, wanted):
+    advice = advise("solve", on=gpu, installed=(), shape=unknowns, dtype="fp64", tolerance=1e-12)
+    assert str(setting_of(advice.best)) == wanted
+
+
+def test_a_tolerance_that_was_given_is_not_called_the_default():
+    advice = advise("solve", on="H100", installed=(), shape=16384, dtype="fp64", tolerance=1e-12)
+    assert "; the tolerance of 1e-12 is waived for fp64." in screen(advice)
 
 
 def test_an_orins_cpu_is_named_as_faster_in_fp64():

@@ -80,14 +80,13 @@ def solve(size, device, positive):
     [n], ours = advice.workload["shape"], advice.function()
     noise = torch.randn(n, n, dtype=torch.float64, device=device)
     shift = 2 * n**0.5 * torch.eye(n, dtype=torch.float64, device=device)
-    data = (
-        {"shifted normal": (noise + noise.T) / 2 + shift}
-        if positive
-        else {"shifted normal": noise + shift, "normal": noise}
-    )
+    data = {"shifted normal": (noise + noise.T) / 2 + shift}
+    if not positive:  # The shifted matrix needs no pivoting, and the others do.
+        q, spectrum = torch.linalg.qr(noise)[0], torch.logspace(0, -2, n).to(noise) * n**0.5
+        data = {"shifted normal": noise + shift, "condition 100": q * spectrum @ q, "normal": noise}
     for name, a in data.items():
         # With so few bits, the right-hand side is exact.
-        a, wanted = (a * 2**20).round(), (torch.randn_like(a[0]) * 256).round()
+        a, wanted = (a * 2**20).round() / 2**20, (torch.randn_like(a[0]) * 256).round()
         arrays, plain = (a, a @ wanted), torch.linalg.solve
         if device == "cpu":
             arrays, plain = [each.numpy() for each in arrays], np.linalg.solve

@@ -3,12 +3,14 @@
 import numpy as np
 import pytest
 
+from precadvisor.backends.cuda.driver import Launch
 from precadvisor.catalog.targets import resolve_name
 from precadvisor.core.setting import Setting
 from precadvisor.libraries import LIBRARIES
 from precadvisor.libraries.cuda.split import SplitGemm
 from precadvisor.workloads.gemm import Gemm
 from tests.libraries.cases import function_of, local_device, require_library
+from tests.libraries.test_function import ADAPTERS, as_pairs, held
 
 SPLIT, PLAIN = Setting.parse("cuda", "fp32", "split"), Setting("cublas", "fp32")
 
@@ -73,6 +75,41 @@ def test_infinities_and_nan_and_lone_small_values_come_out_as_in_fp32(instructio
     np.testing.assert_allclose(ours[ordinary], plain[ordinary], rtol=1e-5, atol=1e-4)
     np.testing.assert_allclose(ours[300, :128], plain[300, :128], rtol=1e-6)
     assert ours[400, 5] == np.inf
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("adapter", ADAPTERS["gpu"])
+def test_products_that_keep_being_redone_go_to_the_plain_call(adapter, monkeypatch):
+    require_library("cuda", "gpu")
+    gemm, launch, launches = Gemm((512, 512, 256)), Launch.__call__, []
+    monkeypatch.setattr(Launch, "__call__", lambda *arguments: launches.append(1) or launch(*arguments))
+    [a], [b] = operands("normal", gemm)
+
+    def split_calls(rows_with_nan):
+        values = a.copy()
+        values[rows_with_nan, 0] = np.nan
+        arrays = [held(x, adapter, "gpu", "float32") for x in (values, b)]
+        run = function_of(gemm, local_device("gpu"), SPLIT, check=True)
+        launches.clear()
+        for _ in range(10):
+            np.testing.assert_allclose(as_pairs(run(*arrays)), values @ b, atol=1e-3)
+        return len(launches) / 4
+
+    assert [split_calls(rows) for rows in ([], [0], [0, 128, 256, 384])] == [10, 10, 3]
+
+
+@pytest.mark.gpu
+def test_a_checked_split_product_can_be_captured_from_its_first_call():
+    require_library("cuda", "gpu")
+    gemm = Gemm((256, 256, 256))
+    a, b = (held(x[0], "torch", "gpu", "float32") for x in operands("normal", gemm))
+    import torch
+
+    run, graph = function_of(gemm, local_device("gpu"), SPLIT, check=True), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        c = run(a, b)
+    graph.replay()
+    np.testing.assert_allclose(as_pairs(c), as_pairs(a) @ as_pairs(b), atol=1e-3)
 
 
 @pytest.mark.parametrize("gpu", ["H200", "RTX 3090"])

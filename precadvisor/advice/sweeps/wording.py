@@ -1,6 +1,7 @@
 """Wording that a sweep's text and its HTML page share."""
 
 from precadvisor.advice.sweeps.result import Point, Rung, Stretch, Sweep
+from precadvisor.advice.wording import waiver
 from precadvisor.core.results import DISTURBED, setting_of
 from precadvisor.core.units import format_magnitude, format_speed, join_words
 
@@ -41,7 +42,7 @@ def speed_legend(sweep: Sweep) -> str:
         parts.append("~ marks a speed against a baseline whose time was not measured.")
     picks = filter(None, (rung.advice.best for rung in sweep.rungs))
     if waived := dict.fromkeys(pick.precision for pick in picks if (pick.error or 0) > sweep.tolerance):
-        parts.append(f"The default tolerance of {sweep.tolerance:g} is waived for {join_words(waived)}.")
+        parts.append(f"{waiver(sweep.tolerance, list(waived)).capitalize()}.")
     else:
         parts.append(f"The tolerance is {sweep.tolerance:g}.")
     return " ".join(parts)

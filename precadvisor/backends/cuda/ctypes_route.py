@@ -52,6 +52,8 @@ _SIGNATURES = {
     "cuMemcpy2DAsync": _Signature((), (c_void_p, c_void_p), "_v2"),
     "cuModuleLoadData": _Signature((c_void_p,), (c_char_p,)),
     "cuModuleGetFunction": _Signature((c_void_p,), (c_void_p, c_char_p)),
+    "cuModuleGetGlobal": _Signature((c_uint64, c_size_t), (c_void_p, c_char_p), "_v2"),
+    "cuLaunchKernel": _Signature((), (c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p)),
     "cuFuncSetAttribute": _Signature((), (c_void_p, c_int, c_int)),
     "cuEventCreate": _Signature((c_void_p,), (c_uint,)),
     "cuEventRecord": _Signature((), (c_void_p, c_void_p)),

@@ -23,6 +23,7 @@ _FIRST_CAPABILITY, _WITH_WARPGROUPS = (8, 0), (9, 0)
 _MOST_DYNAMIC_SHARED = 8  # A CUfunction_attribute.
 # In a shorter sum, FP32 rounds less than the pieces do. A narrower product would be mostly padding.
 _SMALLEST_SIZE = 128
+_MOST_PLAIN_SHARE = 0.3  # Of the tiles. With more of them redone, cuBLAS is faster.
 
 
 class _Layout(NamedTuple):
@@ -112,7 +113,7 @@ class SplitGemm(OperationRunner[Gemm]):
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
         """Load the compiled kernels, and return the routine that launches them in turn."""
-        from ctypes import c_int, c_uint64
+        from ctypes import addressof, c_int, c_uint64
 
         from precadvisor.backends.cuda.driver import Launch, open_driver
 
@@ -132,15 +133,26 @@ class SplitGemm(OperationRunner[Gemm]):
         measure = launcher("measure_lines", layout.split_blocks, 3)
         split = launcher("split_lines", layout.split_blocks, 4)
         multiply = launcher("multiply_pieces", layout.output_tiles, 5, shared)
+        last_stream = 0
 
         def call(stream: int, lines: int, c: int, a: int, b: int) -> None:
+            """Launch the kernels that scale, split and multiply."""
+            nonlocal last_stream
+            last_stream = stream
             pieces = lines + layout.lines_bytes
             clear(stream, lines)
             measure(stream, lines, a, b)
             split(stream, lines, pieces, a, b)
             multiply(stream, lines, pieces, c, a, b)
 
-        return Routine(call, workspace_bytes=layout.lines_bytes + layout.pieces_bytes)
+        def fell_back() -> bool:
+            """Wait for the last call, and return whether so many tiles were redone that it gained nothing."""
+            count, counter = c_int(), int(driver.call("cuModuleGetGlobal", module, b"plain_tiles")[0])
+            driver.call("cuMemcpyDtoHAsync", addressof(count), counter, 4, last_stream)
+            driver.call("cuStreamSynchronize", last_stream)
+            return count.value > _MOST_PLAIN_SHARE * layout.output_tiles
+
+        return Routine(call, workspace_bytes=layout.lines_bytes + layout.pieces_bytes, fell_back=fell_back)
 
     def snippet(self, setting: Setting, language: str) -> Snippet:
         """Return the example program, with M, N, K and the kernels' constants filled in."""

@@ -6,3 +6,5 @@ from precadvisor.runners.solving import ArraySolve
 
 class TorchSolve(OnTorch, ArraySolve):
     """Runs a solve with `torch.linalg`."""
+
+    wraps = "cusolver"

@@ -33,6 +33,9 @@ class LibraryLimits(Strict):
     cudnn_attention_preferred: FromVersion
     torchao_int4_packing: FromVersion
     vllm_bitsandbytes_plugin: FromVersion
+    cusolver_64_bit: FromVersion
+    cublas_emulated_fp64: FromVersion
+    cublas_emulated_fp32: FromVersion
 
 
 class Sign(Sourced):
