@@ -7,7 +7,15 @@ from precadvisor.catalog.facts.libraries import Fitted, fit_name, fitted, tight_
 from precadvisor.core.devices import Device
 from precadvisor.core.precisions import HALVES, PRECISIONS
 from precadvisor.core.setting import Setting
-from precadvisor.estimates.roofline import Roofline, Terms, TimeParts, bandwidth, fp32_rate, is_unaligned
+from precadvisor.estimates.roofline import (
+    Roofline,
+    Terms,
+    TimeParts,
+    bandwidth,
+    fp32_rate,
+    is_training,
+    is_unaligned,
+)
 from precadvisor.workloads.base import Workload
 from precadvisor.workloads.conv2d import Conv2d
 from precadvisor.workloads.fft import Fft
@@ -90,6 +98,8 @@ def traits(roofline: Roofline) -> dict[str, float]:
         f"machine {model} {library}",
         f"model {model} {workload.family} {path}",
     ]
+    if is_training(workload):  # The backward pass has kernels of its own for each precision and layout.
+        names += [f"training {library} {each}" for each in (f"{width} {roofline.path}", *setting.options)]
     if not roofline.overlapped:
         return dict.fromkeys(names, 1.0)
     names += [f"outline {name}" for name in outline_of(workload)]

@@ -25,6 +25,9 @@ if TYPE_CHECKING:
 
 # The backward pass does twice the forward one's work, and Adam reads four FP32 values and writes three.
 _TRAINING_PASSES, _OPTIMISER_BYTES = 3, 28
+_ATTENTION_PASSES = 3.5  # Its backward pass computes the scores again.
+_CAST_BYTES = 12  # FP32 to 16 bits on the way forward, and the gradient back again.
+_FP8_CAST_BYTES = 4  # A 16-bit value is read, and written in both layouts. Its maker finds its scale.
 _EMULATING_LAUNCHES: dict[str, int] = {Emulation.SPLIT: 3, Emulation.CUBLAS: 12}
 _MOST_REFINING_STEPS, _CALLS_PER_STEP = 12, 20
 _LEFT_BY_FUSING = 0.15  # Of the pointwise traffic: norms and residual sums still read their operands.
@@ -161,12 +164,34 @@ def _model_kernels(
             product = Product(max(batch * layer.outputs / columns, 1), columns, depth)
         if shares.transposes and on_matrix and layer.kind == "convolution":
             yield Kernel("copy", 0, traffic, None, 0, repeats, calls=0)
-        if requantises and product:
+        if network.training:
+            yield from _training_casts(network, layer._replace(repeats=count), shares, in_fp8=requantises)
+        elif requantises and product:
             yield Kernel(
                 "pointwise", 0, batch * layer.inputs * (size + weight_size), None, 0, repeats, calls=0
             )
         calls = 1 + shares.extra_calls if layer.weights else 1
         weights = layer.weights * weight_size
-        yield Kernel(layer.kind, batch * layer.operations, traffic, product, weights, repeats, calls=calls)
+        operations = batch * layer.operations
+        if network.training and layer.kind == "attention":
+            operations *= _ATTENTION_PASSES / passes
+        yield Kernel(layer.kind, operations, traffic, product, weights, repeats, calls=calls)
     if network.training:
         yield Kernel("other", 0, 0, None, network.model.parameters * _OPTIMISER_BYTES)
+
+
+def _training_casts(
+    network: Network, layer: "LayerWork", shares: Efficiency, *, in_fp8: bool
+) -> Iterator[Kernel]:
+    """Yield the casts around a layer with weights, over both passes of a mixed-precision step."""
+    if not (shares.casts and layer.weights):
+        return
+    # A convolutional network stays in 16 bits throughout, and a compiler fuses the casts of activations.
+    values = 0 if network.convolutional or shares.fuses else network.batch * layer.inputs
+    # About every other product of a transformer follows a norm, which runs in FP32.
+    traffic, weights = values * _CAST_BYTES / 2, layer.weights * _CAST_BYTES
+    yield Kernel("pointwise", 0, traffic, None, weights, layer.repeats, launches=2, calls=1)
+    if in_fp8:  # The input, the weights and the output's gradient, each with a scale of its own.
+        traffic = network.batch * (layer.inputs + layer.outputs) * _FP8_CAST_BYTES
+        weights = layer.weights * _FP8_CAST_BYTES
+        yield Kernel("pointwise", 0, traffic, None, weights, layer.repeats, launches=6, calls=6)

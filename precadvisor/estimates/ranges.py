@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from precadvisor.core.precisions import HALVES
 from precadvisor.estimates.factors import design_name, fit_for, model_name, outline_of
-from precadvisor.estimates.roofline import Roofline, TimeParts
+from precadvisor.estimates.roofline import Roofline, TimeParts, is_training
 
 _LESS_KNOWN = 1.25  # Widens the range once if the fit has not seen the design, and once for the precision.
 _UNTIMED_NETWORK = 1.45  # Widens the range for a network that has no factors of its own.
@@ -31,6 +31,8 @@ def kinds_of_case(roofline: Roofline, timing: TimeParts) -> list[str]:
     if timing.calling + timing.launching > timing.working:
         bound = "launch"
     library = f"{workload.family} {roofline.setting.library}"
+    if is_training(workload) and bound != "launch":
+        return [library]  # Too few people's training steps are in the fit for a narrower range.
     return [f"{library} {roofline.path} {bound}", f"{library} {bound}", library]
 
 
@@ -47,16 +49,20 @@ def uncertainty_of(roofline: Roofline, timing: TimeParts) -> Uncertainty:
     if kinds[-1] not in fit.recorded:
         return UNRECORDED
     model, design, work = (name in fit.recorded[kinds[-1]] for name in covered(roofline))
+    training = is_training(roofline.workload)
 
     def width(name: str, unrecorded: float) -> float:
         """Return one of the fit's errors, widened if the fit has not seen this design or kind of work."""
         found = next((fit.errors[kind][name] for kind in kinds if name in fit.errors.get(kind, {})), None)
         if found is None:
             return unrecorded
-        return max(found, min(found * _LESS_KNOWN ** [design, work].count(False), unrecorded))
+        # Training goes by the whole library's errors, which already include those on unseen designs.
+        unseen = [design or training, work].count(False)
+        return max(found, min(found * _LESS_KNOWN**unseen, unrecorded))
 
     seconds = width("seconds", UNRECORDED.seconds)
-    if model and work:
+    # Two people's training steps differ in their optimiser, loss and layers, even on one model of GPU.
+    if model and work and not training:
         seconds = min(seconds, width("same_model", seconds))
     timed = any(f"outline {name}" in fit.factors for name in outline_of(roofline.workload))
     if roofline.workload.is_model and roofline.overlapped and not timed:

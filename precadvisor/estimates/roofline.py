@@ -18,6 +18,7 @@ from precadvisor.runners.matrix_options import Emulation, Layout
 from precadvisor.workloads.base import Workload
 from precadvisor.workloads.conv2d import Conv2d
 from precadvisor.workloads.gemm import Gemm
+from precadvisor.workloads.network import Network
 
 OVERLAP = 8  # The norm that joins the host's time and the device's: nearly the longer of them.
 _TILES = ((4, 64), (16, 64), (32, 64), (64, 64), (64, 128), (128, 128), (128, 256))
@@ -91,6 +92,11 @@ def arithmetic_path(workload: Workload, precision: str, device: Device) -> str:
     return "vector" if precision in ("fp64", "fp32", "tf32") else "emulated"
 
 
+def is_training(workload: Workload) -> bool:
+    """Return whether the workload is a model's training step."""
+    return isinstance(workload, Network) and workload.training
+
+
 def is_unaligned(workload: Workload, setting: Setting) -> bool:
     """Return whether the workload's sizes miss the alignment that tensor cores need."""
     if isinstance(workload, Gemm) and setting.precision != "fp64":
@@ -132,6 +138,8 @@ class Roofline:
 
     def __init__(self, workload: Workload, setting: Setting, device: Device) -> None:
         """Work out the arithmetic path, the library's efficiency and the peak rate for the setting."""
+        if is_training(workload) and "torchao" in setting.options and "compiled" not in setting.options:
+            setting = setting._replace(options=(*setting.options, "compiled"))  # FP8 training always is.
         self.workload, self.setting, self.device = workload, setting, device
         self.overlapped = backend_of(device).accelerator
         self.path = arithmetic_path(workload, setting.precision, device)
@@ -156,6 +164,7 @@ class Roofline:
             self.path,
             device.compute_capability,
             device.architecture,
+            is_training(self.workload),
             frozenset((name, bool(present)) for name, present in features.items()),
         )
         return efficiency(situation)

@@ -55,6 +55,7 @@ class Network(Workload):
         sample = tuple(operand for operand in sample if operand.name != TEXT)  # It implies no shape.
         prefill = cls.generating and not cls.decoding
         use = ModelUse(given.get("shape"), sample, cls.convolutional, cls.decoding, prefill)
+        use = use._replace(training=given.get("training", False))
         model = read_model(given.get("model", ModelName(cls.typical_model)), use)
         if "model" not in given:  # How a stand-in was trained says nothing of the user's model.
             model = model._replace(origin="typical", trained_in=None)

@@ -38,6 +38,7 @@ PRIORS = {
     | dict.fromkeys((*GROUPS["arithmetic"], *GROUPS["memory"]), 0.2),
     "path": {"arithmetic": 0.3, "memory": 0.05, "launch": 0.15} | dict.fromkeys(GROUPS["arithmetic"], 0.2),
     "setting": {"arithmetic": 0.25, "memory": 0.15, "launch": 0.15},
+    "training": {"arithmetic": 0.1, "memory": 0.1},
     "calls": {"host": 0.2},
     "class": {"arithmetic": 0.3, "memory": 0.1, "launch": 0.3},
     "host": {"host": 0.5},
@@ -69,12 +70,16 @@ def named_device(product):
 
 
 def read_samples(published):
-    """Return our timings and those in the published folder, by the name of their fit.
+    """Return our timings and those in the published folder, by the name of their fit."""
+    return samples_in([DATABASE / "records", published])
+
+
+def samples_in(folders):
+    """Return the timings in the folders' record files, by the name of their fit.
 
     Ratios from public reports stay out, so that the reports can test the result.
     """
     samples = defaultdict(list)
-    folders = [DATABASE / "records", published]
     for path in (path for folder in folders for path in sorted(folder.glob("*.jsonl"))):
         for record in (record for record in read_records(path) if not record.relative):
             family = WORKLOADS[record.workload["name"]].family

@@ -1,19 +1,22 @@
 """Samples other people's published timings into files of records, for `fit.py`.
 
-python -m tests.benchmarks.published CLONES FOLDER
+python -m tests.benchmarks.published CLONES FOLDER [--kept-back]
 
 CLONES holds a clone of each repository in `TABLES`, under its own name. Reading them needs pyarrow and
 openpyxl. Which of our settings a table stands for is model-labelled.
+`--kept-back` reads those in `KEPT_BACK` instead, for `estimates.py`.
 """
 
+import argparse
 import csv
 import io
 import json
 import re
 import subprocess
-import sys
 from collections import defaultdict
+from itertools import product
 from pathlib import Path
+from statistics import median
 
 from precadvisor.api.recording import describe_device
 from precadvisor.catalog.facts.records import FORMAT_VERSION
@@ -247,6 +250,50 @@ def paddleslim(clone):
         yield "Tesla T4", "TensorRT 8.6.1", work, f"tensorrt {precision}", float(ms) / 1e3
 
 
+def lambda_labs(clone):
+    """NVIDIA's examples in its containers, where FP32 means TF32 from Ampere on. SQuAD has 384 tokens."""
+    gpus = {name: name for name in ("Quadro RTX 8000", "RTX 3090", "RTX 4090", "RTX A6000", "RTX 6000 Ada")}
+    gpus |= {"LambdaCloud V100 16GB": "Tesla V100-SXM2-16GB", "LambdaCloud A10": "A10"}
+    gpus |= {"LambdaCloud A100 40GB PCIe": "A100-PCIE-40GB", "A100 80GB PCIe": "A100 80GB PCIe"}
+    gpus |= {"A100 80GB SXM4": "A100-SXM4-80GB", "H100 80GB PCIe Gen5": "H100 PCIe"}
+    gpus |= {"H100 80GB SXM5": "H100 80GB HBM3"}
+    works = {"resnet50": {"name": "cnn", "model": "resnet50"}}
+    for size in ("base", "large"):
+        works[f"bert_{size}_squad"] = {"name": "transformer", "model": f"bert-{size}", "shape": [384]}
+    for precision in ("fp32", "fp16"):
+        rates, batches = (
+            {row["name_gpu"]: row for row in clone.rows(f"pytorch/pytorch-train-{table}-{precision}.csv")}
+            for table in ("throughput", "bs")
+        )
+        for (name, gpu), (column, work) in product(gpus.items(), works.items()):
+            setting = "torch fp16 autocast" if precision == "fp16" else f"torch {_usual_precision(gpu)}"
+            batch = int(batches[name][column])
+            work = work | {"batch": batch, "training": True}
+            yield gpu, "versions not stated", work, setting, batch / float(rates[name][column])
+
+
+def _usual_precision(gpu):
+    """Return what FP32 ran as in those years' PyTorch: TF32, where the GPU has it."""
+    return "tf32" if resolve_name(gpu).profile.devices[0].peak("tf32", "matrix") else "fp32"
+
+
+def small_batches(clone):
+    """torchvision's networks at batch 12, with no optimiser. Its `half()` stands for autocast."""
+    names = {**_TIMM_MODELS, "mobilenet_v2": "mobilenet-v2", "vgg11": "vgg11", "vgg19": "vgg19"}
+    pattern = r"results/(?:2080ti\(2\)|TITANXP|TitanRTX|dgx-a100)/(.+)_1_gpus__(float|half)_model_train_.*csv"
+    for found in clone.paths(pattern):
+        gpu, rows = found[1], clone.rows(found[0])
+        setting = "torch fp16 autocast" if found[2] == "half" else f"torch {_usual_precision(gpu)}"
+        for column in sorted(names.keys() & rows[0].keys()):
+            work = {"name": "cnn", "model": names[column], "batch": 12, "training": True}
+            yield gpu, "versions not stated", work, setting, median(float(row[column]) for row in rows) / 1e3
+
+
+# These stay out of the fit. They show how its training estimates fare on other people's code.
+KEPT_BACK = {
+    "lambdal/deeplearning-benchmark": (lambda_labs, "aa5addb6a536", "none stated"),
+    "ryujaehun/pytorch-gpu-benchmark": (small_batches, "3f47a9e2a43c", "MIT"),
+}
 TABLES = {
     "ai-dynamo/aiconfigurator": (aiconfigurator, "095f58a51c4c", "Apache-2.0"),
     "sitar-lab/NeuSight": (neusight, "6945927d9afc", "MIT"),
@@ -283,9 +330,14 @@ def sampled_rows(timings, gpu):
 
 
 def main():
-    clones, folder = map(Path, sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("clones", type=Path)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--kept-back", action="store_true")
+    arguments = parser.parse_args()
+    clones, folder = arguments.clones, arguments.folder
     folder.mkdir(parents=True, exist_ok=True)
-    for repository, (reader, commit, licence) in TABLES.items():
+    for repository, (reader, commit, licence) in (KEPT_BACK if arguments.kept_back else TABLES).items():
         name, by_gpu = repository.partition("/")[2], defaultdict(lambda: defaultdict(dict))
         for gpu, version, work, setting, seconds in reader(Clone(clones / name, commit)):
             if seconds >= SHORTEST_SECONDS:

@@ -8,7 +8,9 @@ import pytest
 import precadvisor
 from precadvisor.api.question import parse_question
 from precadvisor.catalog.targets import resolve_target
-from precadvisor.libraries import libraries_for
+from precadvisor.core.setting import Setting
+from precadvisor.estimates.estimator import Estimator
+from precadvisor.libraries import Runners, libraries_for
 from tests.workloads.networks import finding
 
 
@@ -33,6 +35,43 @@ def test_eager_fp16_loses_at_batch_1_and_wins_at_64(device):
 
 def test_tensorrt_gains_at_batch_1():
     assert 1.5 < gain("cnn", "Tesla V100", "tensorrt") < 3
+
+
+def step_seconds(model, device, *settings, **question):
+    workload = parse_question(None, model=model, training=True, **question).workload
+    estimator = Estimator(Runners(workload, resolve_target(device).profile.devices[0], {}), [], "device")
+    return [estimator.estimate(Setting.parse("torch", *each.split())).seconds for each in settings]
+
+
+@pytest.mark.parametrize("model", ["resnet50", "mobilenet-v2", "vit-small"])
+def test_mixed_precision_costs_a_step_that_the_host_bounds_next_to_nothing(model):
+    wide, mixed = step_seconds(model, "A100", "tf32", "bf16 autocast", batch=4)
+    assert mixed < 1.1 * wide
+
+
+def test_fp8_training_pays_on_wide_layers_and_not_on_narrow_ones():
+    settings = "bf16 autocast+compiled", "fp8 autocast+torchao"
+    half, eight = step_seconds("llama-3.1-8b", "H100", *settings, shape=8192)
+    assert 1.1 < half / eight < 1.5  # torchao's documentation gives 1.25.
+    half, eight = step_seconds("vit-small", "H100", *settings, batch=64)
+    assert half < eight
+
+
+def test_a_language_model_trains_its_head_too():
+    passing, training = (
+        parse_question("transformer", model="gpt2", shape=16, training=each).workload
+        for each in (False, True)
+    )
+    assert training.operations / 3 - passing.operations == pytest.approx(2 * 16 * 768 * 50257, rel=0.01)
+
+
+def test_records_of_a_gpu_do_not_narrow_its_range_for_training():
+    def width(training):
+        question = {"device": "RTX 3090", "libraries": "torch", "batch": 100, "training": training}
+        low, high = fastest(precadvisor.recommend("cnn", **question), "fp16").seconds_range
+        return high / low
+
+    assert width(True) > 1.2 * width(False)
 
 
 def test_packed_fp16_helps_tensorrt_and_not_torch():

@@ -24,6 +24,7 @@ class Situation(NamedTuple):
     path: str  # "matrix", "vector" or "emulated"
     capability: str | None
     architecture: str | None
+    training: bool
     features: frozenset[tuple[str, bool]]  # Those that apply to this kind of device.
 
     def matches(self, row: Mapping[str, Any]) -> bool:
@@ -60,6 +61,7 @@ class Efficiency(NamedTuple):
     transposes: bool = False
     computes_in: str | None = None
     activations_in: str | None = None
+    casts: bool = False
 
 
 class Fitted(NamedTuple):

@@ -172,6 +172,7 @@ class ModelUse(NamedTuple):
     convolutional: bool
     decoding: bool
     prefill: bool = False
+    training: bool = False
 
     @property
     def generating(self) -> bool:

@@ -50,6 +50,13 @@ def generating_layers(structure: Structure, context: int, *, decoding: bool) -> 
     return (*block_layers(structure, rows, context, reach), *heads)
 
 
+def training_layers(structure: Structure, tokens: int) -> tuple[LayerWork, ...]:
+    """Return the forward work of a language model in training, where every token needs logits and a loss."""
+    heads = [_product(tokens, matrix, matrix.copies) for matrix in structure.outer if matrix.part == "head"]
+    losses = [pointwise(head.outputs, repeats=2) for head in heads]  # A cast to FP32, and a log-softmax.
+    return (*block_layers(structure, tokens, tokens, tokens / 2), *heads, *losses)
+
+
 def layers_from_shapes(
     shapes: Iterable[tuple[int, ...]], positions: int, *, convolutional: bool
 ) -> Iterator[LayerWork]:

@@ -15,7 +15,7 @@ from precadvisor.workloads.models.base import (
 )
 from precadvisor.workloads.models.config_structure import structure_of
 from precadvisor.workloads.models.config_values import LARGEST_SIZE, Config, size, text_part, whole_number
-from precadvisor.workloads.models.layout import block_layers, generating_layers
+from precadvisor.workloads.models.layout import block_layers, generating_layers, training_layers
 from precadvisor.workloads.models.structure import Structure
 
 
@@ -100,6 +100,8 @@ def _general_model(name: str, origin: str, config: Config, structure: Structure,
     run = structure._replace(blocks=((block, passed),)) if decoder_depth else structure
     if use.decoding:
         layers = generating_layers(run, tokens, decoding=True)
+    elif use.training and generates_text(config) and not decoder_depth:
+        layers = training_layers(run, tokens)
     else:
         layers = tuple(block_layers(run, tokens, tokens, size(config, "span", tokens)))
     # A decoder's block attends twice: to its own tokens, and to the encoder's.

@@ -19,6 +19,7 @@ class Efficiency(Sourced):
     path: list[Literal["matrix", "vector", "emulated"]] | None = None
     capability: list[Text] | None = None
     architecture: list[Literal[tuple(architectures())]] | None = None
+    training: list[bool] | None = None
     part: Text | None = None
     without: Text | None = None
     features: dict[Literal["tensor_cores", "native"], bool] = {}
@@ -35,6 +36,7 @@ class Efficiency(Sourced):
     convolution_call_seconds: NonNegativeFloat | None = None
     extra_calls: NonNegativeInt | None = None
     fuses: bool | None = None
+    casts: bool | None = None
     transposes: bool | None = None
     computes_in: Precision | None = None
     activations_in: Precision | None = None
