@@ -26,6 +26,7 @@ from precadvisor.core.errors import BadInput, DeadlineError, NoAnswer, WorkerErr
 from precadvisor.core.results import Candidate, Finding, setting_of
 from precadvisor.core.units import join_words
 from precadvisor.libraries import LIBRARIES, onnxruntime, parse_library, torch
+from precadvisor.libraries.torch.tensors import device_name
 from precadvisor.trials.detection import select_device
 from precadvisor.trials.installations import find_libraries
 from precadvisor.trials.machine import Machine
@@ -35,13 +36,14 @@ from precadvisor.tuning.functions.handover import TunedFunction, program_as_tune
 from precadvisor.tuning.functions.program import needs_arguments
 from precadvisor.tuning.functions.state import walk
 from precadvisor.tuning.module_handover import TunedModule, module_snippet
-from precadvisor.tuning.packing import PackedTarget, module_of, pack_target, pickle_for_worker
+from precadvisor.tuning.packing import PackedTarget, method_of, module_of, pack_target, pickle_for_worker
 from precadvisor.tuning.report import FunctionGlobals, ModelSource, TuningReport
 from precadvisor.tuning.request import TuningRequest
 from precadvisor.tuning.samples import SampleCall, parse_call
+from precadvisor.tuning.step_handover import TunedStep, step_code
 from precadvisor.workloads.fields import FIELDS, parse_several
 from precadvisor.workloads.metric import Metric
-from precadvisor.workloads.models.base import Original
+from precadvisor.workloads.models.base import Objective, Original
 from precadvisor.workloads.network import Network
 from precadvisor.workloads.question import DEFAULT_TOLERANCE, Question
 
@@ -53,6 +55,9 @@ def tune(
     target: Any,
     samples: list[Any] | None = None,
     *,
+    loss: Callable[[Any, Any], Any] | None = None,
+    optimizer: Any = None,
+    training: bool = False,
     tolerance: float | None = None,
     metric: str | Callable[[Any, Any], float] | None = None,
     device: str | os.PathLike[str] = "auto",
@@ -66,6 +71,9 @@ def tune(
     `samples` has one item for each call: an array, a tuple of arguments or a dict of keywords. The target is
     run many times, on copies, in another process. Raises `BadInput` if it cannot be tuned, as when it raises
     or is random, and `NoAnswer` if it does not finish in time.
+
+    With `loss(output, target)`, it tunes a torch module's training step, and each sample ends with its target.
+    `training=True` does so for a module that returns its own loss.
     """
     tuned = run_tuning(**locals())
     return replace(tuned.advice, _layout=partial(_fixed_text, notebook_text(tuned)))
@@ -78,9 +86,12 @@ def _fixed_text(text: str, advice: Advice) -> str:
 
 def run_tuning(target: Any, samples: object, progress: Progress | None = None, **given: Any) -> TunedAnswer:
     """Run `tune` with the keywords `given`, and return its advice with the details for display."""
+    loss, optimizer = given.pop("loss", None), given.pop("optimizer", None)
     options = {name: FIELDS[name].parse(value) for name, value in given.items() if value is not None}
     config, calls = load_config(), list(map(parse_call, checked_samples(_or_one_call(target, samples))))
     packed = pack_target(target, calls[0])
+    trains = options.get("training") or loss is not None or optimizer is not None
+    objective = _objective_of(target, calls[0], loss, optimizer) if trains else None
     libraries = parse_several(options.get("libraries", ()), parse_library)
     precisions = options.get("precisions", ())
     config.check_allowed([*libraries, *precisions])
@@ -103,14 +114,25 @@ def run_tuning(target: Any, samples: object, progress: Progress | None = None, *
             banned=config.banned + (() if wants_int8 else ("int8",)),
             defaults=tuple({"tolerance", "metric"} - {*options, config.tolerance and "tolerance"}),
             settings={} if packed.kind in ("module", "onnx") else _array_settings(),
+            objective=objective,
         )
-        with machine.workers.limited_to(1 if packed.kind == "function" else _SEARCHING_SHARE):
+        request = request.for_training() if trains else request
+        with machine.workers.limited_to(1 if packed.kind == "function" or trains else _SEARCHING_SHARE):
             report = _run_worker(machine, request)
         request = request._replace(tolerance=report.tolerance, metric=report.metric)
         original = Original(module_of(target))  # The worker had only a copy, which later edits do not reach.
         ranking = Ranking(request, report, _race_if_possible(machine, request, report, original))
         handover, snippet = _handover_and_snippet(ranking, original, packed, calls)
         return conclude(ranking, (*findings, *machine.findings), handover, snippet)
+
+
+def _objective_of(target: object, call: SampleCall, loss: object, optimizer: object) -> Objective:
+    """Check and pack the loss and the optimiser of the target's training step. `call` is its first batch."""
+    if (module := module_of(target)) is None or method_of(target) != "forward":
+        raise BadInput("a training step needs the torch.nn.Module itself as the target")
+    from precadvisor.workloads.models.objective import read_objective
+
+    return read_objective(module, loss, optimizer, None if loss is None else next(reversed(call.kwargs), None))
 
 
 def _or_one_call(target: object, samples: object) -> object:
@@ -174,6 +196,9 @@ def _handover_and_snippet(
         handover = ranking.race._handover if ranking.race else None
         return handover, _model_snippet(ranking, best, context.question)
     place = backend_of(request.device).place(request.device)
+    if request.objective:
+        step = TunedStep(original.get(), request.objective, place) if request.is_local else None
+        return step, str(step_code(setting_of(best), device_name(request.device)))
     module = TunedModule(context, place, original) if request.is_local else None
     return module, module_snippet(setting_of(best))
 

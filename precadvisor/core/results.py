@@ -71,6 +71,7 @@ class Step(Plain):
     max_abs: float
     # "overflow", "underflow", "absorption", "cancellation", "rounding" or "failed".
     problem: str | None = None
+    phase: str = "forward"  # Where a training step's problem shows: "forward", "loss" or "backward".
 
 
 def setting_of(candidate: Candidate) -> Setting:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from precadvisor.core.errors import Error
 from precadvisor.core.trial import Trial
+from precadvisor.runners.gradients import GradientVerdict
 from precadvisor.workloads.metric import Metric
 from precadvisor.workloads.pickling import unpickled
 
@@ -62,6 +63,7 @@ class Score(NamedTuple):
 
     finite: bool = True
     outputs: Sequence[_OutputScore] | None = None  # None if they cannot be compared with the reference.
+    gradients: GradientVerdict | None = None  # For a training step.
 
 
 def _is_discrete(values: Array) -> bool:

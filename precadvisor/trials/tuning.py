@@ -21,7 +21,8 @@ from precadvisor.tuning.report import Proposal, TuningReport
 from precadvisor.tuning.request import TuningRequest
 from precadvisor.tuning.samples import SampleCall
 from precadvisor.tuning.targets import load_tunable
-from precadvisor.tuning.tunable import Outputs, Runnable, Tunable
+from precadvisor.tuning.tunable import Outputs, Runnable, StepOutputs, Tunable
+from precadvisor.workloads.metric import GRADIENTS
 
 _LARGE_BLOCK = 31 * 2**20  # Bytes. Its threshold rises no further than 32 MiB.
 
@@ -36,7 +37,8 @@ def tune(request: TuningRequest) -> Iterator[TuningReport | BadInput | str]:
     try:
         yield "running the original"
         tunable = load_tunable(request)
-        yield from Tuning(tunable, _Examiner(tunable), start).run()
+        examiner = _TrainingExaminer(tunable) if tunable.trains else _Examiner(tunable)
+        yield from Tuning(tunable, examiner, start).run()
     except BadInput as error:
         yield error
 
@@ -109,3 +111,21 @@ class _Examiner:
         indices = list(rivals)
         for position, trial in timer.time_rivals(list(rivals.values())):
             yield indices[position], trial
+
+
+class _TrainingExaminer(_Examiner):
+    """Judges a training step by its gradients, and by its outputs too if the user has set a limit on them."""
+
+    def score(self, references: Outputs, outputs: Outputs, call: SampleCall) -> Score:
+        """Compare one sample's outputs with the reference's, and add the verdict on its gradients."""
+        assert isinstance(outputs, StepOutputs)
+        found = super().score(references, outputs, call) if references else Score(outputs=[])
+        return found._replace(gradients=outputs.verdict)
+
+    def judge(self, scores: Sequence[Score]) -> Trial:
+        """Combine scores into a trial, which has the worst gradient of any sample."""
+        worst = max((each.gradients for each in scores if each.gradients), key=lambda verdict: verdict.error)
+        trial = super().judge(scores)._replace(gradient_error=worst.error, gradient_note=worst.describe())
+        if worst.problem == "overflow":
+            return trial._replace(finite=False, error=None)
+        return trial._replace(error=worst.error) if self._request.metric == GRADIENTS else trial

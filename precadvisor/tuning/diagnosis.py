@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from precadvisor.core.precisions import PRECISIONS, range_of, stored_as, unit_roundoff
@@ -13,10 +14,25 @@ from precadvisor.tuning.report import Diagnosis
 SMALLEST_NORMAL = {name: range_of(stored_as(name))[0] for name in ("fp64", "fp32", "tf32", "bf16", "fp16")}
 _LARGE_FACTOR = 16  # Four bits are lost.
 _URGENCY = ("overflow", "underflow", "absorption", "failed", "cancellation", "rounding")
-_SMALLEST = {"fp32": 2.0**-149, "fp16": 2.0**-24}  # The smallest subnormal numbers.
+SMALLEST = {"fp32": 2.0**-149, "fp16": 2.0**-24}  # The smallest subnormal numbers.
 # An update is absorbed if it is under this many roundings of its value: its error then grows with each step.
 _LEAST_UPDATE = {"fp32": 256, "fp16": 4, "bf16": 4}
 _LONG_SUM = 1000
+PHASES = {"forward": "the forward pass", "loss": "the loss", "backward": "the backward pass"}
+
+
+class Observed(NamedTuple):
+    """The operation of a training step that a module's symptoms are those of."""
+
+    phase: str
+    operation: str
+    file: str | None
+    line: int | None
+    position: int  # In running order.
+    fault: str | None = None  # "overflow" or "underflow", if the run showed one.
+    loss_scale: float = 1  # The factor that the run had on its gradients. The ranges are without it.
+    vanished: float = 0  # An input of the operation that became 0.
+    parameter: str | None = None  # One whose gradient was lost.
 
 
 class Symptoms(NamedTuple):
@@ -35,6 +51,7 @@ class Symptoms(NamedTuple):
     scales: bool = True  # Whether a factor on its input can be undone on its result.
     softmax: bool = False  # Whether it is an exponential that is divided by its own sum.
     failure: str | None = None  # How the run in the lower precision ended here.
+    seen: Observed | None = None  # For a training step, where autocast decides what the ranges mean.
 
     def is_absorbed(self, precision: str) -> bool:
         """Return whether, in `x += dx`, dx is so small beside x that the precision would all but lose it."""
@@ -44,10 +61,12 @@ class Symptoms(NamedTuple):
 
     def loses_epsilon(self, precision: str) -> bool:
         """Return whether a small constant, as in `x + 1e-12`, would round to zero in the precision."""
-        return 0 < self.epsilon <= _SMALLEST.get(precision, 0) / 2
+        return 0 < self.epsilon <= SMALLEST.get(precision, 0) / 2
 
     def out_of_range(self, precision: str) -> str | None:
         """Return "overflow" or "underflow" if the precision cannot hold the step's values, else None."""
+        if self.seen:
+            return self.seen.fault
         if precision not in SMALLEST_NORMAL:
             return None
         if max(self.result.largest, self.operand.largest) > PRECISIONS[precision].largest:
@@ -65,7 +84,7 @@ class Symptoms(NamedTuple):
             return "absorption"
         if self.failure:
             return "failed"
-        if self.error == math.inf and 0 < self._smallest < SMALLEST_NORMAL.get(precision, 0):
+        if self.error == math.inf and not self.seen and 0 < self._smallest < SMALLEST_NORMAL.get(precision, 0):
             return "underflow"
         shrinks = self.result.typical * _LARGE_FACTOR < self.operand.typical
         if self.operand.offset:  # Such values cancel in a difference, and never in a sum.
@@ -88,6 +107,8 @@ class Symptoms(NamedTuple):
         Steps that are out of range tie, so that the first to run is taken as the cause.
         """
         problem = self.problem(precision)
+        if self.seen:  # These come already ranked.
+            return 0, 0
         if precision not in SMALLEST_NORMAL:
             return 0, -self.operand.largest / (self.operand.typical or 1)
         return _URGENCY.index(problem), -self.growth if problem in _URGENCY[4:] and self.amplifies else 0
@@ -102,8 +123,42 @@ def diagnose(step: Step, symptoms: Symptoms, precision: str) -> Diagnosis:
     """Explain what goes wrong at a step in the precision, and how to fix it."""
     problem = symptoms.problem(precision)
     what, cure = _EXPLAINERS[problem](symptoms, precision)
+    if seen := symptoms.seen:
+        step = replace(step, file=seen.file, line=seen.line)
+        verb, _, numbers = what.partition(": ")
+        numbers, cure = _in_training(symptoms, seen, precision) or (numbers, cure)
+        what = f"{verb} in {PHASES[seen.phase]}, at `{seen.operation}`: {numbers}"
     finding = Finding(f"step-{problem}", "info", f"In {precision}, {describe_step(step)} {what}.", cure)
     return Diagnosis(precision, step.name, problem, finding)
+
+
+def _in_training(symptoms: Symptoms, seen: Observed, precision: str) -> tuple[str, str | None] | None:
+    """Return the numbers and the fix for a fault that only a training step has, or else None."""
+    least, limit = SMALLEST_NORMAL[precision], PRECISIONS[precision].largest
+    largest = max(symptoms.result.largest, symptoms.operand.largest)
+    if seen.vanished:
+        what = "its gradient is not finite at any loss scale" if seen.phase == "backward" else "it is not finite"
+        cure = f"To go lower, use an epsilon of at least {least:.1g}, if your data allows that."
+        return f"its input falls to {seen.vanished:.2g} and becomes 0, so {what}", cure
+    if seen.phase != "backward" or not seen.fault:
+        return None
+    if seen.fault == "overflow" and largest > limit:
+        cure = "A loss scale below 1 would lose the small gradients. To go lower, make this one smaller."
+        return f"its gradient reaches {largest:.3g} before loss scaling, and the type holds {limit:.6g}", cure
+    if seen.fault == "overflow":
+        return f"its gradient is not finite, where in fp32 it reaches {symptoms.result.largest:.3g}", None
+    small = min(filter(None, (symptoms.result.typical, symptoms.operand.typical)))
+    scaled = f"{small * seen.loss_scale:.2g} at the best loss scale, {seen.loss_scale:g}"
+    lost = f", so `{seen.parameter}` is not trained" if seen.parameter else ""
+    what = f"its gradients are near {small:.2g}, or {scaled}, and digits are lost below {least:.2g}{lost}"
+    return what, "To go lower, remove the small factor between this step and the loss."
+
+
+def cured_by(diagnosis: Diagnosis, other: str) -> Diagnosis:
+    """Add to a 16-bit type's diagnosis that the whole step is accurate in the other one."""
+    lacks = "range" if other == "bf16" else "few digits"
+    added = f"The cause is {diagnosis.precision}'s {lacks}: in {other} the whole step is accurate."
+    return diagnosis._replace(finding=replace(diagnosis.finding, message=f"{diagnosis.finding.message} {added}"))
 
 
 def diagnose_result(step: Step, symptoms: Symptoms, precision: str) -> Diagnosis:

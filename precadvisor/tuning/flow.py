@@ -13,7 +13,7 @@ from precadvisor.core.errors import BadInput
 from precadvisor.core.precisions import HALVES, PRECISIONS, widest
 from precadvisor.core.results import DISTURBED, Finding, Step
 from precadvisor.core.trial import Trial, failed_trial
-from precadvisor.tuning.diagnosis import Symptoms, diagnose, diagnose_result, harmless_overflow
+from precadvisor.tuning.diagnosis import Symptoms, cured_by, diagnose, diagnose_result, harmless_overflow
 from precadvisor.tuning.original import copy_outputs
 from precadvisor.tuning.report import Diagnosis, Proposal, TuningReport
 from precadvisor.tuning.samples import SampleCall
@@ -69,9 +69,9 @@ class Tuning(Generic[Score]):
         floats = [values.size for values in tunable.reference(0) if values.dtype.kind in "fc"]
         if floats and not any(np.isfinite(values).any() for values in tunable.reference(0)):
             raise BadInput(f"{tunable.name} gives no finite value even in {self._reference}")
-        self._only_labels = not floats
+        self._only_labels = not (floats or tunable.trains)
         # The error of a few values varies much from one input to the next, so those get more room.
-        draws = min(floats, default=math.inf) * len(tunable.calls)
+        draws = math.inf if tunable.trains else min(floats, default=math.inf) * len(tunable.calls)
         self._limit = self._request.tolerance * min(1 / (1 + 3 / math.sqrt(draws or 1)), 0.95)
 
     def run(self) -> Iterator[TuningReport | str]:
@@ -91,6 +91,8 @@ class Tuning(Generic[Score]):
             mix = self._lower(wide, precision)
             wide = mix if precision == "fp32" else wide
             if self._runnables:
+                if tunable.trains:  # The diagnosis must not be lost to a type that the device is slow in.
+                    yield self._report(final=False)
                 yield f"timing {tunable.name}"
                 self._time_newcomers()
             yield self._report(final=False)
@@ -185,7 +187,9 @@ class Tuning(Generic[Score]):
         if absorbed:  # The parts that only hold the variable have no problem of their own.
             blamed = blamed - absorbing | {p for p, each in symptoms.items() if each.is_absorbed(precision)}
         self._diagnose([part for part in symptoms if part in blamed], symptoms, precision)
-        if overflowing and not needed:
+        if needed and tunable.trains:
+            self._compare_with_the_other_half(precision)
+        if overflowing and not needed and not tunable.trains:  # There, a lower loss scale may have cured it.
             first = overflowing[0]
             self._findings.append(harmless_overflow(self._step_of(first), symptoms[first], precision))
         best = lowered(needed)
@@ -194,11 +198,20 @@ class Tuning(Generic[Score]):
         if tunable.is_timed(precision) and not must_go_low:
             mixes += tunable.with_fewer_casts(best, wide)
             mixes += [] if forced else tunable.by_hand(best, precision)
-        if needed and overflowing and precision == "fp16" and not self._only_labels:
+        if needed and (overflowing or tunable.trains) and precision == "fp16" and not self._only_labels:
             mixes += tunable.with_more_range(best, needed)
         for mix in mixes:
             self._propose(mix, may_gain=may_gain)
         return best
+
+    def _compare_with_the_other_half(self, precision: str) -> None:
+        """Say in the latest diagnosis if BF16's range would cure FP16's problem, or FP16's digits BF16's."""
+        other, diagnosis = "bf16" if precision == "fp16" else "fp16", self._diagnoses[-1]
+        curable = ("overflow", "underflow") if other == "bf16" else ("rounding", "cancellation")
+        if other in self._request.banned or diagnosis.problem not in curable:
+            return
+        if _meets(self._judge((other,) * len(self._tunable.widest), self._all_samples()), self._limit):
+            self._diagnoses[-1] = cured_by(diagnosis, other)
 
     def _search(
         self, suspects: list[int], lowered: Callable[[frozenset[int]], PrecisionMix]

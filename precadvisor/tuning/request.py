@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from precadvisor.core.devices import Device
-from precadvisor.workloads.metric import Metric
+from precadvisor.core.trial import GRADIENT_TOLERANCE
+from precadvisor.workloads.metric import GRADIENTS, Metric
+from precadvisor.workloads.models.base import Objective
 from precadvisor.workloads.question import FP64_TOLERANCE
 
 
@@ -25,12 +27,17 @@ class TuningRequest(NamedTuple):
     seconds: float = 0
     defaults: tuple[str, ...] = ()  # Which of "tolerance" and "metric" the user left open.
     settings: Mapping[str, dict[str, Any]] = {}  # The caller's, by array library.
+    objective: Objective | None = None  # The loss and the optimiser, for a training step.
 
     def for_function(self, *, in_fp64: bool) -> "TuningRequest":
         """Return the request with a function's defaults. `in_fp64` says whether its results are FP64."""
         tolerance = FP64_TOLERANCE if in_fp64 and "tolerance" in self.defaults else self.tolerance
         metric = Metric("relative") if "metric" in self.defaults else self.metric
         return self._replace(tolerance=tolerance, metric=metric)
+
+    def for_training(self) -> "TuningRequest":
+        """Return the request as judged by gradients alone, unless the user has set a limit on the outputs."""
+        return self._replace(tolerance=GRADIENT_TOLERANCE, metric=GRADIENTS) if len(self.defaults) == 2 else self
 
     def allows_library(self, library: str) -> bool:
         """Return whether the user's limits allow that library."""

@@ -57,6 +57,10 @@ def load_tunable(request: TuningRequest) -> Tunable:
         if not calls[0].values:
             raise BadInput("a model needs samples: give --input FILE for each call")
         calls = [call.with_arrays(TorchAdapter().xp.as_tensor) for call in calls]
+        if request.objective:
+            from precadvisor.tuning.torch_training import TunableTraining
+
+            return TunableTraining(request, module, request.objective, *_on_the_device(request, calls))
         return TunableModule(request, module, method, *_on_the_device(request, calls))
     if request.kind == "name" and not calls[0].values and needs_arguments(target):
         raise BadInput("give --input FILE: a .npy file, or a .npz file of keywords, for each call")

@@ -33,17 +33,52 @@ from precadvisor.tuning.ranges import (
 from precadvisor.tuning.report import ModelSource
 from precadvisor.tuning.request import TuningRequest
 from precadvisor.tuning.samples import SampleCall
-from precadvisor.tuning.torch_watch import QuickHalves, floats_in, watching
+from precadvisor.tuning.torch_emulation import HALF_TYPES, QuickHalves
+from precadvisor.tuning.torch_watch import Operations, floats_in, watching
 from precadvisor.tuning.tunable import WATCHED_SAMPLES, Outputs, PrecisionMix, Runnable
 from precadvisor.workloads.pickling import pickled
 
-_HALF_TYPES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 
-
-class TunableModule(TunableModel):
-    """A torch module or one of its methods. A `place` in a module is "in", "out" or an operation's name."""
+class TunableTorch(TunableModel):
+    """What a torch module's inference and its training step share."""
 
     kind, library = "module", LIBRARY.name
+
+    def __init__(self, request: TuningRequest, module: Any, synchronize: Callable[[], None]) -> None:
+        super().__init__(request)
+        self._module, self._synchronize = module, synchronize
+        self._place = backend_of(request.device).place(request.device) if request.is_local else HOST.kind
+        self.name = printable(type(module).__name__)[:60]
+
+    def _emulation(self, setting: Setting) -> AbstractContextManager[object]:
+        """Return a context that emulates 16-bit products, if this CPU is not to run them for real."""
+        slow = setting.precision in HALVES and self._place == HOST.kind
+        return (
+            QuickHalves()
+            if slow and not (self.request.is_local and self.gains_from(setting.precision))
+            else nullcontext()
+        )
+
+    def synchronize(self) -> None:
+        """Wait for the work that the module launched on its device."""
+        self._synchronize()
+
+    def lowerable(self, precision: str) -> list[int]:
+        """Return the indices of the submodules that can take the precision: all if it is a float type."""
+        return list(range(len(self.names))) if precision in ("fp32", *HALVES) else []
+
+    def with_more_range(self, mix: PrecisionMix, kept: frozenset[int]) -> list[PrecisionMix]:
+        """Return `mix` with the submodules in `kept`, which overflow FP16, in BF16 instead of FP32.
+
+        The list is empty unless they are few and the device is fast in BF16.
+        """
+        if "bf16" in self.request.banned or not self.gains_from("bf16") or 2 * len(kept) >= len(mix):
+            return []
+        return [tuple("bf16" if part in kept else own for part, own in enumerate(mix))]
+
+
+class TunableModule(TunableTorch):
+    """A torch module or one of its methods. A `place` in a module is "in", "out" or an operation's name."""
 
     def __init__(
         self,
@@ -54,12 +89,11 @@ class TunableModule(TunableModel):
         synchronize: Callable[[], None],
     ) -> None:
         """Check that the module is repeatable, and run the samples to find its layers and their ranges."""
-        super().__init__(request)
-        self._module, self._method, self.calls, self._synchronize = module.eval(), method, calls, synchronize
-        self._place = backend_of(request.device).place(request.device) if request.is_local else HOST.kind
-        self.name = printable(type(module).__name__)[:60] + ("" if method == "forward" else f".{method}")
+        super().__init__(request, module.eval(), synchronize)
+        self._method, self.calls = method, calls
+        self.name += "" if method == "forward" else f".{method}"
         stored = next((weight.dtype for weight in module.parameters() if weight.is_floating_point()), None)
-        own = _HALF_TYPES.get(stored, "fp64" if stored == torch.float64 else "fp32")
+        own = HALF_TYPES.get(stored, "fp64" if stored == torch.float64 else "fp32")
         top = "fp64" if own == "fp64" else "fp32"
         self._advised = lru_cache(1)(lambda setting: AdvisedModule(module, setting, self._place, False))
         self._top, self._references = Setting(self.library, top), dict[int, Outputs]()
@@ -87,19 +121,10 @@ class TunableModule(TunableModel):
         advised = self._advised(setting)
         return advised if self._method == "forward" else getattr(advised, self._method)
 
-    def _emulation(self, setting: Setting) -> AbstractContextManager[object]:
-        """Return a context that emulates 16-bit products, if this CPU is not to run them for real."""
-        slow = setting.precision in HALVES and self._place == HOST.kind
-        return (
-            QuickHalves()
-            if slow and not (self.request.is_local and self.gains_from(setting.precision))
-            else nullcontext()
-        )
-
     def _watch(self, setting: Setting, call: SampleCall, listener: Callable[[str, str, Any], None]) -> None:
         """Run one call in the setting, passing `listener` each tensor with its submodule's name and role."""
         entry = self._callable(setting)
-        with self._emulation(setting), watching(self._advised(setting).module, listener):
+        with self._emulation(setting), watching(self._advised(setting).module, Operations(listener)):
             call.pass_to(entry)
 
     def _note_range(self, name: str, place: str, tensor: Any) -> None:
@@ -128,10 +153,6 @@ class TunableModule(TunableModel):
             texts.append(kind if place == "out" else f"{kind}: {place}")
         self.ranges, self.texts = ranges, texts
 
-    def synchronize(self) -> None:
-        """Wait for the work that the module launched on its device."""
-        self._synchronize()
-
     def _run_reference(self, sample: int) -> Outputs:
         """Run a sample through the module in its widest precision, and return the outputs."""
         return copy_outputs(run_original(self.name, self._callable(self._top), self.calls[sample], sample))
@@ -148,16 +169,12 @@ class TunableModule(TunableModel):
         with self._emulation(setting):
             return copy_outputs(self.calls[sample].pass_to(entry))
 
-    def lowerable(self, precision: str) -> list[int]:
-        """Return the indices of the submodules that can take the precision: all if it is a float type."""
-        return list(range(len(self.names))) if precision in ("fp32", *HALVES) else []
-
     def symptoms(self, mix: PrecisionMix | None, sample: int = 0) -> Mapping[int, Symptoms]:
         """Return each module's range, and its error under the mix on the first sample."""
         errors: dict[tuple[str, str], float] = {}
 
         def listen(name: str, place: str, tensor: Any) -> None:
-            if tensor.dtype in _HALF_TYPES:  # Some operations widen their operands themselves.
+            if tensor.dtype in HALF_TYPES:  # Some operations widen their operands themselves.
                 self._in_half.add((name, place))
             if (name, place) in self._sketches and (name, place) not in errors:
                 errors[name, place] = sketch_error(self._sketches[name, place], sketch(tensor))
@@ -186,15 +203,6 @@ class TunableModule(TunableModel):
             ranges = [range_of(tensor.detach(), masks=True) for tensor in floats_in(own)]
             self._ranges[name]["weights"] = max(ranges, default=ValueRange())
         return [self._ranges[name]["weights"]]
-
-    def with_more_range(self, mix: PrecisionMix, kept: frozenset[int]) -> list[PrecisionMix]:
-        """Return `mix` with the submodules in `kept`, which overflow FP16, in BF16 instead of FP32.
-
-        The list is empty unless they are few and the device is fast in BF16.
-        """
-        if "bf16" in self.request.banned or not self.gains_from("bf16") or 2 * len(kept) >= len(mix):
-            return []
-        return [tuple("bf16" if part in kept else own for part, own in enumerate(mix))]
 
     def build(self, mix: PrecisionMix) -> Runnable | None:
         """Convert a copy of the module to these per-layer precisions, for timing in this process.

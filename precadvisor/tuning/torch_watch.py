@@ -8,11 +8,9 @@ from typing import Any
 import torch
 
 from precadvisor.arrays.values import leaves
-from precadvisor.libraries.torch.mixed import ROOT, cast
+from precadvisor.libraries.torch.mixed import ROOT
 
-_HALVES = (torch.float16, torch.bfloat16)
-_PRODUCTS = {"linear", "matmul", "bmm", "mm", "addmm", "baddbmm", "einsum", "scaled_dot_product_attention"}
-_UNFILLED = ("empty", "empty_like", "new_empty", "empty_strided")
+UNFILLED = ("empty", "empty_like", "new_empty", "empty_strided")
 
 # It is given the module's name, where the tensor is ("in", "out" or an operation's name), and the tensor.
 Listener = Callable[[str, str, Any], None]
@@ -23,23 +21,7 @@ def floats_in(value: Any) -> list[Any]:
     return [x for x in leaves(value) if torch.is_tensor(x) and x.is_floating_point() and x.numel()]
 
 
-class QuickHalves(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """A mode that runs 16-bit products in FP32 and rounds the result, as a GPU's matrix units do.
-
-    Most CPUs take far longer over real 16-bit products.
-    """
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """Run a torch function, in FP32 if it is a product or a convolution of 16-bit tensors."""
-        name = getattr(function, "__name__", "").strip("_")
-        if name in _PRODUCTS or name.startswith("conv"):
-            given = {x.dtype for x in floats_in([args, kwargs])}
-            if len(given) == 1 and (dtype := given.pop()) in _HALVES and "out" not in (kwargs or ()):
-                return function(*cast(args, torch.float32), **cast(kwargs or {}, torch.float32)).to(dtype)
-        return function(*args, **(kwargs or {}))
-
-
-class _Operations(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+class Operations(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """A mode that shows a listener each operation's result. `inside` is the stack of running modules."""
 
     def __init__(self, listener: Listener) -> None:
@@ -57,7 +39,7 @@ class _Operations(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Run a torch function, and show the listener its result if that is a new tensor."""
         result, name = function(*args, **(kwargs or {})), getattr(function, "__name__", "").strip("_")
-        is_new = torch.is_tensor(result) and not (result._is_view() or name in (*_UNFILLED, "get"))
+        is_new = torch.is_tensor(result) and not (result._is_view() or name in (*UNFILLED, "get"))
         # Outside the model, as in a search for tokens, nothing is lowered.
         if is_new and len(self.inside) > 1:
             self.tell(self.inside[-1], name, result)
@@ -65,9 +47,8 @@ class _Operations(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
 
 @contextmanager
-def watching(model: Any, listener: Listener) -> Iterator[None]:
-    """Within the context, call `listener` with each submodule's inputs, output and intermediate tensors."""
-    mode = _Operations(listener)
+def watching(model: Any, mode: Operations) -> Iterator[None]:
+    """Within the context, pass each submodule's inputs, output and torch operations to `mode`."""
 
     def enter(name: str, module: Any, args: Any, kwargs: Any) -> None:
         mode.inside.append(name)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from precadvisor.core.devices import has_fast
 from precadvisor.core.results import Finding
 from precadvisor.core.setting import Setting
+from precadvisor.runners.gradients import GradientVerdict
 from precadvisor.tuning.diagnosis import Symptoms
 from precadvisor.tuning.report import FunctionGlobals, ModelSource, StepDetail
 from precadvisor.tuning.request import TuningRequest
@@ -18,6 +19,17 @@ from precadvisor.tuning.samples import SampleCall
 PrecisionMix = tuple[str, ...]
 Outputs = Sequence[NDArray[Any]]
 WATCHED_SAMPLES = 8  # The ranges come from this many samples.
+
+
+class StepOutputs(list[NDArray[Any]]):
+    """The outputs of a model in a training step, with the verdict on that step's gradients."""
+
+    verdict: GradientVerdict
+
+    @property
+    def finite(self) -> bool:
+        """Whether the loss and all the gradients are finite."""
+        return self.verdict.problem != "overflow"
 
 
 class Runnable(NamedTuple):
@@ -42,6 +54,7 @@ class Tunable(ABC):
     widest: PrecisionMix  # As the reference runs.
     most_trials: int  # In one search. It would need more only where many parts must stay wide.
     rounds_results = False  # Whether even the widest mix returns a narrower type than the reference's.
+    trains = False  # Whether it is a training step, whose outputs are `StepOutputs`.
 
     def __init__(self, request: TuningRequest) -> None:
         self.request = request

@@ -33,14 +33,14 @@ def conclude(
     disturbed = [finding for finding in (race.findings if race else ()) if finding.rule == DISTURBED]
     kept = ranking.on_fp32_arguments()
     own_findings = (*report.findings, *([_fp32_arguments(kept)] if kept else []), *disturbed[:1])
-    hints = (*_wide_for_speed(ranking), *full_accuracy_hint(steps, request.device))
+    hints = (*_wide_for_speed(ranking), *full_accuracy_hint(steps, request.device), *_loss_scaling(ranking))
     complete = report.complete and (race is None or race.complete)
     sentences = [headline(ranking, steps, complete=complete)]
     if any(finding.rule == DISTURBED for finding in own_findings):
         sentences.append("Timings may be unreliable: the device was busy.")
     workload: dict[str, object] = {"name": report.kind, "shape": list(report.shape), "batch": 1}
     if report.kind != "function":
-        workload |= {"model": report.name, "training": False}
+        workload |= {"model": report.name, "training": request.objective is not None}
     libraries = dict.fromkeys(candidate.library for candidate in ranking.candidates)
     advice = Advice(
         headline=" ".join(sentences),
@@ -71,6 +71,14 @@ def _fp32_arguments(kept: Candidate) -> Finding:
     message = f"On FP32 arrays your own code is {kept.speedup:.2f}× as fast, and within the tolerance."
     fix = "To save the casts, keep the arguments in FP32 from the start. function() takes them too."
     return Finding("fp32-arguments", "info", message, fix)
+
+
+def _loss_scaling(ranking: Ranking) -> list[Finding]:
+    """Return a note if the choice is a training step in FP16, whose gradients were judged with a loss scale."""
+    if not (ranking.request.objective and ranking.best and ranking.best.precision == "fp16"):
+        return []
+    fix = "The step from `function()` does that. In your own loop, use torch.amp.GradScaler."
+    return [Finding("loss-scaling", "info", "fp16 training needs loss scaling.", fix)]
 
 
 def _most_telling_steps(ranking: Ranking) -> tuple[StepDetail, ...]:

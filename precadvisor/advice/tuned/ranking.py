@@ -8,6 +8,7 @@ from precadvisor.advice.choose import FUNCTION_TIE, choose_lowest, choose_tuned
 from precadvisor.core.precisions import TIE
 from precadvisor.core.results import Candidate, Finding, setting_of
 from precadvisor.core.setting import Setting
+from precadvisor.core.trial import GRADIENT_TOLERANCE
 from precadvisor.tuning.report import Proposal, StepDetail, TuningReport
 from precadvisor.tuning.request import TuningRequest
 
@@ -114,6 +115,8 @@ class Ranking:
             return replace(candidate, status="failed", findings=(why,))
         causes = [each.finding for each in self.report.diagnoses if each.precision == setting.precision]
         why = self._why_inaccurate(trial.error)
+        if trial.gradient_note and (trial.gradient_error or 0) > GRADIENT_TOLERANCE:
+            why = Finding("gradients" if trial.finite else "overflow", "error", trial.gradient_note)
         if proposal.objection and trial.meets(self.request.tolerance):
             why = Finding("tolerance", "error", proposal.objection)
         return replace(candidate, status="inaccurate", findings=(why, *causes))

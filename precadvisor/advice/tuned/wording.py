@@ -9,6 +9,7 @@ from precadvisor.advice.wording import SCREEN_COLUMNS, SCREEN_LINES, _aligned, _
 from precadvisor.core.results import DISTURBED, Candidate
 from precadvisor.core.units import format_seconds, format_speed, printable
 from precadvisor.tuning.report import StepDetail
+from precadvisor.workloads.metric import GRADIENTS
 
 _MOST_REASONS = 3
 _USUAL_STEPS, _LEAST_STEPS = 10, 4  # The rows that a remark, and a warning, must leave room for.
@@ -85,6 +86,9 @@ def cells_of(tuned: TunedAnswer, candidate: Candidate) -> tuple[str, ...]:
 def legend_of(tuned: TunedAnswer) -> str:
     """Return the sentence that says how the errors were measured."""
     advice = tuned.advice
+    if advice.metric == GRADIENTS.name:
+        errors = "Errors are the worst parameter's gradient against fp32's, over the noise between batches"
+        return f"{errors}; the tolerance is {advice.tolerance:g}."
     kind = "relative," if advice.metric == "relative" else f"by {advice.metric}"
     errors = f"Errors are {kind} against {tuned.reference}, on your samples"
     return f"{errors}; the tolerance is {advice.tolerance:g}."
@@ -93,7 +97,7 @@ def legend_of(tuned: TunedAnswer) -> str:
 def _step_table(tuned: TunedAnswer, room: int, width: int) -> list[str]:
     """Return the table of steps in `room` lines. If not all fit, those with a problem come first."""
     rows, wide = list(tuned.steps), tuned.advice.best.overrides if tuned.advice.best else {}
-    in_source = any(row.step.line for row in rows)
+    in_source = "model" not in tuned.advice.workload and any(row.step.line for row in rows)
     if len(rows) >= room:
         named = " ".join(finding.message for finding in tuned.advice.findings[:1])
         order = sorted(
@@ -104,7 +108,7 @@ def _step_table(tuned: TunedAnswer, room: int, width: int) -> list[str]:
     cells: list[tuple[str, ...]] = [
         ("line" if in_source else "step", "precision", "reaches", "problem", "" if in_source else "kind")
     ]
-    cells += [_step_cells(row, tuned.steps) for row in rows]
+    cells += [_step_cells(row, tuned.steps, in_source=in_source) for row in rows]
     lines = [f"  {line}" for line in _aligned(cells)] if rows else []
     lines = [line if len(line) <= width else f"{line[: width - 3]}..." for line in lines]
     if hidden := [row.step for row in tuned.steps if row not in rows]:
@@ -114,10 +118,11 @@ def _step_table(tuned: TunedAnswer, room: int, width: int) -> list[str]:
     return lines
 
 
-def _step_cells(row: StepDetail, all_steps: Sequence[StepDetail]) -> tuple[str, ...]:
+def _step_cells(row: StepDetail, all_steps: Sequence[StepDetail], *, in_source: bool) -> tuple[str, ...]:
     """Return a step's row of the table: its place, precision, largest value, problem and text."""
     step = row.step
     file = "" if step.file == all_steps[-1].step.file else f"{os.path.basename(step.file or '')}:"
     name = step.name if len(step.name) <= 50 else f"...{step.name[-47:]}"
-    place = f"{file}{step.line}" if step.line else name
-    return printable(place), step.precision, f"{step.max_abs:.3g}", step.problem or "", printable(row.text)
+    place = f"{file}{step.line}" if in_source and step.line else name
+    problem = f"{step.problem} (backward)" if step.phase == "backward" else step.problem or ""
+    return printable(place), step.precision, f"{step.max_abs:.3g}", problem, printable(row.text)

@@ -15,6 +15,7 @@ from precadvisor.core.setting import Setting
 from precadvisor.libraries.torch.forward import Casts, ForwardPass, convert_copy, float_type
 from precadvisor.libraries.torch.masks import mask_dropper
 from precadvisor.libraries.torch.mixed import mix
+from precadvisor.libraries.torch.mixed_autocast import WideModules
 from precadvisor.libraries.torch.tf32 import use_tf32_backward
 from precadvisor.libraries.torch.variants import QUANTISERS, TorchOption, quantiser_keywords, uses_torchao
 from precadvisor.runners.templates import Snippet
@@ -65,8 +66,9 @@ class AdvisedModule(torch.nn.Module):  # type: ignore[misc]
             self.module = convert_in_place(module, partial(self._casts.convert, device=device, copy=False))
         else:
             self.module = convert_copy(module, self._casts, device)
-        if setting.overrides:
-            wide = {name: _dtype(other) for name, other in setting.overrides}
+        wide = {name: _dtype(other) for name, other in setting.overrides}
+        self._wide = WideModules(self.module, self._dtype, wide) if wide and training else None
+        if wide and not training:
             self._casts = self._casts._replace(dtype=mix(self.module, module, weight_type, wide))
         if quantised:
             from torchao import quantization
@@ -87,6 +89,8 @@ class AdvisedModule(torch.nn.Module):  # type: ignore[misc]
         self._forward = make(self.module, self._casts)
         self._forward.keeps_gradients = self._for_training
         self._forward.copies_inputs = self._copies_inputs
+        if self._wide:
+            self._forward.context = partial(self._wide.hooked_within, self._forward.context)
         self._without_graphs = copy.copy(self._forward)
         self._without_graphs.graphs = None
 
@@ -105,10 +109,12 @@ class AdvisedModule(torch.nn.Module):  # type: ignore[misc]
         forward = self._without_graphs if self.training else self._forward
         # The caller may be compiling or exporting this module.
         with self._dropping_masks() if torch.compiler.is_compiling() else nullcontext():
-            return self._with_tf32_backward(forward(*args, **kwargs))
+            return self._with_backward_hooks(forward(*args, **kwargs))
 
-    def _with_tf32_backward(self, outputs: Any) -> Any:
-        """Return the outputs, having arranged for a backward pass from them to follow the TF32 setting."""
+    def _with_backward_hooks(self, outputs: Any) -> Any:
+        """Return the outputs, having arranged for a backward pass from them to follow the setting too."""
+        if self._wide:
+            self._wide.hook_backward(tree_leaves(outputs))
         if self._for_training and self._setting.precision in ("fp32", "tf32"):
             use_tf32_backward(tree_leaves(outputs), self._setting.precision == "tf32")
         return outputs
@@ -129,10 +135,10 @@ class AdvisedModule(torch.nn.Module):  # type: ignore[misc]
         forward.function, forward.tracing_context = method, nullcontext
         leaves, structure = tree_flatten((args, kwargs))
         if any(map(torch.is_tensor, leaves)):
-            return self._with_tf32_backward(forward(*args, **kwargs))
+            return self._with_backward_hooks(forward(*args, **kwargs))
         # Without a tensor to go by, the outputs stay on their device and in their type.
         with torch.set_grad_enabled(self._for_training and torch.is_grad_enabled()):
-            return self._with_tf32_backward(forward.run(leaves, structure, forward.devices(leaves)[1]))
+            return self._with_backward_hooks(forward.run(leaves, structure, forward.devices(leaves)[1]))
 
     def __getstate__(self) -> dict[str, Any]:
         """Return the state to pickle, without the forward passes, which are rebuilt on loading."""

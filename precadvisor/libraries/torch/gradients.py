@@ -5,11 +5,13 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from precadvisor.libraries.torch.batches import Batch
 from precadvisor.libraries.torch.draws import same_draws, seed_all
 from precadvisor.libraries.torch.snapshots import Snapshot
+from precadvisor.libraries.torch.step import LEAST_LOSS_SCALE, LOSS_SCALE_STEP
 from precadvisor.libraries.torch.tf32 import using_tf32
 from precadvisor.runners.gradients import GradientReference, Gradients, reference_from
 
@@ -54,6 +56,19 @@ def gradients_of(module: torch.nn.Module, loss: Callable[[], torch.Tensor], scal
     finally:
         module.zero_grad()
         before.restore()
+
+
+def scaled_gradients(
+    module: torch.nn.Module, loss: Callable[[], torch.Tensor], scaler: Any
+) -> tuple[Gradients, float]:
+    """Return the gradients at the largest loss scale, up to the scaler's, that keeps them finite, and it."""
+    scale = scaler.get_scale()
+    while True:
+        found = gradients_of(module, loss, scale)
+        is_finite = all(np.isfinite(values).all() for values in found.values())
+        if is_finite or not scaler.is_enabled() or scale <= LEAST_LOSS_SCALE:
+            return found, scale
+        scale /= LOSS_SCALE_STEP
 
 
 def reference_gradients(
