@@ -16,6 +16,8 @@ from precadvisor.core.devices import LIVE_FIELDS, NON_NVIDIA_FIELDS, NVIDIA_FIEL
 from precadvisor.core.results import OnArrays, Step
 from precadvisor.core.trial import Trial
 from precadvisor.core.validation import map_types
+from precadvisor.scripts.answer import ScriptAdvice, Site
+from precadvisor.scripts.findings import LineFinding
 from precadvisor.workloads import WORKLOADS
 
 # The objects that the product writes as plain dictionaries. test_public_surface.py holds them to its output.
@@ -119,6 +121,7 @@ class Problem(TypedDict):
 DOCUMENTS = {
     "recommend": Advice,
     "tune": Advice,
+    "run": ScriptAdvice,
     "sweep": Sweep,
     "compare": Comparison,
     "probe": Profile,
@@ -226,6 +229,23 @@ MEANINGS = {
     },
     Workload: {"model_digest": "Tells models of one name apart"},
     DeviceName: {"kind": "cpu, gpu (which is NVIDIA's), amd-gpu, intel-gpu, apple-gpu or other-gpu"},
+    ScriptAdvice: {
+        "seconds": "How long the script ran, without the watching",
+        "speedup": "Projected for the whole program, with every change made",
+        "complete": "False if the time ran out, or Ctrl-C ended the advice",
+        "sites": "The hot places, slowest first",
+    },
+    Site: {
+        "name": "The function, or the start of a statement at the top level",
+        "line": "Its slowest line",
+        "share": "Of the script's time, from 0 to 1",
+        "precision": "What it really ran in",
+        "activity": "What it did if it was not computing, such as reading files",
+        "change": "Such as fp32 or bf16 autocast. Null if nothing should change",
+        "speedup": "Measured on the code that was replayed, which may hold other sites",
+        "advice": "From `tune` or `recommend`. Null if it was not replayed",
+    },
+    LineFinding: {},
     Sweep: {
         "varies": "shape or batch",
         "complete": "False if the deadline or a fault cut any size short",

@@ -163,6 +163,10 @@ def _real_documents(folder):
         *([name] for name in ("records", "rules", "doctor", "cache", "labels")),
     ):
         yield DOCUMENTS[arguments[0]].__name__, json.loads(run(*arguments, "--json")[1])
+    script = "import time, numpy\nnumpy.log(numpy.zeros(1))\ntime.sleep(0.1)"
+    (folder / "script.py").write_text(script, encoding="utf-8")
+    run("run", "--json", folder / "run.json", folder / "script.py")
+    yield "ScriptAdvice", json.loads((folder / "run.json").read_text(encoding="utf-8"))
     with daemon(**FakeGpu().environment()) as service:
         yield "Advice", service.ask(**SMALL, device="cpu")
         yield "Status", service.settle()

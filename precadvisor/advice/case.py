@@ -210,6 +210,9 @@ class Case:
         """Return the settings to list as candidates, including unsupported ones that users would look for."""
         usual = [p for p in PRECISIONS if p not in FOUR_BIT or self._language_model]
         wanted = [p for p in self.question.precisions or usual if p not in self.question.banned]
+        if only := self.question.only:
+            listed_by_libraries = [s for each in self.libraries for s in self.runners[each.name].settings()]
+            return [s for s in listed_by_libraries if s in only and s.precision in wanted]
         settings = []
         for library in self.libraries:
             runner, own = self.runners[library.name], self._settings_of(library)

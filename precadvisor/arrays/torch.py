@@ -175,7 +175,8 @@ class TorchAdapter(ArrayAdapter):
 
     def settings(self) -> dict[str, Any]:
         """Return the TF32 switches that are not at their defaults."""
-        found = {}
+        is_on = getattr(self.xp.backends.cuda.matmul, "fp32_precision", None) == "tf32"
+        found = {"matmul": True} if is_on else {}
         with suppress(RuntimeError):  # They cannot be read once torch's newer switches have been set.
             if self.xp.backends.cuda.matmul.allow_tf32:
                 found["matmul"] = True

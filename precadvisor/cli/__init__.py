@@ -18,6 +18,7 @@ from precadvisor.core.version import __version__
 _MODULES = {
     "recommend": "recommend",
     "tune": "tune",
+    "run": "run",
     "sweep": "sweep",
     "compare": "compare",
     "probe": "probe",
@@ -39,6 +40,9 @@ Examples:
   # Estimate it for a model on a GPU that you do not have
   precadvisor recommend --workload cnn --model resnet50 --device "RTX 4090"
 
+  # Find what a lower precision would gain in your own program, unchanged
+  precadvisor run script.py
+
   # See what this machine's devices can do in each precision
   precadvisor probe"""
 
@@ -58,7 +62,8 @@ def make_app(first_word: str = "") -> typer.Typer:
             app.add_typer(command, name=name)
         else:
             # Left to itself, click cuts each summary short at the end of the line.
-            app.command(short_help=command.__doc__)(command)
+            settings = getattr(command, "context_settings", None)
+            app.command(short_help=command.__doc__, context_settings=settings)(command)
     return app
 
 

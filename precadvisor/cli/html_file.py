@@ -1,4 +1,4 @@
-"""Writes the file that `--html` names."""
+"""Writes the files that `--html` and its like name."""
 
 import errno
 import os
@@ -11,9 +11,9 @@ from precadvisor.core.units import printable, quote
 from precadvisor.runners.scratch import draft_folder
 
 
-def _cannot_write(path: str, reason: str | None) -> BadInput:
+def _cannot_write(path: str, what: str, reason: str | None) -> BadInput:
     """Return the error for a page that cannot be written."""
-    return BadInput(f"cannot write the page to {quote(path)}: {reason}")
+    return BadInput(f"cannot write the {what} to {quote(path)}: {reason}")
 
 
 def _is_stream(path: str) -> bool:
@@ -21,38 +21,40 @@ def _is_stream(path: str) -> bool:
     return os.path.exists(path) and not os.path.isfile(path)
 
 
-def check_writable(path: str) -> None:
+def check_writable(path: str, what: str = "page") -> None:
     """Raise `BadInput` if the page could not be written. It leaves no new file, and an old one as it is."""
     given = os.path.expanduser(path)
     target = os.path.realpath(given)
     if not path or path.endswith(("/", os.sep)) or os.path.isdir(target):
-        raise _cannot_write(path, "give a file's name, not a folder's")
+        raise _cannot_write(path, what, "give a file's name, not a folder's")
     if os.path.exists(given):
         if not os.access(given, os.W_OK):
-            raise _cannot_write(path, os.strerror(errno.EACCES))
+            raise _cannot_write(path, what, os.strerror(errno.EACCES))
         if not (_is_stream(given) or os.access(os.path.dirname(target), os.W_OK)):
-            raise _cannot_write(path, "its folder is read-only, so the old page cannot be replaced safely")
+            raise _cannot_write(
+                path, what, f"its folder is read-only, so the old {what} cannot be replaced safely"
+            )
         return
     try:
         open(target, "x").close()
         os.remove(target)
     except OSError as error:
-        raise _cannot_write(path, error.strerror) from None
+        raise _cannot_write(path, what, error.strerror) from None
 
 
-def write_page(path: str, page: str) -> None:
-    """Write an HTML file through a temporary one, so that a full disk or a kill leaves the old file whole."""
-    given = os.path.expanduser(path)
+def write_page(path: str, page: str | bytes, what: str = "page") -> None:
+    """Write a file through a temporary one, so that a full disk or a kill leaves the old file whole."""
+    given, data = os.path.expanduser(path), page.encode() if isinstance(page, str) else page
     try:
         if _is_stream(given):
-            Path(given).write_text(page, encoding="utf-8")
+            Path(given).write_bytes(data)
         else:
             target = Path(os.path.realpath(given))
             with draft_folder(target.parent) as folder:
-                (draft := folder / target.name).write_text(page, encoding="utf-8")
+                (draft := folder / target.name).write_bytes(data)
                 if target.exists():
                     shutil.copymode(target, draft)
                 os.replace(draft, target)
     except OSError as error:
-        raise _cannot_write(path, error.strerror) from None
+        raise _cannot_write(path, what, error.strerror) from None
     print(printable(f"Wrote {path}"), file=sys.stderr)

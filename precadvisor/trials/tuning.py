@@ -3,6 +3,7 @@
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
 from math import inf
 
@@ -36,9 +37,10 @@ def tune(request: TuningRequest) -> Iterator[TuningReport | BadInput | str]:
     np.empty(_LARGE_BLOCK, np.uint8)
     try:
         yield "running the original"
-        tunable = load_tunable(request)
-        examiner = _TrainingExaminer(tunable) if tunable.trains else _Examiner(tunable)
-        yield from Tuning(tunable, examiner, start).run()
+        with ExitStack() as guarding:
+            tunable = load_tunable(request, guarding)
+            examiner = _TrainingExaminer(tunable) if tunable.trains else _Examiner(tunable)
+            yield from Tuning(tunable, examiner, start).run()
     except BadInput as error:
         yield error
 

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import sysconfig
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,11 +11,10 @@ from numpy.typing import NDArray
 
 from precadvisor.arrays.values import leaves, to_numpy
 from precadvisor.core.errors import BadInput
+from precadvisor.core.library_files import is_library_file
 from precadvisor.core.units import describe_exception, printable
 from precadvisor.tuning.functions.program import Definition
 from precadvisor.tuning.samples import SampleCall
-
-_NOT_THE_USERS = (os.path.dirname(os.path.dirname(__file__)), sysconfig.get_path("stdlib"), "<frozen")
 
 Array = NDArray[Any]
 
@@ -24,7 +22,7 @@ Array = NDArray[Any]
 def user_error(what: str, error: BaseException, sources: Sequence[Definition] = ()) -> BadInput:
     """Return a `BadInput` that reports an exception with the last line of the user's code that it passed."""
     frames = traceback.extract_tb(error.__traceback__)
-    own = [f for f in frames if not (f.filename.startswith(_NOT_THE_USERS) or "-packages" in f.filename)]
+    own = [f for f in frames if not is_library_file(f.filename)]
     message = f"{what} raised {describe_exception(error).rstrip('.')}"
     if not own:
         return BadInput(message)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from precadvisor.core.results import Finding, Step
 from precadvisor.core.setting import Setting
 from precadvisor.core.trial import Trial
+from precadvisor.tuning.functions.program import Definition
 from precadvisor.tuning.ranges import ValueRange
 from precadvisor.workloads.metric import Metric
 from precadvisor.workloads.question import Question
@@ -78,6 +79,7 @@ class FunctionGlobals(NamedTuple):
     loaders: Mapping[str, str]  # For each of those, the expression that reads it from `_arrays`.
     modules: tuple[str, ...]  # The libraries that those expressions use.
     objects: tuple[str, ...]  # The names of the remaining values, which no saved file can hold.
+    definitions: tuple[Definition, ...]  # The source before any cast, with where it came from.
 
 
 class ModelSource(NamedTuple):

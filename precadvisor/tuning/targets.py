@@ -5,8 +5,9 @@ import importlib.util
 import inspect
 import os
 import sys
+import tempfile
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import reduce
 from types import ModuleType
 from typing import Any
@@ -21,6 +22,7 @@ from precadvisor.arrays.adapter import (
 from precadvisor.arrays.torch import TorchAdapter
 from precadvisor.arrays.values import adapter_for, leaves, spec_of
 from precadvisor.backends import backend_of
+from precadvisor.core.effects import refusing_effects
 from precadvisor.core.errors import BadInput
 from precadvisor.core.units import join_words, quote
 from precadvisor.tuning.functions.program import Program, needs_arguments, program_of
@@ -33,8 +35,11 @@ from precadvisor.tuning.tunable import Tunable
 from precadvisor.workloads.pickling import unpickled
 
 
-def load_tunable(request: TuningRequest) -> Tunable:
-    """Unpickle or import the request's target, and return it with its samples, ready for the search."""
+def load_tunable(request: TuningRequest, guarding: ExitStack) -> Tunable:
+    """Unpickle or import the request's target, and return it with its samples, ready for the search.
+
+    From its first call until `guarding` closes, the user's code can have no outside effect.
+    """
     sys.dont_write_bytecode = True  # Importing the user's modules leaves nothing in their folders.
     sys.path += [
         folder for folder in request.folders if folder not in sys.path
@@ -45,11 +50,12 @@ def load_tunable(request: TuningRequest) -> Tunable:
         target: Any = unpickled(request.target) if isinstance(request.target, bytes) else request.target
     except Exception as error:
         raise user_error("copying the target and its samples to a worker", error) from None
+    target = import_target(target) if request.kind == "name" else target
+    guarding.enter_context(refusing_effects(tempfile.gettempdir()))
     if request.kind == "onnx":
         from precadvisor.tuning.onnx_file import TunableOnnx
 
         return TunableOnnx(request, calls)
-    target = _import_target(target) if request.kind == "name" else target
     if request.kind == "module" or module_of(target) is not None:
         from precadvisor.tuning.torch_module import TunableModule
 
@@ -60,16 +66,16 @@ def load_tunable(request: TuningRequest) -> Tunable:
         if request.objective:
             from precadvisor.tuning.torch_training import TunableTraining
 
-            return TunableTraining(request, module, request.objective, *_on_the_device(request, calls))
-        return TunableModule(request, module, method, *_on_the_device(request, calls))
+            return TunableTraining(request, module, request.objective, *on_the_device(request, calls))
+        return TunableModule(request, module, method, *on_the_device(request, calls))
     if request.kind == "name" and not calls[0].values and needs_arguments(target):
         raise BadInput("give --input FILE: a .npy file, or a .npz file of keywords, for each call")
     program = target if isinstance(target, Program) else program_of(target, calls[0])
     calls = [_in_its_arrays(program, call) for call in calls]
-    return TunableFunction(request, program, *_on_the_device(request, calls))
+    return TunableFunction(request, program, *on_the_device(request, calls))
 
 
-def _import_target(text: str) -> Any:
+def import_target(text: str) -> Any:
     """Import and return the function or module that `file.py:name` or `module:name` refers to."""
     home, _, name = text.rpartition(":")
     try:
@@ -126,7 +132,7 @@ def _array_libraries(values: Iterable[object]) -> set[str]:
     return found | {ArrayAdapter.module} if "scipy" in packages else found
 
 
-def _on_the_device(
+def on_the_device(
     request: TuningRequest, calls: list[SampleCall]
 ) -> tuple[list[SampleCall], Callable[[], None]]:
     """Make the request's device current. Return the calls on it, and the function that waits for it."""

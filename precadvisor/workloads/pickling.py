@@ -3,13 +3,14 @@
 import io
 import pickle
 import sys
-import sysconfig
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
 import cloudpickle
+
+from precadvisor.core.library_files import is_installed
 
 
 def pickled(value: object, module_names: Iterable[str], shared: Sequence[object] = ()) -> bytes:
@@ -71,5 +72,9 @@ def is_users_code(module_name: object) -> bool:
 def _is_apps_own(home: ModuleType | None) -> bool:
     """Return whether a Python module is the user's own, and not installed or part of Python."""
     path = getattr(home, "__file__", None) or ""
-    installed = "-packages" in path or path.startswith(sysconfig.get_path("stdlib"))
-    return home is not None and bool(path) and not installed and home.__name__.partition(".")[0] != "torch"
+    return (
+        home is not None
+        and bool(path)
+        and not is_installed(path)
+        and home.__name__.partition(".")[0] != "torch"
+    )

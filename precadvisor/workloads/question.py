@@ -56,6 +56,7 @@ class Question(NamedTuple):
     original: Setting | None = None  # From `tune`: the model as the user has it, which is then the baseline.
     proposed: tuple[Setting, ...] = ()  # From `tune`: settings to try that no library lists by itself.
     dtype: str | None = None  # The precision of the caller's arrays, for a single operation.
+    only: tuple[Setting, ...] = ()  # From `run`: the settings that a patch can express. No other is tried.
 
     @property
     def tolerance(self) -> float:

@@ -8,12 +8,13 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from importlib import import_module
 from typing import IO, Any
 
 from precadvisor.backends import BACKENDS
 from precadvisor.backends.base import Backend
+from precadvisor.core.effects import GUARD_VARIABLE, refusing_effects
 from precadvisor.core.units import describe_exception
 
 GREETING = b"precadvisor worker\n"
@@ -62,7 +63,7 @@ def serve(kind: str, device_id: str | None, temporary_root: str | None) -> None:
         task, arguments, seconds = waiting.get()
         begun = False
         try:
-            with _dying_after(seconds + _SECONDS_OF_GRACE):
+            with _dying_after(seconds + _SECONDS_OF_GRACE), _guard():
                 for result in getattr(tasks, task)(*arguments):
                     begun = True
                     reply("result", result)
@@ -72,6 +73,11 @@ def serve(kind: str, device_id: str | None, temporary_root: str | None) -> None:
             )
         else:
             reply("done")
+
+
+def _guard() -> AbstractContextManager[None]:
+    """Return a context that refuses the outside effects of the user's code, if the caller has asked so."""
+    return refusing_effects(os.environ.get("TMPDIR")) if GUARD_VARIABLE in os.environ else nullcontext()
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from importlib import import_module
 from pathlib import Path
@@ -106,6 +106,11 @@ def tune(request: TuningRequest) -> Iterator[object]:
     from precadvisor.trials.tuning import tune
 
     yield from tune(request)
+
+
+def call(task: Callable[..., Iterator[object]], *arguments: object) -> Iterator[object]:
+    """Run a task from a folder that this one cannot import. It is pickled by its name."""
+    yield from task(*arguments)
 
 
 def write_model(request: TrialRequest, folder: Path) -> Iterator[None]:

@@ -61,6 +61,15 @@ class Editor:
             _Edit(end, (0,), opening + 1, ", " if call.args or call.keywords else ""),
         ]
 
+    def call_on_first_argument(self, call: ast.Call, method: str) -> None:
+        """Undo `pass_as_first_argument`. `method` is such as ".step", or empty to call the holder itself."""
+        start, end = self._span(call.args[0])
+        comma = len(b", ") if self._bytes.startswith(b", ", end) else 0
+        self._edits += [
+            _Edit(self._span(call)[0], (2,), start, ""),
+            _Edit(end, (0,), end + comma, f"{method}("),
+        ]
+
     def add_keyword(self, call: ast.Call, text: str) -> None:
         """Add a keyword argument at the end of a call."""
         end = self._span(call)[1] - 1

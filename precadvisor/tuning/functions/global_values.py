@@ -70,6 +70,7 @@ def capture_globals(
         loaders=loaders,
         modules=tuple(sorted({adapter_for(others[key]).module for key in loaders})),
         objects=objects,
+        definitions=program.definitions,
     )
 
 

@@ -23,6 +23,14 @@ GLOBAL = "global "  # Before a global's name in a path, to tell it from a parame
 _UNKNOWN: Any = object()
 
 
+class Link(NamedTuple):
+    """A name that a program has for something outside one of its functions."""
+
+    name: str
+    own: str  # What the function's own source has in its place: an expression, or a method's name.
+    is_method: bool = False
+
+
 class Definition(NamedTuple):
     """The source of one function."""
 
@@ -30,6 +38,7 @@ class Definition(NamedTuple):
     text: str
     file: str | None
     first_line: int  # The number of the text's first line in that file.
+    links: tuple[Link, ...] = ()
 
 
 class Program(NamedTuple):
@@ -215,8 +224,8 @@ class _Collector:
         self._target = self._target or name
         self._taken.add(name)
         known = dict(zip(inner.__code__.co_varnames[: inner.__code__.co_argcount], args, strict=False))
-        text = _Linker(self, definition.text, inner, known | dict(kwargs)).linked()
-        self.definitions.append(definition._replace(text=text))
+        linker = _Linker(self, definition.text, inner, known | dict(kwargs))
+        self.definitions.append(definition._replace(text=linker.linked(), links=tuple(linker.links)))
         return name
 
     def link(
@@ -269,6 +278,7 @@ class _Linker:
         assigned = {node.id for node in names if not isinstance(node.ctx, ast.Load)}
         self._known = {name: value for name, value in known.items() if name not in assigned}
         self._in_body = False
+        self.links: list[Link] = []
 
     def linked(self) -> str:
         """Register the function's globals and helpers, and return its source with their unique names."""
@@ -318,6 +328,7 @@ class _Linker:
         """
         if (name := self._collector.link(*link)) != getattr(node, "id", None):
             self._editor.replace(node, name)
+        self.links.append(Link(name, ast.unparse(node)))
 
     def _visit(self, node: ast.AST, *given: Any) -> None:
         """Register and rename each global, helper and user's method that a syntax tree refers to.
@@ -365,6 +376,7 @@ class _Linker:
         title = f"{type(value).__name__}_{name.strip('_')}"
         linked = self._collector.link(title, (id(type(value)), name), read, [value, *args], kwargs)
         self._editor.pass_as_first_argument(call, holder, linked)
+        self.links.append(Link(linked, name, is_method=True))
         self._visit(holder)
         return True
 

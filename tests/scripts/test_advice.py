@@ -1,0 +1,50 @@
+"""From a script to its advice and its patch, through the real search."""
+
+import shutil
+
+import pytest
+
+from tests.optional import require
+from tests.scripts.running import advised, apply_patch, line_of, python, write
+
+WAVES = """
+    import numpy as np
+
+    def rate(u):
+        return np.sin(u) * np.cos(u)
+
+    def simulate(u, steps):
+        for _ in range(steps):
+            u += {}
+        return u
+
+    print(simulate(np.linspace(0.1, 1.4, 100_000), 300).std())
+"""
+
+
+def test_a_long_loop_is_tuned_on_its_first_rounds_and_patched(tmp_path):
+    require(shutil.which("patch"), "patch")
+    script = write(tmp_path, WAVES.format("0.001 * rate(u)"))
+    source = script.read_text(encoding="utf-8")
+    out, report, answer = advised(tmp_path, "script.py")
+    site = answer["sites"][0]
+    assert [site[key] for key in ("name", "line", "precision", "change")] == ["rate", 4, "fp64", "fp32"]
+    assert {(step["file"], step["line"]) for step in site["advice"]["steps"]} == {
+        (str(script), line_of(script, text)) for text in ("np.sin", "u +=")
+    }
+    assert 1 < answer["speedup"] < site["speedup"]  # FP32's sine is vectorised, and several times as fast.
+    assert "over all its rounds" in site["reason"]
+    assert "not of the program's final result" in report
+    assert "python script.py > before.txt; patch -p1 < fix.diff; python script.py | diff" in report
+    assert script.read_text(encoding="utf-8") == source
+    apply_patch(tmp_path, (tmp_path / "fix.diff").read_bytes())
+    patched = python(tmp_path, "script.py")[1]
+    assert patched != out
+    assert float(patched) == pytest.approx(float(out), rel=1e-4)
+
+
+def test_a_loop_whose_error_grows_after_its_first_rounds_is_kept(tmp_path):
+    write(tmp_path, WAVES.format("0.001 * rate(u) if _ < 299 else (u + 1e5) - 1e5"))
+    _, _, answer = advised(tmp_path, "script.py")
+    assert "its error grows to" in answer["sites"][0]["reason"]
+    assert (answer["speedup"], (tmp_path / "fix.diff").read_bytes()) == (1, b"")
