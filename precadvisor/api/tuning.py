@@ -72,8 +72,8 @@ def tune(
     run many times, on copies, in another process. Raises `BadInput` if it cannot be tuned, as when it raises
     or is random, and `NoAnswer` if it does not finish in time.
 
-    With `loss(output, target)`, it tunes a torch module's training step, and each sample ends with its target.
-    `training=True` does so for a module that returns its own loss.
+    With `loss(output, target)`, it tunes a torch module's training step, and each sample ends with its
+    target. `training=True` does so for a module that returns its own loss.
     """
     tuned = run_tuning(**locals())
     return replace(tuned.advice, _layout=partial(_fixed_text, notebook_text(tuned)))
@@ -132,7 +132,9 @@ def _objective_of(target: object, call: SampleCall, loss: object, optimizer: obj
         raise BadInput("a training step needs the torch.nn.Module itself as the target")
     from precadvisor.workloads.models.objective import read_objective
 
-    return read_objective(module, loss, optimizer, None if loss is None else next(reversed(call.kwargs), None))
+    return read_objective(
+        module, loss, optimizer, None if loss is None else next(reversed(call.kwargs), None)
+    )
 
 
 def _or_one_call(target: object, samples: object) -> object:

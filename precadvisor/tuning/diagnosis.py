@@ -84,7 +84,11 @@ class Symptoms(NamedTuple):
             return "absorption"
         if self.failure:
             return "failed"
-        if self.error == math.inf and not self.seen and 0 < self._smallest < SMALLEST_NORMAL.get(precision, 0):
+        if (
+            self.error == math.inf
+            and not self.seen
+            and 0 < self._smallest < SMALLEST_NORMAL.get(precision, 0)
+        ):
             return "underflow"
         shrinks = self.result.typical * _LARGE_FACTOR < self.operand.typical
         if self.operand.offset:  # Such values cancel in a difference, and never in a sum.
@@ -137,7 +141,9 @@ def _in_training(symptoms: Symptoms, seen: Observed, precision: str) -> tuple[st
     least, limit = SMALLEST_NORMAL[precision], PRECISIONS[precision].largest
     largest = max(symptoms.result.largest, symptoms.operand.largest)
     if seen.vanished:
-        what = "its gradient is not finite at any loss scale" if seen.phase == "backward" else "it is not finite"
+        what = (
+            "its gradient is not finite at any loss scale" if seen.phase == "backward" else "it is not finite"
+        )
         cure = f"To go lower, use an epsilon of at least {least:.1g}, if your data allows that."
         return f"its input falls to {seen.vanished:.2g} and becomes 0, so {what}", cure
     if seen.phase != "backward" or not seen.fault:
@@ -158,7 +164,9 @@ def cured_by(diagnosis: Diagnosis, other: str) -> Diagnosis:
     """Add to a 16-bit type's diagnosis that the whole step is accurate in the other one."""
     lacks = "range" if other == "bf16" else "few digits"
     added = f"The cause is {diagnosis.precision}'s {lacks}: in {other} the whole step is accurate."
-    return diagnosis._replace(finding=replace(diagnosis.finding, message=f"{diagnosis.finding.message} {added}"))
+    return diagnosis._replace(
+        finding=replace(diagnosis.finding, message=f"{diagnosis.finding.message} {added}")
+    )
 
 
 def diagnose_result(step: Step, symptoms: Symptoms, precision: str) -> Diagnosis:

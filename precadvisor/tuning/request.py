@@ -37,7 +37,9 @@ class TuningRequest(NamedTuple):
 
     def for_training(self) -> "TuningRequest":
         """Return the request as judged by gradients alone, unless the user has set a limit on the outputs."""
-        return self._replace(tolerance=GRADIENT_TOLERANCE, metric=GRADIENTS) if len(self.defaults) == 2 else self
+        return (
+            self._replace(tolerance=GRADIENT_TOLERANCE, metric=GRADIENTS) if len(self.defaults) == 2 else self
+        )
 
     def allows_library(self, library: str) -> bool:
         """Return whether the user's limits allow that library."""

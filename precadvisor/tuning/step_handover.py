@@ -16,7 +16,9 @@ def step_code(setting: Setting, device: str) -> Snippet:
     """Return the code of a setting's step. It always runs the loss in FP32."""
     wide = [(repr(name), PRECISIONS[own].type_name) for name, own in setting.overrides if name != LOSS]
     values = {"device": device, "dtype": PRECISIONS[setting.precision].type_name, "tf32": False}
-    return Snippet("torch_train.py", [setting.precision, *map(str, setting.options)], values).adding(overrides=wide)
+    return Snippet("torch_train.py", [setting.precision, *map(str, setting.options)], values).adding(
+        overrides=wide
+    )
 
 
 class TunedStep(NamedTuple):

@@ -107,7 +107,9 @@ class TunableTraining(TunableTorch):
             site, is_made_there = found
             step = Step(name=site.module, file=site.file, line=site.line, precision="fp32", max_abs=0)
             how = "is the first to give" if is_made_there else "is given"
-            message += f": in {PHASES[site.phase]}, `{site.operation}` in {describe_step(step)} {how} inf or NaN"
+            message += (
+                f": in {PHASES[site.phase]}, `{site.operation}` in {describe_step(step)} {how} inf or NaN"
+            )
         return BadInput(printable(f"{message}. Precision is not the cause"))
 
     def _make_step(self, module: Any, setting: Setting) -> TrainingStep:
@@ -170,7 +172,9 @@ class TunableTraining(TunableTorch):
         setting = self.setting(mix)
         return self._run(self._step(setting), sample, setting, loss_is_wide=LOSS in dict(setting.overrides))
 
-    def _watch(self, setting: Setting, sample: int, scale: float) -> tuple[dict[Site, Operation], TrainingOperations]:
+    def _watch(
+        self, setting: Setting, sample: int, scale: float
+    ) -> tuple[dict[Site, Operation], TrainingOperations]:
         """Run a sample at a loss scale, and return each operation of both passes in running order."""
         step, operations = self._step(setting), dict[Site, Operation]()
         summary = partial(summarise, is_reference=setting == self._top)
@@ -184,7 +188,9 @@ class TunableTraining(TunableTorch):
             with ExitStack() as stack:
                 if LOSS in dict(setting.overrides):
                     stack.enter_context(torch.autocast(torch.device(self._place).type, enabled=False))
-                    output = tree_map_only(torch.Tensor, lambda x: x.float() if x.is_floating_point() else x, output)
+                    output = tree_map_only(
+                        torch.Tensor, lambda x: x.float() if x.is_floating_point() else x, output
+                    )
                 modes[-1].inside.append(LOSS)
                 value = self._loss(output, target)
                 modes[-1].tell(modes[-1].inside.pop(), "out", value)
@@ -223,7 +229,9 @@ class TunableTraining(TunableTorch):
         if mode.failure:
             site, message = mode.failure
             failed = _NOTHING._replace(error=math.inf, growth=math.inf, failure=message, seen=site.observed())
-            found = {site.module: failed} | {name: each for name, each in found.items() if name != site.module}
+            found = {site.module: failed} | {
+                name: each for name, each in found.items() if name != site.module
+            }
         return found
 
     def symptoms(self, mix: PrecisionMix | None, sample: int = 0) -> Mapping[int, Symptoms]:
@@ -288,7 +296,9 @@ class TunableTraining(TunableTorch):
             cause = self._causes.get((part, step.problem or ""), _NOTHING)
             if seen := cause.seen:
                 value_range, text = cause.result, printable(f"{text}: {seen.operation}")
-                step = replace(step, file=seen.file, line=seen.line, phase=seen.phase, max_abs=value_range.largest)
+                step = replace(
+                    step, file=seen.file, line=seen.line, phase=seen.phase, max_abs=value_range.largest
+                )
             details[part] = StepDetail(step, text, value_range)
             order[part] = (1, cause.seen.position) if cause.seen and step.phase == "backward" else (0, part)
         return tuple(details[part] for part in sorted(order, key=order.__getitem__))

@@ -40,7 +40,11 @@ class Operation(NamedTuple):
 @lru_cache(256)
 def _places(count: int, device: torch.device) -> torch.Tensor:
     """Return the indices of a fixed random sample of `count` values. It leaves torch's generators alone."""
-    places = np.random.default_rng(0).integers(0, count, _SKETCH_VALUES) if count > _SKETCH_VALUES else range(count)
+    places = (
+        np.random.default_rng(0).integers(0, count, _SKETCH_VALUES)
+        if count > _SKETCH_VALUES
+        else range(count)
+    )
     return torch.as_tensor(places, device=device)
 
 
@@ -63,7 +67,9 @@ def summarise(tensor: torch.Tensor, *, is_reference: bool) -> Values:
     return Values(some, masked, found, infinite, poisoned=not high < math.inf)
 
 
-def first_not_finite(operations: Mapping[Site, Operation], *, is_loss_finite: bool) -> tuple[Site, bool] | None:
+def first_not_finite(
+    operations: Mapping[Site, Operation], *, is_loss_finite: bool
+) -> tuple[Site, bool] | None:
     """Find where an FP32 step's infinity or NaN starts, and whether it was made there or only handed in."""
     latest = None  # Minus infinity is harmless in a mask, so it counts only once it has led to worse.
     for site, operation in operations.items():
@@ -130,11 +136,15 @@ def _compare(seen: Observed, truth: Operation, own: Operation, precision: str) -
     scale = seen.loss_scale
     result, given = truth.result.range, max((each.range for each in truth.operands), default=ValueRange())
     error = _error(truth.result, own.result, scale)
-    before = max((_error(*pair, scale) for pair in zip(truth.operands, own.operands, strict=False)), default=0)
+    before = max(
+        (_error(*pair, scale) for pair in zip(truth.operands, own.operands, strict=False)), default=0
+    )
     growth = error / max(before, unit_roundoff(precision)) if before < math.inf else 1
     fault = None
     if own.is_narrow and error == math.inf:
-        fault = "overflow" if max(result.largest, given.largest) * scale > PRECISIONS[precision].largest else None
+        fault = (
+            "overflow" if max(result.largest, given.largest) * scale > PRECISIONS[precision].largest else None
+        )
     elif own.is_narrow and error > _LOST_DIGITS:
         ranges = (result, *(each.range for each in truth.operands))
         if small := [each for each in ranges if 0 < each.typical * scale < SMALLEST_NORMAL[precision]]:
@@ -146,7 +156,9 @@ def _compare(seen: Observed, truth: Operation, own: Operation, precision: str) -
 def _explain_break(symptoms: Symptoms, forward: Operation | None, precision: str) -> Symptoms:
     """Explain a first infinity or NaN among values that are all in range, as by an input that became 0."""
     assert symptoms.seen
-    smallest = min(filter(None, (each.range.smallest for each in (forward.operands if forward else ()))), default=1)
+    smallest = min(
+        filter(None, (each.range.smallest for each in (forward.operands if forward else ()))), default=1
+    )
     vanished = smallest if smallest < SMALLEST.get(precision, 0) else 0
     fault = "overflow" if symptoms.seen.phase == "backward" else "underflow" if vanished else None
     return symptoms._replace(seen=symptoms.seen._replace(fault=fault, vanished=vanished))

@@ -135,7 +135,9 @@ class TrainingOperations(Operations):
         nodes, ends = [result.grad_fn], {edge[0] for edge in edges if edge}
         while nodes:
             self._nodes.add(node := nodes.pop())
-            slots = {slot: edges.index(edge) for slot, edge in enumerate(node.next_functions) if edge in edges}
+            slots = {
+                slot: edges.index(edge) for slot, edge in enumerate(node.next_functions) if edge in edges
+            }
             if slots:
                 node.register_hook(partial(self._note_gradients, site, slots, incoming, narrow))
             further = {each for each, _ in node.next_functions if each and each.next_functions}

@@ -81,11 +81,17 @@ def main():
     by_hand, tuned = all_fp16_step(copy.deepcopy(model).to(device), device), advice.function()
     batch = [each.to(device) for each in batches[0]]
     tuned.accumulate(batch)
-    finite = all(weight.grad.isfinite().all() and weight.grad.any() for name, weight in model.named_parameters() if "key.bias" not in name)
+    finite = all(
+        weight.grad.isfinite().all() and weight.grad.any()
+        for name, weight in model.named_parameters()
+        if "key.bias" not in name
+    )
     pairs = [(seconds_of(tuned, batch), seconds_of(by_hand, batch)) for _ in range(ROUNDS)]
     ratios = sorted(ours / theirs for ours, theirs in pairs)
     ours, theirs = (1e3 * statistics.median(each) for each in zip(*pairs, strict=True))
-    print(f"Tuned {ours:.1f} ms, all FP16 {theirs:.1f} ms; ratios {' '.join(f'{each:.2f}' for each in ratios)}")
+    print(
+        f"Tuned {ours:.1f} ms, all FP16 {theirs:.1f} ms; ratios {' '.join(f'{each:.2f}' for each in ratios)}"
+    )
     goals = {
         "time": statistics.median(ratios) <= MOST_RATIO,
         "gradients": finite,

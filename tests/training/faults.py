@@ -87,7 +87,10 @@ def gradients(network, loss, batch):
 
 
 def worst_error(network, truth, scale):
-    errors = [(x.grad.cpu() / scale - truth[name]).double().norm() / truth[name].double().norm() for name, x in network.named_parameters()]
+    errors = [
+        (x.grad.cpu() / scale - truth[name]).double().norm() / truth[name].double().norm()
+        for name, x in network.named_parameters()
+    ]
     return float(torch.stack(errors).max())
 
 

@@ -9,7 +9,16 @@ from torch.utils.checkpoint import checkpoint
 
 import precadvisor
 from precadvisor import BadInput, NoAnswer
-from tests.training.faults import FAULTS, WIDTH, Gate, batches, check_named, check_trains, gradients, worst_error
+from tests.training.faults import (
+    FAULTS,
+    WIDTH,
+    Gate,
+    batches,
+    check_named,
+    check_trains,
+    gradients,
+    worst_error,
+)
 from tests.tuning.cases import problems
 from tests.tuning.conftest import in_process  # noqa: F401
 
@@ -141,7 +150,9 @@ class OwnLoss(nn.Module):
 
 def test_a_model_may_return_its_own_loss():
     samples = [{"x": x, "labels": y.argmax(1)} for x, y in batches(3)]
-    advice = tuned(OwnLoss(), None, samples, training=True, optimizer=lambda weights: torch.optim.SGD(weights, 0.1))
+    advice = tuned(
+        OwnLoss(), None, samples, training=True, optimizer=lambda weights: torch.optim.SGD(weights, 0.1)
+    )
     assert problems(advice) == {"body.1": "overflow"}
     step = advice.function()
     assert isinstance(step.optimizer, torch.optim.SGD)

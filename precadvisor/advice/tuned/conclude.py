@@ -74,7 +74,7 @@ def _fp32_arguments(kept: Candidate) -> Finding:
 
 
 def _loss_scaling(ranking: Ranking) -> list[Finding]:
-    """Return a note if the choice is a training step in FP16, whose gradients were judged with a loss scale."""
+    """Return a note if the choice is an FP16 training step, which was judged with a loss scale."""
     if not (ranking.request.objective and ranking.best and ranking.best.precision == "fp16"):
         return []
     fix = "The step from `function()` does that. In your own loop, use torch.amp.GradScaler."

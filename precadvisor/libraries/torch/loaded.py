@@ -12,6 +12,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from precadvisor.core.devices import Device
+from precadvisor.core.errors import Error
 from precadvisor.core.setting import Setting
 from precadvisor.core.units import printable
 from precadvisor.libraries.torch.advised import AdvisedModule
