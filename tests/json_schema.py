@@ -222,6 +222,7 @@ MEANINGS = {
         "precision": "In the pick: the widest that the step uses",
         "max_abs": "The largest magnitude that it reaches on your samples",
         "problem": "Why it stays wide: overflow, underflow, absorption, cancellation, rounding or failed",
+        "phase": "Where the problem shows: forward or, in a training step, also loss or backward",
     },
     Finding: {
         "rule": "The id of a rule, or an event such as `measurement-incomplete` or `device-assumed`",
