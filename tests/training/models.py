@@ -29,7 +29,7 @@ def momentum(weights):
 
 def step_code(*tags, dtype="float32", device="cpu"):
     tags = (*tags, "sets_tf32", *(["autocast"] if dtype != "float32" else []))
-    return Snippet("torch_train.py", tags, {"device": device, "dtype": dtype, "tf32": False})
+    return Snippet("torch_train.py", tags, {"device": device, "dtype": dtype, "tf32": False, "overrides": []})
 
 
 def make_step(net, *tags, loss=cross_entropy, optimizer=momentum, **how):
