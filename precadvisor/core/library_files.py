@@ -16,7 +16,21 @@ def is_library_file(path: str) -> bool:
 
 def is_installed(path: str) -> bool:
     """Return whether a file is part of Python or of an installed package."""
-    return "-packages" in path or path.startswith(_STDLIB) or _is_installed_package(os.path.dirname(path))
+    if "-packages" in path or path.startswith(_STDLIB):
+        return True
+    folder, name = os.path.split(path)
+    return _is_installed_package(folder) or name in _installed_files(folder)
+
+
+@cache
+def _installed_files(folder: str) -> frozenset[str]:
+    """Return the files that pip has put into a folder, which names single modules such as six.py."""
+    found: set[str] = set()
+    with suppress(OSError):
+        for name in (name for name in os.listdir(folder) if name.endswith(".dist-info")):
+            with suppress(OSError), open(os.path.join(folder, name, "RECORD"), "rb") as record:
+                found.update(os.fsdecode(line).partition(",")[0] for line in record)
+    return frozenset(found)
 
 
 @cache

@@ -8,7 +8,7 @@ from precadvisor.arrays.torch import TorchAdapter
 from precadvisor.core.devices import Gpu
 from precadvisor.scripts.findings import findings_of
 from precadvisor.scripts.record import TF32, Types
-from tests.scripts.running import advised, line_of, profile_of, write
+from tests.scripts.running import advised, line_of, profile_of, python, write
 
 PLANTED = """
     import numpy as np
@@ -157,3 +157,21 @@ def test_tf32_is_named_only_on_a_gpu_that_has_it(tmp_path, units, precision):
     found = [(each.rule, each.line) for each in findings_of(profile, {"cuda:0": gpu}.get)]
     assert found == ([(TF32, 1)] if precision == "tf32" else [])
     assert profile.record.types[line].precision == precision
+
+
+def test_numpy_is_not_used_while_it_is_being_imported(tmp_path):
+    text = """
+        import sys
+        from precadvisor.scripts.watching.tracer import _is_numpy_ready
+
+        class Finder:
+            def find_spec(self, name, path, target=None):
+                if "numpy.linalg" in sys.modules:
+                    seen.add(_is_numpy_ready())
+
+        seen = set()
+        sys.meta_path.insert(0, Finder())
+        import numpy
+        print(seen, _is_numpy_ready())
+    """
+    assert python(tmp_path, write(tmp_path, text)) == (0, "{False} True\n", "")

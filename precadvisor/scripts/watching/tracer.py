@@ -32,6 +32,12 @@ def _is_followed(frame: FrameType) -> bool:
     return code.co_name == "<module>" or not (code.co_name.startswith("<") or may_break)
 
 
+def _is_numpy_ready() -> bool:
+    """Return whether the script has imported NumPy to the end. That import may itself run the user's code."""
+    spec = getattr(sys.modules.get("numpy"), "__spec__", None)
+    return "numpy.linalg" in sys.modules and not getattr(spec, "_initializing", False)
+
+
 class Visit:
     """One call of the user's function, or the run of a module. It is that frame's trace function."""
 
@@ -234,7 +240,7 @@ class Tracer:
         if statement and is_new:
             count = self._runs[statement, visit.caller] = self._runs[statement, visit.caller] + 1
         is_due = count > 0 and count & (count - 1) == 0
-        if self.observer is None and is_due and "numpy.linalg" in sys.modules:
+        if self.observer is None and is_due and _is_numpy_ready():
             self._load_observer()
         observer = self.observer
         if observer and previous and observer.waits_by_result:
