@@ -168,6 +168,19 @@ def test_a_nan_in_the_matrix_spoils_that_solution_and_not_the_next(work, library
         assert relative_error(run(a, b), np.linalg.solve(a, b)) < 1e-12, setting
 
 
+@pytest.mark.parametrize("columns", [(), (2,)])
+def test_a_nan_that_the_factors_dropped_comes_back_in_its_own_system_only(columns):
+    require_library("torch", "cpu")
+    import torch
+
+    from precadvisor.runners.solvers.torch import pass_on_nan
+
+    a, x = torch.ones(3, 4, 4), torch.ones(3, 4, *columns)
+    a[1, 2, 0], a[2, 0, 0] = torch.nan, torch.inf
+    assert [int(each.isnan().sum()) for each in pass_on_nan(a, x)] == [0, x[0].numel(), 0]
+    assert pass_on_nan(a[1], x[1]).shape == x[1].shape
+
+
 def test_refinement_refuses_a_system_that_is_singular_only_in_exact_arithmetic():
     rng = np.random.default_rng(0)
     a = rng.integers(-9, 9, (64, 64)).astype(float)

@@ -10,6 +10,7 @@ AS_IT_IS, TRANSPOSED = 0, 1  # cublasOperation_t
 LOWER, UPPER = 0, 1  # cublasFillMode_t
 REAL_32F, REAL_64F, REAL_16F = 0, 1, 2  # cudaDataType
 ALIGNMENT = 256
+_MOST_SUMMED = 1 << 30  # cuBLAS counts values in 32 bits.
 
 
 class Calls(NamedTuple):
@@ -99,9 +100,21 @@ class PlainSolver:
             self.transpose(factors, a, self.n, self.n)
             if self.factor(factors, cholesky=cholesky):
                 self.substitute(factors, columns, self.rhs, cholesky=cholesky)
-                self.transpose(x, columns, self.rhs, self.n)
+                # cuSOLVER's LU reads NaN as 0, which would give a finite solution.
+                self.transpose(x, columns, self.rhs, self.n, np.nan if self._holds_nan(a) else 1)
                 return
         raise np.linalg.LinAlgError("Singular matrix")
+
+    def _holds_nan(self, a: Matrix) -> bool:
+        """Return whether the sum of the matrix's magnitudes is NaN."""
+        function, total = ("Dasum_v2", c_double()) if a.value_bytes == 8 else ("Sasum_v2", c_float())
+        rows = _MOST_SUMMED // self.n
+        for first in range(0, self.n, rows):
+            count = min(rows, self.n - first) * self.n
+            self.calls.blas(function, count, a.at(first, 0).for_blas[0], 1, byref(total))
+            if np.isnan(total.value):
+                return True
+        return False
 
     def factor(self, matrix: Matrix, *, cholesky: bool) -> bool:
         """Replace a column-major matrix with its Cholesky or LU factors, and return whether it has them."""
@@ -136,9 +149,9 @@ class PlainSolver:
         """Return a matrix in the workspace."""
         return Matrix(self.workspace + offset, pitch, value_bytes)
 
-    def transpose(self, target: Matrix, source: Matrix, rows: int, columns: int) -> None:
-        """Write the transpose of a matrix with so many rows and columns."""
-        terms = source.scalar(1), *source.for_blas, source.scalar(0), *target.for_blas
+    def transpose(self, target: Matrix, source: Matrix, rows: int, columns: int, scale: float = 1) -> None:
+        """Write the transpose of a matrix with so many rows and columns, times the scale."""
+        terms = source.scalar(scale), *source.for_blas, source.scalar(0), *target.for_blas
         function = "Dgeam" if source.value_bytes == 8 else "Sgeam"
         self.calls.blas(function, TRANSPOSED, AS_IT_IS, rows, columns, *terms, *target.for_blas)
 

@@ -16,9 +16,11 @@ def solve_general(a: Any, b: Any) -> Any:
     """Solve by LU factors, in the arrays' own type. By default CuPy returns NaN for a singular matrix."""
     try:
         with cupyx.errstate(linalg="raise"):
-            return cp.linalg.solve(a, b)
+            x = cp.linalg.solve(a, b)
     except np.linalg.LinAlgError:
         raise np.linalg.LinAlgError("Singular matrix") from None
+    spoilt = cp.isnan(a).any(axis=(-2, -1), keepdims=True)  # cuSOLVER's LU reads a NaN as 0.
+    return cp.where(spoilt if x.ndim >= a.ndim else spoilt[..., 0], x.dtype.type(np.nan), x)
 
 
 def solve_positive(a: Any, b: Any) -> Any:

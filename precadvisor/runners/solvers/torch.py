@@ -14,7 +14,13 @@ def solve_general(a: Any, b: Any) -> Any:
     x, info = torch.linalg.solve_ex(a, b)
     if info.any():
         raise np.linalg.LinAlgError("Singular matrix")
-    return x
+    return x if a.is_cpu or not a.numel() else pass_on_nan(a, x)
+
+
+def pass_on_nan(a: Any, x: Any) -> Any:
+    """Make each solution NaN whose matrix holds one. cuSOLVER's LU reads a NaN as 0."""
+    spoilt = a.amax((-2, -1), keepdim=True).isnan()
+    return x.masked_fill(spoilt if x.ndim >= a.ndim else spoilt[..., 0], torch.nan)
 
 
 def solve_positive(a: Any, b: Any) -> Any:
