@@ -53,4 +53,4 @@ def test_it_measures_and_has_a_version_and_completion(unpacked, tmp_path):
     typed = {"_PRECADVISOR_COMPLETE": "complete_bash", "COMP_WORDS": "precadvisor doc", "COMP_CWORD": "1"}
     assert python("-m", "precadvisor", **typed) == "doctor\n"
     typed |= {"COMP_WORDS": "precadvisor sweep --workload c", "COMP_CWORD": "3"}
-    assert python("-m", "precadvisor", **typed).split() == ["conv2d", "cnn"]
+    assert python("-m", "precadvisor", **typed).split() == ["conv1d", "conv2d", "cnn"]

@@ -41,10 +41,7 @@ Examples:
   precadvisor recommend --workload cnn --model resnet50 --device "RTX 4090"
 
   # Find what a lower precision would gain in your own program, unchanged
-  precadvisor run script.py
-
-  # See what this machine's devices can do in each precision
-  precadvisor probe"""
+  precadvisor run script.py"""
 
 
 def make_app(first_word: str = "") -> typer.Typer:

@@ -176,7 +176,8 @@ def test_a_tight_tolerance_rules_out_tf32_and_16_bits(question):
     advice = precadvisor.recommend(**question, tolerance=1e-5)
     # With tensor cores for FP64, that can be as fast as FP32.
     passed = [c for c in advice.candidates if c.status == "ok" and c.error_evidence == "measured"]
-    assert ({c.precision for c in passed}, advice.precision in ("fp32", "fp64")) == ({"fp32"}, True)
+    assert {c.precision for c in passed} - {"fp64"} == {"fp32"}
+    assert advice.precision in ("fp32", "fp64")
 
 
 @pytest.mark.gpu

@@ -164,7 +164,7 @@ def test_the_address_may_repeat_a_parameter(tab, shared):
 
 @pytest.mark.parametrize("width", [390, 1280])
 def test_every_column_can_be_read(tab, shared, width):
-    ask(tab, shared, "workload=gemm&device=A100", width)
+    ask(tab, shared, "workload=gemm&device=A100&library=cublas", width)
     looks = "[node.className, getComputedStyle(node).opacity, node.offsetWidth > 35]"
     cells = each(tab, "#answer td:not(.pick, :empty)", looks)
     assert ["range", "1", True] in cells

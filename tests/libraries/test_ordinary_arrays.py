@@ -13,6 +13,7 @@ import precadvisor
 from precadvisor import BadInput
 from precadvisor.core.precisions import QUANTISED, loses_range
 from precadvisor.core.setting import Setting
+from precadvisor.libraries import LIBRARIES
 from precadvisor.workloads.attention import Attention
 from precadvisor.workloads.conv2d import Conv2d
 from precadvisor.workloads.elementwise import Elementwise
@@ -80,6 +81,7 @@ def test_every_setting_is_safe_for_any_magnitude_without_a_check(workload, libra
     lower = narrower_settings(workload, library, kind, dtype)
     lower = [each for each in lower if each.precision != "fp64" and "nhwc" not in each.options]
     functions = {setting: function_of(workload, local_device(kind), setting) for setting in lower}
+    runner = LIBRARIES[library].runner(workload, local_device(kind))
     exponents = st.sampled_from(range(-EXPONENTS[dtype], EXPONENTS[dtype] + 1))
 
     @seeded
@@ -91,7 +93,8 @@ def test_every_setting_is_safe_for_any_magnitude_without_a_check(workload, libra
         for setting, run in functions.items():
             error = error_of(run, workload, values, kind, dtype, adapter)
             assert error < allowed_error(workload, setting.precision), setting
-            if setting.precision != "tf32":  # The plain call would be too accurate.
+            # The plain call would be too accurate. But our FFT rounds only between passes, if it has two.
+            if setting.precision != "tf32" and not runner.casts_itself(setting, dtype):
                 assert error > 1e-2 * workload.expected_error(setting.precision), setting
 
     scaled()
@@ -272,7 +275,7 @@ IN_GRAPHS = [
     (Gemm((64, 48, 32)), "cublas fp16"),
     (Gemm((33, 45, 67)), "cublas tf32 padded"),
     (Gemm((64, 48, 32)), "torch fp16"),
-    (Fft2d((64, 64), 2), "cuda fp16"),
+    (Fft2d((512, 512), 2), "cuda fp16"),  # It has two passes, with FP16 between them.
     (Conv2d((15, 18), 2, in_channels=16, out_channels=24), "cudnn fp16 nchw"),
     (Attention((64, 64), heads=2), "torch bf16 flash"),
 ]

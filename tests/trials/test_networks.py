@@ -47,10 +47,11 @@ def test_pretrained_minilm_gets_measured_advice_and_a_snippet_that_runs(tmp_path
     from huggingface_hub import hf_hub_download
 
     path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    advice = precadvisor.recommend("transformer", model=path, shape=32, tolerance=0.5, **AS_ONNX)
+    wanted = ("fp32", "fp16", "int8")  # Unasked, a large model is not tried in a type that the CPU emulates.
+    advice = precadvisor.recommend(model=path, shape=32, tolerance=0.5, precisions=wanted, **AS_ONNX)
     tried = {c.precision: c for c in advice.candidates if c.evidence == "measured"}
     assert advice.best.evidence == "measured"
-    assert set(tried) == {"fp32", "fp16", "int8"}
+    assert set(tried) == set(wanted)
     assert 0 < tried["fp16"].error < 1e-2 < tried["int8"].error < 0.5
     monkeypatch.chdir(tmp_path)
     assert run_snippet(advice)["outputs"][0].shape == (1, 32, 384)

@@ -201,7 +201,7 @@ def test_compiled_and_quantised_settings_are_tried_and_a_saved_one_runs(tmp_path
     for variant in ("cuda_graph", "compiled", "cuda_graph+compiled", "torchao"):
         one = replace(advice, best=tried[variant])
         for function in (one.function(), precadvisor.load(one.save(tmp_path / variant))):
-            torch.testing.assert_close(function(x), net(x), rtol=0, atol=0.05)
+            assert (function(x) - net(x)).norm() < limits["tolerance"] * net(x).norm()
 
 
 def test_a_checked_function_keeps_no_second_copy_on_the_gpu():
@@ -217,7 +217,8 @@ def test_a_checked_function_keeps_no_second_copy_on_the_gpu():
 
 @pytest.mark.filterwarnings("error:precadvisor")
 def test_an_fp16_module_that_overflows_is_checked_in_fp32_without_keeping_that_copy():
-    net = torch.nn.Sequential(torch.nn.Linear(1024, 1024), torch.nn.LayerNorm(1024)).cuda().half()
+    net = torch.nn.Sequential(torch.nn.Linear(1024, 1040), torch.nn.LayerNorm(1040))
+    net.cuda().half()  # No other test has weights of that shape, so none can have left one behind.
     net[0].weight.data *= 1000
     x = torch.randn(8, 16, 1024, device="cuda").half() * 1000
     assert not net(x).isfinite().all()
