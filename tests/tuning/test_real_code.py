@@ -222,6 +222,40 @@ def jax():
     module.config.update("jax_enable_x64", False)
 
 
+def _numpy_noise(x, random):
+    return np.tanh(x) + random.standard_normal(x.shape, dtype=x.dtype)
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch", "jax", "jax under grad"])
+def test_fp32_draws_are_not_held_against_those_of_fp64(library, jax):
+    require_module("torch")
+    import torch
+
+    def seeded(x):
+        torch.manual_seed(0)
+        return x.tanh() + torch.randn_like(x)
+
+    def keyed(x):
+        return jax.numpy.tanh(x) + jax.random.normal(jax.random.key(0), x.shape)
+
+    gradient = jax.grad(lambda x: (keyed(x) ** 2).sum())
+
+    def hidden(x):
+        return gradient(x) * 2
+
+    function, arguments = {
+        "numpy": (_numpy_noise, lambda x: (x, np.random.default_rng(0))),
+        "torch": (seeded, lambda x: (torch.from_numpy(x),)),
+        "jax": (keyed, lambda x: (jax.numpy.asarray(x),)),
+        "jax under grad": (hidden, lambda x: (jax.numpy.asarray(x),)),
+    }[library]
+    samples = normal(dtype=np.float32)
+    advice = precadvisor.tune(function, list(map(arguments, samples)))
+    assert (advice.baseline.status, advice.baseline.error) == ("ok", 0)
+    found, wanted = (np.asarray(run(*arguments(samples[0]))) for run in (advice.function(), function))
+    assert error_of(found, wanted) < 0.01
+
+
 def test_a_jitted_function_that_updates_a_donated_array(jax):
     jax.config.update("jax_enable_x64", True)
 

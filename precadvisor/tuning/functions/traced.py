@@ -94,7 +94,7 @@ class Traced:
         for sample in range(min(len(runs.calls), WATCHED_SAMPLES)):
             arrays = {path: x for path, x in runs.state(sample).items() if (s := spec_of(x)) and not s.scalar}
             survey.watch_for_writes(arrays.values())
-            with _eager():
+            with eagerly():
                 outcome, self.watched = runs.run(partial(run, survey), sample), sample + 1
             if not self._gives_the_same(runs.original(sample).outputs, outcome.outputs):
                 raise Error("it gives another result when traced")
@@ -234,13 +234,13 @@ class Traced:
         """
         self.expected(sample)
         casting.start(self.runs.written, self.survey.rounds)
-        with _eager() as stack:
+        with eagerly() as stack:
             if casting.uses_fp64:
                 stack.enter_context(self.adapter.with_fp64())
             return self.runs.run(partial(self._forms[scope], casting), sample, casting.copies, look)
 
 
-def _eager() -> ExitStack:
+def eagerly() -> ExitStack:
     """Return a context manager that turns off JIT compilation, such as `jax.jit`, in the array libraries."""
     stack = ExitStack()
     for adapter in imported_adapters():

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
+import numpy as np
+
 from precadvisor.arrays.adapter import PRODUCTS
 from precadvisor.arrays.values import cast, leaves, size_of, spec_of
 from precadvisor.core.errors import BadInput, Error
@@ -22,6 +24,7 @@ from precadvisor.tuning.functions.casting import (
 )
 from precadvisor.tuning.functions.checking import CheckedFunction
 from precadvisor.tuning.functions.costs import Costs
+from precadvisor.tuning.functions.draws import draws_depend_on_type
 from precadvisor.tuning.functions.examination import Examination
 from precadvisor.tuning.functions.global_values import capture_globals
 from precadvisor.tuning.functions.notes import notes_on
@@ -29,6 +32,7 @@ from precadvisor.tuning.functions.program import Program
 from precadvisor.tuning.functions.runs import Runs, Version, wait_for, with_precision
 from precadvisor.tuning.functions.steps import Steps, describe_samples
 from precadvisor.tuning.functions.traced import Traced
+from precadvisor.tuning.original import are_equal
 from precadvisor.tuning.report import FunctionGlobals, StepDetail
 from precadvisor.tuning.request import TuningRequest
 from precadvisor.tuning.samples import SampleCall
@@ -38,6 +42,7 @@ from precadvisor.tuning.tunable import Outputs, PrecisionMix, Runnable, Tunable
 _TYPE_READERS = {"finfo", "nextafter", "spacing", "tobytes", "frombuffer"}
 _FAILURE_SUSPICION = 1e6
 _NARROW_SAMPLES = 3
+_FP32_ROUNDING = 1e-5
 
 
 class TunableFunction(Tunable):
@@ -81,12 +86,17 @@ class TunableFunction(Tunable):
             return wide
         if wide != self.original and not _TYPE_READERS & self._traced.source.names:
             with suppress(Exception):
-                outputs = self.outputs(wide, 0)
-                if [each.shape for each in outputs] == [
-                    each.shape for each in self._traced.expected(0).outputs
-                ]:
+                if self._is_the_same_function(self.outputs(wide, 0)):
                     return self._supported(wide)
         return self.original
+
+    def _is_the_same_function(self, wide: Outputs) -> bool:
+        """Return whether the first sample's FP64 outputs differ from the original's only by rounding."""
+        own = self._traced.expected(0).outputs
+        if [each.shape for each in wide] != [each.shape for each in own]:
+            return False
+        is_broken = not all(np.isfinite(each).all() for each in own if each.dtype.kind in "fc")
+        return is_broken or are_equal(wide, own, _FP32_ROUNDING) or not draws_depend_on_type(self._traced)
 
     def _supported(self, mix: PrecisionMix) -> PrecisionMix:
         """Return the per-operation precisions, with a wider one wherever an operation lacks that dtype."""
