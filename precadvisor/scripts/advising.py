@@ -11,7 +11,7 @@ from precadvisor.scripts.networks import NetworkReplay
 from precadvisor.scripts.profile import Profile, place_of
 from precadvisor.scripts.record import FUNCTION, Stack
 from precadvisor.scripts.source import Region, Span
-from precadvisor.scripts.verdict import CannotReplay, Verdict
+from precadvisor.scripts.verdict import OUT_OF_TIME, CannotReplay, Verdict
 from precadvisor.trials.worker.pool import Progress
 
 WORTH_ASKING = 0.03  # Of the time outside imports.
@@ -60,8 +60,7 @@ class Adviser:
             try:
                 replay = self._replay_of(key, seconds)
                 if left < min(_LEAST_SECONDS, seconds / 2):
-                    is_complete = False
-                    raise CannotReplay("the time ran out; --timeout allows more")
+                    raise CannotReplay(OUT_OF_TIME)
                 allowed = max(left * own_seconds / outermost.total(), left / 2, min(left, 3 * _LEAST_SECONDS))
                 verdict = replay.advise(self._folder, self._tolerance, allowed, self._progress)
             except Exception as error:  # The run may have taken hours, so no fault may cost its report.
@@ -71,6 +70,7 @@ class Adviser:
                     else f"that failed ({describe_exception(error)})"
                 )
                 self.reasons |= dict.fromkeys(stacks, reason)
+                is_complete = is_complete and reason != OUT_OF_TIME
                 continue
             is_complete = is_complete and verdict.advice.complete
             steady = max(profile.seconds_of(stacks) - self._warming_seconds(key), 0)

@@ -22,7 +22,7 @@ from precadvisor.scripts.profile import Profile, place_of
 from precadvisor.scripts.record import FUNCTION
 from precadvisor.scripts.replay import REPLAY_FILE, Replay, draws_random_numbers
 from precadvisor.scripts.source import Region, Statement
-from precadvisor.scripts.verdict import CannotReplay, Verdict
+from precadvisor.scripts.verdict import OUT_OF_TIME, CannotReplay, Verdict
 from precadvisor.trials.machine import Machine
 from precadvisor.trials.worker.pool import Progress
 from precadvisor.tuning.functions.handover import TunedFunction
@@ -139,6 +139,8 @@ class FunctionReplay:
         tuned, best = advice._handover, advice.best
         advice = self._restated(advice, replay)
         if not (best and isinstance(tuned, TunedFunction) and (best.speedup or 0) > 1) or tuned.is_original:
+            if not advice.complete:  # That nothing was found then says nothing about the code.
+                raise CannotReplay(OUT_OF_TIME)
             return Verdict(advice, advice.headline)
         try:
             edits = FunctionPatch(self._profile, replay, tuned, best.precision).edits()

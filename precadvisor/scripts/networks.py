@@ -30,7 +30,7 @@ from precadvisor.scripts.profile import Profile
 from precadvisor.scripts.record import OPTIMIZER, TRAINING
 from precadvisor.scripts.replay import captured_values
 from precadvisor.scripts.source import Region
-from precadvisor.scripts.verdict import CannotReplay, Verdict
+from precadvisor.scripts.verdict import OUT_OF_TIME, CannotReplay, Verdict
 from precadvisor.trials.worker.pool import Progress
 from precadvisor.workloads.question import FP64_TOLERANCE
 
@@ -163,6 +163,8 @@ class NetworkReplay:
         pick = choose_tuned([own, *(c for c in timed if setting_of(c) in settings and c != own)], own)
         what = "the training step" if self._is_training else f"`{self._captures[0].callee}`"
         if pick is own or not pick.seconds:
+            if not advice.complete:
+                raise CannotReplay(OUT_OF_TIME)
             return Verdict(advice, f"Keep {what} as it is: no simple change is both faster and accurate.")
         edits = write(setting_of(pick), self._captures[0].place.partition(":")[0])
         check_syntax(edits)

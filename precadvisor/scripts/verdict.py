@@ -5,6 +5,8 @@ from typing import NamedTuple
 from precadvisor.advice.answer import Advice
 from precadvisor.scripts.patch import Edit
 
+OUT_OF_TIME = "the time ran out; --timeout allows more"
+
 
 class CannotReplay(Exception):
     """Raised with the reason that a region gets no advice, so that those inside it are tried."""

@@ -22,6 +22,7 @@ from precadvisor.scripts.source import SourceFile
 
 HERE = Path(__file__).parent
 ENVIRONMENT = os.environ | {
+    "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1",  # One example pickles its own NumPy data.
     "MPLBACKEND": "module://printed_figures",
     "PYTHONPATH": os.pathsep.join([str(HERE / "programs" / "site-packages"), *sys.path]),
 }
@@ -132,7 +133,8 @@ def profiled(folder, command):
 def error_of(text, expected):
     """Return the largest relative error among the printed numbers. One near zero counts as a thousandth."""
     found, exact = (np.array(NUMBER.findall(each), float) for each in (text, expected))
-    return np.max(np.abs(found - exact) / np.maximum(np.abs(exact), 1e-3))
+    differ = (found != exact) & ~(np.isnan(found) & np.isnan(exact))
+    return np.max(np.abs(found - exact)[differ] / np.maximum(np.abs(exact[differ]), 1e-3), initial=0)
 
 
 def check(name, program, clones, scratch):

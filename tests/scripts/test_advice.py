@@ -1,11 +1,17 @@
 """From a script to its advice and its patch, through the real search."""
 
 import shutil
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
+import precadvisor
+from precadvisor.scripts import functions
+from precadvisor.scripts.advising import Adviser
+from precadvisor.scripts.answer import conclude
 from tests.optional import require
-from tests.scripts.running import advised, apply_patch, line_of, python, write
+from tests.scripts.running import advised, apply_patch, line_of, profile_of, python, write
 
 WAVES = """
     import numpy as np
@@ -48,3 +54,14 @@ def test_a_loop_whose_error_grows_after_its_first_rounds_is_kept(tmp_path):
     _, _, answer = advised(tmp_path, "script.py")
     assert "its error grows to" in answer["sites"][0]["reason"]
     assert (answer["speedup"], (tmp_path / "fix.diff").read_bytes()) == (1, b"")
+
+
+def test_a_search_that_ran_out_of_time_does_not_show_that_nothing_can_be_gained(tmp_path, monkeypatch):
+    unfinished = replace(precadvisor.recommend("gemm", device="A100"), complete=False)
+    monkeypatch.setattr(functions, "run_tuning", lambda *given, **more: SimpleNamespace(advice=unfinished))
+    profile = profile_of(write(tmp_path, WAVES.format("0.001 * rate(u)")))
+    adviser = Adviser(profile, tmp_path / "captures", None, None)
+    adviser.advise(60)
+    answer = conclude(profile, adviser, (), 0)
+    assert (answer.complete, answer.headline.partition(":")[0]) == (False, "No gain was found")
+    assert "the time ran out" in answer.sites[0].reason
