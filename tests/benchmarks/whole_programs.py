@@ -157,13 +157,14 @@ def check(name, program, clones, scratch):
     versions = [plain, *([by_hand] if program.by_hand else []), *([patched] if patch else [])]
     rounds = [{each: timed(each, *command) for each in versions} for _ in range(ROUNDS)]
     seconds, expected = min(each[plain] for each in rounds)
+    usual = np.median([each[plain][0] for each in rounds])  # It is watched only once.
     hand_gain, gain = (seconds / min(r.get(each, r[plain])[0] for r in rounds) for each in (by_hand, patched))
     hand_error, error = (
         error_of(rounds[0].get(each, (0, expected))[1], expected) for each in (by_hand, patched)
     )
     hottest = place_of(*(answer["sites"][0][key] for key in ("file", "line")))
     print(
-        f"{name:18} {seconds:5.1f} s, watched {watched:5.1f} s, report {waited:4.1f} s;"
+        f"{name:18} {usual:5.1f} s, watched {watched:5.1f} s, report {waited:4.1f} s;"
         f" by hand {hand_gain:.2f}× ({hand_error:.0e}), patched {gain:.2f}× ({error:.0e}),"
         f" projected {answer['speedup']:.2f}×; hottest {hottest}, py-spy's {places.most_common(2)}"
     )
@@ -174,7 +175,7 @@ def check(name, program, clones, scratch):
         "projection": abs(gain / answer["speedup"] - 1) <= 0.2,
         "error": error <= 10 * program.tolerance,
         "never slower": gain >= 1,
-        "overhead": watched <= 1.2 * seconds + 2,
+        "overhead": watched <= 1.2 * usual + 2,
         "report": waited <= 60,
     }
     missed = [goal for goal, is_met in goals.items() if not is_met]

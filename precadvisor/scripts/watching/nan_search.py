@@ -21,6 +21,7 @@ _ON_PURPOSE = {
     INFINITY: re.compile(r"\b(inf(inity|ty)?|empty(_like)?)\b", re.IGNORECASE),
 }
 _KEPT_FOR_DUE_RUNS = 0.1  # Seconds.
+_SECONDS_AROUND_A_CHECK = 2e-5  # The tracer's own, which is most of the cost where there are no arrays.
 
 
 class NanSearch:
@@ -57,7 +58,7 @@ class NanSearch:
                 source = next((key for key, held in _not_finite(given).items() if held == kind), "")
                 if not (earlier and source):
                     self._found[kind] = NotFinite((statement.file.path, statement.first), name, source)
-        self._time.used += perf_counter() - start
+        self._time.used += perf_counter() - start + _SECONDS_AROUND_A_CHECK
 
 
 def _not_finite(values: dict[str, Any]) -> dict[str, str]:
