@@ -34,6 +34,7 @@ from precadvisor.workloads.metric import Metric
 _SHORT_REPLAY = 0.12  # Seconds. A longer loop is tuned on its first rounds.
 _CALLS_IN_A_SEARCH = 20  # About the fewest with which `tune` finishes.
 _STARTING_SECONDS, _CHEAP_SHARE = 3, 0.02
+_LOGGING_SHARE = 0.1
 _DRIFT = 5  # A whole loop may have this many times the tolerance of one call.
 _TIGHT = 1e-4  # A loop that waits for less than this may never end in FP32.
 # They take differences of what the user's function gives, and so need all its digits.
@@ -70,11 +71,24 @@ class FunctionReplay:
         writes = region.writes_in_place or names.writes_in_place(helpers)
         if writes and any(each.overlapping for each in self._captures):
             return "it works on arrays that share memory"
+        if self._logs_what_it_computes():
+            return "it logs results that it does not keep"
         if needs_digits := self._caller_that_needs_digits():
             return needs_digits
         if (once := self._replay_seconds()) * _CALLS_IN_A_SEARCH > seconds:
             return f"one call takes {format_seconds(once)}, which needs --timeout {_rounded_up(once)}"
         return None
+
+    def _logs_what_it_computes(self) -> bool:
+        """Return whether much of the region's work is in a logger's arguments, where nothing can judge it."""
+        profile, stacks = self._profile, self._profile.stacks_in(self._region)
+        logging = {
+            stack
+            for stack in stacks
+            for line in stack[self._region.depth_in(stack) :]
+            if any(map(names.is_logging, profile.statement(line).calls))
+        }
+        return profile.seconds_of(logging) > _LOGGING_SHARE * profile.seconds_of(stacks)
 
     def _caller_that_needs_digits(self) -> str | None:
         """Say which loop or solver around the region relies on more digits than one call's check shows."""

@@ -9,6 +9,7 @@ from precadvisor.core.effects import READS, WRITES
 PLOTS, WAITS, LOOKS_AROUND = "plots", "reads the clock or waits", "looks at its own variables"
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 LOOPS = (ast.For, ast.While)
+_LOGGERS = ("debug", "info", "warning", "error", "pprint", "echo", "set_description", "set_postfix")
 # Compiled code can write without an audit event, and a branch that writes may not have run yet.
 _EFFECTS_BY_NAME = {
     WRITES: r"(im)?(save|write)\w*|dump|tofile|flush|create_dataset|send(all|to)?|add_scalars?"
@@ -42,6 +43,11 @@ def effect_by_name(nodes: Iterable[ast.AST]) -> str | None:
 def is_print(node: ast.AST | None) -> bool:
     """Return whether a node is a call of `print`."""
     return isinstance(node, ast.Call) and getattr(node.func, "id", None) == "print"
+
+
+def is_logging(node: ast.AST | None) -> bool:
+    """Return whether a node is a call that reports its arguments, as a logger's does, but not `print`."""
+    return isinstance(node, ast.Call) and called_name(node) in _LOGGERS
 
 
 def writes_in_place(nodes: Iterable[ast.AST]) -> bool:

@@ -14,6 +14,7 @@ from precadvisor.core.effects import refusing_effects
 from precadvisor.scripts.names import read_first
 from precadvisor.scripts.record import Capture
 from precadvisor.scripts.source import Region
+from precadvisor.tuning.functions.printing import JUDGES_PRINTS
 
 OURS = "  # (replay)"  # It ends each line that is not the user's.
 REPLAY_FILE, ROUNDS = "replay.py", "_rounds"
@@ -93,7 +94,8 @@ class Replay:
     def write(self, folder: Path) -> str:
         """Write the function to a file that loads its globals, and return its name for `tune`."""
         loading = f"import {__name__} as _; globals().update(_.captured_values({self._capture.path!r}))\n"
-        (path := folder / REPLAY_FILE).write_text(loading + self.text, encoding="utf-8")
+        marking = f"{self.name}.{JUDGES_PRINTS} = True\n"
+        (path := folder / REPLAY_FILE).write_text(loading + self.text + marking, encoding="utf-8")
         return f"{path}:{self.name}"
 
     def sample(self, capture: Capture, rounds: Mapping[int, float]) -> tuple[Any, ...]:

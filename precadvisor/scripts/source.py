@@ -220,8 +220,9 @@ class Region:
 
     @cached_property
     def printed(self) -> set[str]:
-        """The variables that it assigns and prints."""
-        return stores(self.nodes) & loads(filter(names.is_print, calls_in(self.nodes)))
+        """The variables that it assigns, and prints or logs."""
+        shown = [call for call in calls_in(self.nodes) if names.is_print(call) or names.is_logging(call)]
+        return stores(self.nodes) & loads(shown)
 
     @cached_property
     def local_names(self) -> set[str]:

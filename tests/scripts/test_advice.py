@@ -65,3 +65,40 @@ def test_a_search_that_ran_out_of_time_does_not_show_that_nothing_can_be_gained(
     answer = conclude(profile, adviser, (), 0)
     assert (answer.complete, answer.headline.partition(":")[0]) == (False, "No gain was found")
     assert "the time ran out" in answer.sites[0].reason
+
+
+@pytest.mark.parametrize(
+    "shown",
+    [
+        "print(level(x + k))",
+        'print(f"{k}: {level(x + k):.9f}")',
+        "report(x + k)",
+        "logging.warning(level(x + k))",
+    ],
+)
+def test_a_result_that_is_only_printed_is_judged(shown, tmp_path):
+    text = f"""
+        import logging, sys
+        import numpy as np
+
+        logging.basicConfig(stream=sys.stdout, format="%(message)s")
+
+        def level(x):
+            return (np.sin(x) * np.cos(x)).std()
+
+        def report(x):
+            print(np.sin(x).max() * level(x))
+
+        x = 1e8 + np.linspace(0, 1, 200_000)
+        for k in range(150):
+            {shown}
+    """
+    write(tmp_path, text)
+    out, _, answer = advised(tmp_path, "script.py")
+    assert answer["sites"][0]["advice"]
+    if patch := (tmp_path / "fix.diff").read_bytes():
+        apply_patch(tmp_path, patch)
+    before, after = (
+        [float(x.split()[-1]) for x in each.splitlines()] for each in (out, python(tmp_path, "script.py")[1])
+    )
+    assert after == pytest.approx(before, rel=1e-3)

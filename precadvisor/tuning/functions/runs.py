@@ -7,6 +7,7 @@ import numpy as np
 
 from precadvisor.arrays.values import adapter_for, cast, is_array, leaves, spec_of, to_numpy
 from precadvisor.tuning.functions.checking import gate_types
+from precadvisor.tuning.functions.printing import collecting_prints, printed_outputs
 from precadvisor.tuning.functions.program import Program, Roots
 from precadvisor.tuning.functions.state import NUMBERS, RESULT, Snapshot, State, numbers_in, type_of, walk
 from precadvisor.tuning.original import user_error
@@ -90,7 +91,8 @@ class Runs:
         self._spares.setdefault(sample, call.with_arrays(_spare))
         self._gates.append(gate_types(before.state))
         try:
-            result = wait_for(call.pass_to(self._program.whole))
+            with collecting_prints(self._program.whole) as printed:
+                result = wait_for(call.pass_to(self._program.whole))
         except (Exception, SystemExit) as error:
             before.restore()
             raise user_error(f"on sample {sample + 1}, {name}", error, self._program.definitions) from None
@@ -105,7 +107,7 @@ class Runs:
             id(x): path for path, x in before.state.items() if is_array(x) and not isinstance(x, NUMBERS)
         }
         self.returned |= {path: given[id(x)] for path, x in walk({RESULT: result}).items() if id(x) in given}
-        outcome = self._outcome(sample, result, now)
+        outcome = self._outcome(sample, result, now, printed)
         before.restore(changed)
         self._replace_consumed(sample)
         return outcome
@@ -145,10 +147,11 @@ class Runs:
         self.has_effects = other.has_effects
         self.add_written(other.written, partly=True)
 
-    def _outcome(self, sample: int, result: Any, now: State) -> Outcome:
+    def _outcome(self, sample: int, result: Any, now: State, printed: list[Any]) -> Outcome:
         """Gather the numbers and dtypes of a run's result, and of the variables in `now` that it changes."""
         values = walk({RESULT: result}) | {path: now.get(path) for path in self._changed[sample]}
-        return Outcome(numbers_in(values.values()), {path: type_of(x) for path, x in values.items()})
+        outputs = [*numbers_in(values.values()), *printed_outputs(printed)]
+        return Outcome(outputs, {path: type_of(x) for path, x in values.items()})
 
     def run(
         self,
@@ -164,10 +167,11 @@ class Runs:
         """
         self.original(sample)
         try:
-            result = version(self.fresh(sample))
+            with collecting_prints(self._program.whole) as printed:
+                result = version(self.fresh(sample))
             if look:
                 look(result)
-            return self._outcome(sample, result, self.state(sample) | dict(copies or {}))
+            return self._outcome(sample, result, self.state(sample) | dict(copies or {}), printed)
         finally:
             self.put_back(sample)
 
