@@ -98,7 +98,8 @@ def under_run(folder, command):
     flags, start = ["--json", "run.json", "--diff", "run.diff"], time.perf_counter()
     with open(folder / "out", "wb") as out, open(folder / "report", "wb") as err:
         launcher = [sys.executable, "-m", "precadvisor", "run", *flags, *command]
-        process = psutil.Popen(launcher, cwd=folder, env=ENVIRONMENT, stdout=out, stderr=err)
+        empty_store = ENVIRONMENT | {"PRECADVISOR_CACHE_DIR": str(folder.with_name("store"))}
+        process = psutil.Popen(launcher, cwd=folder, env=empty_store, stdout=out, stderr=err)
         while not (children := process.children()):
             time.sleep(0.01)
         children[0].wait()

@@ -1,6 +1,8 @@
 """What crept into a script is named at its line, and its time is charged to the right places."""
 
 import html
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -8,6 +10,8 @@ from precadvisor.arrays.torch import TorchAdapter
 from precadvisor.core.devices import Gpu
 from precadvisor.scripts.findings import findings_of
 from precadvisor.scripts.record import TF32, Types
+from precadvisor.scripts.watching.run import Run
+from precadvisor.scripts.watching.tracer import Tracer
 from tests.scripts.running import advised, line_of, profile_of, python, write
 
 PLANTED = """
@@ -175,3 +179,11 @@ def test_numpy_is_not_used_while_it_is_being_imported(tmp_path):
         print(seen, _is_numpy_ready())
     """
     assert python(tmp_path, write(tmp_path, text)) == (0, "{False} True\n", "")
+
+
+def test_a_frame_that_another_thread_lets_go_of_does_not_move_the_tracer_there(tmp_path):
+    tracer = Tracer(Run(str(tmp_path)))
+    with ThreadPoolExecutor(1) as other:
+        assert other.submit(lambda: (tracer.resume(None), sys.gettrace())[1]).result() is None
+    assert not tracer.is_on
+    tracer.end()

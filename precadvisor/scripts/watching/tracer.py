@@ -6,6 +6,7 @@ has used up its allowance. The sampler starts it again.
 
 import ctypes
 import sys
+from _thread import get_ident
 from collections import Counter
 from contextlib import suppress
 from time import perf_counter
@@ -95,6 +96,7 @@ class Tracer:
         self._run, self._events = run, Allowance(run, 0.3, 0.05)
         self._runs: Counter[tuple[Statement, object]] = Counter()
         self._library_calls = self._unchecked = 0
+        self._thread = get_ident()
         self._visits: list[Visit] = []  # Those with open captures.
         self._pending, self._last_stack = _Resumer(self), Stack()
         self.observer: Any = None  # It needs NumPy, so it is made once the script has imported that.
@@ -210,6 +212,9 @@ class Tracer:
 
     def resume(self, frame: FrameType | None) -> None:
         """In the main thread: trace the user's frames again, from the middle of their statements."""
+        if get_ident() != self._thread:  # The sampler was the last to hold the frame whose end was awaited.
+            self._missed_lines = True
+            return
         if self.is_on or self.has_ended or self._run.busy_since or sys.gettrace():
             return
         if self._is_inside_compiler(frame):
