@@ -97,7 +97,7 @@ def test_tf32_is_written_into_a_torch_function_and_named_where_it_is_unasked(mon
     require_module("torch")
     import torch
 
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)  # The default, which snippets switch off.
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)  # A trial in this process turns it off.
 
     def mixed(x):
         gram = x @ x.T
