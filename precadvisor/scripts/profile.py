@@ -8,7 +8,7 @@ from functools import cached_property
 
 from precadvisor.core.effects import CONNECTS, READS, STARTS, WRITES
 from precadvisor.scripts import names
-from precadvisor.scripts.record import IMPORTING, PLOTTING, TRAINING, WAITING, Line, Record, Stack, Types
+from precadvisor.scripts.record import IMPORTING, TRAINING, WAITING, Line, Record, Stack, Types
 from precadvisor.scripts.source import Region, SourceFile, Span, Statement
 
 IN_CHILDREN = "in child processes"
@@ -17,7 +17,6 @@ _ACTIVITIES = {
     WRITES: "writing files",
     CONNECTS: "on the network",
     STARTS: IN_CHILDREN,
-    names.PLOTS: PLOTTING,
 }
 
 

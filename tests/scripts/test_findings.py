@@ -187,3 +187,15 @@ def test_a_frame_that_another_thread_lets_go_of_does_not_move_the_tracer_there(t
         assert other.submit(lambda: (tracer.resume(None), sys.gettrace())[1]).result() is None
     assert not tracer.is_on
     tracer.end()
+
+
+def test_arithmetic_in_the_arguments_of_a_plot_is_not_called_plotting(tmp_path):
+    text = """
+        import numpy as np
+
+        imshow = len
+        imshow(np.sin(np.arange(2e7)))
+    """
+    script = write(tmp_path, text)
+    [(stack, _)] = profile_of(script).computing.most_common(1)
+    assert stack[-1][1] == line_of(script, "np.sin")
