@@ -80,13 +80,17 @@ class FunctionReplay:
         return None
 
     def _logs_what_it_computes(self) -> bool:
-        """Return whether much of the region's work is in a logger's arguments, where nothing can judge it."""
+        """Return whether much of the region's work may go only to a logger, where nothing can judge it."""
         profile, stacks = self._profile, self._profile.stacks_in(self._region)
+        if self._region.returns and names.logs_own_variables(self._region.nodes):
+            return True
+        helpers = [x for x in self._helpers if names.logs_own_variables(getattr(x.node, "body", []))]
         logging = {
             stack
             for stack in stacks
             for line in stack[self._region.depth_in(stack) :]
             if any(map(names.is_logging, profile.statement(line).calls))
+            or profile.statement(line).function in helpers
         }
         return profile.seconds_of(logging) > _LOGGING_SHARE * profile.seconds_of(stacks)
 

@@ -50,6 +50,11 @@ def is_logging(node: ast.AST | None) -> bool:
     return isinstance(node, ast.Call) and called_name(node) in _LOGGERS
 
 
+def logs_own_variables(nodes: Sequence[ast.AST]) -> bool:
+    """Return whether the nodes give a logger a variable that they assign."""
+    return bool(stores(nodes) & loads(filter(is_logging, calls_in(nodes))))
+
+
 def writes_in_place(nodes: Iterable[ast.AST]) -> bool:
     """Return whether the nodes may write into an array or an object that exists."""
     return any(

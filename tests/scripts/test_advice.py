@@ -74,6 +74,7 @@ def test_a_search_that_ran_out_of_time_does_not_show_that_nothing_can_be_gained(
         'print(f"{k}: {level(x + k):.9f}")',
         "report(x + k)",
         "logging.warning(level(x + k))",
+        "log(x + k)",
     ],
 )
 def test_a_result_that_is_only_printed_is_judged(shown, tmp_path):
@@ -85,6 +86,10 @@ def test_a_result_that_is_only_printed_is_judged(shown, tmp_path):
 
         def level(x):
             return (np.sin(x) * np.cos(x)).std()
+
+        def log(x):
+            found = np.sin(x).max() * level(x)
+            logging.warning(found)
 
         def report(x):
             print(np.sin(x).max() * level(x))

@@ -256,6 +256,14 @@ def test_fp32_draws_are_not_held_against_those_of_fp64(library, jax):
     assert error_of(found, wanted) < 0.01
 
 
+def test_a_masked_result_does_not_make_fp64s_draws_the_reference():
+    def masked(x, random):
+        return np.where(x > 0, _numpy_noise(x, random), -np.inf)
+
+    advice = precadvisor.tune(masked, [(x, np.random.default_rng(0)) for x in normal(dtype=np.float32)])
+    assert (advice.baseline.status, advice.baseline.error) == ("ok", 0)
+
+
 def test_a_jitted_function_that_updates_a_donated_array(jax):
     jax.config.update("jax_enable_x64", True)
 

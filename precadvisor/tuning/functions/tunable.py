@@ -95,7 +95,9 @@ class TunableFunction(Tunable):
         own = self._traced.expected(0).outputs
         if [each.shape for each in wide] != [each.shape for each in own]:
             return False
-        is_broken = not all(np.isfinite(each).all() for each in own if each.dtype.kind in "fc")
+        # An infinity that both have, as from a mask, is meant.
+        pairs = [(x, exact) for x, exact in zip(own, wide, strict=True) if x.dtype.kind in "fc"]
+        is_broken = any((np.isfinite(exact) & ~np.isfinite(x)).any() for x, exact in pairs)
         return is_broken or are_equal(wide, own, _FP32_ROUNDING) or not draws_depend_on_type(self._traced)
 
     def _supported(self, mix: PrecisionMix) -> PrecisionMix:
