@@ -14,6 +14,7 @@ from precadvisor.core.results import Candidate, setting_of
 from precadvisor.core.setting import Setting
 from precadvisor.core.trial import OUT_OF_MEMORY, Installation, Trial
 from precadvisor.estimates.estimator import Estimate, Estimator
+from precadvisor.estimates.roofline import is_training
 from precadvisor.libraries import LIBRARIES, USUAL_LIBRARIES, Runners, libraries_for
 from precadvisor.runners.base import Library
 from precadvisor.workloads.base import W, Workload
@@ -47,7 +48,7 @@ class Case:
     @property
     def trains(self) -> bool:
         """Whether the workload is a training step."""
-        return isinstance(self.workload, Network) and self.workload.training
+        return is_training(self.workload)
 
     @property
     def on_accelerator(self) -> bool:

@@ -26,10 +26,9 @@ def is_installed(path: str) -> bool:
 def _installed_files(folder: str) -> frozenset[str]:
     """Return the files that pip has put into a folder, which names single modules such as six.py."""
     found: set[str] = set()
-    with suppress(OSError):
-        for name in (name for name in os.listdir(folder) if name.endswith(".dist-info")):
-            with suppress(OSError), open(os.path.join(folder, name, "RECORD"), "rb") as record:
-                found.update(os.fsdecode(line).partition(",")[0] for line in record)
+    for name in _metadata_in(folder):
+        with suppress(OSError), open(os.path.join(folder, name, "RECORD"), "rb") as record:
+            found.update(os.fsdecode(line).partition(",")[0] for line in record)
     return frozenset(found)
 
 
@@ -40,11 +39,11 @@ def _is_installed_package(folder: str) -> bool:
     if outer == folder or not os.path.isfile(os.path.join(folder, "__init__.py")):
         return False
     # A namespace package, such as mpl_toolkits, has no __init__.py.
-    return any(map(_holds_metadata, (outer, os.path.dirname(outer)))) or _is_installed_package(outer)
+    return any(map(_metadata_in, (outer, os.path.dirname(outer)))) or _is_installed_package(outer)
 
 
-def _holds_metadata(folder: str) -> bool:
-    """Return whether pip has installed packages into a folder."""
+def _metadata_in(folder: str) -> list[str]:
+    """List the metadata folders of the packages that pip has installed into a folder."""
     with suppress(OSError):
-        return any(name.endswith(".dist-info") for name in os.listdir(folder))
-    return False
+        return [name for name in os.listdir(folder) if name.endswith(".dist-info")]
+    return []

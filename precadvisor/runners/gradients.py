@@ -11,6 +11,7 @@ from precadvisor.core.units import printable
 # By parameter: a short FP64 vector. Norms and distances of these are close to those of the whole gradients.
 Gradients = Mapping[str, Any]
 
+MOST_BATCHES = 16  # That are judged. Each costs the reference three steps, and every setting one.
 _LEAST_NOISE = 0.2  # Of a gradient's norm, for batches that are all alike.
 _NUDGE_WEIGHT = 5  # A step rounds many times in each layer, and the nudge only once.
 _ONLY_ROUNDING = 0.01  # A real gradient repeats to about 1e-5, and one that should be zero not at all.

@@ -49,7 +49,7 @@ class FunctionReplay:
     def __init__(self, profile: Profile, region: Region) -> None:
         self._known = known = profile.record.regions[region.span, FUNCTION]
         self._profile, self._region = profile, (region := _without_cheap_end(profile, region))
-        self._captures = sorted(known.captures, key=lambda each: (each.size // 4096, each.run), reverse=True)
+        self._captures = known.largest_first
         self._helpers = profile.functions_under(region.nodes)
 
     def obstacle(self, seconds: float) -> str | None:
@@ -58,8 +58,8 @@ class FunctionReplay:
         helpers = [each.node for each in self._helpers]
         if names.effect_by_name(helpers) == WRITES:
             return f"it {WRITES}"
-        if known.problem or not self._captures:
-            return known.problem or "none of its calls could be captured in the time allowed for that"
+        if known.obstacle:
+            return known.obstacle
         if len(known.signatures) > 1:
             return "it runs on values of several types"
         if region.function in self._helpers:

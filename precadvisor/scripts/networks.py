@@ -44,12 +44,12 @@ class NetworkReplay:
     def __init__(self, profile: Profile, region: Region, kind: str) -> None:
         self._profile, self._region, self._is_training = profile, region, kind == TRAINING
         self._known = profile.record.regions[region.span, kind]
-        self._captures = sorted(self._known.captures, key=lambda x: (x.size // 4096, x.run), reverse=True)
+        self._captures = self._known.largest_first
 
     def obstacle(self, seconds: float) -> str | None:
         """Return why it is not to be replayed within that time, if it is not."""
-        if self._known.problem or not self._captures:
-            return self._known.problem or "none of its calls could be captured in the time allowed for that"
+        if self._known.obstacle:
+            return self._known.obstacle
         profile = self._profile
         if "autocast" in map(names.called_name, names.calls_in(self._region.nodes)):
             return "it runs under autocast already"

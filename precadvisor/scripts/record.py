@@ -45,6 +45,18 @@ class RegionRecord:
     signatures: set[tuple[str, ...]] = field(default_factory=set)  # The types of its inputs.
     problem: str | None = None  # Why it could not be captured.
 
+    @property
+    def largest_first(self) -> list[Capture]:
+        """The captures by their size, and among those of about one size the latest first."""
+        return sorted(self.captures, key=lambda each: (each.size // 4096, each.run), reverse=True)
+
+    @property
+    def obstacle(self) -> str | None:
+        """The reason that the region has no capture to replay, or None if it has one."""
+        if self.problem or self.captures:
+            return self.problem
+        return "none of its calls could be captured in the time allowed for that"
+
 
 class Types(NamedTuple):
     """The arithmetic of one statement."""

@@ -36,13 +36,13 @@ class Statement:
 
     @property
     def qualified_name(self) -> str:
-        """For a definition, its name after those of the classes and functions around it."""
+        """The dotted name of the function or class that this statement defines, such as "Net.forward"."""
         own = getattr(self.node, "name", "")
         return f"{self.function.qualified_name}.{own}" if self.function else own
 
     @cached_property
     def parts(self) -> list[ast.AST]:
-        """Its own expressions, without the statements inside it."""
+        """The statement's expressions, without any nested block: of a `for`, its target and iterable."""
         fields = [value for field, value in ast.iter_fields(self.node) if field not in _BLOCKS]
         values = [each for value in fields for each in (value if isinstance(value, list) else [value])]
         return [each for each in values if isinstance(each, ast.AST)]
@@ -61,7 +61,7 @@ class Statement:
 
     @cached_property
     def calls(self) -> list[ast.Call]:
-        """Its own calls, the outermost first."""
+        """The calls in the statement, outermost first, without those in any nested block."""
         return calls_in(self.parts)
 
     @cached_property
@@ -71,7 +71,7 @@ class Statement:
 
     @cached_property
     def source(self) -> str:
-        """Its own expressions as text."""
+        """The source code of the statement's expressions, without any nested block."""
         return " ".join(map(ast.unparse, self.parts))
 
     @property
@@ -82,12 +82,12 @@ class Statement:
 
     @property
     def text(self) -> str:
-        """Its first line."""
+        """The first source line of the statement, without its indent."""
         return self.file.lines[self.node.lineno - 1].strip()
 
     @cached_property
     def exit_tests(self) -> list[ast.expr]:
-        """For a loop, the conditions that can end it early."""
+        """The conditions that end this loop: a `while` test, and each `if` that breaks or returns."""
         inner = [node for node in walk_scope([self.node]) if isinstance(node, ast.If)]
         ending = [each for each in inner if any(isinstance(x, ast.Break | ast.Return) for x in each.body)]
         own = [self.node.test] if isinstance(self.node, ast.While) else []

@@ -12,7 +12,7 @@ import numpy as np
 from precadvisor.core.errors import Error
 from precadvisor.core.setting import Setting
 from precadvisor.core.trial import PlannedTrial, Trial
-from precadvisor.runners.gradients import GradientReference, judge_gradients
+from precadvisor.runners.gradients import MOST_BATCHES, GradientReference, judge_gradients
 from precadvisor.runners.network import NetworkRunner
 from precadvisor.trials.data import TrialData
 from precadvisor.trials.generated import judge_generated
@@ -32,7 +32,6 @@ from precadvisor.workloads.network import Network
 
 _FP64_SHARE = 0.1  # Of the timeout. A reference in FP64 that should take longer gives way to FP32.
 _REFERENCE_FILE, _GRADIENTS_FILE = "reference.npz", "gradients.pickle"
-_MOST_TRAINING_SAMPLES = 16  # Each costs the reference three steps, and every setting one.
 _LEAST_TRAINING_BATCH = 4  # The noise is found between its halves, and batch norm refuses a single example.
 
 
@@ -61,7 +60,7 @@ class ModelData(TrialData):
             *(at_own_size(self.workload, sample) for sample in question.more_samples),
         ]
         if self.workload.training:
-            del self._calls[_MOST_TRAINING_SAMPLES:]
+            del self._calls[MOST_BATCHES:]
         self._most_bytes = 0  # That a training step has taken so far.
         # By their places among the calls: those that judge, and those that judge a calibrated setting.
         self._judging = range(len(self._calls))

@@ -30,8 +30,12 @@ class TunedStep(NamedTuple):
 
     def function(self, advice: object, setting: Setting, *, check: bool) -> Any:
         """Return the step, which updates the module's own parameters."""
+        return self.make(setting, self.objective.loss, self.objective.optimizer)
+
+    def make(self, setting: Setting, loss: Any, optimizer: Any) -> Any:
+        """Return the setting's step with this loss and optimiser, which in a worker are copies."""
         make_step = step_code(setting, self.device).adding("sets_tf32").execute()["make_step"]
-        step = make_step(self.module, self.objective.loss, self.objective.optimizer)
+        step = make_step(self.module, loss, optimizer)
         step.target = self.objective.target or step.target
         return step
 

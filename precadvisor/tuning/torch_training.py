@@ -21,15 +21,16 @@ from precadvisor.libraries.torch.draws import seed_all
 from precadvisor.libraries.torch.gradients import gradients_of, reference_gradients, scaled_gradients
 from precadvisor.libraries.torch.mixed import ROOT
 from precadvisor.libraries.torch.step import TrainingStep
+from precadvisor.libraries.torch.step_trials import zero_learning_rate
 from precadvisor.libraries.torch.variants import TorchOption
-from precadvisor.runners.gradients import GradientVerdict, judge_gradients
+from precadvisor.runners.gradients import MOST_BATCHES, GradientVerdict, judge_gradients
 from precadvisor.tuning.diagnosis import PHASES, Symptoms, describe_step
 from precadvisor.tuning.original import copy_outputs, user_error
 from precadvisor.tuning.ranges import ValueRange
 from precadvisor.tuning.report import ModelSource, StepDetail
 from precadvisor.tuning.request import TuningRequest
 from precadvisor.tuning.samples import SampleCall
-from precadvisor.tuning.step_handover import LOSS, step_code
+from precadvisor.tuning.step_handover import LOSS, TunedStep
 from precadvisor.tuning.torch_emulation import GpuAutocast
 from precadvisor.tuning.torch_module import TunableTorch
 from precadvisor.tuning.torch_watch import floats_in, watching
@@ -41,7 +42,6 @@ from precadvisor.workloads.models.base import Objective
 from precadvisor.workloads.models.objective import load_objective
 from precadvisor.workloads.models.torch_copies import copy_module
 
-_MOST_SAMPLES = 16  # Each costs the reference three steps.
 _MOST_WATCHED_RUNS = 4  # One NaN hides the faults behind it, until its module is made wide.
 _NOTHING = Symptoms(ValueRange(), ValueRange())
 
@@ -62,7 +62,7 @@ class TunableTraining(TunableTorch):
         """Run the FP32 step, to find its modules, their ranges, and the gradients to judge by."""
         # A model that was just loaded is in eval mode. In any other, frozen layers stay so.
         super().__init__(request, module if module.training else module.train(), synchronize)
-        self._objective, self.calls = objective, calls[:_MOST_SAMPLES]
+        self._objective, self.calls = objective, calls[:MOST_BATCHES]
         self._loss = load_objective(objective, module)[0]
         if isinstance(self._loss, torch.nn.Module):
             self._loss.to(self._place)
@@ -115,9 +115,7 @@ class TunableTraining(TunableTorch):
     def _make_step(self, module: Any, setting: Setting) -> TrainingStep:
         """Return the setting's step for the module, made by the code that the user would get."""
         loss, optimizer = load_objective(self._objective, module)
-        make_step = step_code(setting, self._place).adding("sets_tf32").execute()["make_step"]
-        step: TrainingStep = make_step(module, loss, optimizer)
-        step.target = self._objective.target or step.target
+        step: TrainingStep = TunedStep(module, self._objective, self._place).make(setting, loss, optimizer)
         return step
 
     def _running(self, step: TrainingStep, setting: Setting) -> ExitStack:
@@ -279,9 +277,7 @@ class TunableTraining(TunableTorch):
         if (setting, 0) in self._verdicts and self._verdicts[setting, 0][0].problem == "overflow":
             return None
         step = self._make_step(copy_module(self._module, torch.clone), setting)
-        for group in step.optimizer.param_groups:  # It does all the work, and can be timed again and again.
-            if group.get("lr") is not None:
-                group["lr"] *= 0
+        zero_learning_rate(step)
         seed_all()
         outputs = partial(self._run, step, setting=setting, loss_is_wide=True)
         return Runnable(lambda call: call.pass_to(step), outputs=outputs)

@@ -40,7 +40,7 @@ def penalised_loss(output, target):
 
 
 def all_fp16_step(model, device):
-    """Its gradients are not finite, so the optimiser skips its update, which can only make it faster."""
+    """Return a plain FP16 step. It overflows, so its update is skipped, which can only make it faster."""
     optimizer, scaler = torch.optim.AdamW(model.parameters(), fused=True), torch.amp.GradScaler(device)
 
     def step(tokens, target):

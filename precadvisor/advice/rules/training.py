@@ -37,8 +37,8 @@ def gradients_unchecked(case: Case, candidate: Candidate, trial: Trial | None) -
 
 @candidate_rule("loss-scaling", "network", source="PyTorch's notes on automatic mixed precision")
 def loss_scaling(case: Case, candidate: Candidate, trial: Trial | None) -> Verdict | None:
-    """In FP16 training, gradients under 6e-8 round to zero unless the loss is scaled up first. BF16 has
-    FP32's range, and needs no scaling. Either way the weights stay in FP32."""
+    """FP16 training needs loss scaling, or gradients under 6e-8 round to zero.
+    BF16 has FP32's range, and needs no scaling. Either way the weights stay in FP32."""
     if candidate.precision != "fp16" or not case.trains:
         return None
     fix = "The step from `function()` does that. In your own loop, use torch.amp.GradScaler."

@@ -5,17 +5,16 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
 from precadvisor.core.errors import Error
 from precadvisor.core.setting import Setting
 from precadvisor.libraries.torch.batches import Batch, returns_loss
 from precadvisor.libraries.torch.draws import seed_all
-from precadvisor.libraries.torch.gradients import gradients_of, read_gradients, reference_gradients
+from precadvisor.libraries.torch.gradients import read_gradients, reference_gradients, scaled_gradients
 from precadvisor.libraries.torch.loaded import LoadedModule, as_arguments, as_fp64_arrays, floats_in
 from precadvisor.libraries.torch.snapshots import Snapshot
-from precadvisor.libraries.torch.step import LEAST_LOSS_SCALE, LOSS_SCALE_STEP, TrainingStep
+from precadvisor.libraries.torch.step import TrainingStep
 from precadvisor.libraries.torch.variants import TorchOption
 from precadvisor.runners.base import Run, TrialInputs
 from precadvisor.runners.gradients import GradientReference, Gradients
@@ -49,6 +48,13 @@ def _has_own_loss(module: torch.nn.Module, operands: Sequence[Any]) -> bool:
         raise Error(f"{error}. If the sample's last item is the target, give loss=") from None
 
 
+def zero_learning_rate(step: TrainingStep) -> None:
+    """Make a step leave the weights as they are. It still does all the work, and can be timed many times."""
+    for group in step.optimizer.param_groups:
+        if group.get("lr") is not None:
+            group["lr"] *= 0
+
+
 class StepTrials:
     """Makes the trials of a model's training steps."""
 
@@ -68,9 +74,7 @@ class StepTrials:
             self._has_loss = _has_own_loss(module, given.operands)
         step = code.execute()["make_step"](module, loss if self._has_loss else _stand_in_loss, optimizer)
         step.target = bool(loss) and self._objective and (self._objective.target or True)
-        for group in step.optimizer.param_groups:  # It does all the work, and can be timed again and again.
-            if group.get("lr") is not None:
-                group["lr"] *= 0
+        zero_learning_rate(step)
         known = self._eager_gradients.setdefault(
             (setting.precision, TorchOption.CHANNELS_LAST in setting.options), {}
         )
@@ -159,11 +163,6 @@ class _StepTrial:
         """Return the gradients of an eager pass, at the largest loss scale at which they are finite."""
         step = self._step
         self._loaded.reset(step.module)
-        loss, scale = partial(step.loss_of, self.batch(operands)), step.scaler.get_scale()
-        while True:
-            with step.switches():
-                found = gradients_of(step.module, loss, scale)
-            is_finite = all(np.isfinite(values).all() for values in found.values())
-            if is_finite or not step.scaler.is_enabled() or scale <= LEAST_LOSS_SCALE:
-                return found
-            scale /= LOSS_SCALE_STEP
+        loss = partial(step.loss_of, self.batch(operands))
+        with step.switches():
+            return scaled_gradients(step.module, loss, step.scaler)[0]

@@ -115,7 +115,7 @@ class Observer:
         return note_result
 
     def open_late(self, visit: Any, frame: FrameType, statement: Statement) -> None:
-        """In the sampler's thread: begin the capture of a slow statement that started during a pause."""
+        """Start to capture a slow statement that began while tracing was paused. The sampler calls this."""
         visit.statement = statement
         visit.forget_statement()
         for region in statement.regions[-1:]:

@@ -62,7 +62,7 @@ class _Watch:
             self._save()
 
     def _leave_child_alone(self) -> None:
-        """In a forked process: stop watching, and write nothing."""
+        """Stop watching in a forked child, so that it does not overwrite the parent's record."""
         self._tracer.has_ended = True
         atexit.unregister(self._end)
         sys.settrace(None)

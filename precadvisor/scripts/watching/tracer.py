@@ -179,7 +179,7 @@ class Tracer:
         return frame.f_trace
 
     def after_sample(self, frame: FrameType, stack: Stack) -> None:
-        """In the sampler's thread: ask the main thread to trace again, if that is due."""
+        """Ask the main thread to resume paused tracing, if that is due. The sampler's thread calls this."""
         is_slow, self._last_stack = stack == self._last_stack, stack
         if self.is_on or self.is_asked or not stack:
             return
@@ -211,7 +211,7 @@ class Tracer:
         return frame is not None
 
     def resume(self, frame: FrameType | None) -> None:
-        """In the main thread: trace the user's frames again, from the middle of their statements."""
+        """Resume paused tracing in the user's running frames. It has effect only in the main thread."""
         if get_ident() != self._thread:  # The sampler was the last to hold the frame whose end was awaited.
             self._missed_lines = True
             return
