@@ -18,8 +18,8 @@ from precadvisor.workloads.fft import Fft
 
 # The caller's own library wins within this share and these seconds: it needs no views, no lock and no second
 # pool of threads.
-_OWN_LIBRARY_SHARE, _OWN_LIBRARY_SECONDS = 1.05, 1e-5
-_OWN_LIBRARY_SHARE_ON_HOST = 1.25  # There each library is timed in its own process, and speeds drift.
+_OWN_LIBRARY_MARGIN = 1.05, 1e-5
+_OWN_LIBRARY_MARGIN_ON_HOST = 1.25, 3e-5  # There speeds drift, and waking a second pool takes longer.
 _LEAST_BATCH_SHARE = 0.5  # Below this fraction of the timed batch, casts may cost more than they save.
 
 
@@ -108,9 +108,8 @@ class Selection:
         if given.channels_last and laid_out:
             usable, best = laid_out, laid_out[0]
         on_host = not self._runners[best.setting.library].on_accelerator
-        limit = (
-            _OWN_LIBRARY_SHARE_ON_HOST if on_host else _OWN_LIBRARY_SHARE
-        ) * best.seconds + _OWN_LIBRARY_SECONDS
+        share, seconds = _OWN_LIBRARY_MARGIN_ON_HOST if on_host else _OWN_LIBRARY_MARGIN
+        limit = share * best.seconds + seconds
         own = [each for each in usable if each.seconds <= limit and self._is_callers(given, each.setting)]
         own = [
             each

@@ -44,6 +44,7 @@ class Run(NamedTuple):
     # A training step's `Gradients` for some operands, and its `GradientReference` for each of several.
     gradients: Callable[[Any], Any] | None = None
     reference_gradients: Callable[[Any], Sequence[Any]] | None = None
+    peak_bytes: Callable[[], int] | None = None  # Where the library counts its own memory, up to now.
     remark: str | None = None  # What the library says that it really runs.
 
 

@@ -134,9 +134,10 @@ class Starter:
             building += self.export.seconds if runner.needs_export else 0
             building += seconds if runner.compiles_when_called(setting) else 0
         seconds += build.seconds + self._preload_seconds.get(setting, 0)
+        memory_bytes = run.peak_bytes() if run.peak_bytes else peak and peak.bytes
         output = run.output(result)
         self.memory.synchronize()
-        return Started(run, operands, output, seconds, building or None, peak and (peak.bytes or None))
+        return Started(run, operands, output, seconds, building or None, memory_bytes or None)
 
     def _prepare(self, runner: Runner[Any], setting: Setting, given: TrialInputs) -> Run:
         """Prepare a setting. A library that runs only an encoder is timed within PyTorch's `generate`."""

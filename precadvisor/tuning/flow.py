@@ -97,6 +97,7 @@ class Tuning(Generic[Score]):
                 self._time_newcomers()
             yield self._report(final=False)
         self._time_newcomers()
+        self._try_full_accuracy()
         self._time_finalists()
         self._try_fp32_arguments()
         yield self._report(final=True)
@@ -113,6 +114,20 @@ class Tuning(Generic[Score]):
             self._problems[precision] = {part: diagnosis.problem}
         return True
 
+    def _fastest_accurate(self) -> PrecisionMix:
+        """Return the fastest accurate mix that has been timed, or else the original."""
+        timed = [mix for mix in self._runnables if self._proposals[mix].accurate and self._seconds(mix)]
+        return min(timed, key=self._seconds, default=self._tunable.original)
+
+    def _try_full_accuracy(self) -> None:
+        """Time the fastest mix with refined solves or split products. Only a timing can show their gain."""
+        for mix in self._tunable.at_full_accuracy(self._fastest_accurate()) if self._runnables else ():
+            if self._is_late(_SEARCHING_SHARE):
+                self._complete = False
+                return
+            self._propose(mix)
+            self._time_newcomers()
+
     def _try_fp32_arguments(self) -> None:
         """Measure the unchanged function on FP32 copies of its FP64 arguments, and note if it competes."""
         original, request = self._tunable.original, self._request
@@ -123,8 +138,7 @@ class Tuning(Generic[Score]):
             return
         runnable, samples = found
         if _meets(trial := self._judge(("fp32 arguments",), range(samples), runnable=runnable), self._limit):
-            timed = [mix for mix in self._runnables if self._proposals[mix].accurate and self._seconds(mix)]
-            mixes = list(dict.fromkeys([original, min(timed, key=self._seconds, default=original)]))
+            mixes = list(dict.fromkeys([original, self._fastest_accurate()]))
             entries = [(self._proposals[mix], self._runnables[mix]) for mix in mixes]
             entries.append((entries[0][0]._replace(trial=trial), runnable))
             trials = dict(self._examiner.time(entries, "quick", self._deadline))

@@ -119,6 +119,10 @@ class Tunable(ABC):
         """Return more precision assignments to time, such as casting only the arguments. By default none."""
         return []
 
+    def at_full_accuracy(self, mix: PrecisionMix) -> list[PrecisionMix]:
+        """Return variants of `mix` to time, which get its wide solves or products from narrow arithmetic."""
+        return []
+
     def on_fp32_arguments(self) -> tuple[Runnable, int] | None:
         """Return the unchanged code set up on FP32 copies of its FP64 samples, and their number, or None."""
         return None

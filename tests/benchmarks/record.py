@@ -1,7 +1,8 @@
 """Makes the files in database/records/ for this machine, with the product's own trials.
 
-    python tests/benchmarks/record.py FOLDER [--cpu | --fft]
+    python tests/benchmarks/record.py FOLDER [PART ...]
 
+A part is one of ffts, signals, filters, operations, solves, training and cpu. The default is all on a GPU.
 Sizes are a fixed grid and a seeded sample. None is a question of picks.py, which judges the estimates.
 """
 
@@ -71,7 +72,6 @@ def ffts():
         [128, 128, 128],
     ]
     yield from (fft(shape, LARGE, real=True) for shape in real)
-    yield from signals()
 
 
 def signals():
@@ -171,16 +171,29 @@ def attentions():
     )
 
 
-def gpu_questions():
-    yield from ffts()
-    yield from filters()
+def solves():
+    for n, positive in itertools.product((384, 1536, 6144, 12288), (False, True)):
+        yield {"workload": "solve", "shape": [n], "positive_definite": positive}
+
+
+def training():
+    """Whole steps of named networks, with random weights."""
+    step = {"training": True, "timeout": 60}
+    for model, batch in (("resnet50", 64), ("resnet18", 256), ("convnext-tiny", 64)):
+        yield {"workload": "cnn", "model": model, "batch": batch, **step}
+    yield {"workload": "transformer", "model": "vit-base", "batch": 64, **step}
+    for model, batch, tokens in (("bert-base", 32, 256), ("gpt2-medium", 8, 512)):
+        yield {"workload": "transformer", "model": model, "batch": batch, "shape": [tokens], **step}
+
+
+def operations():
     yield from ({"workload": "gemm", **question} for question in gemms(random.Random(0)))
     yield from ({"workload": "conv2d", **question} for question in convolutions())
     yield from ({"workload": "elementwise", "shape": [3 * 2**n]} for n in (14, 18, 20, 22, 24, 26))
     yield from ({"workload": "attention", **question} for question in attentions())
 
 
-def cpu_questions():
+def cpu():
     transforms = [fft(shape, 2**20) for shape in ([4096], [256, 256], [1024, 1024], [720, 960], [64, 64, 64])]
     products = [
         {"workload": "gemm", "shape": shape} for shape in ([192] * 3, [768] * 3, [1536] * 3, [2, 4096, 4096])
@@ -221,6 +234,7 @@ def main(folder, asked, on_cpu):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as store:
         os.environ["PRECADVISOR_CACHE_DIR"] = store
-        on_cpu = "--cpu" in sys.argv
-        asked = cpu_questions if on_cpu else ffts if "--fft" in sys.argv else gpu_questions
-        main(Path(sys.argv[1]), asked(), on_cpu)
+        on_gpu = {part.__name__: part for part in (ffts, signals, filters, operations, solves, training)}
+        on_cpu = sys.argv[2:] == ["cpu"]
+        parts = [cpu] if on_cpu else [on_gpu[name] for name in sys.argv[2:] or on_gpu]
+        main(Path(sys.argv[1]), [question for part in parts for question in part()], on_cpu)

@@ -27,6 +27,10 @@ def test_a_small_step_is_bound_by_the_host_and_its_graph_trains_the_users_model(
     tried = [candidate for candidate in advice.candidates if candidate.evidence == "measured"]
     assert [(candidate.variant, candidate.findings) for candidate in tried if candidate.status != "ok"] == []
     assert sum("cuda_graph" in (candidate.variant or "") for candidate in tried) == 8
+    state_bytes = 16 * sum(
+        weight.numel() for weight in net.parameters()
+    )  # With gradients and Adam's moments.
+    assert all(state_bytes < candidate.memory_bytes < 2**29 for candidate in tried)
     step = advice.function()
     losses = [step(batch) for _ in range(30)]
     assert losses[-1] < losses[0] / 2

@@ -4,11 +4,7 @@ import numpy as np
 import pytest
 
 import precadvisor
-from precadvisor.advice.tuned.full_accuracy import full_accuracy_hint
-from precadvisor.catalog.targets import resolve_name
-from precadvisor.core.results import Step
 from precadvisor.trials import tuning
-from precadvisor.tuning.report import MatrixCall, StepDetail
 from tests.optional import require_module
 from tests.tuning.cases import error_of, finding, lowered, normal, pasted, problems
 
@@ -23,36 +19,6 @@ def test_scipy_takes_the_place_of_numpy_linalg_and_fft():
     advice, [x, *_] = lowered(whiten, normal()), normal()
     assert (advice.variant, advice.best.overrides) == ("scipy.fft+scipy.linalg", {})
     assert 0 < error_of(pasted(advice, "whiten")(x), whiten(x)) < 1e-5
-
-
-def test_a_large_solve_that_stays_in_fp64_points_to_refinement():
-    def potentials(conductances, currents):
-        return np.linalg.solve(conductances, currents)
-
-    def hints(n, tolerance):
-        [a, *_] = normal(size=(n, n))
-        advice = lowered(potentials, [(a + n * np.eye(n), a[0])], tolerance, device="cpu")
-        return [each.fix for each in advice.findings if each.rule == "full-accuracy"]
-
-    [fix] = hints(1500, 1e-12)
-    assert "recommend('solve', shape=1500, rhs=1, dtype='fp64', device='cpu')" in fix
-    assert not hints(100, 1e-12)
-
-
-@pytest.mark.parametrize(
-    ("device", "rows", "hinted"), [("H100", 2048, True), ("T4", 2048, False), ("H100", 64, False)]
-)
-def test_a_large_fp32_product_on_tensor_cores_points_to_the_split(device, rows, hinted):
-    call = MatrixCall("matmul", "fp32", rows, 4096, 3000)
-    gpu = resolve_name(device).profile.devices[0]
-    kept, narrowed = (
-        full_accuracy_hint(
-            [StepDetail(Step(name="c", precision=p, max_abs=1), "c = a @ b", None, (call,))], gpu
-        )
-        for p in ("fp32", "tf32")
-    )
-    assert not narrowed
-    assert ["'gemm', shape=(2048, 4096, 3000)" in each.fix for each in kept] == ([True] if hinted else [])
 
 
 def test_a_line_that_numpy_computes_in_fp64_is_said_to():

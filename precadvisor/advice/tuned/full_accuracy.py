@@ -2,26 +2,26 @@
 
 from collections.abc import Sequence
 
-from precadvisor.core.devices import Device
+from precadvisor.core.devices import Device, has_cuda
 from precadvisor.core.results import Finding
 from precadvisor.runners.solving import MOST_COLUMNS_SHARE
 from precadvisor.tuning.diagnosis import describe_step
+from precadvisor.tuning.functions.full_accuracy import LEAST_SIZE
 from precadvisor.tuning.report import MatrixCall, StepDetail
 
-_LEAST_SIZE = 1500  # Smaller matrices gain little or nothing.
 _PRODUCTS = ("matmul", "dot", "mm")
 
 
 def full_accuracy_hint(steps: Sequence[StepDetail], device: Device) -> list[Finding]:
-    """Return a note for the first step that is a large FP64 solve, or a large FP32 product on a GPU."""
-    for detail in steps:
+    """Return a note for the first step that is a large FP64 solve or FP32 product on an NVIDIA GPU."""
+    for detail in steps if has_cuda(device) else ():
         for call in detail.matrix_calls:
             if call.precision == detail.step.precision and (found := _method_and_question(call, device)):
                 message = (
-                    f"{found[0]} may speed up {describe_step(detail.step)} at full accuracy. "
-                    "That is a routine of its own and not an edit to your line, so it was not tried."
+                    f"{found[0]} by our own kernels may speed up {describe_step(detail.step)} at full "
+                    "accuracy. They need precadvisor at run time, so they were not tried."
                 )
-                where = device.id if device.id.startswith(("cpu", "cuda:")) else device.name
+                where = device.id if device.id.startswith("cuda:") else device.name
                 fix = f"Call the function() of precadvisor.recommend({found[1]}, device={where!r}) there."
                 return [Finding("full-accuracy", "info", message, fix)]
     return []
@@ -30,9 +30,9 @@ def full_accuracy_hint(steps: Sequence[StepDetail], device: Device) -> list[Find
 def _method_and_question(call: MatrixCall, device: Device) -> tuple[str, str] | None:
     """Return the method that suits a call, and the arguments of `recommend` for it."""
     verb, precision, m, n, k = call
-    if (verb, precision) == ("solve", "fp64") and m >= max(_LEAST_SIZE, n / MOST_COLUMNS_SHARE):
-        return "Refining FP32 factors", f"'solve', shape={m}, rhs={n}, dtype='fp64'"
-    is_large_product = verb in _PRODUCTS and min(m, n, k) >= _LEAST_SIZE
+    if (verb, precision) == ("solve", "fp64") and m >= max(LEAST_SIZE, n / MOST_COLUMNS_SHARE):
+        return "A refined solve", f"'solve', shape={m}, rhs={n}, dtype='fp64'"
+    is_large_product = verb in _PRODUCTS and min(m, n, k) >= LEAST_SIZE
     if is_large_product and precision == "fp32" and "tf32" in device.tensor_precisions:
-        return "A split into FP16 pieces", f"'gemm', shape=({m}, {n}, {k}), dtype='fp32', tolerance=1e-5"
+        return "A split product", f"'gemm', shape=({m}, {n}, {k}), dtype='fp32', tolerance=1e-5"
     return None

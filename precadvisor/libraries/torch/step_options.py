@@ -84,7 +84,7 @@ def fp8_layers(
         if layer.in_features % _FP8_MULTIPLE == layer.out_features % _FP8_MULTIPLE == 0
     ]
     if not swaps:
-        raise ValueError(f"FP8 needs linear layers whose sizes are multiples of {_FP8_MULTIPLE}")
+        raise ValueError(f"FP8 needs torch.nn.Linear layers whose sizes are multiples of {_FP8_MULTIPLE}")
 
     @contextmanager
     def swapped() -> Iterator[None]:

@@ -66,6 +66,8 @@ class StepTrials:
 
     def run(self, setting: Setting, code: Snippet, given: TrialInputs) -> Run:
         """Return the setting's step on the trial's batch, once it has been compiled and captured."""
+        on_cuda = self._loaded.device.startswith("cuda")
+        before = torch.cuda.memory_allocated() if on_cuda else 0
         module = self._loaded.copy()
         if not module.training:  # As a model that was just loaded is. Otherwise frozen layers stay so.
             module.train()
@@ -88,6 +90,8 @@ class StepTrials:
             first_overflow=lambda: self._loaded.first_overflow(setting, *trial.batch(given.operands)[:2]),
             gradients=trial.gradients,
             reference_gradients=trial.reference,
+            # The device's own count would include other programs' memory.
+            peak_bytes=(lambda: torch.cuda.max_memory_allocated() - before) if on_cuda else None,
             remark=remark,
         )
 
@@ -116,6 +120,8 @@ class _StepTrial:
         """Take steps until the graph is in use, if there is to be one, and return the outputs to judge."""
         graphs = self._step.graphs
         self.call()  # The peak of memory comes only in the second step, beside the optimiser's state.
+        if self._loaded.device.startswith("cuda"):  # cuDNN's autotuner took whatever was free.
+            torch.cuda.reset_peak_memory_stats()
         for _ in range(_MOST_WARM_UP_STEPS):
             self.call()
             if not graphs or graphs.replays:

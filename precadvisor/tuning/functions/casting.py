@@ -23,6 +23,7 @@ from precadvisor.arrays.values import (
 from precadvisor.core.errors import Error
 from precadvisor.core.precisions import HALVES, PRECISIONS, stored_as, widest
 from precadvisor.tuning.functions.drop_ins import DropIn, computes_in_fp64, drop_in_for
+from precadvisor.tuning.functions.full_accuracy import REFINED, SPLIT
 from precadvisor.tuning.functions.operations import Source
 from precadvisor.tuning.functions.tracer import (
     Observation,
@@ -33,10 +34,13 @@ from precadvisor.tuning.functions.tracer import (
     most_rounds,
 )
 
-# Places beside an operation's operands: its result, the `dtype` that it is given, and the call as a whole.
-RESULT, TYPE, CALL = -1, -2, -3
+# Places beside an operation's operands: its result, the `dtype` that it is given, the call as a whole, and
+# a full-accuracy helper that replaces the call.
+RESULT, TYPE, CALL, HELPER = -1, -2, -3, -4
 # In a mix, in place of a precision: it takes its operands as they come; it is FP32 in SciPy's function.
 AS_GIVEN, DROP_IN = "as given", "drop-in"
+# The type that an operation computes in, where a mix names another implementation for it.
+IMPLEMENTATIONS = {DROP_IN: "fp32", SPLIT: "fp32", REFINED: "fp64"}
 _SUMS = ("sum", "mean", "cumsum")  # They can add in a wider type without a copy in it.
 
 
@@ -57,7 +61,7 @@ class SourceCast:
     sometimes_idle: bool = False
     container: type | None = None  # Of a result that holds several arrays.
     drop_in: DropIn | None = None  # What is called in place of the function.
-    helper: str | None = None  # The source of the function that runs a product in its precision.
+    helper: str | None = None  # The source of the function that runs a product or a solve in its place.
 
 
 class Casting(Tracer):
@@ -102,9 +106,10 @@ class Casting(Tracer):
         self.watch: Callable[[int, list[Any], Any], None] = lambda index, values, result: None
 
     @property
-    def drop_in_modules(self) -> set[str]:
-        """The SciPy modules, such as "scipy.fft", whose functions were called in place of NumPy's."""
-        return {each.drop_in.module for each in self.casts.values() if each.drop_in}
+    def options(self) -> set[str]:
+        """What ran in place of the user's calls: a SciPy module such as "scipy.fft", `SPLIT` or `REFINED`."""
+        modules = {each.drop_in.module for each in self.casts.values() if each.drop_in}
+        return modules | {self.precisions[index] for index, place in self.casts if place == HELPER}
 
     def start(self, written: Collection[str], rounds: int) -> None:
         """Reset the counters before a run of the user's function.
@@ -179,7 +184,12 @@ class Casting(Tracer):
         """
         self.synchronize()
         start = time.perf_counter()
-        if planned in ("fp32", "tf32", DROP_IN) and planned != self._own[index]:
+        if planned in (SPLIT, REFINED) and (helper := self._seen[index].helper):
+            spec = next(iter(self._seen[index].results))
+            self.casts[index, HELPER] = SourceCast(spec, helper=helper.source)
+            fallback = [callee_of(self.operations[index], values)] if planned == REFINED else []
+            result = helper.function(*fallback, *values[-2:])
+        elif planned in ("fp32", "tf32", DROP_IN) and planned != self._own[index]:
             result = self._run_lowered(index, values, keys, planned)
         else:
             result = execute(self.operations[index], values, keys)
@@ -353,7 +363,7 @@ class Casting(Tracer):
 
 def arithmetic_of(planned: str) -> str:
     """Return the dtype to cast an operation's operands to. "tf32" and SciPy's `DROP_IN` give "fp32"."""
-    return "fp32" if planned == DROP_IN else stored_as(planned)
+    return stored_as(IMPLEMENTATIONS.get(planned, planned))
 
 
 def supported(index: int, precision: str, own: str, unsupported: set[tuple[int, str]]) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 _ATOMS = (ast.Name, ast.Call, ast.Subscript, ast.Attribute)
+_MATMUL = re.compile(rb"(?:[\s)\\]|#.*\n)*?( *@)")  # After any brackets and comments.
 
 
 class _Edit(NamedTuple):
@@ -60,6 +61,13 @@ class Editor:
             _Edit(start, (2,), start, f"{function}("),
             _Edit(end, (0,), opening + 1, ", " if call.args or call.keywords else ""),
         ]
+
+    def call_in_place_of_matmul(self, product: ast.BinOp, function: str) -> None:
+        """Turn `a @ b` into `function(a, b)`."""
+        operator = _MATMUL.match(self._bytes, self._span(product.left)[1])
+        assert operator
+        self._edits.append(_Edit(operator.start(1), (1,), operator.end(), ","))
+        self.wrap(product, f"{function}(", ")")
 
     def call_on_first_argument(self, call: ast.Call, method: str) -> None:
         """Undo `pass_as_first_argument`. `method` is such as ".step", or empty to call the holder itself."""

@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Container, Mapping
 
 from precadvisor.arrays.values import ArraySpec
-from precadvisor.tuning.functions.casting import CALL, RESULT, TYPE, SourceCast
+from precadvisor.tuning.functions.casting import CALL, HELPER, RESULT, TYPE, SourceCast
 from precadvisor.tuning.functions.editing import Editor
-from precadvisor.tuning.functions.operations import Source, root_of
+from precadvisor.tuning.functions.full_accuracy import REFINED, Helper
+from precadvisor.tuning.functions.operations import Operation, Source, root_of
 from precadvisor.tuning.functions.program import Definition
 from precadvisor.tuning.functions.scopes import Scope
 from precadvisor.tuning.functions.tracer import Observation
@@ -149,10 +150,12 @@ class Rewriting:
     def _cast_at_site(self, site: Site, cast: SourceCast) -> None:
         """Edit one cast into the source: around an operand or a result, or as a `dtype` argument.
 
-        It may instead be a call of SciPy's function, or of a helper that switches TF32.
+        It may instead be a call of SciPy's function, or of a helper that switches TF32 or does the work.
         """
         (index, place), operation = site, self._source.operations[site[0]]
         text, node = self._texts[operation.definition], operation.node
+        if place == HELPER and (helper := self._seen[index].helper):
+            return _call_helper(text, operation, helper)
         if place == CALL and cast.drop_in and isinstance(node, ast.Call):
             for key, value in cast.drop_in.added.items():
                 text.add_keyword(node, f"{key}={value!r}")
@@ -198,3 +201,16 @@ class Rewriting:
             new += "_"
         self._taken.add(new)
         return new
+
+
+def _call_helper(text: Editor, operation: Operation, helper: Helper) -> None:
+    """Edit a product or a solve into a call of its helper. A solve's gets the user's own as its fallback."""
+    node = operation.node
+    if isinstance(node, ast.BinOp):
+        return text.call_in_place_of_matmul(node, helper.name)
+    assert isinstance(node, ast.Call)
+    if helper.method == REFINED:
+        return text.pass_as_first_argument(node, node.func, helper.name)
+    if len(node.args) == 2:  # `torch.mm(a, b)`, and not `a.mm(b)`.
+        return text.replace(node.func, helper.name)
+    return text.pass_as_first_argument(node, operation.operands[0], helper.name)

@@ -12,6 +12,7 @@ from precadvisor.arrays.adapter import imported_adapters
 from precadvisor.arrays.values import ArraySpec, adapter_for, leaves, owner_of, size_of, spec_of
 from precadvisor.core.precisions import widest
 from precadvisor.tuning.functions.drop_ins import drop_in_for
+from precadvisor.tuning.functions.full_accuracy import Helper, helper_for
 from precadvisor.tuning.functions.operations import LOOP, ROOT, RUN, STORE, TRACED, Operation, Source
 from precadvisor.tuning.functions.program import is_users_function
 from precadvisor.tuning.functions.state import is_users_module
@@ -131,6 +132,7 @@ class Observation:
     type_place: int | None = None  # Of an operand that names its result's type.
     takes_type: bool = False
     shares_memory: bool = False
+    helper: Helper | None = None  # What may do its work faster at full accuracy.
     given_as: str | None = None  # The caller's precision at an edge, if the original was traced in FP64.
 
     @property
@@ -289,6 +291,7 @@ class Survey(Tracer):
         seen = self.seen.setdefault(index, Observation())
         if not seen.runs:
             seen.shapes = [tuple(getattr(value, "shape", ())) for value in values if spec_of(value)]
+            seen.helper = helper_for(operation, callee_of(operation, values), values)
         seen.runs += 1
         seen.results.update(filter(None, map(spec_of, results)))
         seen.values += sum(map(size_of, results))

@@ -18,6 +18,7 @@ from precadvisor.tuning.functions.building import Builder
 from precadvisor.tuning.functions.casting import (
     AS_GIVEN,
     DROP_IN,
+    IMPLEMENTATIONS,
     Casting,
     arithmetic_of,
     supported,
@@ -26,6 +27,7 @@ from precadvisor.tuning.functions.checking import CheckedFunction
 from precadvisor.tuning.functions.costs import Costs
 from precadvisor.tuning.functions.draws import draws_depend_on_type
 from precadvisor.tuning.functions.examination import Examination
+from precadvisor.tuning.functions.full_accuracy import REFINED, SPLIT
 from precadvisor.tuning.functions.global_values import capture_globals
 from precadvisor.tuning.functions.notes import notes_on
 from precadvisor.tuning.functions.program import Program
@@ -119,7 +121,7 @@ class TunableFunction(Tunable):
 
     def _precisions(self, mix: PrecisionMix) -> dict[int, str]:
         """Return each operation's precision under `mix`: as observed if it was built, or else inferred."""
-        planned = {index: "fp32" if p == DROP_IN else p for index, p in self._planned(mix).items()}
+        planned = {index: IMPLEMENTATIONS.get(p, p) for index, p in self._planned(mix).items()}
         ran = self._built[mix].ran if mix in self._built else {}
         return self._flow.resolved(planned | ran, self._traced.fixed)
 
@@ -138,7 +140,7 @@ class TunableFunction(Tunable):
 
     def gains_from(self, precision: str) -> bool:
         """Return whether the precision may save time. Some libraries only store 16-bit types."""
-        if precision in (AS_GIVEN, DROP_IN):
+        if precision in (AS_GIVEN, *IMPLEMENTATIONS):
             return True
         if precision == "tf32":
             return "tf32" in self.request.device.tensor_precisions
@@ -325,6 +327,22 @@ class TunableFunction(Tunable):
             )
         return mixes
 
+    def at_full_accuracy(self, mix: PrecisionMix) -> list[PrecisionMix]:
+        """Return `mix` with its large FP64 solves refined, and again with its large FP32 products split."""
+        ran, mixes = self._precisions(mix), []
+        for method in (REFINED, SPLIT) if self.gains_from("tf32") else (REFINED,):
+            replaced = {
+                index
+                for index in self._movable
+                if (helper := self._traced.seen[index].helper) and helper.method == method
+                if helper.precision == ran[index] and self.request.allows_library(helper.library)
+            }
+            if replaced:
+                mixes.append(
+                    tuple(method if i in replaced else p for i, p in zip(self._movable, mix, strict=True))
+                )
+        return mixes
+
     def build(self, mix: PrecisionMix) -> Runnable:
         """Add the casts for these precisions to the source, and compile it with its run-time checks."""
         traced = self._traced
@@ -378,7 +396,7 @@ class TunableFunction(Tunable):
         used = [self._precisions(mix)[index] for index in self._movable] + [step.precision for step in steps]
         lowest = max(used, key=accuracy_rank, default="fp64")
         overrides = tuple((step.name, step.precision) for step in steps if step.precision != lowest)
-        options = sorted(self._built[mix].drop_in_modules) if mix in self._built else []
+        options = sorted(self._built[mix].options) if mix in self._built else []
         return Setting(self.library, lowest, tuple(options), overrides)
 
     def steps(self, mix: PrecisionMix, problems: Mapping[int, str]) -> tuple[StepDetail, ...]:
