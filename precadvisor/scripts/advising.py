@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +16,8 @@ from precadvisor.scripts.verdict import OUT_OF_TIME, CannotReplay, Verdict
 from precadvisor.trials.worker.pool import Progress
 
 WORTH_ASKING = 0.03  # Of the time outside imports.
-_NEARLY_ALL = 0.93
+_NEARLY_ALL, _MOST = 0.93, 0.75
+_CALLS_IN_A_WHOLE_SEARCH = 60
 _LEAST_SPEEDUP, _LEAST_SAVING = 1.1, 0.01
 _LEAST_SECONDS = 5  # For one question.
 _Key = tuple[Span, str]
@@ -62,6 +64,8 @@ class Adviser:
                 if left < min(_LEAST_SECONDS, seconds / 2):
                     raise CannotReplay(OUT_OF_TIME)
                 allowed = max(left * own_seconds / outermost.total(), left / 2, min(left, 3 * _LEAST_SECONDS))
+                if self._has_quicker_part(replay, stacks, allowed):
+                    continue
                 verdict = replay.advise(self._folder, self._tolerance, allowed, self._progress)
             except Exception as error:  # The run may have taken hours, so no fault may cost its report.
                 reason = (
@@ -90,6 +94,27 @@ class Adviser:
         ]
         whole = profile.seconds_of(self._waiting[key])
         return any(profile.seconds_of(self._waiting[part]) > _NEARLY_ALL * whole for part in captured)
+
+    def _has_quicker_part(
+        self, replay: FunctionReplay | NetworkReplay, stacks: set[Stack], seconds: float
+    ) -> bool:
+        """Return whether a replay is too slow for a whole search, and a quicker one has most of its time."""
+        if (
+            not isinstance(replay, FunctionReplay)
+            or replay.replay_seconds() * _CALLS_IN_A_WHOLE_SEARCH < seconds
+        ):
+            return False
+        least = _MOST * self._profile.seconds_of(stacks)
+        for key, own in self._waiting.items():
+            if own <= stacks and self._profile.seconds_of(own) > least:
+                with suppress(CannotReplay):
+                    part = self._replay_of(key, seconds)
+                    if (
+                        isinstance(part, FunctionReplay)
+                        and part.replay_seconds() < _MOST * replay.replay_seconds()
+                    ):
+                        return True
+        return False
 
     def _outermost(self) -> Counter[_Key]:
         """Return the waiting regions that are the outermost around some stack, with those stacks' time."""

@@ -13,6 +13,7 @@ from precadvisor.advice.answer import Advice
 from precadvisor.api.tuning import run_tuning
 from precadvisor.core.effects import WRITES
 from precadvisor.core.errors import BadInput, DeadlineError, NoAnswer, WorkerError
+from precadvisor.core.results import setting_of
 from precadvisor.core.units import format_seconds
 from precadvisor.scripts import names
 from precadvisor.scripts.confirming import Confirmation, confirm
@@ -25,6 +26,7 @@ from precadvisor.scripts.source import Region, Statement
 from precadvisor.scripts.verdict import OUT_OF_TIME, CannotReplay, Verdict
 from precadvisor.trials.machine import Machine
 from precadvisor.trials.worker.pool import Progress
+from precadvisor.tuning.functions.full_accuracy import REFINED, SPLIT
 from precadvisor.tuning.functions.handover import TunedFunction
 from precadvisor.tuning.packing import pickle_for_worker
 from precadvisor.tuning.request import TuningRequest
@@ -75,7 +77,7 @@ class FunctionReplay:
             return "it logs results that it does not keep"
         if needs_digits := self._caller_that_needs_digits():
             return needs_digits
-        if (once := self._replay_seconds()) * _CALLS_IN_A_SEARCH > seconds:
+        if (once := self.replay_seconds()) * _CALLS_IN_A_SEARCH > seconds:
             return f"one call takes {format_seconds(once)}, which needs --timeout {_rounded_up(once)}"
         return None
 
@@ -132,7 +134,7 @@ class FunctionReplay:
         share = seconds / (sum(loops.values()) or 1)
         return {line: max(int(share * own / each_round[line]), 2) for line, own in loops.items()}
 
-    def _replay_seconds(self) -> float:
+    def replay_seconds(self) -> float:
         """Return about how long one replay takes."""
         capture, rounds = self._captures[0], self._rounds(_SHORT_REPLAY)
         rest = capture.seconds - sum(self._loop_seconds().values())
@@ -145,7 +147,7 @@ class FunctionReplay:
         draws = draws_random_numbers([*region.nodes, *(each.node for each in self._helpers)])
         libraries = {each.adapter.module for each in self._profile.record.types.values()} if draws else set()
         replay = Replay(region, main, list(rounds), libraries)
-        count = max(int(seconds / _CALLS_IN_A_SEARCH / 2 / self._replay_seconds()), 1)
+        count = max(int(seconds / _CALLS_IN_A_SEARCH / 2 / self.replay_seconds()), 1)
         captures = [each for each in self._captures if each.parameters == main.parameters][:count]
         target, samples = replay.write(folder), [replay.sample(each, rounds) for each in captures]
         confirming = min(2 * main.seconds + _STARTING_SECONDS, seconds / 2) if rounds else 0
@@ -170,6 +172,7 @@ class FunctionReplay:
         )  # A loop's counter is no news.
         reason = reason if is_mixed else re.sub(", with `for.*", ".", reason)
         change = best.precision + (", mixed" if is_mixed else "")
+        change += "".join(f", {each}" for each in (REFINED, SPLIT) if each in setting_of(best).options)
         verdict = Verdict(advice, reason, change, best.speedup, best.error, tuple(edits))
         return self._confirmed(verdict, replay, target, tuned, deadline) if rounds else verdict
 

@@ -10,7 +10,7 @@ from precadvisor.core.trial import Trial, failed_trial
 
 LOSER_RATIO = 3  # This much slower than the fastest accurate rival, an exact time decides nothing.
 _BEHIND_RATIO = 1.5
-_SLOW_CALL_SECONDS = 0.05
+SLOW_CALL_SECONDS = 0.05
 _LEAST_SAMPLES = 5
 _NOISY_EFFORT = 5  # Times the usual budget.
 _UNRELIABLE_SPREAD = 0.5
@@ -115,7 +115,7 @@ class Timer(NamedTuple):
         """Return the fewest timings to take of a setting, whatever its budget. Slow calls get fewer."""
         seconds, samples = rival.trial.seconds or 0, self.sampling.slow_call_samples
         call_seconds = seconds / rival.growth
-        if call_seconds <= _SLOW_CALL_SECONDS:
+        if call_seconds <= SLOW_CALL_SECONDS:
             return _LEAST_SAMPLES
         return 1 if self.is_loser(seconds) or (samples + 1) * call_seconds > share else samples
 

@@ -15,7 +15,7 @@ from precadvisor.core.errors import BadInput
 from precadvisor.core.trial import Trial, failed_trial
 from precadvisor.trials.masks import token_masks
 from precadvisor.trials.metrics import Compared, Score, judge_scores, score
-from precadvisor.trials.timing import PROGRAM_SAMPLING, Burst, Rival, Timer
+from precadvisor.trials.timing import PROGRAM_SAMPLING, SLOW_CALL_SECONDS, Burst, Rival, Timer
 from precadvisor.tuning.flow import Tuning
 from precadvisor.tuning.original import user_error
 from precadvisor.tuning.report import Proposal, TuningReport
@@ -106,7 +106,14 @@ class _Examiner:
                 yield index, failed_trial(error)
                 synchronize()  # This raises if the failure broke the device for the others too.
                 continue
-            rivals[index] = Rival(proposal.setting, proposal.trial._replace(seconds=seconds), burst)
+            trial = proposal.trial._replace(seconds=seconds)
+            if index and not proposal.accurate and seconds > SLOW_CALL_SECONDS:
+                yield (
+                    index,
+                    trial,
+                )  # It cannot be picked. The first is the original, which all are held against.
+                continue
+            rivals[index] = Rival(proposal.setting, trial, burst)
             if proposal.accurate:
                 fastest = min(fastest, seconds)
         timer = Timer(PROGRAM_SAMPLING, effort, fastest, deadline, synchronize, watch.disturbance)

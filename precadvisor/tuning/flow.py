@@ -86,6 +86,7 @@ class Tuning(Generic[Score]):
             if self._blame_the_result_type():
                 yield self._report(final=True)
                 return
+        self._propose_full_accuracy([tunable.original])  # It needs no search, which may use up the time.
         for precision in self._precisions_to_try():
             yield f"lowering {tunable.name} to {precision}"
             mix = self._lower(wide, precision)
@@ -97,7 +98,8 @@ class Tuning(Generic[Score]):
                 self._time_newcomers()
             yield self._report(final=False)
         self._time_newcomers()
-        self._try_full_accuracy()
+        self._propose_full_accuracy(self._fastest_accurate(_FINALISTS))
+        self._time_newcomers()
         self._time_finalists()
         self._try_fp32_arguments()
         yield self._report(final=True)
@@ -114,19 +116,20 @@ class Tuning(Generic[Score]):
             self._problems[precision] = {part: diagnosis.problem}
         return True
 
-    def _fastest_accurate(self) -> PrecisionMix:
-        """Return the fastest accurate mix that has been timed, or else the original."""
+    def _fastest_accurate(self, count: int) -> list[PrecisionMix]:
+        """Return so many of the accurate mixes that have been timed, the fastest first."""
         timed = [mix for mix in self._runnables if self._proposals[mix].accurate and self._seconds(mix)]
-        return min(timed, key=self._seconds, default=self._tunable.original)
+        return sorted(timed, key=self._seconds)[:count]
 
-    def _try_full_accuracy(self) -> None:
-        """Time the fastest mix with refined solves or split products. Only a timing can show their gain."""
-        for mix in self._tunable.at_full_accuracy(self._fastest_accurate()) if self._runnables else ():
-            if self._is_late(_SEARCHING_SHARE):
+    def _propose_full_accuracy(self, mixes: Sequence[PrecisionMix]) -> None:
+        """Propose the mixes with refined solves or split products, if a timing can show what those gain."""
+        for mix in (
+            each for own in mixes if own in self._runnables for each in self._tunable.at_full_accuracy(own)
+        ):
+            if mix not in self._proposals and self._is_late(_SEARCHING_SHARE):
                 self._complete = False
-                return
-            self._propose(mix)
-            self._time_newcomers()
+            else:
+                self._propose(mix)
 
     def _try_fp32_arguments(self) -> None:
         """Measure the unchanged function on FP32 copies of its FP64 arguments, and note if it competes."""
@@ -138,7 +141,7 @@ class Tuning(Generic[Score]):
             return
         runnable, samples = found
         if _meets(trial := self._judge(("fp32 arguments",), range(samples), runnable=runnable), self._limit):
-            mixes = list(dict.fromkeys([original, self._fastest_accurate()]))
+            mixes = list(dict.fromkeys([original, *self._fastest_accurate(1)]))
             entries = [(self._proposals[mix], self._runnables[mix]) for mix in mixes]
             entries.append((entries[0][0]._replace(trial=trial), runnable))
             trials = dict(self._examiner.time(entries, "quick", self._deadline))
