@@ -1,4 +1,5 @@
 import ctypes
+import sys
 from functools import cache
 
 import pytest
@@ -20,6 +21,16 @@ def _has_driver():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not _has_driver():
         pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True)
+def usual_tf32():
+    """Trials and snippets that run in this process set torch's TF32 switches, so put its defaults back."""
+    yield
+    if hasattr(sys.modules.get("torch"), "backends"):
+        from precadvisor.libraries.torch.tf32 import _Switches, _write_switches
+
+        _write_switches(_Switches(("highest", True), ["none", "tf32", "tf32", "none"]))
 
 
 @pytest.fixture(autouse=True)

@@ -85,9 +85,15 @@ def _affordable(case: Case, plan: PlannedTrial, times: Mapping[Setting, float]) 
     if question.effort == "thorough" or setting == case.baseline():
         return True
     fp32 = min((seconds for other, seconds in times.items() if other.precision == "fp32"), default=math.inf)
+    needs_fp64 = question.tolerance < workload.expected_error("fp32")
     if least_seconds > _HOPELESS_SECONDS and plan.expected_seconds > _HOPELESS_RATIO * fp32:
-        return setting.precision == "fp64" and question.tolerance < workload.expected_error("fp32")
-    alike = {other: seconds for other, seconds in times.items() if other.precision == setting.precision}
+        return setting.precision == "fp64" and needs_fp64
+    # FP64 on narrower arrays has to beat FP32 too, unless that is too coarse.
+    is_needlessly_wide = (
+        setting.precision == "fp64" and question.dtype not in (None, "fp64") and not needs_fp64
+    )
+    rivals = ("fp64", "fp32") if is_needlessly_wide else (setting.precision,)
+    alike = {other: seconds for other, seconds in times.items() if other.precision in rivals}
     direct = [seconds for other, seconds in alike.items() if LIBRARIES[other.library].direct]
     needs_import = not LIBRARIES[setting.library].direct and setting.library not in question.libraries
     return not needs_import or plan.expected_seconds <= _FRAMEWORK_MARGIN * min(direct, default=math.inf)

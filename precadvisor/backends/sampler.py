@@ -75,16 +75,19 @@ class _Series:
     """The samples of one call, and the number of repeats that fills a burst."""
 
     def __init__(self, subject: TimedCall, burst_seconds: float) -> None:
-        """Time ever longer bursts of calls, until one nearly fills `burst_seconds`."""
-        self.subject, self.repeats = subject, 1
-        took = self.spent = subject.burst(1)
-        while took < burst_seconds * 0.7:
-            self.repeats = math.ceil(self.repeats * min(burst_seconds / max(took, 1e-9), 30))
-            took = subject.burst(self.repeats)
-            self.spent += took
-        self.call_seconds = took / self.repeats
+        self.subject, self._burst_seconds, self.repeats = subject, burst_seconds, 1
+        self.spent = subject.burst(1)
+        self._fill_burst(self.spent)
         # A long call is too costly to throw away, and too long to need warming.
         self.samples = [] if self.call_seconds < _CACHE_SENSITIVE_SECONDS else [self.call_seconds]
+
+    def _fill_burst(self, took: float) -> None:
+        """Time ever longer bursts, until one is nearly as long as wanted. `took` is the last one's time."""
+        while took < self._burst_seconds * 0.7:
+            self.repeats = math.ceil(self.repeats * min(self._burst_seconds / max(took, 1e-9), 30))
+            took = self.subject.burst(self.repeats)
+            self.spent += took
+        self.call_seconds = took / self.repeats
 
     def finished(self) -> bool:
         """Return whether the samples are steady, or another would exceed the budget."""
@@ -102,7 +105,11 @@ class _Series:
             self.spent += self.subject.burst(1)
         took = self.subject.burst(self.repeats)
         self.spent += took
-        self.samples.append(took / self.repeats)
+        if took < self._burst_seconds / 4:  # Something held up the burst that set the number of repeats.
+            self._fill_burst(took)
+            self.samples = [self.call_seconds]
+        else:
+            self.samples.append(took / self.repeats)
 
 
 def sample(subjects: Sequence[TimedCall], burst_seconds: float = BURST_SECONDS) -> list[Timing]:

@@ -128,7 +128,8 @@ class Selection:
         """Return whether the setting is the call that the caller would have written."""
         if setting.library != given.adapter.module or stored_as(setting.precision) != given.form.precision:
             return False
-        return self._runners.operation(setting.library).is_plain_cast(setting)
+        are_pairs = given.values[0].complex and not given.form.complex  # No library's own call takes those.
+        return not are_pairs and self._runners.operation(setting.library).is_plain_cast(setting)
 
     def _plain(self, given: Operands, is_usable: Callable[[Setting], bool]) -> Setting:
         """Return an ordinary setting in the arrays' own type, or for 16-bit arrays in FP32 if need be."""

@@ -77,6 +77,12 @@ def test_a_quick_answer_imports_a_framework_only_when_it_must():
     assert planned("fft2d", effort="estimate") == set()
 
 
+def test_no_framework_is_imported_for_fp64_on_fp32_arrays_unless_its_digits_are_needed():
+    asked = {"shape": 2**24, "kernel": 4095}
+    assert planned("conv1d", **asked, dtype="fp32") == {"cuda", "torch"}  # The baseline is torch's.
+    assert "cupy" in planned("conv1d", **asked, dtype="fp32", tolerance=1e-8)
+
+
 def test_a_kernel_that_cannot_run_keeps_no_framework_from_its_trial():
     def tries_torchs_overlap(taps):
         plans = plan_trials(make_case("conv1d", shape=2**24, kernel=taps))

@@ -31,6 +31,15 @@ def test_short_calls_are_timed_in_bursts_and_rivals_take_turns():
     assert dict(log)["a"] >= 140
 
 
+def test_a_first_burst_that_was_held_up_does_not_leave_the_others_with_one_call():
+    delays = iter([0.005])
+
+    def burst(repeats):
+        return next(delays, 3e-5) + repeats * 1e-4  # Each burst pays once for its launch and its wait.
+
+    assert sample([TimedCall(burst, 1)])[0].seconds == pytest.approx(1e-4, rel=0.03)
+
+
 def test_a_steady_subject_stops_early_and_a_noisy_one_spends_its_budget():
     steady, noisy = [], []
     sample([TimedCall(made_up([0.03], steady), 3), TimedCall(made_up([0.02, 0.03, 0.04], noisy), 3)])

@@ -68,6 +68,7 @@ def microseconds(work, calls, synchronize, seconds=0.04):
     """Times the calls in turn, and prints them."""
     for call in calls.values():
         call(), call()
+    synchronize()
     subjects = [TimedCall(wall_clock_burst(call, synchronize), seconds, 5) for call in calls.values()]
     times = {
         name: 1e6 * each.seconds for name, each in zip(calls, sample(subjects, seconds / 10), strict=True)
@@ -110,7 +111,7 @@ def on_16_bits(row, vkfft, own):
     """Returns our time over the best rival's."""
     fft, plans = parse_row(row), []
     function = function_for(fft, own and Setting("cuda", "fp16"))
-    exact = torch.randn(fft.operand_shapes[0], device="cuda")
+    exact = torch.randn(fft.operand_shapes[0], device="cuda") / 4  # So that every spectrum fits FP16.
     arrays = {precision: exact.to(dtype) for precision, dtype in TYPES.items()}
     others, x = rivals(fft, arrays, vkfft, plans), arrays["fp16"]
     calls = {"ours": partial(function, x), "copy": copy_of(x), **others}

@@ -3,6 +3,7 @@
     python tests/benchmarks/full_accuracy.py split [MxNxK ...]    FP32 products to 1e-5, on a GPU
     python tests/benchmarks/full_accuracy.py emulated [MxNxK ...] FP64 products to 1e-12, on a GPU
     python tests/benchmarks/full_accuracy.py solve [N ...]        FP64 solves to 1e-12; also with --cpu
+    python tests/benchmarks/full_accuracy.py amx [N ...]          What a split would gain on a CPU with AMX
 
 The plain call is torch's on a GPU and NumPy's on a CPU, timed in turn with ours. Run it on an idle device.
 """
@@ -19,7 +20,12 @@ import precadvisor
 from precadvisor.core.results import setting_of
 
 TURNS, TURN_SECONDS = 3, 0.05
-SIZES = {"split": ["8192", "4096", "3001x5003x4099", "512"], "emulated": ["8192"], "solve": ["16384"]}
+SIZES = {
+    "split": ["8192", "4096", "3001x5003x4099", "512"],
+    "emulated": ["8192"],
+    "solve": ["16384"],
+    "amx": ["4096"],
+}
 
 
 def seconds(call, repeats):
@@ -94,6 +100,31 @@ def solve(size, device, positive):
         print(f"  {name}: {compare(ours, plain, *arrays)}; error {own:.1e} against {theirs:.1e}", flush=True)
 
 
+def in_bf16_pieces(a, b, count):
+    """Return a @ b from that many BF16 pieces of each, without the products of two small ones."""
+    pieces, c = [], torch.zeros(len(a), b.shape[1])
+    for rest in (a, b):
+        pieces.append([])
+        for _ in range(count):
+            pieces[-1].append(rest.bfloat16().float())
+            rest = rest - pieces[-1][-1]
+    torch.backends.mkldnn.matmul.fp32_precision = "bf16"
+    for order in reversed(range(count)):
+        for first in range(order + 1):
+            c.addmm_(pieces[0][first], pieces[1][order - first])
+    torch.backends.mkldnn.matmul.fp32_precision = "ieee"
+    return c
+
+
+def split_on_a_cpu(size):
+    a, b = torch.randn(2, int(size), int(size))
+    wanted = a[:256].double() @ b.double()
+    for count in (2, 3):
+        split = partial(in_bf16_pieces, count=count)
+        own, plain = ((f(a, b)[:256] - wanted).norm() / wanted.norm() for f in (split, torch.matmul))
+        print(f"{count} pieces: {compare(split, torch.matmul, a, b)}; error {own:.1e} against {plain:.1e}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", choices=SIZES)
@@ -104,6 +135,8 @@ def main():
     for size in options.sizes or (["4000"] if options.cpu else SIZES[options.work]):
         if options.work == "solve":
             solve(size, "cpu" if options.cpu else "cuda:0", options.positive_definite)
+        elif options.work == "amx":
+            split_on_a_cpu(size)
         else:
             product(size, *(("fp32", 1e-5) if options.work == "split" else ("fp64", 1e-12)))
 

@@ -6,13 +6,16 @@ import numpy as np
 import pytest
 
 from precadvisor.binding.function import Function
-from precadvisor.binding.selection import Choice, Choices
+from precadvisor.binding.operands import read_operands
+from precadvisor.binding.selection import Choice, Choices, Selection
+from precadvisor.catalog.targets import resolve_name
 from precadvisor.core.setting import Setting
 from precadvisor.libraries.cuda.fft import LONGEST_AXIS
 from precadvisor.workloads import WORKLOADS
 from precadvisor.workloads.fft import NORMS, Fft1d, Fft2d
 from tests.libraries.cases import function_of, local_device, require_library
 from tests.libraries.test_own_fft import random_shape
+from tests.optional import require_module
 from tests.references import relative_error
 
 
@@ -152,3 +155,15 @@ def test_complex32_of_ml_dtypes_stays_complex32(real):
     assert found.dtype == (np.float16 if real else ml_dtypes.complex32)
     wanted = (np.fft.irfft if real else np.fft.ifft)(pairs @ [1, 1j])
     assert relative_error(found.astype(np.complex128), wanted) < 1e-3
+
+
+@pytest.mark.parametrize(("in_pairs", "library"), [(False, "torch"), (True, "cuda")])
+def test_the_callers_library_wins_a_near_tie_only_on_its_own_complex_type(in_pairs, library):
+    require_module("torch")
+    import torch
+
+    work, x = WORKLOADS["fft1d"]((4096,), 8), torch.zeros(8, 4096, dtype=torch.cfloat)
+    ranked = [Choice(Setting("cuda", "fp32"), 93e-6), Choice(Setting("torch", "fp32"), 95e-6)]
+    selection = Selection(work, resolve_name("H100").profile.devices[0], {"fp32": Choices(0.01, ranked)})
+    given = read_operands(work, [torch.view_as_real(x) if in_pairs else x], "fp32", inverse=False)
+    assert selection.fastest(given, check=True).setting.library == library

@@ -351,3 +351,16 @@ def test_a_function_for_one_system_takes_a_stack_and_a_stream_of_its_own():
         for arrays in ((a, b), (np.stack([a, 2 * a]), np.stack([b, 2 * b]))):
             x = as_pairs(solve(*(held(each, "torch", "gpu", "float64") for each in arrays)))
             assert relative_error(x, np.linalg.solve(*arrays)) < 1e-12
+
+
+@pytest.mark.gpu
+def test_an_apps_tf32_switch_costs_a_cholesky_solve_no_digits():
+    require_library("torch", "gpu")
+    import torch
+
+    work = SYSTEMS[1]
+    a, b = system(work, work.condition, 0)
+    torch.set_float32_matmul_precision("high")
+    solve = function_of(work, local_device("gpu"), Setting("torch", "fp32"))
+    x = solve(*(torch.tensor(each, dtype=torch.float32, device="cuda") for each in (a, b)))
+    assert relative_error(x.cpu().numpy(), np.linalg.solve(a, b)) < 3 * work.expected_error("fp32")

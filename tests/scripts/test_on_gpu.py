@@ -153,6 +153,6 @@ def test_torch_can_fill_its_kernel_cache_while_a_function_is_tuned(tmp_path, mon
         return torch.special.i0e(x) @ x.T  # torch compiles this kernel when it is first used.
 
     samples = [torch.rand(2048, 1024, dtype=torch.float64, device="cuda") for _ in range(2)]
-    advice = precadvisor.tune(wave, samples, tolerance=1e-2)
+    advice = precadvisor.tune(wave, samples, tolerance=1e-2, precisions="fp32")
     assert ("fp32", "ok") in [(each.precision, each.status) for each in advice.candidates], advice
     assert list(tmp_path.iterdir())

@@ -59,11 +59,9 @@ def test_tf32_is_a_precision_of_a_named_gpu():
     assert "tf32" not in advise("V100", 0.1)
 
 
-def test_tf32_is_written_into_a_torch_function_and_named_where_it_is_unasked(monkeypatch):
+def test_tf32_is_written_into_a_torch_function_and_named_where_it_is_unasked():
     require_module("torch")
     import torch
-
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)  # A trial in this process turns it off.
 
     def mixed(x):
         gram = x @ x.T

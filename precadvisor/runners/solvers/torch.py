@@ -26,7 +26,10 @@ def pass_on_nan(a: Any, x: Any) -> Any:
 def solve_positive(a: Any, b: Any) -> Any:
     """Solve a symmetric system by Cholesky factors, or by LU if it is not positive definite after all."""
     factor, info = torch.linalg.cholesky_ex(a)
-    return solve_general(a, b) if info.any() else _substitute(factor, b)
+    if info.any():
+        return solve_general(a, b)
+    # On a GPU, triangular solves would follow the process's TF32 switch.
+    return _substitute(factor, b) if a.is_cpu else torch.cholesky_solve(b, factor)
 
 
 def _substitute(factor: Any, b: Any) -> Any:
