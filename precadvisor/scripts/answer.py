@@ -54,11 +54,11 @@ def conclude(
     """Return the answer for a run that ended with that exit status."""
     changed = [each for each in adviser.advised if each.verdict.edits]
     saved = sum(each.steady_seconds * (1 - 1 / (each.verdict.speedup or 1)) for each in changed)
-    speedup, sites = profile.total / (profile.total - saved), _sites(profile, adviser)
+    speedup, sites = profile.wall_seconds / (profile.wall_seconds - saved), _sites(profile, adviser)
     return ScriptAdvice(
         headline=_headline(profile, sites, speedup, len(changed)),
         exit_status=status,
-        seconds=profile.total,
+        seconds=profile.wall_seconds,
         speedup=speedup,
         complete=adviser.complete,
         findings=tuple(findings),
@@ -128,7 +128,7 @@ def _name_of(statement: Statement) -> str:
 
 def _headline(profile: Profile, sites: Sequence[Site], speedup: float, changes: int) -> str:
     """Say what the whole program would gain, or why it would gain nothing."""
-    name, total = os.path.basename(profile.record.main_file or "the script"), profile.total
+    name, total = os.path.basename(profile.record.main_file or "the script"), profile.wall_seconds
     if changes:
         count = "one change" if changes == 1 else f"{changes} changes"
         times = f"{format_seconds(total / speedup)} in place of {format_seconds(total)}"

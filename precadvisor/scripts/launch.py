@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -31,9 +32,10 @@ def watch(arguments: Sequence[str], folder: Path) -> tuple[int, Record]:
     script = subprocess.Popen(command, env=environment, close_fds=False, start_new_session=is_apart)
     with _passing_signals_to(script, is_apart=is_apart):
         status = script.wait()
-    record = Record()
+    record, now = Record(), time.time()
     with suppress(FileNotFoundError):  # It ended at once, by a signal or by `os._exit`.
         record = pickle.loads((folder / RECORD_FILE).read_bytes())
+    record.exit_seconds = max(now - (record.ended_at or now), 0)
     return (128 - status if status < 0 else status), record
 
 

@@ -40,6 +40,7 @@ class Profile:
             self.seconds[stack, self._activity(stack, activity)] += seconds
         self._move_gpu_time()
         self.total = sum(self.seconds.values()) or 1e-9
+        self.wall_seconds = self.total + record.exit_seconds  # As `time python script.py` would give it.
         self.computing = Counter({stack: s for (stack, activity), s in self.seconds.items() if not activity})
 
     def _move_gpu_time(self) -> None:

@@ -92,3 +92,5 @@ class Record:
     thresholds: dict[Line, float] = field(default_factory=dict)  # The least that a loop waits for.
     notes: dict[tuple[str, Line], tuple[str, ...]] = field(default_factory=dict)  # By rule: what to name.
     not_finite: dict[str, NotFinite] = field(default_factory=dict)  # Under NAN and INFINITY.
+    ended_at: float | None = None  # By `time.time`, if the script came to its end.
+    exit_seconds: float = 0  # What Python then took to shut down, which can be a second with torch.

@@ -107,3 +107,11 @@ def test_a_result_that_is_only_printed_is_judged(shown, tmp_path):
         [float(x.split()[-1]) for x in each.splitlines()] for each in (out, python(tmp_path, "script.py")[1])
     )
     assert after == pytest.approx(before, rel=1e-3)
+
+
+def test_the_whole_programs_time_includes_pythons_shutdown(tmp_path):
+    write(
+        tmp_path, "import time\nlast = type('Slow', (), {'__del__': lambda _, wait=time.sleep: wait(0.5)})()"
+    )
+    _, _, answer = advised(tmp_path, "script.py")
+    assert answer["seconds"] > 0.5

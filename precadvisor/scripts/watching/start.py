@@ -6,6 +6,7 @@ import pickle
 import sys
 import warnings
 from contextlib import suppress
+from time import time
 from types import FrameType
 from typing import Any
 
@@ -59,6 +60,7 @@ class _Watch:
         self._tracer.end()
         with suppress(Exception):
             self._run.own_modules()
+            self._run.record.ended_at = time()
             self._save()
 
     def _leave_child_alone(self) -> None:
