@@ -76,6 +76,7 @@ def test_no_setting_is_cut_short_against_the_time_of_an_inaccurate_one(clock):
     advice = precadvisor.tune(gaps, samples(1e7), tolerance=1e-4)
     assert min(clock.calls["fp64"], clock.calls["mixed"]) >= 5
     assert advice.best.spread == 0
+    assert clock.calls["fp32"] == 1  # It is slow, and cannot be picked.
 
 
 @pytest.mark.parametrize("failing_burst", [1, 3])
@@ -83,7 +84,7 @@ def test_a_setting_that_raises_while_it_is_timed_fails_alone(clock, failing_burs
     def breaks(burst):
         if burst >= failing_burst:
             raise RuntimeError("it broke")
-        return 0.1
+        return 0.01
 
     clock.seconds = {"fp64": 1, "mixed": 0.5, "fp32": breaks}
     advice = precadvisor.tune(gaps, samples(1e7), tolerance=1e-4)
