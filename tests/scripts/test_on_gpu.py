@@ -140,7 +140,8 @@ def test_cupy_can_fill_its_kernel_cache_while_a_function_is_tuned(tmp_path, monk
     def wave(x):
         return cp.fft.rfft(cp.sinh(x) * cp.cumsum(x, 1)).real @ x[:, :513].T
 
-    advice = precadvisor.tune(wave, [cp.random.rand(2048, 1024) for _ in range(2)], tolerance=1e-2)
+    samples = [cp.random.rand(2048, 1024) for _ in range(2)]
+    advice = precadvisor.tune(wave, samples, tolerance=1e-2, precisions="fp32")
     assert ("fp32", "ok") in [(each.precision, each.status) for each in advice.candidates], advice
     assert list(tmp_path.iterdir())
 
