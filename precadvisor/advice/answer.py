@@ -116,11 +116,11 @@ class Advice(Headlined):
             raise NoAnswer(f"The type is {self.casts[name]}, but {name} is not installed.") from None
 
     def apply(self, module: Any) -> Any:
-        """Return a torch module in PyTorch's best setting, with the same input and output types.
+        """Return `module` converted to the best PyTorch setting, with the same input and output types.
 
-        For inference it is a copy. For training it shares the module's parameters. Where the advice is about
-        a pipeline, a SentenceTransformer or a folder, it returns an object of the same class that runs the
-        best setting of any runtime.
+        For inference the result is a copy. For training it shares the module's parameters. Where the advice
+        is about a pipeline, a SentenceTransformer or a folder, it returns an object of the same class that
+        runs the best setting of any runtime.
         """
         if "model" not in self.workload:
             raise BadInput(f"apply is for whole models; for {self.workload['name']} use dtype")
@@ -152,8 +152,9 @@ class Advice(Headlined):
     def function(self, *, check: bool = True) -> Any:
         """Return a callable that runs the best setting for your own arrays, in this process.
 
-        With `check`, it occasionally compares its result with an accurate one, and falls back to that on a
-        miss. For training it is the step, which takes a batch, updates your model and returns the loss.
+        With `check`, it occasionally compares its result with a higher-precision one, and falls back to that
+        if the error is over the tolerance. For training, the callable is one training step: it takes a batch,
+        updates your model and returns the loss.
         """
         return self._local_handover().function(self, setting_of(self._require_best()), check=check)
 
@@ -165,7 +166,10 @@ class Advice(Headlined):
         return write_folder(folder, self.to_dict(), fill)
 
     def _local_handover(self) -> Handover:
-        """Return the object that builds and saves the pick, or raise `NoAnswer` for a remote device."""
+        """Return the object that implements `function` and `save` for the best setting.
+
+        Raise `NoAnswer` if there is no best setting, or if the device is not on this machine.
+        """
         self._require_best()
         if self._handover is None:
             raise NoAnswer(

@@ -67,7 +67,10 @@ def _trial_evidence(case: Case) -> str:
 
 
 def _with_time(case: Case, candidate: Candidate, setting: Setting, trial: Trial | None) -> Candidate:
-    """Fill in the candidate's time, from its trial, from that of the library it wraps, or by estimate."""
+    """Return the candidate with its run time filled in: measured by `trial` if possible, or else estimated.
+
+    `trial` may be a benchmark of the library that this one wraps, or of only part of the workload.
+    """
     if trial is None or trial.seconds is None:
         return _with_estimate(candidate, _estimate(case, setting))
     if not case.trial_of(setting) and (inner := case.runners.wrapped(setting)):
@@ -90,7 +93,11 @@ def _with_time(case: Case, candidate: Candidate, setting: Setting, trial: Trial 
 
 
 def _estimate(case: Case, setting: Setting) -> Estimate:
-    """Estimate a setting's time. For a GGUF file or `generate`, any one trial calibrates the others."""
+    """Estimate a setting's run time from the performance model.
+
+    For a GGUF file or a `generate` call, the estimate is scaled by the ratio of measured to estimated time of
+    a setting that was benchmarked, if there is one.
+    """
     generates = isinstance(case.workload, Network) and case.workload.model.generates
 
     def modelled(setting: Setting) -> Estimate:
@@ -136,9 +143,9 @@ def _with_error(case: Case, candidate: Candidate, trial: Trial | None) -> Candid
 
 
 def _predicted_error(case: Case, setting: Setting) -> float | None:
-    """Predict a setting's error without a trial, or return None if the metric does not allow that.
+    """Predict a setting's error without running it, or return None if the metric does not allow that.
 
-    An L2 error can be calculated, and a language model's schemes have published figures.
+    An L2 error is calculated, and a language model's comes from published figures for its quantisation.
     """
     metric = case.question.judged_by
     if metric == Metric():

@@ -57,7 +57,7 @@ class Case:
 
     @cached_property
     def runners(self) -> Runners:
-        """Each library's runner for this workload and device."""
+        """The objects that build and run this workload on this device, one per library, indexed by name."""
         return Runners(self.workload, self.device, self.installations)
 
     @cached_property
@@ -98,22 +98,22 @@ class Case:
         return bool(self.workload.is_model and capacity and self.workload.part(0).memory("fp16") > capacity)
 
     def needs_narrow(self, precision: str) -> bool:
-        """Return whether a quantised type is the only one that fits in memory, or is the checkpoint's own."""
+        """Return whether `precision` is quantised and required: nothing wider fits, or the model is in it."""
         if self.fit:
             return any(s.precision == precision and self.fit.is_needed(s) for s in self.fit.offered)
         given_in = isinstance(self.workload, Network) and self.workload.model.stored_in == precision
         return precision in QUANTISED and (given_in or self.nothing_wider_fits)
 
     def for_arrays(self, dtype: str) -> "Case":
-        """Return the same case for a caller whose arrays have that type."""
+        """Return a copy of this case in which the caller's input arrays have type `dtype`."""
         return self._sharing_caches(replace(self, question=self.question._replace(dtype=dtype)))
 
     def with_trials(self, trials: Mapping[Setting, Trial]) -> "Case":
-        """Return the same case with other trials."""
+        """Return a copy of this case with its benchmark results replaced by `trials`."""
         return self._sharing_caches(replace(self, trials=trials))
 
     def _sharing_caches(self, other: "Case") -> "Case":
-        """Give a copy this case's runners and estimator, which depend on neither the trials nor the type."""
+        """Make `other`, a copy of this case, reuse this one's cached runners and estimator, and return it."""
         vars(other).update(runners=self.runners, estimator=self.estimator)
         return other
 
@@ -136,8 +136,8 @@ class Case:
     def suits_arrays(self, setting: Setting) -> bool:
         """Return whether the setting is allowed for arrays of the caller's dtype.
 
-        Its library must support that dtype. On a GPU it must not overflow, unless the user named its
-        precision.
+        Its library must support that dtype. On a GPU, the setting must also carry no risk of overflow for
+        such arrays, unless the user named its precision.
         """
         dtype, named = self.question.dtype, setting.precision in self.question.precisions
         # A solve has a rule of its own, and its trial in FP32 shows how hard the matrix is.
@@ -152,7 +152,7 @@ class Case:
         return self.estimator.estimate(self.timed_as(setting))
 
     def trials_in(self, precision: str) -> list[Trial]:
-        """Return the trials in a precision that were timed, or that failed other than for memory."""
+        """Return the benchmark results in `precision` that have a time, or failed other than for memory."""
         kind = precision, self.timed_as(Setting("", precision)).cast_from
         own = [trial for each, trial in self.trials.items() if (each.precision, each.cast_from) == kind]
         return [trial for trial in own if trial.seconds or trial.failure not in (None, OUT_OF_MEMORY)]
@@ -165,23 +165,26 @@ class Case:
         return installation is not None and self.device.kind in installation.kinds
 
     def can_measure(self, library: str) -> bool:
-        """Return whether the library can be timed here, at the question's effort."""
+        """Return whether the library is installed on this machine, and the user wants more than estimates."""
         return not self.elsewhere and self.question.effort != "estimate" and bool(self.installed(library))
 
     def can_try(self, setting: Setting) -> bool:
-        """Return whether a trial of the setting can be made here."""
+        """Return whether the setting can be benchmarked on this machine."""
         return self.can_measure(setting.library) and self.runners[setting.library].can_try(setting)
 
     def trial(self, candidate: Candidate) -> Trial | None:
-        """Return a candidate's trial, if it has one."""
+        """Return the candidate's benchmark result, or None if it has none."""
         return self.trial_of(setting_of(candidate))
 
     def trial_of(self, setting: Setting) -> Trial | None:
-        """Return a setting's trial on the caller's arrays, if it has one."""
+        """Return the setting's benchmark result, including casts from the caller's dtype, or None."""
         return self.trials.get(self.timed_as(setting))
 
     def evidence_for(self, setting: Setting) -> Trial | None:
-        """Return the setting's trial, or else a successful one of the library it calls, such as cuFFT."""
+        """Return the setting's benchmark result, or None if there is none to go by.
+
+        Without one of its own, a successful result of the library that it wraps, such as cuFFT, stands in.
+        """
         if own := self.trial_of(setting):
             return own
         inner = self.runners.wrapped(setting)
@@ -189,7 +192,11 @@ class Case:
         return trial if trial and not trial.failure else None
 
     def _settings_of(self, library: Library) -> list[Setting]:
-        """Return a library's settings that are worth listing as candidates."""
+        """Return a library's settings that are worth listing as candidates.
+
+        Left out are those that need a benchmark that cannot be run, those that a faster variant replaces, and
+        language-model formats that are offered only on request.
+        """
         runner = self.runners[library.name]
         own = [
             s for s in runner.settings() if not runner.needs_trial(s) or self.trial_of(s) or self.can_try(s)
@@ -200,7 +207,7 @@ class Case:
         return own
 
     def _is_superseded(self, setting: Setting) -> bool:
-        """Return whether a setting that is never slower is tried in this one's place, and has not failed."""
+        """Return whether to skip `setting`, as a variant that is never slower is benchmarked instead."""
         runner = self.runners[setting.library]
         better = runner.improved(setting)
         if not better or setting == runner.default() or self.trial_of(setting):
@@ -233,7 +240,10 @@ class Case:
         return list(dict.fromkeys([*self.settings(), *filter(None, [self.baseline()])]))
 
     def baseline(self) -> Setting | None:
-        """Return the setting that the user gets by doing nothing."""
+        """Return the default library and precision that speed-ups are measured against, or None.
+
+        For `tune`, this is the setting of the user's original code.
+        """
         if self.question.original:
             return self.question.original
         suitable = [library.name for library in self.libraries]

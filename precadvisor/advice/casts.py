@@ -12,7 +12,7 @@ _HEADROOM = 64  # Typical values lie well below the largest.
 
 
 def _fits_unscaled(case: Case, candidate: Candidate) -> bool:
-    """Return whether the user's values fit the candidate's type without the scaling that trials may use."""
+    """Return whether the user's inputs and outputs fit the range of the candidate's dtype with no scaling."""
     question = case.question
     if not (question.dtype and loses_range(candidate.precision, question.dtype)):
         return True

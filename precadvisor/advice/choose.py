@@ -16,17 +16,17 @@ _MIXED_PENALTY = 1.03  # Within this, a setting with no wider steps wins, as it 
 
 
 def is_guess(candidate: Candidate) -> bool:
-    """Return whether a candidate's time is for a library that has no recorded measurement."""
+    """Return whether a candidate's time was estimated with no recorded benchmark of its library to go by."""
     return any(finding.rule == GUESS for finding in candidate.findings)
 
 
 def is_needed(candidate: Candidate) -> bool:
-    """Return whether a quantised candidate is the only one that fits in memory, or is the checkpoint's."""
+    """Return whether a candidate must be quantised: nothing wider fits, or the checkpoint is stored so."""
     return any(finding.rule == NEEDED for finding in candidate.findings)
 
 
 def wants_quantised(question: Question, precision: str) -> bool:
-    """Return whether the user named the quantised precision, or gave a tolerance or a metric."""
+    """Return whether the user opted in to a quantised precision: named it, or gave a tolerance or metric."""
     return (
         precision in question.precisions
         or question.given_tolerance is not None
@@ -35,7 +35,10 @@ def wants_quantised(question: Question, precision: str) -> bool:
 
 
 def contenders(question: Question, candidates: Sequence[Candidate]) -> list[Candidate]:
-    """Return the timed `ok` candidates, leaving out FP64 and quantised ones unless asked for or needed."""
+    """Return the candidates that may be recommended: those with status "ok" and a run time.
+
+    FP64 and quantised ones are left out unless the user asked for them or the workload needs them.
+    """
     fp32 = [candidate for candidate in candidates if candidate.precision == "fp32" and candidate.seconds]
     # An estimate for a library that was not tried does not outvote a measured miss.
     fp32 = [candidate for candidate in fp32 if candidate.error_evidence != "estimated"] or fp32
@@ -82,7 +85,8 @@ def choose(case: Case, candidates: Sequence[Candidate]) -> Candidate | None:
 def _pick(case: Case, pool: list[Candidate], field: Sequence[Candidate]) -> Candidate:
     """Return the most accurate candidate in `pool` among those that are close to the fastest.
 
-    `field` also has precisions that nobody asked for. One competes if it is clearly faster and more accurate.
+    `field` is `pool` plus candidates in precisions that the user did not ask for. One of those can win only
+    if it is both clearly faster and more accurate.
     """
     pick = min(_close_to_fastest(pool, TIE), key=lambda c: (_accuracy(case, c), c.seconds, c.error or 0))
     # A type that nobody asked for wins all the same where it is both clearly faster and more accurate.
@@ -98,7 +102,10 @@ def _close_to_fastest(pool: Sequence[Candidate], tie: float) -> list[Candidate]:
 
 
 def choose_tuned(timed: Sequence[Candidate], original: Candidate, tie: float = TIE) -> Candidate:
-    """Choose among timed candidates as `choose` does, but keep the original if it is close to the fastest."""
+    """Return the most accurate of the candidates whose time is at most `tie` times the fastest one's.
+
+    `original`, the user's unchanged code, wins whenever it is among those.
+    """
 
     def rank(candidate: Candidate) -> tuple[object, ...]:
         seconds = (candidate.seconds or 0) * (_MIXED_PENALTY if candidate.overrides else 1)
@@ -120,8 +127,8 @@ def choose_lowest(untimed: Sequence[Candidate]) -> Candidate | None:
 def _accuracy(case: Case, candidate: Candidate) -> tuple[object, ...]:
     """Return a sort key that puts the more accurate candidate first.
 
-    A language model's schemes differ as precisions do, and a model trained in BF16 is safer in BF16. So is
-    training itself.
+    Quantised language models rank by their published KL divergence. BF16 ranks above FP16 for training, and
+    for a model that was trained in BF16.
     """
     precision, work = candidate.precision, case.workload
     if not case.fit:
@@ -135,6 +142,6 @@ def _accuracy(case: Case, candidate: Candidate) -> tuple[object, ...]:
 
 
 def _only_failed(case: Case, candidate: Candidate) -> bool:
-    """Return whether the candidate's precision was tried, and failed in every trial."""
+    """Return whether the candidate's precision was benchmarked, and failed in every run."""
     trials = case.trials_in(candidate.precision)
     return bool(trials) and all(trial.failure for trial in trials)

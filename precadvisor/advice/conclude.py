@@ -31,8 +31,8 @@ def conclude(
 ) -> Advice:
     """Assess every setting, choose the best, and build the `Advice` with its findings and code.
 
-    `findings` are added to the rules' own. `complete` is false if time ran out. `handover` is what
-    `Advice.function` and `Advice.save` will call.
+    `findings` are extra notes and warnings to include. `complete` is false if time ran out. `handover` is
+    what `Advice.function` and `Advice.save` will call.
     """
     default = case.baseline()
     baseline = default and assess(case, default)
@@ -72,14 +72,14 @@ def conclude(
 
 
 def notebook_text(advice: Advice) -> str:
-    """Lay an answer out as the terminal does, without the closing hint about flags."""
+    """Format the advice as the terminal's plain text, without the closing hint about command-line flags."""
     from precadvisor.advice.wording import describe
 
     return "\n\n".join("\n".join(lines) for lines in describe(advice).blocks()[:-1] if lines)
 
 
 def faster_of(on_gpu: Advice, on_cpu: Advice) -> Advice:
-    """Return the faster of the GPU's and the CPU's answers for host data, with a note on the other."""
+    """Return whichever of the GPU's and the CPU's advice is faster, with a note giving the other's time."""
     gpu, cpu = on_gpu.best, on_cpu.best
     complete = on_gpu.complete and on_cpu.complete
     if not (gpu and gpu.seconds and cpu and cpu.seconds):
@@ -102,7 +102,7 @@ def _table_order(candidate: Candidate) -> tuple[object, ...]:
 
 
 def _snippet(case: Case, best: Candidate) -> Snippet:
-    """Return the best candidate's program, at a batch that fits in the device's memory."""
+    """Return example code that runs the best candidate, with the batch reduced to fit in device memory."""
     runner = LIBRARIES[best.library].runner(part_that_fits(case, best.precision), case.device)
     if isinstance(runner, SelfTimedRunner):  # This one knows the installed build, and the room for context.
         runner = case.runners[best.library]

@@ -88,7 +88,7 @@ class Fit:
         return max(widths, default=0)
 
     def room_for_layers(self, library: str) -> int:
-        """Return the bytes that this GPU has for a split model's layers, after the runtime's own needs."""
+        """Return the bytes left on this GPU for the layers of a model that `library` splits across GPUs."""
         return max(0, round((self.free or 0) - self._memory_use(Setting(library, "fp16")).runtime_bytes))
 
     def is_needed(self, setting: Setting) -> bool:
@@ -111,7 +111,10 @@ class Fit:
         return bisect_left(range(1, (self.structure.longest or _LONGEST_CONTEXT) + 1), True, key=overflows)
 
     def stated_context(self, setting: Setting) -> int | None:
-        """Return the longest context, rounded down to two digits unless it is the model's own limit."""
+        """Return the longest context in tokens that fits in memory, rounded down to two significant digits.
+
+        The model's own limit is not rounded. Return None if the free memory is unknown.
+        """
         tokens = self.longest_context(setting)
         if not tokens or tokens == self.structure.longest:
             return tokens

@@ -50,7 +50,10 @@ def headline(
 
 
 def _no_answer(case: Case, outcome: Outcome, subject: str) -> str:
-    """Name the real reason why there is no pick: a failure, inaccuracy or a lack of memory."""
+    """Write the headline for when no setting can be recommended: a failure, inaccuracy or too little memory.
+
+    `subject` names the workload and the device, as in "gemm 512×512×512 on H100".
+    """
     refusals = [f.rule for c in outcome.candidates if c.status == "unsupported" for f in c.findings]
     memory = _describe_memory(case) if "memory" in refusals else None
     failures = [
@@ -79,7 +82,11 @@ def _could_compete(case: Case, candidate: Candidate) -> bool:
 
 
 def _inaccuracy(case: Case, candidates: Sequence[Candidate], subject: str, memory: str | None) -> str:
-    """Describe what is wrong with the most accurate of the candidates."""
+    """Write the headline for when no candidate is accurate enough, saying how the closest one falls short.
+
+    `subject` names the workload and the device. `memory` is the device's memory as text, if that ruled out
+    other settings.
+    """
     tolerance = case.question.tolerance
     tried = [c for c in candidates if case.trial(c) and c.error_evidence != "estimated"] or candidates
     closest = min(tried, key=lambda c: (c.error is None, c.error or 0, accuracy_rank(c.precision)))
@@ -155,7 +162,10 @@ def _for_which_data(case: Case, best: Candidate) -> str:
 
 
 def _on_fp32_arrays(case: Case, pick: Candidate, answer: OnArrays | None) -> str:
-    """State the gain for a caller who keeps FP32 arrays, unless that is the pick's own gain."""
+    """Return a sentence on the best setting and speed-up for a caller who keeps their data in FP32.
+
+    `answer` is the result for such arrays. Return "" if the user gave a dtype, or `pick` already says it all.
+    """
     if case.question.dtype or not (answer and answer.best and answer.baseline):
         return ""
     best, baseline = answer.best, answer.baseline
@@ -169,7 +179,7 @@ def _on_fp32_arrays(case: Case, pick: Candidate, answer: OnArrays | None) -> str
 
 
 def _merits(case: Case, best: Candidate, baseline: Candidate | None) -> str:
-    """Write the sentence on why the pick is good: its speed, its memory and its safe input range."""
+    """Write the sentence on why `best` is recommended: its speed, its memory and its safe input range."""
     merits, question = [], case.question
     fit, setting = case.fit, setting_of(best)
     if fit and fit.network.comes_in(setting):

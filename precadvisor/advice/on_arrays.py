@@ -19,13 +19,19 @@ _LEAST_GAIN = 1.15
 
 
 def _cases_by_type(case: Case) -> Iterator[Case]:
-    """Yield the case for FP32 and for FP64 arrays, if it is an operation with no `dtype`."""
+    """Yield two copies of the case, one for FP32 input arrays and one for FP64.
+
+    Yield nothing for a whole model, or if the user has given a `dtype`.
+    """
     if not (case.workload.is_model or case.question.dtype):
         yield from map(case.for_arrays, WIDE)
 
 
 def _is_worth_casting_to(case: Case, setting: Setting) -> bool:
-    """Return whether the setting is narrower than the caller's arrays, and is allowed for them."""
+    """Return whether the setting's precision has fewer bits than the caller's dtype, and may be cast to.
+
+    4-bit types never qualify, and other quantised ones only if the user opted in.
+    """
     precision, dtype = setting.precision, case.question.dtype
     if PRECISIONS[precision].bits >= PRECISIONS[str(dtype)].bits or precision in FOUR_BIT:
         return False
@@ -41,7 +47,10 @@ def plan_casts(case: Case) -> list[PlannedTrial]:
 
 
 def _promising_casts(case: Case) -> Iterator[PlannedTrial]:
-    """Yield a trial with casts for each precision's fastest setting, if it should win despite their cost."""
+    """Yield benchmarks to run that include casting the caller's arrays to a lower precision and back.
+
+    Each precision's fastest setting gets one, if it should still beat the settings that need no cast.
+    """
     times = {
         setting: trial.seconds
         for setting, trial in case.trials.items()
@@ -77,7 +86,7 @@ def _uncast_seconds(case: Case, times: Mapping[Setting, float], rival: Setting) 
 
 
 def in_ordinary_layout(candidates: Iterable[Candidate]) -> list[Candidate]:
-    """Leave out what is timed on channels-last data, as converting to that takes time."""
+    """Return the candidates that do not need channels-last (NHWC) data, as converting to that takes time."""
     return [candidate for candidate in candidates if not is_channels_last(setting_of(candidate))]
 
 

@@ -55,7 +55,10 @@ def plan_trials(case: Case) -> list[PlannedTrial]:
 
 
 def plan_references(case: Case) -> list[PlannedTrial]:
-    """Return the settings that could compute the reference result, each library's fastest first."""
+    """Return the settings that could compute the accurate result that errors are measured against.
+
+    They are grouped by library, with each library's fastest first.
+    """
     references = []
     for library in libraries_for(case.workload, case.device.kind):
         settings = case.runners[library.name].references() if case.can_measure(library.name) else ()
@@ -65,7 +68,7 @@ def plan_references(case: Case) -> list[PlannedTrial]:
 
 
 def _has_enough_trials(case: Case, setting: Setting) -> bool:
-    """Return whether the setting's stored trial is good enough for this effort and timeout."""
+    """Return whether the setting's stored benchmark result can be reused at this effort and timeout."""
     trial, question = case.trial_of(setting), case.question
     if trial is None or (trial.seconds is None and trial.part_reason != "time"):
         return trial is not None
@@ -74,9 +77,10 @@ def _has_enough_trials(case: Case, setting: Setting) -> bool:
 
 
 def _affordable(case: Case, plan: PlannedTrial, times: Mapping[Setting, float]) -> bool:
-    """Return whether a trial is worth its expected time.
+    """Return whether a planned benchmark fits the timeout, and is promising enough to be worth its time.
 
-    Only estimates are used, so that asking again gives the same verdict and starts no new trial.
+    `times` holds the estimated seconds of each working setting, for comparison. Only estimates are used, so
+    that asking again gives the same verdict and starts no new benchmark.
     """
     question, setting, workload = case.question, plan.setting, case.workload
     least_seconds = plan.expected_seconds * workload.part(0).operations / workload.operations
@@ -100,7 +104,7 @@ def _affordable(case: Case, plan: PlannedTrial, times: Mapping[Setting, float]) 
 
 
 def _worth_trying(case: Case, setting: Setting) -> bool:
-    """Return whether the setting can run and could win, or the effort asks to try it anyway."""
+    """Return whether to benchmark a setting: it can run, and could be picked or the effort is "thorough"."""
     question = case.question
     if is_unsupported(case, setting) or not case.suits_arrays(setting):
         return False

@@ -63,7 +63,7 @@ def reason_of(finding: Finding, about: str = "") -> Reason:
 
 
 def _is_essential(finding: Finding) -> bool:
-    """Return whether a finding decides the answer, and so must stay on the first screen."""
+    """Return whether a finding, such as a guessed memory size, must be shown even in the short output."""
     if finding.rule in _ASSUMPTIONS_AS_WARNINGS:
         return finding.severity != "info"
     return finding.rule in (*_MISREADINGS, *_ASSUMPTIONS)
@@ -76,7 +76,10 @@ def never_ran(advice: Advice) -> bool:
 
 
 def every_reason(advice: Advice) -> list[Reason]:
-    """Return all the reasons, for --explain. A candidate's minor notes appear only if it is the pick."""
+    """Return every finding as a bullet point, for --explain.
+
+    Of the candidates' "info" findings, only those of the recommended one are included.
+    """
     present = [c for c in advice.candidates if c.installed is not False] or list(advice.candidates)
     return [
         *map(reason_of, _general_findings(advice)),
@@ -85,7 +88,11 @@ def every_reason(advice: Advice) -> list[Reason]:
 
 
 def main_reasons(advice: Advice, shown: Sequence[Candidate]) -> list[Reason]:
-    """Order the reasons: assumptions, warnings, why what is faster or expected lost, and then the rest."""
+    """Return the bullet points that explain the advice, the most important first.
+
+    The order is assumptions, warnings, why a faster or expected candidate lost, and then other remarks.
+    `shown` are the candidates in the printed table.
+    """
     best, everyone = advice.best, advice.candidates
     general = [finding for finding in _general_findings(advice) if finding.rule not in _IN_THE_TABLE]
     own = [finding for finding in best.findings if finding.rule not in _IN_THE_TABLE] if best else []
@@ -131,7 +138,7 @@ def main_reasons(advice: Advice, shown: Sequence[Candidate]) -> list[Reason]:
 
 
 def _general_findings(advice: Advice) -> list[Finding]:
-    """Return the findings about the whole answer, without the GPU driver's unless it matters."""
+    """Return `advice.findings`, less the "no GPU driver" one unless a named library needs another device."""
     wants_gpu = any(finding.rule == "wrong-device" for finding in advice.findings)
     return [finding for finding in advice.findings if finding.rule != _NO_DRIVER or wants_gpu]
 

@@ -42,7 +42,10 @@ def could_repay_build(case: Case, setting: Setting) -> bool:
 
 
 def _leading_precisions(case: Case, library: str) -> set[str]:
-    """Return the precisions worth compiling: the fastest accurate one, and the one that would be chosen."""
+    """Return the precisions for which slow builds, such as torch.compile, are worth trying in `library`.
+
+    Going by the uncompiled timings, they are the fastest accurate one and the one that would be recommended.
+    """
     runner, tolerance = case.runners.model(library), case.question.tolerance
     refinable = {s.precision for s in case.settings() if s.library == library and runner.is_refinement(s)}
     times = {
@@ -59,9 +62,10 @@ def _leading_precisions(case: Case, library: str) -> set[str]:
 
 
 def _leading_in_training(leading: set[str], times: Mapping[Setting, float]) -> set[str]:
-    """Return the precisions worth compiling for a training step: the leading wide ones, one half and FP8.
+    """Return the precisions worth compiling for a training step, given the uncompiled `times`.
 
-    An eager step is often bound by the host, so a half's gain may show only once it is compiled.
+    They are those in `leading`, the best so far, but with only the better of FP16 and BF16, and with FP8
+    added. An eager step is often CPU-bound, so a 16-bit type's gain may show only once it is compiled.
     """
     halves = [setting for setting in times if setting.precision in HALVES]
     half = min(halves, key=lambda s: times[s] * (TIE if s.precision == "fp16" else 1), default=None)

@@ -34,7 +34,10 @@ def usage(case: Case, setting: Setting) -> str | None:
 
 
 def _in_python(case: Case, setting: Setting) -> Sequence[str]:
-    """Return a library's own lines, unless the caller's arrays need casts both ways and scaling."""
+    """Return the Python lines that run the setting in its library, or in a framework that calls it.
+
+    Return nothing if there are none, or if the caller's arrays would need casting to another type and back.
+    """
     if case.timed_as(setting).cast_from:
         return ()
     for own in (setting, *_through_frameworks(case, setting)):

@@ -69,7 +69,10 @@ class Description(NamedTuple):
 
 
 def describe(advice: Advice, explain: bool = False) -> Description:
-    """Lay out an answer. Unless `explain` is set, drop rows and reasons until it fits one screen."""
+    """Lay out the advice for display, as a headline, a table of candidates, bullet points and code.
+
+    Unless `explain` is set, table rows and bullet points are dropped until it fits one terminal screen.
+    """
     everyone = _timed_candidates(advice)
     if explain:
         return _lay_out(advice, everyone, every_reason(advice), 0, per_item=True)
@@ -97,7 +100,10 @@ def _timed_candidates(advice: Advice) -> list[Candidate]:
 
 
 def _rows_that_matter(advice: Advice, everyone: Sequence[Candidate]) -> tuple[list[Candidate], int]:
-    """Choose the rows of the answer's table, most useful first. Also return how many may not be dropped."""
+    """Choose which candidates in `everyone` the table shows, the most useful first.
+
+    Also return how many leading rows, the best and the baseline, must stay even if space is short.
+    """
     best = advice.best
     kept = [setting_of(candidate) for candidate in (best, advice.baseline) if candidate]
     rows = [candidate for candidate in everyone if setting_of(candidate) in kept]
@@ -155,7 +161,11 @@ def _lay_out(
 
 
 def _cells(advice: Advice, candidate: Candidate, batch: int, detail: int) -> tuple[str, ...]:
-    """Format a candidate's row. A lower `detail` leaves out ranges, and at 0 shortens the variant."""
+    """Format a candidate's row of the results table. A `batch` over 1 adds the time per item.
+
+    `detail` is 3 for everything. 2 drops the time's range, 1 also the speed-up's, and 0 also shortens the
+    variant's name.
+    """
     speed, span, variant = format_speed(candidate.speedup), candidate.speedup_range, candidate.variant or ""
     return (
         printable(candidate.library),
@@ -174,7 +184,10 @@ def _cells(advice: Advice, candidate: Candidate, batch: int, detail: int) -> tup
 
 
 def _shortened(variant: str) -> str:
-    """Cut a variant to fit a narrow column. Of several options the last is kept, as rows differ in that."""
+    """Shorten a variant name, which is options joined by "+", to fit a narrow table column.
+
+    The last option is kept if it fits, as that is usually where rows differ.
+    """
     if len(variant) <= _SHORT_VARIANT:
         return variant
     ending = f"...+{variant.rpartition('+')[2]}"
@@ -216,7 +229,11 @@ def _format_error(candidate: Candidate) -> str:
 
 
 def waiver(tolerance: float, precisions: Sequence[str]) -> str:
-    """Say that these precisions may miss the tolerance. An FP64 solve may miss even one that was given."""
+    """Return the clause "the tolerance of ... is waived for ...", for precisions allowed to exceed it.
+
+    It says "default tolerance" unless FP64 is listed, as only an FP64 solve may exceed one that the user
+    gave.
+    """
     kind = "tolerance" if "fp64" in precisions else "default tolerance"
     return f"the {kind} of {tolerance:g} is waived for {join_words(precisions)}"
 

@@ -90,7 +90,8 @@ def recommend(
 def probe(device: str | os.PathLike[str] | None = None) -> Profile:
     """Detect and measure one of this machine's devices, or all of them. It always measures afresh.
 
-    Given a product's name, a capture, a saved profile or a daemon's URL, it returns what is known instead.
+    Given a product's name, a file of saved tool output such as nvidia-smi's, a saved profile or a daemon's
+    URL, it returns what is already known instead.
     """
     return make_profile(None if device is None else str(device))
 
@@ -103,7 +104,10 @@ def advise(question: Question, progress: Progress | None = None) -> Advice:
 
 @contextmanager
 def adviser(first: Question, progress: Progress | None = None) -> Iterator[Callable[[Question], Advice]]:
-    """Yield a function that answers several questions, each within its timeout, with one GPU start-up."""
+    """Yield a function from `Question` to `Advice` whose calls share worker processes, to start the GPU once.
+
+    `first` is the first question that will be asked, and supplies the initial `timeout` and `refresh`.
+    """
     own_daemon = OwnDaemon()
     with ExitStack() as stack:
 
@@ -129,7 +133,7 @@ def adviser(first: Question, progress: Progress | None = None) -> Iterator[Calla
 
 
 def find_target(text: str) -> Target:
-    """Resolve a device's name, a capture or a saved profile. The catalogue is imported only now."""
+    """Look up a device that is not on this machine, by product name, saved tool output or profile file."""
     from precadvisor.catalog.targets import resolve_target
 
     return resolve_target(text)
@@ -184,7 +188,7 @@ def _cpu_competes(question: Question, advice: Advice) -> bool:
 
 
 def _advise_on(machine: Machine, device: Device, question: Question) -> Advice:
-    """Run the whole pipeline for one local device: libraries, peaks, trials and the choice."""
+    """Return the advice for one local device: find its libraries, measure its peak rates, then benchmark."""
     names = [library.name for library in libraries_for(question.workload, device.kind)]
     installations = find_libraries(machine, names, device.kind)
     [device] = with_peaks(machine, [device])
@@ -200,7 +204,7 @@ def _advise_on(machine: Machine, device: Device, question: Question) -> Advice:
 
 
 def _run_trials(case: Case, log: TrialLog) -> None:
-    """Fill the log with the trials that the case needs: stored ones, and then new ones, in rounds."""
+    """Fill `log` with the benchmark results that the case needs, reusing stored ones and running the rest."""
 
     def plan_settings(trials: Mapping[Setting, Trial]) -> list[PlannedTrial]:
         return plan_trials(case.with_trials(trials))

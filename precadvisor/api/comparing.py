@@ -60,7 +60,10 @@ def compare(
 
 
 def parse_comparison(devices: Iterable[str], workload: object = None, **question: Any) -> Question:
-    """Parse a comparison's question. A folder's weights are loaded only if one of the devices is here."""
+    """Validate the arguments of `compare`, and return them as a `Question`.
+
+    The weights in a model's folder are loaded only if one of `devices` is on this machine.
+    """
     is_here = any(is_local_device(FIELDS["device"].parse(device)) for device in devices)
     return parse_question(workload, loads_weights=is_here, **question)
 
@@ -93,7 +96,10 @@ def compare_devices(
 
 
 def _compare_answers(question: Question, answers: Sequence[Advice]) -> Comparison:
-    """Compare the answers, choosing as the common setting the one whose worst slowdown is least."""
+    """Build the `Comparison` of one answer per device, and choose a single setting to use on all of them.
+
+    That is the setting whose worst slowdown, against each device's own best, is least.
+    """
     slowdowns = [_slowdowns(question, advice) for advice in answers]
     worst = {
         s: max(each[s] for each in slowdowns) for s in slowdowns[0] if all(s in each for each in slowdowns)
@@ -127,7 +133,7 @@ def _slowdowns(question: Question, advice: Advice) -> dict[Setting, float]:
 
 
 def _reversals(answers: Sequence[Advice]) -> Iterator[Finding]:
-    """Yield a warning wherever one device's pick fails, loses or gains nothing on another."""
+    """Yield a warning wherever one device's best setting fails, is slower or gains nothing on another."""
     for winner in answers:
         if winner.best is None:
             continue

@@ -91,7 +91,10 @@ class _ModelHandover(NamedTuple):
         return checked_file(self.question, advice, setting, fast) if check else fast
 
     def write(self, advice: Advice, setting: Setting, folder: Path) -> None:
-        """Fill a saved folder. That of a transformers model loads as an object of the model's class."""
+        """Write the model, converted to the setting, and the code that runs it into `folder`.
+
+        A transformers model is written so that it loads as an object of the model's own class.
+        """
         model = self._runner(advice, setting).workload.model
         if model.generates:
             from precadvisor.api.held_handover import write_generator
@@ -105,14 +108,20 @@ class _ModelHandover(NamedTuple):
             add_drop_in(model, folder)
 
     def _write_checked(self, advice: Advice, setting: Setting, folder: Path) -> None:
-        """Fill a folder, and raise `NoAnswer` if it does not give the user's module's own results."""
+        """Write the converted model into `folder`, and check it against the user's torch module, if any.
+
+        Raise `NoAnswer` if their outputs for the sample differ by too much.
+        """
         from precadvisor.api.model_checks import require_same_outputs
 
         if (outputs := self._write_unchecked(advice, setting, folder)) is not None:
             require_same_outputs(self.question, advice, setting, outputs)
 
     def _write_unchecked(self, advice: Advice, setting: Setting, folder: Path) -> list[Any] | None:
-        """Have a worker fill the folder. For a module, return the folder's outputs for the sample."""
+        """Have a worker process write the converted model into `folder`, without checking its accuracy.
+
+        For a torch module, return the saved model's outputs for the sample input, and otherwise None.
+        """
         from precadvisor.runners.saved import take_outputs
 
         self._runner(advice, setting)
@@ -171,7 +180,7 @@ def handover(
 
 
 def load(folder: str | os.PathLike[str], *, into: Any = None) -> Any:
-    """Return the function of a folder that `Advice.save` wrote.
+    """Load a folder that `Advice.save` wrote, and return a callable that runs the saved model or operation.
 
     Given a pipeline or a SentenceTransformer as `into`, it returns a copy of that with the saved network
     inside. This runs the folder's code, so load only folders that you trust.

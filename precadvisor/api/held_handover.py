@@ -51,9 +51,10 @@ def put_into(owner: object, loaded: Any) -> Any:
 
 
 def _call_of(model: Model, network: Any) -> NetworkCall:
-    """Return a module that calls `network` as the trials called the model. None means that model itself.
+    """Return a torch module that calls `network` with the same options as when `model` was benchmarked.
 
-    Raise `NoAnswer` if its weights differ from those that the trials ran.
+    `network` is a transformers model, or None for the one that was benchmarked. Raise `NoAnswer` if its
+    weights differ from that one's.
     """
     assert model.held
     asked: NetworkCall = UsersModule.of(model).get()
@@ -94,9 +95,9 @@ def fast_network(
 def write_generator(
     model: Model, advice: Advice, pick: Setting, folder: Path, write_encoder: Callable[[Path], object]
 ) -> None:
-    """Fill a saved folder with a generating model's weights in the pick's setting, and its run.py.
+    """Write a text-generating model's weights, converted to the setting `pick`, and a run.py into `folder`.
 
-    If the pick is not PyTorch, `write_encoder` fills a subfolder with the encoder for that runtime.
+    If `pick` is not a PyTorch setting, `write_encoder` fills a subfolder with the encoder for that runtime.
     """
     network, setting = _call_of(model, None).network, decoder_setting(pick)
     if pick != setting:
@@ -123,7 +124,10 @@ def write_generator(
 
 
 def add_drop_in(model: Model, folder: Path) -> None:
-    """Extend a saved folder of a transformers model, so that what it loads can stand in for that model."""
+    """Add the config, tokenizer and code that make a saved folder load as the model's transformers class.
+
+    Do nothing if the model is not of one of transformers' own classes.
+    """
     module = _call_of(model, None) if model.held else UsersModule.of(model).get()
     network, options = (module.network, unusual_options(module.options)) if model.held else (module, {})
     stock = [kind for kind in type(network).__mro__ if kind.__module__.startswith("transformers.models.")]

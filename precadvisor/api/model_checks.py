@@ -32,7 +32,10 @@ class _Judge:
     """Measures the error of one call's result in the question's metric, as a trial would."""
 
     def __init__(self, question: Question, setting: Setting, accurate: Callable[..., Any], own: str) -> None:
-        """Wrap the accurate version of the model, which computes in the precision `own`."""
+        """Prepare to compare results computed in `setting` with those of `accurate`, the unconverted model.
+
+        `own` is the precision that `accurate` computes in.
+        """
         work, self._metric, self._accurate = question.workload, question.judged_by, accurate
         self._call, self._judged = threading.local(), _network(question).model.judged_outputs
         # A difference within the accurate version's own rounding says nothing against the fast one. Nor does
@@ -42,7 +45,7 @@ class _Judge:
             self._harmless = max(self._harmless, 2 * work.expected_error(setting.precision))
 
     def accurate(self, *args: Any, **kwargs: Any) -> Any:
-        """Call the accurate version, and remember the call's masks for `error`."""
+        """Call the unconverted model, and remember the call's padding masks for `error` to use."""
         named = {**args[0], **kwargs} if len(args) == 1 and isinstance(args[0], Mapping) else kwargs
         self._call.masks = token_masks(named.items())
         return self._accurate(*args, **kwargs)
@@ -93,7 +96,10 @@ def checked_module(question: Question, setting: Setting, fast: Any, *, check: bo
 def require_same_outputs(
     question: Question, advice: Advice, setting: Setting, outputs: Sequence[Any]
 ) -> None:
-    """Raise `NoAnswer` unless a build's outputs for the sample are those that the module gives now."""
+    """Raise `NoAnswer` if a converted model's `outputs` for the sample are too far from the user's module's.
+
+    The module is run again now. The limit is the tolerance, or a small multiple of the benchmarked error.
+    """
     from precadvisor.libraries.torch.original import UsersModule
 
     work = _network(question)
@@ -116,7 +122,10 @@ def require_same_outputs(
 
 
 def checked_file(question: Question, advice: Advice, setting: Setting, fast: Any) -> Any:
-    """Return `fast` wrapped so that it is compared with the unconverted ONNX file, run on the host."""
+    """Wrap `fast`, a converted ONNX model, to occasionally check its results against the original file's.
+
+    The original runs on the CPU. If `setting` is itself the reference, `fast` is returned as it is.
+    """
     work = _network(question)
     own = LIBRARIES[setting.library].runner(work, advice.device)
     assert isinstance(own, OnnxRunner)
@@ -125,7 +134,7 @@ def checked_file(question: Question, advice: Advice, setting: Setting, fast: Any
     run, parameters = _plain_function(work, own), own.signature.parameters
 
     def plain(*args: Any, **named: Any) -> Any:
-        """Run the unconverted file, taking and returning what a saved folder does."""
+        """Run the unconverted ONNX file on arrays or tensors given by position, by name or in one dict."""
         if len(args) == 1 and isinstance(args[0], Mapping):
             return plain(**args[0], **named)
         given = dict(zip((each.name for each in parameters), args, strict=False)) | named

@@ -61,7 +61,10 @@ class OperationHandover(NamedTuple):
 
     @property
     def _fits_fp16(self) -> bool:
-        """Whether the user has chosen an FFT's norm, or shown that their values fit FP16 without one."""
+        """Whether the returned function may accept FP16 arrays. Only an FFT, which can overflow, may not.
+
+        For an FFT, the user must have chosen a `norm`, given FP16 sample data, or given small enough values.
+        """
         question, work = self.question, self.question.workload
         if not isinstance(work, Fft) or work.norm or (question.sample and question.dtype == "fp16"):
             return True
@@ -109,7 +112,11 @@ class SavedOperation(NamedTuple):
 def _choices(
     pick: Candidate, candidates: Sequence[Candidate], tolerance: float, on_arrays: Mapping[str, OnArrays]
 ) -> "dict[str, Choices]":
-    """Rank the settings for each array type. A type with no answer gets the settings that need no cast."""
+    """Return, for each input dtype, the settings that `Advice.function` may use, the best first.
+
+    The ranking comes from `on_arrays` where that covers the dtype, and otherwise from the `candidates` that
+    need no cast. `pick` is the overall best candidate.
+    """
     from precadvisor.binding.selection import Choice, Choices
 
     def ranked(best: Candidate | None, others: Iterable[Candidate]) -> list[Choice]:

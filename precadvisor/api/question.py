@@ -112,7 +112,10 @@ def _dtype(workload: Workload, named: str | None, sample: Sample) -> str | None:
 
 
 def _take_samples(given: dict[str, object]) -> Sequence[object]:
-    """Return the calls given as `samples`, which is removed from `given`, or else the one `sample`."""
+    """Remove "samples" from the keywords `given` and return it, or else a list of just their "sample".
+
+    Each item is the arguments of one call. Raise `BadInput` if both were given.
+    """
     samples = given.pop("samples", None)
     if samples is None:
         return [given.get("sample")]

@@ -43,7 +43,10 @@ def save_records(profile: Profile, folder: Path, source: str) -> dict[Path, int]
 
 
 def describe_device(device: Device) -> dict[str, Any]:
-    """Return the `product` and `device` fields of a file's first line, without the live readings."""
+    """Return the `product` and `device` fields for the header line of a file of recorded timings.
+
+    The UUID and readings that change from moment to moment are left out.
+    """
     plain = {
         name: v for name, v in device.to_dict().items() if name not in _UNRECORDED_FIELDS and v is not None
     }
@@ -72,7 +75,10 @@ def _file_stem(device: Device) -> str:
 
 
 def _rows(profile: Profile, device: Device) -> Iterator[dict[str, Any]]:
-    """Yield a row for each trial that timed the whole workload, without copies or casts."""
+    """Yield a JSON row of workload and time for each of the device's benchmark results in the profile.
+
+    Results that were partial, were disturbed by other load, or include host copies or casts are skipped.
+    """
     for trial in profile.trials:
         kind = WORKLOADS.get(trial["workload"]["name"])
         on_device = trial["device"] == device.id and trial.get("data_on", "device") == "device"
@@ -88,7 +94,10 @@ def _rows(profile: Profile, device: Device) -> Iterator[dict[str, Any]]:
 
 
 def _merge(path: Path, header: dict[str, Any], rows: list[dict[str, Any]]) -> int:
-    """Add rows to a file of records, and return how many workloads it then holds."""
+    """Merge timing rows into the JSON Lines file at `path`, and return how many workloads it then holds.
+
+    `header` becomes the first line. A new time replaces an old one for the same workload and setting.
+    """
     merged: dict[str, dict[str, Any]] = {}
     try:
         old_header, *old_rows = read_lines(path) if path.exists() else [header]

@@ -75,7 +75,10 @@ def run_sweep(question: Question, progress: Progress | None = None) -> Sweep:
 def _ask_in_time(
     ask: Callable[[Question], Advice], question: Question, seconds_left: float, rungs_left: int
 ) -> tuple[Advice, bool]:
-    """Answer for one size in its share of the time left. Also return whether its trials were skipped."""
+    """Call `ask` for one size of a sweep, giving it a share of `seconds_left` among `rungs_left` sizes.
+
+    Return the advice, and whether lack of time forced an estimate in place of benchmarks.
+    """
     if seconds_left < _LEAST_SECONDS:
         estimate = question._replace(effort="estimate", timeout=_LEAST_SECONDS)
         return ask(estimate), question.effort != "estimate"

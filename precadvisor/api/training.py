@@ -15,7 +15,10 @@ from precadvisor.workloads.sample import Sample, read_sample
 
 
 def read_batch(batch: object) -> Sample:
-    """Read a training sample. As a DataLoader gives it, it may be a list, and its inputs may be in a dict."""
+    """Convert one training batch into a `Sample`, a flat tuple of its inputs and its target.
+
+    As from a DataLoader, the batch may be a list, and its inputs may be in a dict.
+    """
     if (
         isinstance(batch, list)
         and batch
@@ -37,7 +40,7 @@ def inputs_of(sample: Sample, loss: object) -> Sample:
 
 
 def with_objective(work: Network, sample: Sample, loss: Any, optimizer: Any) -> Network:
-    """Return the workload with its loss and optimiser, which become part of its model's digest."""
+    """Return the workload with the loss and optimiser attached to its model, and added to its cache key."""
     is_given = loss is not None or optimizer is not None
     model = work.model
     module = model.original and model.original.get()
@@ -54,7 +57,10 @@ def with_objective(work: Network, sample: Sample, loss: Any, optimizer: Any) -> 
 
 
 def training_function(question: Question, runner: NetworkRunner, advice: Advice, setting: Setting) -> Any:
-    """Return the training step. With no loss to train on, return the module for a loop of the user's own."""
+    """Return a callable that runs one training step on a batch, in the setting.
+
+    If no loss was given and the model returns none, return the converted module for the user's own loop.
+    """
     from precadvisor.libraries.torch.batches import returns_loss
     from precadvisor.libraries.torch.loaded import as_arguments
     from precadvisor.libraries.torch.original import UsersModule

@@ -66,7 +66,7 @@ def tune(
     timeout: float = 300.0,
     refresh: bool = False,
 ) -> Advice:
-    """Find the steps of your own function or model that need precision, and lower the rest.
+    """Find which operations of your function or model need high precision, and run the rest in a lower one.
 
     `samples` has one item for each call: an array, a tuple of arguments or a dict of keywords. The target is
     run many times, on copies, in another process. Raises `BadInput` if it cannot be tuned, as when it raises
@@ -80,7 +80,7 @@ def tune(
 
 
 def _fixed_text(text: str, advice: Advice) -> str:
-    """Return text that was laid out beforehand, from more than the advice holds."""
+    """Return `text` and ignore `advice`. It lets an `Advice` show ready-made text in a notebook."""
     return text
 
 
@@ -127,7 +127,10 @@ def run_tuning(target: Any, samples: object, progress: Progress | None = None, *
 
 
 def _objective_of(target: object, call: SampleCall, loss: object, optimizer: object) -> Objective:
-    """Check and pack the loss and the optimiser of the target's training step. `call` is its first batch."""
+    """Validate the loss and optimiser for training the torch module `target`, and return an `Objective`.
+
+    `call` is the first sample batch. Raise `BadInput` if `target` is not a module.
+    """
     if (module := module_of(target)) is None or method_of(target) != "forward":
         raise BadInput("a training step needs the torch.nn.Module itself as the target")
     from precadvisor.workloads.models.objective import read_objective
@@ -138,7 +141,7 @@ def _objective_of(target: object, call: SampleCall, loss: object, optimizer: obj
 
 
 def _or_one_call(target: object, samples: object) -> object:
-    """Return the samples, or one call with no arguments if there are none and the target may need none."""
+    """Return `samples`, or `[()]` (one call with no arguments) if it is empty and `target` may need none."""
     if not (samples is None or (isinstance(samples, list) and not samples)):
         return samples
     if isinstance(target, str):
@@ -206,7 +209,10 @@ def _handover_and_snippet(
 
 
 def _model_snippet(ranking: Ranking, best: Candidate, question: Question) -> str | None:
-    """Return the code that runs a model's choice. A mixed or widened ONNX graph is a file, and has none."""
+    """Return example code that runs a tuned model in the `best` setting.
+
+    Return None if that is an ONNX graph rewritten in mixed or higher precision, which is delivered as a file.
+    """
     is_new_graph = best is not ranking.original and (best.overrides or ranking.original.status != "ok")
     if ranking.report.kind == "onnx" and is_new_graph:
         return None

@@ -29,7 +29,10 @@ def race(machine: Machine, request: TuningRequest, question: Question, report: T
 
 
 def _variants(runner: NetworkRunner, proposed: Setting) -> list[Setting]:
-    """Return the proposed mix of precisions combined with each library option that is quick to build."""
+    """Return `proposed` combined with each set of library options that needs no slow compilation.
+
+    Each keeps the precision and the per-layer precision overrides of `proposed`.
+    """
     return [
         setting._replace(overrides=proposed.overrides)
         for setting in runner.settings()

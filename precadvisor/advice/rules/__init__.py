@@ -45,9 +45,9 @@ def _verdicts(case: Case, rules: Iterable[Rule], *arguments: object) -> list[tup
 
 
 def review(case: Case, candidate: Candidate, trial: Trial | None) -> Candidate:
-    """Apply the candidate rules, and return the candidate with their status and findings.
+    """Run the checks that apply to one candidate, and return it with the resulting status and findings.
 
-    A rule cannot mark as unsupported a setting that a trial has run.
+    `trial` is its benchmark result, if any. A setting that has been timed is never marked as unsupported.
     """
     runner = case.runners[candidate.library]
     own = _verdicts(case, runner.candidate_rules, runner, setting_of(candidate))

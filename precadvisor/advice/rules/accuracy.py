@@ -35,7 +35,7 @@ def _scale_advice(scale: float) -> str:
 
 
 def _working_scale(case: Case, trial: Trial | None) -> float | None:
-    """Return the scale factor, if a trial has shown that it brings the error within the tolerance."""
+    """Return the factor to scale the input by, if `trial` showed that this meets the tolerance, or None."""
     cured = trial and trial.scaled_error is not None and trial.scaled_error <= case.question.tolerance
     return trial.scale if trial and cured and (trial.scale or 0) > 0 else None
 

@@ -107,7 +107,7 @@ def _install_command(case: Case, missing: Candidate) -> str:
 
 
 def _with_handicap(missing: Candidate) -> float:
-    """Return a missing library's time for ranking, with a penalty if it is a large install."""
+    """Return the run time by which to rank a library that is not installed, inflated for a large install."""
     if not LIBRARIES[missing.library].heavy:
         return missing.seconds or 0
     return _HEAVY_HANDICAP * max(missing.seconds_range or [missing.seconds or 0])

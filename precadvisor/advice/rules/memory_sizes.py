@@ -22,13 +22,13 @@ MEMORY_DECIDES = "other-memory-sizes"
 
 
 def _pick_on(case: Case, device: Device) -> str | None:
-    """Describe the answer that the same question would get with another amount of memory."""
+    """Name the precision that would be recommended on `device`, the same GPU with another memory size."""
     other = replace(case, device=device)
     return _name_pick(other, choose(other, [assess(other, setting) for setting in other.settings()]))
 
 
 def _name_pick(case: Case, pick: Candidate | None) -> str | None:
-    """Name a pick by its precision or GGUF scheme, noting if the batch must run in parts."""
+    """Name a candidate by its precision or GGUF quantisation, with "in parts" if the batch must be split."""
     if pick is None:
         return None
     scheme = case.fit and case.fit.network.scheme_of(setting_of(pick))

@@ -14,7 +14,11 @@ ANSWER_RULES: list[Rule] = []  # Each takes the case and the outcome.
 def _register(
     rules: list[Rule], id: str, *families: str, source: str, fix: str | None = None
 ) -> Callable[[Check], Check]:
-    """Return a decorator that adds a check to `rules`, under this id and for these families."""
+    """Return a decorator that appends a check function to `rules`, as a `Rule` with this `id`.
+
+    `families` limits it to kinds of workload, such as "fft". `source` is where the rule's claim comes from,
+    and `fix` is the advice shown when it fires.
+    """
 
     def add(check: Check) -> Check:
         rules.append(Rule(id, families, fix, source, check))

@@ -12,7 +12,10 @@ from precadvisor.workloads.base import Workload
 
 
 def part_that_fits(case: Case, precision: str) -> Workload:
-    """Return the workload, or if it is too large for the device, a part that leaves the library room."""
+    """Return the workload, or if it exceeds device memory, a smaller piece such as a reduced batch.
+
+    The piece aims at a quarter of the memory, which leaves room for the library's workspace.
+    """
     needed, capacity = case.workload.memory(precision), None if case.fit else usable_memory(case.device)
     return case.workload.part(capacity / (4 * needed)) if capacity and needed > capacity else case.workload
 

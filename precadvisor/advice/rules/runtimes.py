@@ -82,7 +82,7 @@ def runtime_left_out(case: Case, outcome: Outcome) -> Verdict | None:
 
 
 def _should_lose(case: Case, library: str) -> bool:
-    """Return whether each setting that the library could try has a slow build that should not pay off."""
+    """Return whether each of the library's runnable settings looks too slow to be worth its build time."""
     own = [s for s in case.settings() if s.library == library and case.runners.offer(s) and case.can_try(s)]
     return bool(own) and not any(could_repay_build(case, setting) for setting in own)
 

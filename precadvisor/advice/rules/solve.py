@@ -41,9 +41,9 @@ def lower_precision(case: Case, candidate: Candidate, trial: Trial | None) -> Ve
 
 
 def _error_on_sample(case: Case, best: Candidate, outcome: Outcome) -> float | None:
-    """Return the pick's error on the user's matrix, or None if that is not known.
+    """Return the best candidate's error in solving the user's sample matrix, or None if that is not known.
 
-    FP64 is the reference, so its error is scaled down from FP32's.
+    FP64 is the reference, so its error is estimated by scaling down FP32's.
     """
     if best.error_data == "sample" and best.precision != "fp64":
         return best.error

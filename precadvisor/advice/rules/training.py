@@ -46,7 +46,10 @@ def loss_scaling(case: Case, candidate: Candidate, trial: Trial | None) -> Verdi
 
 
 def graph_pair(case: Case, outcome: Outcome) -> tuple[Candidate, Candidate] | None:
-    """Return the fastest measured training step that only adds a CUDA graph to another, after that other."""
+    """Return two measured training candidates that differ only in using a CUDA graph, as (eager, graphed).
+
+    The fastest graphed one that needs no slow compilation is used. Return None if there is no such pair.
+    """
     measured = [c for c in outcome.candidates if c.evidence == "measured" and c.seconds and c.status == "ok"]
     for graphed in measured if case.trains else ():
         setting = setting_of(graphed)

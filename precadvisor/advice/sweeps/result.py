@@ -13,7 +13,7 @@ GRADES = ("measured", "recorded", "estimated")
 
 
 def weakest(*grades: str) -> str:
-    """Return the least reliable of these grades of evidence."""
+    """Return the least reliable of these labels, in the order "measured", "recorded", "estimated"."""
     return max(grades, key=GRADES.index)
 
 

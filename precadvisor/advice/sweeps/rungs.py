@@ -39,7 +39,7 @@ def make_rung(question: Question, advice: Advice, given: Workload, *, out_of_tim
 
 
 def _leader(advice: Advice, precision: str) -> Candidate | None:
-    """Return the best candidate in a precision. As in the choice, an estimate does not beat a trial."""
+    """Return the best candidate in a precision, or None. A measured time ranks above an estimated one."""
     if advice.best and advice.best.precision == precision:
         return advice.best
     any_installed = any(candidate.installed for candidate in advice.candidates)

@@ -18,9 +18,9 @@ from precadvisor.workloads.question import Question
 
 
 def summarise(question: Question, rungs: Sequence[Rung], opening: Advice) -> Sweep:
-    """Combine the answers at each size into a `Sweep`.
+    """Combine the answers at each size (`rungs`, smallest first) into a `Sweep`.
 
-    `opening` is the first estimate, which detected the device. Only it shows whether detection was cut short.
+    `opening` is the estimate made before the sweep began, which shows whether device detection timed out.
     """
     device = next(rung.advice.device for rung in rungs if rung.given)
     subject = describe_subject(_without_size(question.workload), join_words(_device_names(rungs)))
@@ -85,9 +85,9 @@ def _pick_of(advice: Advice) -> tuple[str | None, ...] | None:
 
 
 def _still_holds(earlier: Advice, later: Advice) -> bool:
-    """Return whether one size's pick still ties with the best at a later size of the sweep.
+    """Return whether the setting recommended at one size is still about as fast as the best at a larger one.
 
-    Close rivals swap places by chance.
+    This keeps timing noise between near-equal settings from counting as a change of recommendation.
     """
     if _pick_of(earlier) == _pick_of(later):
         return True
@@ -104,7 +104,7 @@ def _still_holds(earlier: Advice, later: Advice) -> bool:
 
 
 def _describe_answer(advice: Advice, rungs: Sequence[Rung]) -> str:
-    """Name an answer's pick, with its device if the sweep has several."""
+    """Name the setting that `advice` recommends, with its device if the sweep's `rungs` use several."""
     if advice.best is None:
         return "no allowed setting"
     if len(_device_names(rungs)) > 1:
@@ -153,7 +153,10 @@ def _headline(subject: str, rungs: Sequence[Rung], stretches: Sequence[Stretch])
 
 
 def _is_guess(rungs: Sequence[Rung], flip: int) -> bool:
-    """Return whether the pick is only estimated at index `flip`, where it changes, or just before it."""
+    """Return whether a change of recommendation at size index `flip` rests on an estimated time.
+
+    That is so if the best setting's time is estimated at that size, or at the one before.
+    """
     picks = [rung.advice.best for rung in rungs[flip - 1 : flip + 1]]
     return any(pick and pick.evidence == "estimated" for pick in picks)
 
@@ -197,7 +200,11 @@ def _time_findings(question: Question, rungs: Sequence[Rung]) -> list[Finding]:
 
 
 def _warnings(rungs: Sequence[Rung], opening: Advice) -> list[Finding]:
-    """Merge the sizes' findings into one for each rule, worded as at the given size where possible."""
+    """Merge the findings from all sizes of a sweep into one per rule, saying at which sizes each applies.
+
+    The wording at the user's own size is preferred. `opening` is the estimate made before the sweep began,
+    whose warning of incomplete measurement is added.
+    """
     found: dict[str, dict[str, Finding]] = {}
     for rung in sorted(rungs, key=lambda rung: not rung.given):
         for finding in findings_of(rung.advice):

@@ -24,7 +24,7 @@ def evidence_of(stretch: Stretch) -> str:
 
 
 def caveats_of(stretch: Stretch) -> list[str]:
-    """List the caveats for a range of sizes with one pick: a near tie, and FP16's safe input range."""
+    """List the caveats on the best setting for a range of sizes: a near tie, and FP16's input limit."""
     caveats = [f"a near tie with {stretch.near_tie}"] if stretch.near_tie else []
     if stretch.safe_max_abs:
         caveats.append(f"for magnitudes under {format_magnitude(stretch.safe_max_abs)}")

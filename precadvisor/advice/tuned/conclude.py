@@ -25,7 +25,11 @@ class TunedAnswer(NamedTuple):
 def conclude(
     ranking: Ranking, findings: Sequence[Finding], handover: Handover | None, snippet: str | None
 ) -> TunedAnswer:
-    """Return the answer for the ranking's choice. `findings` are those about the machine."""
+    """Build the result of `tune` from the ranked candidates: the advice, and the details to display.
+
+    `findings` are notes about the machine. `handover` is what `Advice.function` and `Advice.save` will call,
+    and `snippet` is the code that runs the best candidate.
+    """
     request, report, best, race = ranking.request, ranking.report, ranking.best, ranking.race
     steps = ranking.steps_of(best) if best else _most_telling_steps(ranking)
     explaining = {each.precision for each in shown_diagnoses(report, steps)} if best else set()
@@ -67,14 +71,17 @@ def conclude(
 
 
 def _fp32_arguments(kept: Candidate) -> Finding:
-    """Return the note on what the original gains on arguments that need no cast."""
+    """Return a note on how much faster the user's unchanged code runs when given FP32 arguments.
+
+    `kept` is the candidate that holds that measurement.
+    """
     message = f"On FP32 arrays your own code is {kept.speedup:.2f}× as fast, and within the tolerance."
     fix = "To save the casts, keep the arguments in FP32 from the start. function() takes them too."
     return Finding("fp32-arguments", "info", message, fix)
 
 
 def _loss_scaling(ranking: Ranking) -> list[Finding]:
-    """Return a note if the choice is an FP16 training step, which was judged with a loss scale."""
+    """Return a note that loss scaling is needed if FP16 training is recommended, or else an empty list."""
     if not (ranking.request.objective and ranking.best and ranking.best.precision == "fp16"):
         return []
     fix = "The step from `function()` does that. In your own loop, use torch.amp.GradScaler."
@@ -82,13 +89,19 @@ def _loss_scaling(ranking: Ranking) -> list[Finding]:
 
 
 def _most_telling_steps(ranking: Ranking) -> tuple[StepDetail, ...]:
-    """Return the steps of the proposal that shows the most problems, for an answer with no choice."""
+    """Return the per-operation results of the tried setting with the most problems, such as overflow.
+
+    They are displayed when no setting can be recommended.
+    """
     everyones = [proposal.steps for proposal in ranking.report.proposals]
     return max(everyones, key=lambda steps: sum(bool(detail.step.problem) for detail in steps))
 
 
 def _wide_for_speed(ranking: Ranking) -> list[Finding]:
-    """Return a note if the choice keeps steps wide that would be accurate in its lower precision."""
+    """Return a note if the best candidate keeps operations in higher precision, but not for accuracy.
+
+    The list is empty otherwise.
+    """
     if (best := ranking.best) is None or best is ranking.original:
         return []
     wide = [detail.step for detail in ranking.steps_of(best) if detail.step.name in best.overrides]

@@ -13,7 +13,11 @@ _PRODUCTS = ("matmul", "dot", "mm")
 
 
 def full_accuracy_hint(steps: Sequence[StepDetail], device: Device) -> list[Finding]:
-    """Return a note for the first step that is a large FP64 solve or FP32 product on an NVIDIA GPU."""
+    """Return a note that precadvisor's own kernels may speed up an operation with no loss of accuracy.
+
+    It is for the first of `steps` that is a large FP64 linear solve or FP32 matrix product on an NVIDIA GPU.
+    The list is empty if there is none.
+    """
     for detail in steps if has_cuda(device) else ():
         for call in detail.matrix_calls:
             if call.precision == detail.step.precision and (found := _method_and_question(call, device)):
@@ -28,7 +32,10 @@ def full_accuracy_hint(steps: Sequence[StepDetail], device: Device) -> list[Find
 
 
 def _method_and_question(call: MatrixCall, device: Device) -> tuple[str, str] | None:
-    """Return the method that suits a call, and the arguments of `recommend` for it."""
+    """Return the name of a faster, equally accurate method for a matrix call, or None if there is none.
+
+    The name comes with the arguments, as source text, of the `recommend` call that provides the method.
+    """
     verb, precision, m, n, k = call
     if (verb, precision) == ("solve", "fp64") and m >= max(LEAST_SIZE, n / MOST_COLUMNS_SHARE):
         return "A refined solve", f"'solve', shape={m}, rhs={n}, dtype='fp64'"

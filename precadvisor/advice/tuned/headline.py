@@ -44,13 +44,16 @@ def headline(ranking: Ranking, steps: Sequence[StepDetail], *, complete: bool) -
 
 
 def shown_diagnoses(report: TuningReport, steps: Sequence[StepDetail]) -> list[Diagnosis]:
-    """Return the report's explanations of overflow and other problems that appear in these table rows."""
+    """Return the report's explanations of the problems, such as overflow, that `steps` are marked with.
+
+    `steps` are the operations of the tuned code, as listed in the answer's table.
+    """
     problems = {(detail.step.name, detail.step.problem) for detail in steps}
     return [each for each in report.diagnoses if (each.step, each.problem) in problems]
 
 
 def _cause(report: TuningReport, steps: Sequence[StepDetail]) -> str:
-    """Return a clause such as ", because of `x`" for the step most to blame, or an empty string."""
+    """Return a clause such as ", because of `x`", naming the operation that fails in low precision, or ""."""
     by_name = {detail.step.name: detail.step for detail in steps}
     blamed = shown_diagnoses(report, steps)
     return f", because of {describe_step(by_name[blamed[0].step])}" if blamed else ""
@@ -66,7 +69,10 @@ def _keep(ranking: Ranking, cause: str, *, complete: bool) -> list[str]:
 
 
 def _why_kept(ranking: Ranking, *, complete: bool) -> str:
-    """Say how the alternatives compare with the original, or return an empty string."""
+    """Return a sentence on why no lower precision beats the user's original code, or an empty string.
+
+    `complete` is false if time ran out.
+    """
     original, *others = ranking.candidates
     rivals = [candidate.seconds for candidate in others if candidate.status == "ok" and candidate.seconds]
     if original.seconds and rivals:
@@ -78,7 +84,10 @@ def _why_kept(ranking: Ranking, *, complete: bool) -> str:
 
 
 def _describe_choice(ranking: Ranking, best: Candidate, steps: Sequence[StepDetail]) -> str:
-    """Describe a setting with its wider steps, as in "fp32, with `x` and 2 more steps in fp64"."""
+    """Name the best candidate's precision, and the operations that it keeps in a higher one.
+
+    An example is "fp32, with `x` and 2 more steps in fp64".
+    """
     label = best.precision if best.library == ranking.original.library else f"{best.library} {best.precision}"
     if best.variant:
         label += f" ({best.variant})"
@@ -92,7 +101,7 @@ def _describe_choice(ranking: Ranking, best: Candidate, steps: Sequence[StepDeta
 
 
 def _gain(ranking: Ranking, best: Candidate) -> str:
-    """Say how fast and how accurate the choice is."""
+    """Return a sentence that gives the best candidate's speed-up over the original code, and its error."""
     error = f"an error of {best.error:.1e}" if best.error else _no_error(ranking)
     if gain := best.speedup:
         speed = f"is {gain:.2f}× as fast as" if gain >= 1 else f"takes {1 / gain:.2f}× as long as"
@@ -103,7 +112,10 @@ def _gain(ranking: Ranking, best: Candidate) -> str:
 
 
 def _no_error(ranking: Ranking) -> str:
-    """Word an error of zero, as in "the same result". By some metrics, results that differ have it too."""
+    """Return the phrase for a measured error of zero, such as "the same result".
+
+    The wording is weaker for a metric that can be zero even when the results differ.
+    """
     metric = ranking.request.metric
     is_exact = metric.name in ("l2", "relative", "max-abs") and not metric.pickled
     if is_exact and ranking.original.error == 0:
@@ -112,7 +124,7 @@ def _no_error(ranking: Ranking) -> str:
 
 
 def _original_problem(ranking: Ranking) -> str:
-    """Say what is wrong with the original, or return an empty string."""
+    """Return a sentence on how the user's original code fails or is inaccurate, or "" if it is fine."""
     original, proposal = ranking.original, ranking.report.proposals[0]
     if original.status == "ok":
         return ""

@@ -76,7 +76,10 @@ class Ranking:
         )
 
     def _looks_faster(self, candidate: Candidate) -> bool:
-        """Return whether its precision is fast on the device, and at least a third of the steps run in it."""
+        """Return whether an untimed candidate is likely to be faster than the user's original code.
+
+        Its precision must be fast on the device, and at least a third of the operations must run in it.
+        """
         proposal = self.proposal_of(candidate)
         return bool(
             proposal and proposal.may_gain and 3 * len(candidate.overrides) <= 2 * len(proposal.steps)
@@ -122,7 +125,10 @@ class Ranking:
         return replace(candidate, status="inaccurate", findings=(why, *causes))
 
     def _why_inaccurate(self, error: float | None) -> Finding:
-        """Return the finding that rejects a proposal with that error. None stands for no finite error."""
+        """Return the finding that explains why a setting with this error is rejected as inaccurate.
+
+        An `error` of None means that the output was not finite, or had the wrong shape.
+        """
         if error is None:
             return Finding("overflow", "error", "Its output is not finite, or has another shape.")
         if error <= self.request.tolerance:
@@ -130,9 +136,11 @@ class Ranking:
         return Finding("tolerance", "error", f"Its error of {error:.1e} is over the tolerance.")
 
     def _other_runtimes(self, raced: Mapping[Setting, Candidate]) -> list[Candidate]:
-        """Return the measured candidates that the search did not propose, less any that may hide overflow.
+        """Return the candidates in `raced` with a measured time and error that cannot hide an overflow.
 
-        A runtime that computes FP16 in FP32 would pass here, and fail where FP16 is real.
+        `raced` holds the settings timed in each runtime that the precision search did not propose. Another
+        runtime's is dropped if the search saw its precision overflow, as that runtime may compute FP16 in
+        FP32.
         """
         overflows = {each.precision for each in self.report.diagnoses if each.problem == "overflow"}
         own_library = self.report.proposals[0].setting.library

@@ -41,14 +41,17 @@ def blocks(tuned: TunedAnswer, width: int) -> list[list[str]]:
 
 
 def notebook_text(tuned: TunedAnswer) -> str:
-    """Return what a notebook shows. It has room for every reason, and takes no flags."""
+    """Format the result of `tune` as plain text for a notebook: with every finding, and no hint on flags."""
     headline, steps, table, *_ = blocks(tuned, SCREEN_COLUMNS)
     reasons = [line for each in reasons_of(tuned) for line in _wrapped(each, SCREEN_COLUMNS, "- ", "  ")]
     return "\n\n".join("\n".join(lines) for lines in (headline, steps, table, reasons) if lines)
 
 
 def reasons_of(tuned: TunedAnswer) -> list[str]:
-    """Return the findings as sentences: the step that decides first, and then the warnings."""
+    """Return the findings as sentences, in the order to display them.
+
+    A diagnosis of the operation that limits the precision comes first, then warnings, then other notes.
+    """
     disturbed = [finding for finding in tuned.advice.findings if finding.rule == DISTURBED]
     findings = [f for f in tuned.advice.findings if f.rule != "no-gpu-driver" and f not in disturbed[1:]]
     first = [finding for finding in findings[:1] if finding.rule.startswith("step-")]
@@ -57,7 +60,10 @@ def reasons_of(tuned: TunedAnswer) -> list[str]:
 
 
 def shown_candidates(tuned: TunedAnswer) -> list[Candidate]:
-    """Return up to four candidates for the table: the choice, the original and the most relevant losers."""
+    """Return up to four candidates for the table, fastest first.
+
+    They are the best one, the user's original code, one that was rejected, and the fastest usable ones.
+    """
     advice = tuned.advice
     lost = [c for c in advice.candidates if c.status != "ok"]
     faster = [c for c in advice.candidates if c.status == "ok" and c.seconds]
@@ -95,7 +101,10 @@ def legend_of(tuned: TunedAnswer) -> str:
 
 
 def _step_table(tuned: TunedAnswer, room: int, width: int) -> list[str]:
-    """Return the table of steps in `room` lines. If not all fit, those with a problem come first."""
+    """Format the tuned code's operations as a table of at most `room` lines and `width` characters.
+
+    If not all fit, those with a problem such as overflow are kept first, and a last line counts the rest.
+    """
     rows, wide = list(tuned.steps), tuned.advice.best.overrides if tuned.advice.best else {}
     in_source = "model" not in tuned.advice.workload and any(row.step.line for row in rows)
     if len(rows) >= room:
@@ -119,7 +128,10 @@ def _step_table(tuned: TunedAnswer, room: int, width: int) -> list[str]:
 
 
 def _step_cells(row: StepDetail, all_steps: Sequence[StepDetail], *, in_source: bool) -> tuple[str, ...]:
-    """Return a step's row of the table: its place, precision, largest value, problem and text."""
+    """Return one operation's table row: location, precision, largest magnitude, problem and source text.
+
+    With `in_source` the location is a line number, and otherwise the operation's name.
+    """
     step = row.step
     file = "" if step.file == all_steps[-1].step.file else f"{os.path.basename(step.file or '')}:"
     name = step.name if len(step.name) <= 50 else f"...{step.name[-47:]}"

@@ -92,7 +92,7 @@ class DaemonClient:
         return self._profile("POST", "/v1/probe" + (f"?{urlencode({'device': device})}" if device else ""))
 
     def _profile(self, method: str, path: str) -> Profile:
-        """Request a route that gives a profile, and validate the reply."""
+        """Send an HTTP request to the daemon, and parse its reply as a `Profile` of its devices."""
         from precadvisor.catalog.targets import parse_profile
 
         plain = self._request(method, path, LONGEST_TIMEOUT)
@@ -226,7 +226,10 @@ def _deadline(channel: socket.socket, seconds: float) -> Iterator[None]:
 
 
 def _sanitised(value: Any) -> Any:
-    """Return a copy of a JSON value that is safe to compute with and to print. Line ends are kept."""
+    """Return a copy of a parsed JSON value with unprintable characters, except newlines, turned into spaces.
+
+    Raise `BadInput` if it holds NaN, infinity or a number too large for a float.
+    """
     if isinstance(value, dict):
         return {_sanitised(key): _sanitised(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -24,7 +24,11 @@ class Group(NamedTuple):
 
 
 def ask_fleet(question: Question, urls: Sequence[str]) -> tuple[list[Group], list[Finding]]:
-    """Ask the daemons concurrently. Return the groups of equal machines, and warnings about machines."""
+    """Send the question to the daemons at `urls` concurrently, and return (groups, warnings).
+
+    Each group is machines with the same device and libraries, with one advice for all. The warnings are about
+    machines that are slow, are unreachable or report a problem.
+    """
     from concurrent.futures import ThreadPoolExecutor
 
     daemons = list({daemon.url: daemon for daemon in map(connect, urls)}.values())
