@@ -43,7 +43,10 @@ class Adviser:
         self._waiting = {key: profile.stacks_in(region) for key, region in profile.regions.items()}
 
     def advise(self, seconds: float) -> None:
-        """Fill `advised` and `reasons` within that time."""
+        """Replay the script's slow code regions in lower precisions, for at most about `seconds`.
+
+        Each result is added to `advised`. Where a region could not be replayed, `reasons` says why.
+        """
         profile, deadline = self._profile, time.monotonic() + seconds
         least = WORTH_ASKING * profile.seconds_after_imports
         self._waiting = {key: own for key, own in self._waiting.items() if profile.seconds_of(own) >= least}
@@ -86,7 +89,7 @@ class Adviser:
         self.complete = is_complete
 
     def _has_one_hot_part(self, key: _Key) -> bool:
-        """Return whether one statement has nearly all of a region's time, so that it alone is tuned."""
+        """Return whether one statement takes nearly all of a code region's time, and can be tuned alone."""
         profile, region = self._profile, self._profile.regions[key]
         parts = [(Region([each]).span, FUNCTION) for each in region.statements] if key[1] == FUNCTION else []
         captured = [
@@ -98,7 +101,11 @@ class Adviser:
     def _has_quicker_part(
         self, replay: FunctionReplay | NetworkReplay, stacks: set[Stack], seconds: float
     ) -> bool:
-        """Return whether a replay is too slow for a whole search, and a quicker one has most of its time."""
+        """Return whether to tune a smaller code region inside `replay` instead of the whole.
+
+        That is so if the whole is too slow to tune in `seconds`, and a smaller region that replays faster
+        accounts for most of the time of `stacks`, the whole region's sampled call stacks.
+        """
         if (
             not isinstance(replay, FunctionReplay)
             or replay.replay_seconds() * _CALLS_IN_A_WHOLE_SEARCH < seconds
@@ -117,7 +124,7 @@ class Adviser:
         return False
 
     def _outermost(self) -> Counter[_Key]:
-        """Return the waiting regions that are the outermost around some stack, with those stacks' time."""
+        """Return the outermost of the code regions not yet advised on, each with the seconds spent in it."""
         regions, found = self._profile.regions, Counter[_Key]()
         for stack, seconds in self._profile.computing.items():
             if around := [key for key, stacks in self._waiting.items() if stack in stacks]:
@@ -125,7 +132,11 @@ class Adviser:
         return found
 
     def _replay_of(self, key: _Key, seconds: float) -> FunctionReplay | NetworkReplay:
-        """Return what replays a region. Raise `CannotReplay` if it had an outside effect, or is unfit."""
+        """Return the object that re-runs and tunes the code region with this key.
+
+        Raise `CannotReplay` if the region has a side effect such as writing a file, a source file has
+        changed, or the region cannot be tuned, as when that would take more than `seconds`.
+        """
         profile, region = self._profile, self._profile.regions[key]
         for stack, effect in profile.record.effects.items():
             if region.depth_in(stack, with_rest=False) is not None:
@@ -140,20 +151,26 @@ class Adviser:
         return replay
 
     def _warming_seconds(self, key: _Key) -> float:
-        """Return how much longer a region's first run took than its later ones on as much data."""
+        """Return a code region's warm-up time: how much slower its first run was than later ones.
+
+        Only later runs on about as much data are compared.
+        """
         first, *later = self._profile.record.regions[key].captures
         alike = [each.seconds for each in later if abs(each.size - first.size) < first.size / 10]
         return max(first.seconds - max(alike), 0) if alike and first.run == 1 else 0
 
 
 def _is_worth_it(verdict: Verdict, share: float) -> bool:
-    """Return whether a change to code with that share of the time gains more than a timing's noise."""
+    """Return whether a verdict's speed-up is more than timing noise, and so worth suggesting.
+
+    `share` is the fraction of the script's time that the changed code takes.
+    """
     speedup = verdict.speedup or 1
     return speedup >= _LEAST_SPEEDUP and share * (1 - 1 / speedup) >= _LEAST_SAVING
 
 
 def _nesting(region: Region, kind: str, stack: Stack) -> tuple[object, ...]:
-    """Return a sort key that puts the outer of two regions around a stack first."""
+    """Return a sort key that orders the code regions containing a call stack from outermost to innermost."""
     return region.depth_in(stack), region.first, -region.last, kind == FUNCTION
 
 

@@ -51,7 +51,10 @@ class ScriptAdvice(Headlined):
 def conclude(
     profile: Profile, adviser: Adviser, findings: Sequence[LineFinding], status: int
 ) -> ScriptAdvice:
-    """Return the answer for a run that ended with that exit status."""
+    """Build the final advice on a script: its headline, projected speed-up, findings and slowest places.
+
+    `status` is the script's exit status.
+    """
     changed = [each for each in adviser.advised if each.verdict.edits]
     saved = sum(each.steady_seconds * (1 - 1 / (each.verdict.speedup or 1)) for each in changed)
     speedup, sites = profile.wall_seconds / (profile.wall_seconds - saved), _sites(profile, adviser)
@@ -67,7 +70,10 @@ def conclude(
 
 
 def _sites(profile: Profile, adviser: Adviser) -> list[Site]:
-    """Return the places that took a noticeable share of the time outside imports, the slowest first."""
+    """Return the functions and top-level statements that took over 1% of the time, the slowest first.
+
+    Time spent on imports is left out.
+    """
     verdicts = {stack: place for place, each in enumerate(adviser.advised) for stack in each.stacks}
     groups: dict[tuple[Statement, str, int | None], Counter[Stack]] = defaultdict(Counter)
     for (stack, activity), seconds in profile.seconds.items():
@@ -91,7 +97,11 @@ def _site(
     advised: Advised | None,
     reasons: dict[Stack, str],
 ) -> Site:
-    """Return the site for the stacks that end in one function or statement."""
+    """Build the report's entry for one function or top-level statement: its time, precision and advice.
+
+    `stacks` has the seconds of each call stack that ends there. `activity` is what it did other than
+    computing, such as "reading files", or "". `reasons` says why a stack's code was not replayed.
+    """
     lines: Counter[Line] = Counter()
     for stack, seconds in stacks.items():
         lines[stack[-1]] += seconds

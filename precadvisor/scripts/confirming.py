@@ -28,7 +28,11 @@ class Confirmation(NamedTuple):
 
 
 def confirm(request: TuningRequest, source: str, aliases: dict[str, str]) -> Iterator[Confirmation]:
-    """Yield the comparison on the request's second sample. The first is short, and warms both versions up."""
+    """Run the original function and its tuned `source` at full length, and yield the speed-up and error.
+
+    The request's first sample is a short warm-up, and its second is measured. `aliases` maps each module that
+    `source` uses to the name that it has there.
+    """
     warnings.simplefilter("ignore")
     target = import_target(str(request.target))
     (short, whole), synchronize = on_the_device(request, unpickled(request.samples))

@@ -22,7 +22,10 @@ class LineFinding(Finding):
 
 
 def findings_of(profile: Profile, device_at: Callable[[str], Device | None]) -> Iterator[LineFinding]:
-    """Yield a run's findings, the gravest first. `device_at` gives the device with an id."""
+    """Yield warnings about a script's run, such as NaN or promotion to FP64, the most serious first.
+
+    `device_at` returns the device for an id such as "cuda:0".
+    """
     yield from _not_finite(profile)
     yield from _promotions(profile)
     yield from _tf32(profile, device_at)
@@ -38,7 +41,10 @@ def _at(line: Line, rule: str, message: str, fix: str | None) -> LineFinding:
 
 
 def _notes(profile: Profile, rule: str) -> list[tuple[Line, tuple[str, ...]]]:
-    """Return the record's notes for a rule, in the order in which they were seen."""
+    """Return the lines flagged under a rule such as "promotion", in the order in which they were seen.
+
+    Each comes with the names of the variables or the operation that its warning should mention.
+    """
     return [(line, named) for (each, line), named in profile.record.notes.items() if each == rule]
 
 
@@ -53,7 +59,7 @@ def _not_finite(profile: Profile) -> Iterator[LineFinding]:
 
 
 def _promotions(profile: Profile) -> Iterator[LineFinding]:
-    """Yield the lines at which narrower arrays went to FP64 unasked."""
+    """Yield a warning for each of the first lines that implicitly promoted lower-precision arrays to FP64."""
     for line, (victim, cause) in _notes(profile, PROMOTION)[:_MOST_OF_A_KIND]:
         if not cause:
             yield _at(line, PROMOTION, f"`{victim}` is narrower, but the result is FP64.", None)

@@ -34,7 +34,10 @@ class FunctionPatch:
         self._copies: dict[str, str] = {}  # The name of each helper's tuned copy.
 
     def edits(self) -> list[Edit]:
-        """Return the edits. Raise `Unpatchable` if they could change what other code does."""
+        """Return the source edits that put the tuned code region and its helpers into the user's files.
+
+        Raise `Unpatchable` if they could change what other code does.
+        """
         private = self._private_helpers()
         edits = [edit for each in self._helpers for edit in self._helper_edit(each, each.name in private)]
         edits.append(self._region_edit())
@@ -48,7 +51,10 @@ class FunctionPatch:
         return found if found and isinstance(found.node, ast.FunctionDef) else None
 
     def _private_helpers(self) -> set[str]:
-        """Return the helpers that nothing refers to but the region and other such helpers."""
+        """Return the names of the helper functions that can be edited in place.
+
+        Nothing refers to them but the tuned code region and other such helpers.
+        """
         spans: list[Span] = [self._region.span]
         found = set()
         for helper in reversed(self._helpers):  # Callers come first.
@@ -68,7 +74,11 @@ class FunctionPatch:
                     yield path, getattr(node, "lineno", 0)
 
     def _helper_edit(self, helper: Definition, is_private: bool) -> list[Edit]:
-        """Return the edit that changes a helper or adds its tuned copy, if it needs one."""
+        """Return the edit that applies a helper function's tuned source, or [] if it is unchanged.
+
+        With `is_private`, no other code calls the helper, so it is changed in place. Otherwise a renamed copy
+        is added after it.
+        """
         text = self._texts[helper.name]
         if text.strip() == helper.text.strip() and not any(x.name in self._copies for x in helper.links):
             return []
@@ -96,7 +106,7 @@ class FunctionPatch:
         return [self._edit(file, statement.last + 1, statement.last, gap + header + body)]
 
     def _region_edit(self) -> Edit:
-        """Return the edit of the region itself."""
+        """Return the edit that replaces the user's tuned statements with their lower-precision version."""
         region, file = self._region, self._region.file
         outer = self._texts[self._target.name]
         if definition_in(outer).decorator_list:
@@ -115,7 +125,10 @@ class FunctionPatch:
         return self._edit(file, region.first, region.last, lines)
 
     def _edit(self, file: SourceFile, first: int, last: int, text: str) -> Edit:
-        """Return an edit, with the imports and the new functions that its text uses."""
+        """Return an edit that replaces lines `first` to `last` with `text`.
+
+        It also lists the imports and the generated functions that the text needs.
+        """
         helpers = tuple(each for each in self._added if f"{definition_in(each).name}(" in text)
         needed = []
         for module, alias in self._aliases.items():
@@ -128,7 +141,10 @@ class FunctionPatch:
         return Edit(file, first, last, text, tuple(needed), helpers)
 
     def _unlinked(self, text: str, definition: Definition, file: SourceFile) -> str:
-        """Return a tuned function with its globals, helpers and methods under the user's own names."""
+        """Undo the renaming that `tune` did in a function's source, so that it works in the user's file.
+
+        Globals, helpers and methods get the user's names back. A helper with a tuned copy gets the copy's.
+        """
         own_names: dict[str, str] = {}
         methods: dict[str, str] = {}
         for link in definition.links:
@@ -171,5 +187,5 @@ def _name(definition: Statement) -> str:
 
 
 def _is_within(line: tuple[str, int], spans: Iterable[Span]) -> bool:
-    """Return whether a line is in one of the spans."""
+    """Return whether a (path, line number) lies in one of the (path, first line, last line) ranges."""
     return any(path == line[0] and first <= line[1] <= last for path, first, last in spans)

@@ -55,7 +55,7 @@ class FunctionReplay:
         self._helpers = profile.functions_under(region.nodes)
 
     def obstacle(self, seconds: float) -> str | None:
-        """Return why the region is not to be replayed within that time, if it is not."""
+        """Return why this code region cannot be re-run and tuned within `seconds`, or None if it can."""
         region, known, record = self._region, self._known, self._profile.record
         helpers = [each.node for each in self._helpers]
         if names.effect_by_name(helpers) == WRITES:
@@ -82,7 +82,7 @@ class FunctionReplay:
         return None
 
     def _logs_what_it_computes(self) -> bool:
-        """Return whether much of the region's work may go only to a logger, where nothing can judge it."""
+        """Return whether many of the code region's results may only be logged, and so cannot be checked."""
         profile, stacks = self._profile, self._profile.stacks_in(self._region)
         if self._region.returns and names.logs_own_variables(self._region.nodes):
             return True
@@ -97,7 +97,10 @@ class FunctionReplay:
         return profile.seconds_of(logging) > _LOGGING_SHARE * profile.seconds_of(stacks)
 
     def _caller_that_needs_digits(self) -> str | None:
-        """Say which loop or solver around the region relies on more digits than one call's check shows."""
+        """Return why a caller of this code region may need its full precision, or None if none does.
+
+        Such a caller is a solver like `minimize`, or a loop that runs until a tight tolerance is met.
+        """
         for stack in self._profile.stacks_in(self._region):
             callers = [self._profile.statement(line) for line in stack[: self._region.depth_in(stack)]]
             for statement in callers:
@@ -112,11 +115,14 @@ class FunctionReplay:
         return None
 
     def _threshold(self, loop: Statement) -> float:
-        """Return the least number that a loop's exit compares with."""
+        """Return the smallest tolerance in a loop's exit conditions, or infinity if none was seen."""
         return self._profile.record.thresholds.get((loop.file.path, loop.first), math.inf)
 
     def _loop_seconds(self) -> dict[int, float]:
-        """Return the time in the main capture of each loop that is worth shortening, by its line."""
+        """Return the seconds of each loop that is slow enough to cut short for tuning, by line number.
+
+        The times are those of the recorded run with the largest inputs.
+        """
         profile, capture = self._profile, self._captures[0]
         whole = profile.seconds_of(profile.stacks_in(self._region)) or math.inf
         found = {
@@ -129,19 +135,22 @@ class FunctionReplay:
         }
 
     def _rounds(self, seconds: float) -> dict[int, float]:
-        """Return how many rounds of each shortened loop fit into that time together."""
+        """Return an iteration limit for each slow loop, by line, so that together they take `seconds`."""
         loops, each_round = self._loop_seconds(), self._captures[0].round_seconds
         share = seconds / (sum(loops.values()) or 1)
         return {line: max(int(share * own / each_round[line]), 2) for line, own in loops.items()}
 
     def replay_seconds(self) -> float:
-        """Return about how long one replay takes."""
+        """Estimate the seconds that re-running the code region once takes, with its slow loops cut short."""
         capture, rounds = self._captures[0], self._rounds(_SHORT_REPLAY)
         rest = capture.seconds - sum(self._loop_seconds().values())
         return rest + sum(count * capture.round_seconds[line] for line, count in rounds.items())
 
     def advise(self, folder: Path, tolerance: object, seconds: float, progress: Progress | None) -> Verdict:
-        """Tune the region within that time. Raise `CannotReplay` if that fails."""
+        """Search for a faster precision for this code region within `seconds`, and return the verdict.
+
+        The region is written to `folder` as a function for `tune`. Raise `CannotReplay` if tuning fails.
+        """
         region, main, deadline = self._region, self._captures[0], time.monotonic() + seconds
         rounds = self._rounds(_SHORT_REPLAY)
         draws = draws_random_numbers([*region.nodes, *(each.node for each in self._helpers)])
@@ -179,7 +188,11 @@ class FunctionReplay:
     def _confirmed(
         self, verdict: Verdict, replay: Replay, target: str, tuned: TunedFunction, deadline: float
     ) -> Verdict:
-        """Return the verdict with the gain and the error of the whole loop, or of as much as time allows."""
+        """Re-measure a change that was tuned on a loop's first iterations, over as many as time allows.
+
+        Return the verdict with the new speed-up and error, or one that keeps the original code if the check
+        fails. `target` names the generated function, and `deadline` is by `time.monotonic`.
+        """
         advice, main, loops = verdict.advice, self._captures[0], self._loop_seconds()
         seconds = deadline - time.monotonic()
         room = (seconds - _STARTING_SECONDS) / 2.5
@@ -205,7 +218,7 @@ class FunctionReplay:
         return verdict._replace(reason=reason, speedup=found.speedup, error=found.error)
 
     def _restated(self, advice: Advice, replay: Replay) -> Advice:
-        """Return the advice with the user's own lines in the place of the replay's."""
+        """Return the advice with references to the generated replay file changed to the user's own lines."""
         path = self._region.file.path
         steps = [
             replace(step, file=path, line=replay.own_line(step.line or 0))
@@ -218,7 +231,7 @@ class FunctionReplay:
         return replace(advice, headline=headline, steps=tuple(steps), findings=tuple(findings), snippet=None)
 
     def _in_own_lines(self, message: str, replay: Replay) -> str:
-        """Return a message with the user's own lines in the place of the replay's."""
+        """Return a message with references to the generated replay file changed to the user's own lines."""
         path = self._region.file.path
         message = re.sub(rf"(^|Run |Keep |run |, ){replay.name} ", rf"\1{replay.title} ", message)
         return re.sub(

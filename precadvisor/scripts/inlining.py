@@ -17,7 +17,10 @@ def definition_in(text: str) -> ast.FunctionDef:
 
 
 def renamed(text: str, new_names: Mapping[str, str], kept: Sequence[ast.AST] = ()) -> str:
-    """Return a function's source with variables in its body renamed. Reads in the `kept` places stay."""
+    """Return a function's source with the variables in its body renamed by `new_names`.
+
+    Names inside the syntax nodes in `kept` are left as they are.
+    """
     editor, lines = Editor(text), text.encode().split(b"\n")
     spared = {(x.lineno, x.col_offset) for node in kept for x in ast.walk(node) if isinstance(x, ast.Name)}
     for node in (inner for statement in definition_in(text).body for inner in ast.walk(statement)):
@@ -44,7 +47,10 @@ class Inliner:
         self._assigned = stores(definition_in(replay.text).body)
 
     def statements(self, body: str, outer: str | None) -> str:
-        """Return the region's new lines. `outer` is the function that calls `body` on copies, if one does."""
+        """Turn a tuned function's source, `body`, into lines that can replace the user's statements.
+
+        `outer` is the source of a wrapper that calls `body` on cast copies of its arrays, or None.
+        """
         if outer is None:
             lines, value = self._split(self._with_own_names(body, {}))
             return "".join([*lines, *self._ending(value)])
@@ -75,7 +81,11 @@ class Inliner:
         return "".join([*before, *inside, *after, *self._ending(value)])
 
     def _can_inline(self, inner: ast.FunctionDef, copies: Mapping[str, str]) -> bool:
-        """Return whether a body only returns at its end, and leaves each copy under its name."""
+        """Return whether a function's body can be pasted in place of its call.
+
+        It must return only at its end, and not rebind a parameter in `copies`, which maps parameters to the
+        variables holding their cast copies.
+        """
         nodes = list(walk_scope(inner.body))
         updated = {node.target for node in nodes if isinstance(node, ast.AugAssign)}
         replaced = stores(node for node in nodes if isinstance(node, ast.Name) and node not in updated)
@@ -85,7 +95,11 @@ class Inliner:
     def _with_value(
         self, lines: list[str], result: str, value: ast.expr | None
     ) -> tuple[list[str], ast.expr | None]:
-        """Put the returned variables in the place of `result` in the lines that restore its types."""
+        """Substitute the expression `value` for the variable `result` in lines that cast results back.
+
+        Lines that reassign `result` are folded into the expression. Return the other lines and the final
+        expression.
+        """
 
         def substituted(text: str) -> str:
             items = getattr(value, "elts", None)
@@ -102,7 +116,10 @@ class Inliner:
         return kept, value
 
     def _with_own_names(self, text: str, copies: Mapping[str, str]) -> str:
-        """Rename what the function newly assigns, wherever that would change a variable of the user's."""
+        """Rename the variables that tuning added to a function, so that they overwrite none of the user's.
+
+        `copies` maps parameters to the variables holding their cast copies, and is applied too.
+        """
         function, region = definition_in(text), self._region
         parameters = {each.arg for each in function.args.args}
         new_names, kept = dict(copies), []
@@ -119,7 +136,7 @@ class Inliner:
         return renamed(text, new_names, kept)
 
     def _split(self, text: str) -> tuple[list[str], ast.expr | None]:
-        """Return the user's lines in a function's body, and apart from them what it returns at its end."""
+        """Split a function's source into the user's own body lines and its final `return` expression."""
         last, lines = definition_in(text).body[-1], text.splitlines(keepends=True)
         value = last.value if isinstance(last, ast.Return) else None
         self._last_lines = lines[last.lineno - 1 :] if isinstance(last, ast.Return) else []
@@ -128,7 +145,7 @@ class Inliner:
         return [self._dedented(line) for line in own if not line.rstrip().endswith(OURS)], value
 
     def _ending(self, value: ast.expr | None) -> list[str]:
-        """Return the lines that return the value, or that give the region's variables their types back."""
+        """Return the inlined code's last lines, which return `value` or assign it to the user's variables."""
         if self._region.returns:
             if value is self._last_value:
                 return list(map(self._dedented, self._last_lines))
@@ -142,7 +159,7 @@ class Inliner:
         ]
 
     def _as_nested_function(self, text: str) -> list[str]:
-        """Return the lines that define the body as a function where the region is."""
+        """Return a tuned function's source as the lines of a nested `def`, indented for the user's file."""
         header, *lines = re.sub(rf"(, )?{ROUNDS}\):", "):", text, count=1).splitlines(keepends=True)
         own = [x.replace(OURS, "") for x in lines if OURS not in x or x.endswith(f" = None{OURS}\n")]
         return [
@@ -152,15 +169,15 @@ class Inliner:
         ]
 
     def _dedented(self, line: str) -> str:
-        """Return a line of the replay with the indent that it has in the user's file."""
+        """Remove the indent that was added to a user's line when it was wrapped in a generated function."""
         return line.removeprefix(self._replay.extra_indent)
 
     def _reindented(self, line: str) -> str:
-        """Return a line of a function that `tune` wrote, at the region's indent."""
+        """Re-indent a line of a generated function to match the user's statements that it replaces."""
         return self._region.statements[0].indent + line.removeprefix("    ")
 
     def _line(self, text: str) -> str:
-        """Return a statement as a line at the region's indent."""
+        """Return a statement as a source line, indented like the user's statements that are replaced."""
         return f"{self._region.statements[0].indent}{text}\n"
 
 

@@ -20,7 +20,10 @@ _STOPPING_SIGNALS = [
 
 
 def watch(arguments: Sequence[str], folder: Path) -> tuple[int, Record]:
-    """Run `python ARGUMENTS` once, and return its exit status as a shell gives it, and what was seen."""
+    """Run `python ARGUMENTS` under the profiler, and return its shell exit status and the recorded data.
+
+    `folder` receives the start-up hook, the recorded data and the snapshots of the script's variables.
+    """
     own_path, here = os.environ.get("PYTHONPATH"), Path(__file__)
     values = {"own_path": ascii(own_path), "package_folder": ascii(str(here.parents[2]))}
     start = render_template(here.with_name("watching") / "sitecustomize.py.tmpl", **values)
@@ -48,7 +51,10 @@ def _foreground_group() -> int | None:
 
 @contextmanager
 def _passing_signals_to(script: subprocess.Popen[bytes], *, is_apart: bool) -> Iterator[None]:
-    """Within the block, a signal that would stop this process stops only the script."""
+    """Within the block, forward SIGINT, SIGTERM and SIGHUP to the script instead of stopping here.
+
+    `is_apart` means that the script has its own process group, all of which gets the signal.
+    """
 
     def pass_on(number: int, frame: object) -> None:
         with suppress(ProcessLookupError):

@@ -29,7 +29,7 @@ class ModuleCall(NamedTuple):
 
     @property
     def settings(self) -> tuple[Setting, ...]:
-        """The settings that can be written for this call."""
+        """The precisions and options that a source patch can apply to this torch module's call."""
         layouts = [(), (TorchOption.CHANNELS_LAST,)] if self.is_plain else [()]
         found = [Setting(LIBRARY.name, p, (TorchOption.AUTOCAST,)) for p in HALVES]
         found += [Setting(LIBRARY.name, p, x) for p in ("fp32", "tf32", *HALVES) for x in layouts]
@@ -38,18 +38,21 @@ class ModuleCall(NamedTuple):
 
 
 def _needs_a_copy(setting: Setting) -> bool:
-    """Return whether a setting runs on converted weights."""
+    """Return whether a setting needs a copy of the torch module, with cast or channels-last weights."""
     is_cast = setting.precision != "tf32" and TorchOption.AUTOCAST not in setting.options
     return is_cast or TorchOption.CHANNELS_LAST in setting.options
 
 
 def _dtype(precision: str) -> str:
-    """Return the code for a precision's dtype."""
+    """Return the source text of a precision's torch dtype, such as "torch.float16" for "fp16"."""
     return f"torch.{PRECISIONS[precision].type_name}"
 
 
 def call_edits(region: Region, call: ModuleCall, setting: Setting, device: str) -> list[Edit]:
-    """Return the edit that sends a statement's calls of the module through a new function."""
+    """Return the source edit that runs a statement's calls of a torch module in `setting`.
+
+    It routes them through a generated wrapper function, such as `in_fp16(model, x)`.
+    """
     [statement], file, copies = region.statements, region.file, _needs_a_copy(setting)
     name = file.new_name(f"in_{setting.precision}")
     helper = render_template(
@@ -79,7 +82,7 @@ def call_edits(region: Region, call: ModuleCall, setting: Setting, device: str) 
 def step_edits(region: Region, setting: Setting, device: str, floats: list[str]) -> list[Edit]:
     """Return the edits that run a training step's forward pass in autocast, or both passes in TF32.
 
-    `floats` are the tensors that it leaves for later code.
+    `floats` names the tensors that later code reads, which are cast back to FP32 after the autocast block.
     """
     file, indent = region.file, region.statements[0].indent
     if file.means_something_else("torch", "torch"):

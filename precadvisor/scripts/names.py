@@ -32,7 +32,7 @@ def calls_in(nodes: Iterable[ast.AST]) -> list[ast.Call]:
 
 
 def effect_by_name(nodes: Iterable[ast.AST]) -> str | None:
-    """Return what the names of the calls in the nodes say that they do besides computing, if anything."""
+    """Guess from function names the side effect of the calls in syntax nodes, such as "plots", or None."""
     calls = calls_in(nodes)
     for effect, pattern in _EFFECTS_BY_NAME.items():
         if any(re.fullmatch(pattern, called_name(call)) for call in calls):
@@ -145,7 +145,7 @@ def is_chain(node: ast.AST) -> bool:
 
 
 def chains(nodes: Iterable[ast.AST]) -> list[str]:
-    """Return the longest variables and attributes in the nodes, as text."""
+    """Return the variables and full dotted names, such as "self.grid.u", that the syntax nodes use."""
     found: list[str] = []
     for node in nodes:
         if is_chain(node):
@@ -165,7 +165,7 @@ def assigned_chains(target: ast.AST) -> list[str]:
 
 
 def imports(nodes: Iterable[ast.AST], module: str, alias: str) -> bool:
-    """Return whether one of the nodes binds the alias to the module."""
+    """Return whether one of the syntax nodes is an import of `module` under the name `alias`."""
     for node in nodes:
         for name in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
             home = getattr(node, "module", None)

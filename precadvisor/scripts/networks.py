@@ -47,7 +47,7 @@ class NetworkReplay:
         self._captures = self._known.largest_first
 
     def obstacle(self, seconds: float) -> str | None:
-        """Return why it is not to be replayed within that time, if it is not."""
+        """Return why this torch call or training step cannot be tuned within `seconds`, or None if it can."""
         if self._known.obstacle:
             return self._known.obstacle
         profile = self._profile
@@ -62,7 +62,10 @@ class NetworkReplay:
         return None
 
     def advise(self, folder: Path, tolerance: object, seconds: float, progress: Progress | None) -> Verdict:
-        """Race the settings within that time. Raise `CannotReplay` if that fails."""
+        """Time the torch call or training step in each precision within `seconds`, and return the verdict.
+
+        Raise `CannotReplay` if that fails.
+        """
         given = {"device": self._captures[0].place, "libraries": [LIBRARY.name], "timeout": seconds}
         given["tolerance"] = tolerance
         try:
@@ -76,7 +79,10 @@ class NetworkReplay:
             captured_values.cache_clear()
 
     def _values(self, convert: Callable[[dict[str, Any]], Any]) -> list[Any]:
-        """Load the captures, each through a function that may run the user's code."""
+        """Load each saved snapshot of the code's input variables, and return `convert` of each.
+
+        Side effects are blocked meanwhile, as the user's code may run. Raise `CannotReplay` on a failure.
+        """
         try:
             with refusing_effects():
                 return [convert(captured_values(each.path)) for each in self._captures]
@@ -84,7 +90,10 @@ class NetworkReplay:
             raise CannotReplay(f"its values cannot be loaded ({describe_exception(error)})") from None
 
     def _advise_on_call(self, given: dict[str, Any], progress: Progress | None) -> Verdict:
-        """Return the verdict on a module's call."""
+        """Time a torch module's recorded inference call in each precision, and return the verdict.
+
+        `given` holds the keyword arguments for `recommend` or `tune`, such as the device and the timeout.
+        """
         loaded, main = self._values(lambda values: values), self._captures[0]
         module, args, kwargs = (loaded[0][name] for name in ("self", "args", "kwargs"))
         samples = [_as_sample(module, values["args"], values["kwargs"]) for values in loaded]
@@ -120,7 +129,10 @@ class NetworkReplay:
         return is_same and not (is_trained or is_reloaded)
 
     def _advise_on_step(self, given: dict[str, Any], progress: Progress | None) -> Verdict:
-        """Return the verdict on a training step."""
+        """Time a recorded training step in BF16 autocast and in TF32, and return the verdict.
+
+        `given` holds the keyword arguments for `recommend`, such as the device and the timeout.
+        """
         from precadvisor.scripts.step_module import step_of
 
         steps = self._values(partial(step_of, self._region))
@@ -134,7 +146,10 @@ class NetworkReplay:
         return self._verdict(self._race(STEP_SETTINGS, progress, **given), STEP_SETTINGS, edits)
 
     def float_outputs(self) -> list[str]:
-        """Return the floating-point tensors that a step leaves for later code, and autocast may narrow."""
+        """Return the names of the tensors that autocast may make 16-bit and that later code reads.
+
+        They are those that the training step's forward pass assigns, apart from a loss function's result.
+        """
         region = self._region
         found = {name for line, name in self._profile.record.float_arrays if region.holds(*line)}
         last = region.statements[-1]
@@ -143,7 +158,10 @@ class NetworkReplay:
         return sorted(found & region.outputs)
 
     def _race(self, settings: tuple[Setting, ...], progress: Progress | None, **given: Any) -> Advice:
-        """Return what `recommend` says of those settings, against the script's own TF32 switches."""
+        """Time the model in FP32, TF32 and each of `settings`, and return the advice of `recommend`.
+
+        The baseline uses TF32 where the script did. `given` holds the keyword arguments for `recommend`.
+        """
         fp32, tf32 = Setting(LIBRARY.name, "fp32"), Setting(LIBRARY.name, "tf32")
         switches, types = adapter_named(LIBRARY.name).settings(), self._profile.record.types
         own = fp32 if "cudnn" in switches else None  # None is torch's default.
@@ -155,7 +173,10 @@ class NetworkReplay:
     def _verdict(
         self, advice: Advice, settings: tuple[Setting, ...], write: Callable[[Setting, str], list[Edit]]
     ) -> Verdict:
-        """Choose the best of the settings, or else the script as it is, and write the edits."""
+        """Choose the best of the timed `settings`, or else the unchanged script, and return the verdict.
+
+        `write` returns the source edits for a setting and a device type such as "cuda".
+        """
         advice, own = replace(advice, snippet=None), advice.baseline
         if not (own and own.seconds and own.evidence == "measured"):
             raise CannotReplay(f"it could not be timed as it is. {advice.headline}")
@@ -186,7 +207,7 @@ def _as_sample(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
 
 @contextmanager
 def _guarded_workers() -> Iterator[None]:
-    """Have the workers that start within the block refuse the outside effects of the user's code."""
+    """Make worker processes started in the block refuse side effects of user code, such as writing files."""
     os.environ[GUARD_VARIABLE] = "1"
     try:
         yield

@@ -39,7 +39,11 @@ def advise_on_run(
     timeout: float,
     progress: Callable[[str], None] | None,
 ) -> Outcome:
-    """Return the advice on a run, whose captures are in the folder. After Ctrl-C it has what is known."""
+    """Tune the slow code of a finished script run, and return the advice, the patch and the profile.
+
+    `status` is the script's exit status, and `folder` holds the snapshots of its variables. After Ctrl-C, the
+    advice so far is returned.
+    """
     profile = Profile(record)
     with closing(Machine(min(timeout, _DETECTING_SECONDS))) as machine:
 

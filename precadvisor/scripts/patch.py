@@ -68,7 +68,10 @@ def _edited(file: SourceFile, old: list[bytes], edits: list[Edit]) -> list[bytes
 
 
 def _preamble(file: SourceFile, edits: list[Edit]) -> list[Edit]:
-    """Return the edit that adds what the others need, after the imports that come before them."""
+    """Return the edit that inserts the imports and helper functions that `edits` need, or [] if none.
+
+    They go after the file's last import that precedes the edits.
+    """
     earlier = [node for node in file.tree.body if (node.end_lineno or 0) < min(edit.first for edit in edits)]
     imports = [node for node in earlier if isinstance(node, ast.Import | ast.ImportFrom)]
     present = {

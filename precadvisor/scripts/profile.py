@@ -54,7 +54,10 @@ class Profile:
                     self.seconds[key] *= max(1 + extra / total, 0)
 
     def _activity(self, stack: Stack, sampled: str) -> str:
-        """Return what a stack's innermost line was doing, or an empty string if it was computing."""
+        """Return what a call stack's innermost line was doing, such as "reading files", or "" if computing.
+
+        `sampled` is the activity that the sampling profiler saw, which the line's side effects refine.
+        """
         if not stack or sampled == IMPORTING:
             return IMPORTING
         if sampled == WAITING:
@@ -70,7 +73,7 @@ class Profile:
 
     @cached_property
     def regions(self) -> dict[tuple[Span, str], Region]:
-        """The regions that the record knows, under the same keys."""
+        """The code regions seen during the run, keyed by their line range and by how they are replayed."""
         found = {}
         for span, kind in self.record.regions:
             first = self.statement(span[:2])
@@ -79,7 +82,7 @@ class Profile:
         return found
 
     def stacks_in(self, region: Region) -> set[Stack]:
-        """Return the stacks that were computing in a region."""
+        """Return the sampled call stacks that pass through a code region, leaving out I/O and waiting."""
         return {stack for stack in self.computing if region.depth_in(stack) is not None}
 
     def seconds_of(self, stacks: Iterable[Stack]) -> float:
@@ -95,7 +98,10 @@ class Profile:
         return found
 
     def types_of(self, line: Line) -> Types | None:
-        """Return a line's arithmetic. A backward pass has that of the last module's call before it."""
+        """Return the precision, array library and device that a source line computed with, or None.
+
+        A line that calls `backward` gets those of its forward pass.
+        """
         statement, types = self.statement(line), self.record.types
         if "backward" in map(names.called_name, statement.calls):
             steps = [each for each in self.regions.values() if statement in each.updates]

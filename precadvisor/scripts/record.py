@@ -47,12 +47,12 @@ class RegionRecord:
 
     @property
     def largest_first(self) -> list[Capture]:
-        """The captures by their size, and among those of about one size the latest first."""
+        """The snapshots of the code region's inputs, largest first, and among similar sizes latest first."""
         return sorted(self.captures, key=lambda each: (each.size // 4096, each.run), reverse=True)
 
     @property
     def obstacle(self) -> str | None:
-        """The reason that the region has no capture to replay, or None if it has one."""
+        """Why the code region has no snapshot of its inputs to be re-run from, or None if it has one."""
         if self.problem or self.captures:
             return self.problem
         return "none of its calls could be captured in the time allowed for that"

@@ -25,7 +25,7 @@ _SLOW_SEEDS = {"torch": '__import__("torch").manual_seed(0)', "cupy": '__import_
 
 @cache
 def captured_values(path: str) -> dict[str, Any]:
-    """Load a capture, with the array libraries set as the script had them."""
+    """Load a saved snapshot of the script's variables by name, and restore its array libraries' settings."""
     with open(path, "rb") as stream, refusing_effects():
         adopt_settings(pickle.load(stream))
         values: dict[str, Any] = pickle.load(stream)
@@ -33,7 +33,7 @@ def captured_values(path: str) -> dict[str, Any]:
 
 
 def _captured_value(path: str, name: str) -> Any:
-    """Return one variable of a capture."""
+    """Return the variable `name` from the snapshot of the script's variables that is saved at `path`."""
     return captured_values(path)[name]
 
 
@@ -52,7 +52,11 @@ class Replay:
     """A region as the source of a function. It takes the variables that the region reads."""
 
     def __init__(self, region: Region, capture: Capture, shortened: list[int], libraries: set[str]) -> None:
-        """The loops at the `shortened` lines can be ended early. `libraries` may draw random numbers."""
+        """Generate a function that runs a code region, taking the variables in `capture` as parameters.
+
+        Loops at the `shortened` line numbers get an iteration limit. The random generators of `libraries` are
+        seeded at each call.
+        """
         self.region, self._capture, self._shortened = region, capture, shortened
         own = getattr(region.function.node, "name", "") if region.function else f"line_{region.first}"
         self.name = f"{own}_" if own in region.inputs else own
@@ -71,7 +75,7 @@ class Replay:
         self._add_body()
 
     def _add_body(self) -> None:
-        """Add the region's own lines, with a way out of each loop that may be shortened."""
+        """Append the user's lines to the generated function, adding a `break` to each loop with a limit."""
         file, ends = self.region.file, {}
         for line in self._shortened:
             first = file.by_node[file.by_line[line].node.body[0]]  # type: ignore[attr-defined]
@@ -87,24 +91,30 @@ class Replay:
 
     @property
     def text(self) -> str:
-        """The function's source."""
+        """The source of the generated function that wraps the user's statements."""
         parameters = [*self._capture.parameters, *([ROUNDS] if self._shortened else [])]
         return f"def {self.name}({', '.join(parameters)}):\n" + "".join(text for _, text in self._lines)
 
     def write(self, folder: Path) -> str:
-        """Write the function to a file that loads its globals, and return its name for `tune`."""
+        """Write the generated function to a file in `folder`, and return its "path:name" for `tune`.
+
+        The file loads the function's globals from the saved snapshot of the script's variables.
+        """
         loading = f"import {__name__} as _; globals().update(_.captured_values({self._capture.path!r}))\n"
         marking = f"{self.name}.{JUDGES_PRINTS} = True\n"
         (path := folder / REPLAY_FILE).write_text(loading + self.text + marking, encoding="utf-8")
         return f"{path}:{self.name}"
 
     def sample(self, capture: Capture, rounds: Mapping[int, float]) -> tuple[Any, ...]:
-        """Return a capture's arguments. `rounds` limits the iterations of each shortened loop."""
+        """Return the generated function's arguments for one saved snapshot of the script's variables.
+
+        `rounds` maps a loop's line number to its iteration limit.
+        """
         values = [_Deferred(capture.path, name) for name in capture.parameters]
         return (*values, dict(rounds)) if self._shortened else tuple(values)
 
     def own_line(self, number: int) -> int:
-        """Return the user's line for one in the written file."""
+        """Map a line number in the generated replay file to the line number in the user's file."""
         return self._lines[min(max(number - 3, 0), len(self._lines) - 1)][0]
 
 

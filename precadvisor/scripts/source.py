@@ -23,7 +23,10 @@ class Statement:
     """One statement. Of a compound one, only its first lines count as its own."""
 
     def __init__(self, node: ast.stmt, file: "SourceFile", block: list[ast.stmt], outer: "Statement | None"):
-        """`block` is the list that it stands in, and `outer` the statement that holds that list."""
+        """Wrap a statement's syntax node, and note its first and last lines.
+
+        `block` is the list of statements that contains it, and `outer` the enclosing statement, if any.
+        """
         self.node, self.file, self.block, self.outer = node, file, block, outer
         self.first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
         self.last = node.end_lineno or self.first
@@ -31,7 +34,7 @@ class Statement:
 
     @cached_property
     def function(self) -> "Statement | None":
-        """The definition of the function or class that it is in."""
+        """The `def` or `class` statement that encloses this statement, or None at the top level."""
         return self.outer if not self.outer or isinstance(self.outer.node, SCOPES) else self.outer.function
 
     @property
@@ -104,7 +107,7 @@ class Statement:
 
     @cached_property
     def obstacle(self) -> str | None:
-        """Why it could not run in a function of its own, if it could not."""
+        """Why this statement cannot be moved into a function and re-run, such as "plots", or None."""
         if effect := names.effect_by_name([self.node]):
             return effect
         nodes = list(walk_scope([self.node]))
@@ -122,7 +125,7 @@ class Statement:
 
     @cached_property
     def regions(self) -> list["Region"]:
-        """The regions that start with it, the longest first."""
+        """The sequences of statements that start with this one and can be re-run alone, the longest first."""
         if self.function and not isinstance(self.function.node, ast.FunctionDef):
             return []
         if self.obstacle or self.only_prints:
@@ -133,7 +136,10 @@ class Statement:
 
     @cached_property
     def step(self) -> "Region | None":
-        """The statements from it to the loss, if a later one in its block runs the backward pass."""
+        """The forward pass of a training step that starts at this statement, or None if there is none.
+
+        It runs to the assignment of the loss on which a later statement in the block calls `backward`.
+        """
         later = [self.file.by_node[node] for node in self.block[self.block.index(self.node) :]]
         for place, statement in enumerate(later):
             backward = [call for call in statement.calls if names.called_name(call) == "backward"]
@@ -150,7 +156,11 @@ class Region:
     """Consecutive statements of one block."""
 
     def __init__(self, statements: list[Statement], loss: str = "", rest: Sequence[Statement] = ()) -> None:
-        """A training step's forward pass has the expression for its `loss`, and the `rest` of its block."""
+        """Group consecutive statements, and note their line range, loops and any `return`.
+
+        For a training step's forward pass, `loss` is the loss's expression and `rest` the later statements of
+        the block.
+        """
         self.statements, self.loss = statements, loss
         self.nodes, self.file = [each.node for each in statements], statements[0].file
         self.function = statements[0].function
@@ -164,7 +174,10 @@ class Region:
 
     @property
     def is_self_contained(self) -> bool:
-        """Whether a function with its statements would end where it does."""
+        """Whether these statements keep their control flow if moved into a function of their own.
+
+        If they contain a `return`, they must end their function, which must have no `global` or `nonlocal`.
+        """
         if not (self.returns and self.function):
             return True
         body = self._scope_body
@@ -185,7 +198,7 @@ class Region:
 
     @cached_property
     def inputs(self) -> list[str]:
-        """The variables whose earlier values it may need."""
+        """The variables whose values from before these statements may be needed to re-run them."""
         read, always = names.read_first(self.nodes)
         loss = loads([ast.parse(self.loss)]) - always
         return sorted(read | loss | (self.outputs - always))
@@ -197,7 +210,7 @@ class Region:
 
     @cached_property
     def needed_later(self) -> set[str]:
-        """The variables that code after it may read."""
+        """The variables that code after these statements may read."""
         body = self._scope_body
         if self.returns:
             return set()
@@ -237,16 +250,16 @@ class Region:
         return names.writes_in_place(self.nodes)
 
     def depth_in(self, stack: Sequence[tuple[str, int]], *, with_rest: bool = True) -> int | None:
-        """Return how many of a stack's lines come before its own, or None if it has none of them.
+        """Return the index of the first frame of a call stack that is in these statements, or None.
 
-        `with_rest` counts a training step's backward pass and update as its own.
+        With `with_rest`, a training step's backward pass and optimiser update count as among them.
         """
         updates = self.updates if with_rest else ()
         rest = {(self.file.path, line) for each in updates for line in range(each.first, each.last + 1)}
         return next((depth for depth, line in enumerate(stack) if self.holds(*line) or line in rest), None)
 
     def holds(self, file: str, line: int) -> bool:
-        """Return whether a line is one of its own."""
+        """Return whether a file's line lies within this region's statements."""
         return file == self.file.path and self.first <= line <= self.last
 
 
@@ -264,7 +277,10 @@ class SourceFile:
         self._add(self.tree.body, None)
 
     def _add(self, block: list[ast.stmt], outer: Statement | None) -> None:
-        """Note a block's statements and all inside them. One that shares a line counts as its neighbour."""
+        """Index a block's statements, and those nested in them, in `by_node` and `by_line`.
+
+        A line with several statements is indexed under the first.
+        """
         for node in block:
             statement = self.by_node[node] = Statement(node, self, block, outer)
             shares_a_line = self.by_line.get(node.lineno) not in (None, outer) or (
@@ -277,23 +293,23 @@ class SourceFile:
 
     @cached_property
     def names(self) -> set[str]:
-        """The names that are in use in it."""
+        """All the identifiers in this file: its variables, parameters, functions, classes and imports."""
         fields = ("id", "arg", "name", "asname")
         return {str(getattr(node, field, "")) for node in ast.walk(self.tree) for field in fields}
 
     def new_name(self, name: str) -> str:
-        """Return a name that is not in use, which is the given one if it can be, and count it as in use."""
+        """Reserve and return an identifier unused in this file: `name`, with underscores added if needed."""
         while name in self.names:
             name += "_"
         self.names.add(name)
         return name
 
     def means_something_else(self, alias: str, module: str) -> bool:
-        """Return whether a name is in use, and not for that module."""
+        """Return whether this file uses the name `alias` for something other than an import of `module`."""
         return alias in self.names and not names.imports(ast.walk(self.tree), module, alias)
 
     def runs(self, block: list[ast.stmt]) -> list[list[Statement]]:
-        """Return the longest sequences of a block's statements that only compute."""
+        """Split a block into runs of consecutive statements that only compute, with no I/O or printing."""
         if id(block) not in self._runs:
             statements = [self.by_node[node] for node in block]
             groups = groupby(statements, lambda each: not (each.obstacle or each.only_prints))

@@ -35,7 +35,10 @@ class _Extractor(ast.NodeTransformer):
         self.tensors: list[Any] = []
 
     def visit(self, node: ast.AST) -> Any:
-        """Return a node, or the expression that gets its value from the step's arguments."""
+        """Rewrite an expression for a torch module or an input tensor into a read of `_parts` or `_tensors`.
+
+        Those are the generated training function's arguments. Other nodes are visited recursively.
+        """
         value = self._value_of(node)
         if isinstance(value, torch.nn.Module):
             self.parts += [] if value in self.parts else [value]
@@ -44,7 +47,10 @@ class _Extractor(ast.NodeTransformer):
         return _expression(source) if source else self.generic_visit(node)
 
     def source_of(self, value: Any) -> str | None:
-        """Add a tensor or a container of tensors to the batch, and return the code that reads it there."""
+        """Collect a tensor, or a container of tensors, in `tensors`, and return source code that reads it.
+
+        The code is such as "_tensors[0]". Return None for any other value.
+        """
         if torch.is_tensor(value) and not isinstance(value, torch.nn.Parameter):
             self.tensors += [] if any(value is each for each in self.tensors) else [value]
             return f"_tensors[{next(i for i, each in enumerate(self.tensors) if each is value)}]"
@@ -55,7 +61,10 @@ class _Extractor(ast.NodeTransformer):
         return None
 
     def _value_of(self, node: ast.AST) -> Any:
-        """Return the value of an expression that only selects and moves captured data, or else None."""
+        """Evaluate an expression such as `x[rows].to(gpu)` on the script's saved variables, or return None.
+
+        It may call only tensors' methods, and read no variable that the training step has reassigned.
+        """
         if not isinstance(node, _DATA) or isinstance(getattr(node, "ctx", None), ast.Store):
             return None
         if loads([node]) & self.assigned or not loads([node]) <= self._values.keys():
@@ -73,7 +82,10 @@ def _expression(text: str) -> ast.expr:
 
 
 def step_of(region: Region, values: dict[str, Any]) -> tuple[ScriptStep, tuple[Any, ...]]:
-    """Return the module for a region that ends in a loss, and the batch that it was captured with."""
+    """Wrap a script's forward pass as a torch module that returns the loss, and return it with its inputs.
+
+    `region` holds the statements up to the loss, and `values` the variables that they started from.
+    """
     extractor, body = _Extractor(values), []
     for name in sorted(stores(region.nodes) & read_first(region.nodes)[0] & values.keys()):
         # It becomes a local variable, such as a recurrent network's state.

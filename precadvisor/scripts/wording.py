@@ -13,20 +13,20 @@ _MOST_SITES, _MOST_NOTES = 8, 4
 
 
 def cells_of(site: Site) -> list[str]:
-    """Return a site's share, type, change, gain and error."""
+    """Return the table cells for a slow place in a script: time share, precision, change, speed-up, error."""
     change = site.change or site.activity or ("keep" if site.advice else "not tried" if site.reason else "")
     error = "" if site.error is None else f"{site.error:.1e}"
     return [f"{site.share:.0%}".rjust(4), site.precision or "", change, format_speed(site.speedup), error]
 
 
 def rows(advice: ScriptAdvice) -> list[list[str]]:
-    """Return the table of the slowest sites, with its heading."""
+    """Return the report's table of the script's slowest functions and statements, heading row first."""
     found = [[place_of((s.file, s.line)), s.name, *cells_of(s)] for s in advice.sites[:_MOST_SITES]]
     return [["line", "place", "time", "ran in", "change", "gain", "error"], *found]
 
 
 def notes(advice: ScriptAdvice) -> list[str]:
-    """Return the reasons for the slowest sites' advice, each once."""
+    """Return the distinct explanations of the advice on the script's slowest places, each with its line."""
     found: dict[str, Site] = {}
     for site in advice.sites[:_MOST_SITES]:
         if site.reason:

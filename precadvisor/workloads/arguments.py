@@ -46,7 +46,10 @@ def calibrating_samples(question: Question) -> int:
 
 
 def calibration(network: Network, question: Question) -> list[Arguments]:
-    """Return the calls to calibrate on: half of the samples, or half of a single sample's items."""
+    """Return the model inputs to calibrate INT8 on: half of the samples, or half of a single one's batch.
+
+    Without a sample or real weights, they are random.
+    """
     if not (question.sample and network.model.has_weights):
         return [make_arguments(network, (), seed=1)]
     if count := calibrating_samples(question):
@@ -61,7 +64,7 @@ def uncalibrated_items(network: Network, question: Question) -> Arguments | None
 
 
 def _items(values: Any, sample_batch: int, chosen: Any) -> Any:
-    """Copy the chosen rows of an argument, or all of it if it has no batch axis."""
+    """Copy the `chosen` rows of an array, or all of it if its length is not the sample's batch size."""
     rows = chosen if len(values) == sample_batch else np.arange(len(values))
     return np.array(values[rows], values.dtype.newbyteorder("="), order="C")
 

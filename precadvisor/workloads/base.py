@@ -126,7 +126,7 @@ class Workload(ABC):
 
     @property
     def fp16_shrinkage(self) -> float:
-        """How many times smaller a typical output value is than an input value."""
+        """How many times smaller a typical output is than an input, which risks underflow in FP16."""
         return 1
 
     def make_operand(self, memory: Memory, index: int) -> Array:

@@ -129,7 +129,7 @@ class Fft(Workload):
         return self.memory(precision) * passes
 
     def expected_error(self, precision: str) -> float:
-        """Return the relative error to expect: the unit roundoff times the root of the roundings."""
+        """Return the expected relative error: the unit roundoff times √(the number of rounding steps)."""
         # cuFFT computes BF16 in FP32 and rounds once a pass, but rounds FP16 at every stage.
         roundings = (len(self.shape) + 1) / 6 if precision == "bf16" else math.log2(self.points)
         return unit_roundoff(precision) * math.sqrt(roundings)

@@ -48,7 +48,7 @@ class Gemm(SumOfProducts):
 
     @property
     def terms(self) -> int:
-        """The number of products in each sum, which is K, or twice that for a complex value's part."""
+        """The number of real products summed into each output number: K, or 2K for complex matrices."""
         return self.shape[2] * (2 if self.complex else 1)
 
     @property

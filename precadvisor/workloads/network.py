@@ -75,7 +75,7 @@ class Network(Workload):
 
     @classmethod
     def parameters_of_sample(cls, shapes: Sequence[Shape]) -> dict[str, Any]:
-        """Return nothing: what a sample implies depends on the model, so `create` works it out."""
+        """Return {}: what a sample's shapes imply depends on the model, so `create` works it out."""
         return {}
 
     @property
@@ -152,7 +152,7 @@ class Network(Workload):
         return bool((scheme := self.scheme_of(setting)) and scheme.on_request and not self.comes_in(setting))
 
     def nearest_scheme(self, setting: Setting) -> Scheme:
-        """Return the scheme whose published quality best represents this setting."""
+        """Return the quantisation scheme whose published accuracy best represents this setting."""
         from precadvisor.catalog.facts.checkpoints import plain_scheme
 
         return self.scheme_of(setting) or plain_scheme(setting.precision, "weight_only" in setting.options)
@@ -160,7 +160,8 @@ class Network(Workload):
     def bits(self, setting: Setting) -> Bits:
         """Return a function that gives each matrix's bits per weight under this setting.
 
-        Without a scheme, the embeddings, the head and the towers keep at least 16 bits.
+        Without a quantisation scheme, the embeddings, the output head and any image or audio encoders keep at
+        least 16 bits.
         """
         if self.comes_in(setting):
             return lambda matrix: matrix.bits

@@ -16,7 +16,8 @@ from precadvisor.core.library_files import is_installed
 def pickled(value: object, module_names: Iterable[str], shared: Sequence[object] = ()) -> bytes:
     """Pickle a value for a worker, with the code of those named modules that are the user's own.
 
-    The worker cannot import from the user's folders. Objects in `shared` go only as their places in it.
+    The worker cannot import from the user's folders. Objects in `shared` are stored only as their indices in
+    that sequence, for `unpickled` to resolve.
     """
     places, stream = {id(each): place for place, each in enumerate(shared)}, io.BytesIO()
 
@@ -41,10 +42,10 @@ def pickled(value: object, module_names: Iterable[str], shared: Sequence[object]
 
 
 def unpickled(data: bytes, shared: Sequence[object] = ()) -> Any:
-    """Load what this program pickled, with `shared` in place of its own, and leave its classes alone.
+    """Load a pickle made by `pickled`, without overwriting classes that already exist in this process.
 
-    In the process that made the pickle, cloudpickle finds the user's own classes and writes the pickled
-    methods over theirs. Those would then keep the old values of their globals for good.
+    `shared` supplies the objects that were stored only by index. Plain cloudpickle would write the pickled
+    methods over the user's own, which would then keep the old values of their globals for good.
     """
     existing = set(cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS)
 

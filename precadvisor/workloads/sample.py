@@ -66,7 +66,10 @@ def read_sample(sample: object, operands: int = 0, *, free_form: bool = False) -
 
 
 def _lists_operands(items: list[object], operands: int) -> bool:
-    """Return whether a list has one item for each operand. Any other list is one array."""
+    """Return whether a list holds separate arrays or file paths, and not the values of one array.
+
+    `operands` is the number of arrays that the workload takes.
+    """
     if items and all(isinstance(item, str | os.PathLike) for item in items):
         return True
     return len(items) == operands > 1 and all(

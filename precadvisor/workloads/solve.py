@@ -86,7 +86,7 @@ class Solve(Workload):
         return a, (*b, 1) if len(b) == 1 else b
 
     def make_operand(self, memory: Memory, index: int) -> Array:
-        """Make standard normal right-hand sides, or matrices that have the condition number."""
+        """Make test data: for index 0, matrices A with the set condition number, and else normal random B."""
         if index:
             return super().make_operand(memory, index)
         import numpy as np

@@ -50,7 +50,7 @@ class OpenCapture:
     counts_rounds: bool = True  # False once the tracer may have missed one.
 
     def times_a_round_at(self, statement: Statement | None) -> bool:
-        """Return whether a statement starts one of the first rounds of one of the region's loops."""
+        """Return whether a statement is a loop of this code region whose next iteration should be timed."""
         is_own_loop = statement is not None and self.counts_rounds and statement in self.region.loops
         return is_own_loop and len(self.rounds.get(getattr(statement, "first", 0), ())) < _MOST_TIMED_ROUNDS
 
@@ -63,7 +63,11 @@ class Capturer:
         self._numbers, self._total = count(), 0
 
     def open(self, region: Region, kind: str, values: Mapping[str, Any], run: int) -> OpenCapture | None:
-        """Begin a capture of the region's first run, or of a later one if it has become hot."""
+        """Start recording a code region's run: snapshot its input `values`, and start timing it.
+
+        `run` counts its executions from 1, and `kind` is FUNCTION, INFERENCE or TRAINING. Return None if this
+        run is skipped, as later runs are unless the region has taken much time.
+        """
         known = self._run.record.regions.setdefault((region.span, kind), RegionRecord())
         if kind == FUNCTION:
             known.signatures.add(tuple(map(_kind_of, values.values())))
@@ -79,14 +83,17 @@ class Capturer:
         return capture and OpenCapture(region, kind, self._run.now(), None, capture)
 
     def hold(self, region: Region, values: Mapping[str, Any]) -> OpenCapture | None:
-        """Begin a capture of a run that has already started, unless that may have changed its values."""
+        """Start recording a code region that is already running, keeping references to its input `values`.
+
+        Return None if it may have changed them already, or a snapshot was taken or has failed before.
+        """
         known = self._run.record.regions.setdefault((region.span, FUNCTION), RegionRecord())
         if known.captures or known.problem or _may_be_changed(region, values):
             return None
         return OpenCapture(region, FUNCTION, self._run.now(), values)
 
     def close(self, opened: OpenCapture) -> None:
-        """Keep the capture of a run that has ended, if the region has taken enough time."""
+        """Finish recording a code region's run, and keep the snapshot of its inputs if it was slow enough."""
         run, capture = self._run, opened.capture
         known, seconds = run.record.regions[opened.region.span, opened.kind], run.now() - opened.start
         is_worth_it = run.is_hot(seconds) or (capture and capture.run > 1)
@@ -101,7 +108,10 @@ class Capturer:
                 self._remove(known.captures.pop(1 if is_worth_it else -1))
 
     def _copy(self, known: RegionRecord, kind: str, values: Mapping[str, Any], run: int) -> Capture | None:
-        """Write the values to a new file. If that fails, record why."""
+        """Pickle a code region's input variables to a new file, and return that snapshot's description.
+
+        If that fails, store the reason in `known.problem` and return None.
+        """
         path, start = os.path.join(self._run.folder, f"capture{next(self._numbers)}"), thread_time()
         settings = {each.module: found for each in imported_adapters() if (found := each.settings())}
         registered = cloudpickle.list_registry_pickle_by_value()
@@ -131,7 +141,7 @@ class Capturer:
         return Capture(path, size, run, 0, parameters, copier.place, overlapping, {})
 
     def _remove(self, capture: Capture) -> None:
-        """Delete a capture's file."""
+        """Delete the file of a snapshot of variables, and take its size off the total."""
         self._total -= capture.size
         os.remove(capture.path)
 
@@ -165,7 +175,10 @@ class _Copier(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(self._file, pickle.HIGHEST_PROTOCOL)
 
     def reducer_override(self, value: Any) -> Any:
-        """Check a value that is not of a built-in type, and leave its pickling to cloudpickle."""
+        """Raise `_CannotCapture` for an object that is unsafe to snapshot, and otherwise pickle it.
+
+        Open files, plots and arrays over the size limit are among those refused. Arrays are noted in passing.
+        """
         if inspect.iscode(value):  # cloudpickle would drop its file's name, by which `tune` finds the source.
             return marshal.loads, (marshal.dumps(value),)
         if self._kind == FUNCTION and is_module(value):
@@ -208,7 +221,10 @@ def _is_code(value: object) -> bool:
 
 
 def _kind_of(value: object) -> str:
-    """Return what a cast that is written for a value relies on."""
+    """Return a value's type as a label: "number", "sequence", "other", or an array's own type.
+
+    A cast that is written for one value also suits others with the same label.
+    """
     if isinstance(value, NUMBERS):
         return "number"
     if is_array(value):
@@ -217,12 +233,15 @@ def _kind_of(value: object) -> str:
 
 
 def _may_be_changed(region: Region, values: Mapping[str, Any]) -> bool:
-    """Return whether a region may change its inputs, or hold them longer than the script would."""
+    """Return whether a code region's inputs must be copied before it runs, and not only referenced.
+
+    That is so if it may modify them, or if a reference would keep them alive longer than the script does.
+    """
     calls_own_code = any(is_users_function(x) or is_record(x) for x in values.values())
     return bool(region.writes_in_place or region.loops or calls_own_code)
 
 
 def _round_seconds(starts: list[float]) -> float:
-    """Return the median time between the starts of a loop's rounds."""
+    """Return the median duration of a loop's iterations, given the time at which each started."""
     gaps = sorted(later - earlier for earlier, later in pairwise(starts))
     return gaps[(len(gaps) - 1) // 2]

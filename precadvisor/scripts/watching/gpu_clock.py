@@ -23,7 +23,10 @@ class GpuClock:
         self._marks: deque[tuple[Any, float, Stack]] = deque()
 
     def mark(self, stack: Stack) -> bool:
-        """Charge the GPU work from here on to these lines, if any. Return whether the GPU lags the host."""
+        """Record a GPU event, so that work launched from now on is attributed to the call stack `stack`.
+
+        An empty stack attributes it to nothing. Return whether the GPU is running behind the host.
+        """
         if (event := self._events.record()) is None:
             return False
         self._marks.append((event, self._run.now(), stack))
@@ -31,13 +34,13 @@ class GpuClock:
         return len(self._marks) > _MARKS_IN_FLIGHT
 
     def wait(self) -> None:
-        """Wait for the work that has been launched so far, and charge it."""
+        """Wait for the GPU work launched so far, and add its time to the source lines that launched it."""
         if (event := self._events.record()) is not None:
             event.synchronize()
             self._read()
 
     def _read(self) -> None:
-        """Charge the work between the events that the GPU has reached."""
+        """Attribute the GPU time between completed events, less the host's, to the lines that launched it."""
         marks = self._marks
         while len(marks) > 1 and (seconds := self._events.between(marks[0][0], marks[1][0])) is not None:
             _, start, stack = marks.popleft()

@@ -70,7 +70,10 @@ class Looker:
         self.events: Events | None = None
 
     def before(self, statement: Statement, frame: FrameType) -> Look:
-        """Note the types that a statement starts with. No array is kept."""
+        """Return the dtypes, sizes and devices of the arrays that a statement is about to read.
+
+        The result also names the operations that it may run, and holds no reference to any array.
+        """
         if statement.exit_tests:
             self._note_threshold(statement, frame)
         values = read_chains(frame, statement.reads)
@@ -83,14 +86,17 @@ class Looker:
         return Look(statement, _operands(values), frozenset(verbs), own, real)
 
     def _note_threshold(self, loop: Statement, frame: FrameType) -> None:
-        """Record the least small number in the conditions that end a loop."""
+        """Record a loop's convergence tolerance: the smallest float below 1 in its exit conditions."""
         constants = [getattr(node, "value", 0) for test in loop.exit_tests for node in ast.walk(test)]
         numbers = [*constants, *read_chains(frame, chains(loop.exit_tests)).values()]
         if small := [abs(x) for x in numbers if isinstance(x, float) and 0 < abs(x) < 1]:
             self._record.thresholds.setdefault((loop.file.path, loop.first), min(small))
 
     def after(self, look: Look, frame: FrameType, returned: Any) -> None:
-        """Record what a statement's results show."""
+        """Inspect a finished statement's results, and record its precision, device and any FP64 promotion.
+
+        `look` is what `before` returned for the statement, and `returned` the value of a `return`.
+        """
         statement = look.statement
         line, results = (statement.file.path, statement.first), results_of(statement, frame, returned)
         given = _operands(results)
@@ -118,7 +124,7 @@ class Looker:
         self._record.types[line] = Types(precision, type(adapter), main.place)
 
     def _note_promotion(self, line: Line, look: Look, results: Mapping[str, Operand]) -> None:
-        """Record a statement that takes narrower arrays to FP64 without saying so, and what makes it."""
+        """Record it if a statement implicitly promoted arrays to FP64, with the operand that caused that."""
         operands, parts = look.operands, look.statement.parts
         narrow = {n: x for n, x in operands.items() if x.spec.precision not in ("fp64", None)}
         narrow = {name: x for name, x in narrow.items() if x.size >= _WORTH_A_NOTE}
@@ -152,7 +158,10 @@ def _operands(values: Mapping[str, Any]) -> dict[str, Operand]:
 
 
 def _arithmetic_in(node: ast.AST, parts: Iterable[ast.AST]) -> list[tuple[ast.expr, ast.expr]]:
-    """Return the two sides of an update, or of each operator in one of a statement's own expressions."""
+    """Return the (left, right) operands of an augmented assignment, or of each binary operator in `node`.
+
+    Operators are searched for only if `node` is among `parts`, the statement's own expressions.
+    """
     if isinstance(node, ast.AugAssign):
         return [(node.target, node.value)]
     inner = ast.walk(node) if node in parts else ()
@@ -160,7 +169,7 @@ def _arithmetic_in(node: ast.AST, parts: Iterable[ast.AST]) -> list[tuple[ast.ex
 
 
 def _values_in(node: ast.AST) -> list[str]:
-    """Return the variables whose types an expression's type follows. Indices and casts hide theirs."""
+    """Return the variables that determine an expression's dtype, leaving out indices and what is cast."""
     if isinstance(node, ast.Name | ast.Attribute):
         text = ast.unparse(node)
         return [text.removesuffix(".T")]

@@ -16,7 +16,7 @@ def is_module(value: object) -> bool:
 
 
 def layer_names(module: Any) -> set[str]:
-    """Return the names of a module's kinds of layer, as the functions that they call have them."""
+    """Return the lower-case class names of a torch module's layers, such as "linear" and "conv2d"."""
     return {type(layer).__name__.lower() for layer in module.modules()}
 
 
@@ -30,7 +30,10 @@ def autocast_precision() -> str | None:
 
 
 def network_called(statement: Statement, frame: FrameType) -> tuple[str, Any] | None:
-    """Return the first module with weights that a statement calls, after the expression for it."""
+    """Return (source expression, module) for the first torch module with weights that a statement calls.
+
+    Return None if it calls none.
+    """
     if "torch" not in sys.modules:
         return None
     callees = chains(call.func for call in statement.calls if is_chain(call.func))
@@ -53,7 +56,10 @@ def _first_network(frame: FrameType, expressions: list[str]) -> tuple[str, Any] 
 
 
 def without_spare_storage(value: Any) -> Any:
-    """Return a tensor that is a small view as a copy, as pickling it would take all of its base along."""
+    """Clone a torch tensor that views under half of its base, and return any other value unchanged.
+
+    Pickling such a view would write all of its base.
+    """
     is_view = type(value) is getattr(sys.modules.get("torch"), "Tensor", None) and value._base is not None
     return value.detach().clone() if is_view and value._base.numel() > 2 * value.numel() else value
 

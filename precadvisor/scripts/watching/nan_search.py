@@ -32,7 +32,11 @@ class NanSearch:
         self._intended: dict[str, set[str]] = {NAN: set(), INFINITY: set()}  # Variables.
 
     def has_time(self, *, is_due: bool = False) -> bool:
-        """Return whether to check a statement. The last of the time is kept for runs 1, 2, 4, 8 and so on."""
+        """Return whether to check a statement for NaN: time is left, and NaN's origin is not yet found.
+
+        `is_due` marks the statement's executions 1, 2, 4, 8 and so on, for which the last of the time is
+        kept.
+        """
         is_found = NAN in self._found and not self._found[NAN].source
         return not is_found and self._time.left > (0 if is_due else _KEPT_FOR_DUE_RUNS)
 

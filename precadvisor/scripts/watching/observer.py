@@ -42,13 +42,20 @@ class Observer:
         self.waits_by_result = False
 
     def concerns(self, visit: Any, statement: Statement | None) -> bool:
-        """Return whether a statement ends one of the open captures, or starts a round that is timed."""
+        """Return whether reaching a statement ends a recorded code region, or starts a timed loop iteration.
+
+        `visit` is the tracer's state for the running frame.
+        """
         return any(_has_left(each, statement) or each.times_a_round_at(statement) for each in visit.open)
 
     def between(
         self, visit: Any, frame: FrameType, statement: Statement | None, returned: Any, run: int
     ) -> None:
-        """Finish with the statement that has ended, and begin with the next, whose `run`-th run this is."""
+        """Inspect the results of the statement that just ended, and the inputs of `statement`, which is next.
+
+        This also starts and ends the recording of code regions. `visit` is the tracer's state for the frame,
+        and `run` counts the executions of `statement`, which is None when the frame returns `returned`.
+        """
         look, searched = visit.look, visit.is_searched and visit.statement
         visit.forget_statement()
         is_due, self.expected_call = run > 0 and run & (run - 1) == 0, None
@@ -79,7 +86,10 @@ class Observer:
     def _open_regions(
         self, visit: Any, frame: FrameType, statement: Statement, run: int
     ) -> list[OpenCapture | None]:
-        """Begin the captures of the regions that start with a statement."""
+        """Start recording the inputs and time of each code region that begins at this statement.
+
+        `run` counts the statement's executions. A torch module's inference is recorded later, at its call.
+        """
         begin = self._capturer.open
         is_in_a_step = any(each.kind == TRAINING for each in visit.open)
         if "torch" in sys.modules and (step := statement.step) and modules.starts_a_step(statement, frame):
@@ -98,7 +108,10 @@ class Observer:
         return []
 
     def on_module_call(self, frame: FrameType) -> Callable[..., None] | None:
-        """Begin the capture of the module's call that was expected, and return its trace function."""
+        """Snapshot a torch module and its arguments, if `frame` is the call that `expected_call` awaits.
+
+        Return a trace function that notes whether the result is a floating-point tensor, or else None.
+        """
         values, expected = read_variables(frame, ["self", "args", "kwargs"]), self.expected_call
         if not expected or values["self"] is not expected.module:
             return None
@@ -115,7 +128,10 @@ class Observer:
         return note_result
 
     def open_late(self, visit: Any, frame: FrameType, statement: Statement) -> None:
-        """Start to capture a slow statement that began while tracing was paused. The sampler calls this."""
+        """Start recording the inputs and time of a slow statement that began while tracing was paused.
+
+        The sampling thread calls this. `visit` is the tracer's state for the frame.
+        """
         visit.statement = statement
         visit.forget_statement()
         for region in statement.regions[-1:]:
@@ -123,7 +139,7 @@ class Observer:
             visit.open += filter(None, [self._capturer.hold(region, values)])
 
     def close_regions(self, visit: Any, statement: Statement | None) -> None:
-        """Finish the captures of the regions that a statement is not in."""
+        """Finish recording a frame's code regions that do not contain `statement`, or all for None."""
         for each in [each for each in visit.open if _has_left(each, statement)]:
             visit.open.remove(each)
             self._capturer.close(each)
@@ -138,5 +154,5 @@ class Observer:
 
 
 def _has_left(opened: OpenCapture, statement: Statement | None) -> bool:
-    """Return whether a frame that is at a statement, or has ended, is outside a capture's region."""
+    """Return whether execution has left the code region being recorded. `statement` is None on a return."""
     return not (statement and opened.region.holds(statement.file.path, statement.first))

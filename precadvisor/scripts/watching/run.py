@@ -26,7 +26,7 @@ class Allowance:
 
     @property
     def left(self) -> float:
-        """The seconds that remain for now."""
+        """The seconds of profiling overhead that may still be spent. This grows as the script runs."""
         return self._seconds + self._share * self._run.now() - self.used
 
 
@@ -45,11 +45,11 @@ class Run:
         return (self.busy_since or perf_counter()) - self._start
 
     def __enter__(self) -> None:
-        """Stop the script's clock."""
+        """Pause the script's clock, so that the profiler's own work in the block is not counted."""
         self.busy_since = perf_counter()
 
     def __exit__(self, kind: object, error: object, traceback: object) -> bool:
-        """Start the clock again, and keep any fault of ours from the script."""
+        """Resume the script's clock, and suppress any `Exception` from the profiler's work in the block."""
         self._start, self.busy_since = self._start + perf_counter() - self.busy_since, 0
         return isinstance(error, Exception)
 
@@ -103,7 +103,7 @@ class Run:
         return tuple(reversed(dict.fromkeys(lines)))
 
     def is_hot(self, seconds: float) -> bool:
-        """Return whether that much time is worth advice."""
+        """Return whether `seconds` is worth optimising: over 15 ms, and over 1.5% of the run so far."""
         return seconds > max(_HOT_SECONDS, _HOT_SHARE * self.now())
 
     def seconds_in(self, region: Region) -> float:

@@ -30,7 +30,10 @@ class Sampler:
     """Charges the time between two looks to the user's lines that are running at the second."""
 
     def __init__(self, run: Run, after_each: Callable[[FrameType, Stack], None]) -> None:
-        """`after_each` is given the main thread's frame, and its lines."""
+        """Start a background thread that samples the script's call stacks every few milliseconds.
+
+        After each sample, `after_each` gets the main thread's frame and its stack of the user's lines.
+        """
         self._run, self._after_each, self._main = run, after_each, _thread.get_ident()
         self._usual_interval, self._short_interval = sys.getswitchinterval(), 0.0
         self._running, self._sleep = _thread.allocate_lock(), time.sleep
@@ -39,12 +42,12 @@ class Sampler:
         _thread.start_new_thread(self._loop, ())
 
     def stop(self) -> None:
-        """End the sampling, and wait for a look that has begun."""
+        """Stop the sampling thread, waiting up to a second for a stack sample in progress to finish."""
         self._stopped = True
         self._running.acquire(timeout=1)
 
     def _loop(self) -> None:
-        """Look until told to stop."""
+        """Sample the call stacks every few milliseconds until `stop` is called."""
         last = 0.0
         with self._running:
             while not self._stopped:
@@ -55,7 +58,10 @@ class Sampler:
                         self._look(seconds)
 
     def _look(self, seconds: float) -> None:
-        """Charge the seconds to the main thread's lines, or to the threads that it is waiting for."""
+        """Take one stack sample, and add `seconds` to the user's lines that the main thread is running.
+
+        If it is waiting, the time is shared among the other threads that are running the user's code.
+        """
         frames, run = sys._current_frames(), self._run
         main = frames.pop(self._main)
         del frames[_thread.get_ident()]
@@ -71,7 +77,10 @@ class Sampler:
         self._after_each(main, stack)
 
     def _observe(self, frame: FrameType) -> tuple[Stack, str]:
-        """Return a thread's lines, and what the libraries under the innermost are doing."""
+        """Return the user's lines on a thread's call stack, and what the library that they called is doing.
+
+        The latter is IMPORTING, WAITING, PLOTTING, or "" for computing.
+        """
         modules, inner = [], frame
         while not (file := self._run.file_of(inner)) and inner.f_back:
             modules.append(str(inner.f_globals.get("__name__")))

@@ -22,7 +22,7 @@ _NUMPY_WARNINGS = {"invalid value": NAN, "overflow": INFINITY, "divide by zero":
 
 
 def start(folder: str) -> None:
-    """Watch this process until it ends, and leave the record and the captures in the folder."""
+    """Profile this process until it exits, saving the results and snapshots of variables in `folder`."""
     _Watch(Run(folder))
 
 
@@ -41,21 +41,21 @@ class _Watch:
         self._tracer.start()
 
     def _after_sample(self, frame: FrameType, stack: Stack) -> None:
-        """Save the record now and then, and let the tracer resume."""
+        """After each stack sample, save the profile if that is due, and let paused tracing resume."""
         if (now := self._run.now()) > self._next_save:
             self._next_save = now + _SAVING_SECONDS + now / 100
             self._save()
         self._tracer.after_sample(frame, stack)
 
     def _save(self) -> None:
-        """Write the record so that it is never seen in part."""
+        """Pickle the profiling data to its file atomically, so that a reader never sees half of it."""
         path, data = os.path.join(self._run.folder, RECORD_FILE), pickle.dumps(self._run.record)
         with open(f"{path}.new", "wb") as stream:
             stream.write(data)
         os.replace(f"{path}.new", path)
 
     def _end(self) -> None:
-        """Stop watching, and write the record for the last time."""
+        """Stop the sampler and the tracer at exit, and save the profiling data for the last time."""
         self._sampler.stop()
         self._tracer.end()
         with suppress(Exception):
@@ -70,7 +70,7 @@ class _Watch:
         sys.settrace(None)
 
     def _on_audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        """Record the lines that have an outside effect."""
+        """Handle a Python audit event: record which of the user's lines used a file, socket or subprocess."""
         if event not in EFFECTS or self._tracer.has_ended:
             return
         with suppress(Exception):

@@ -52,7 +52,7 @@ class Visit:
         self.open: list[Any] = []  # The captures of the regions that are running.
 
     def forget_statement(self) -> None:
-        """Drop the plans to examine the running statement's results."""
+        """Cancel the dtype and NaN checks that were planned for the running statement's results."""
         self.look, self.is_searched = None, False
 
     def __call__(self, frame: FrameType, event: str, argument: Any) -> "Visit":
@@ -109,7 +109,7 @@ class Tracer:
         sys.settrace(self._on_call)
 
     def end(self) -> None:
-        """Stop for good, and finish the captures of regions that were cut short."""
+        """Stop tracing for good, and finish recording the code regions that were still running."""
         self.has_ended = True
         if sys.gettrace() == self._on_call:
             sys.settrace(None)
@@ -122,7 +122,7 @@ class Tracer:
                 self.observer.close_regions(visit, None)
 
     def spend(self, seconds: float) -> None:
-        """Count the cost of an event, and pause if the allowance is used up."""
+        """Count a trace event's overhead in seconds, and pause tracing if its time budget is used up."""
         self._events.used += seconds
         self._unchecked += 1
         if self._unchecked > 100:
@@ -238,7 +238,10 @@ class Tracer:
         self.start()
 
     def advance(self, visit: Visit, frame: FrameType, statement: Statement | None, returned: Any) -> None:
-        """Handle the start of a statement, or the end of a frame if there is none."""
+        """Handle a frame's move to `statement`, or its return of `returned` if `statement` is None.
+
+        It counts the statement's executions, and has the observer inspect values when that is due.
+        """
         self._library_calls, previous, run = 0, visit.statement, self._run
         is_new = statement and not (previous and statement.first < previous.first <= statement.last)
         count = 0
@@ -267,18 +270,18 @@ class Tracer:
             self._pause()
 
     def _load_observer(self) -> None:
-        """Make the observer, or stop trying if this script's environment cannot import it."""
+        """Import and create the `Observer` that inspects arrays. If that fails, it is not tried again."""
         self.observer = False
         with self._run:
             self.observer = import_unseen("precadvisor.scripts.watching.observer").Observer(self._run)
 
     def _note_open(self, visit: Visit) -> None:
-        """Keep a visit for as long as it has open captures."""
+        """List a frame's trace state in `_visits` while one of its code regions is being recorded."""
         if bool(visit.open) != (visit in self._visits):
             (self._visits.append if visit.open else self._visits.remove)(visit)
 
     def _mark(self, frame: FrameType | None) -> None:
-        """Tell a GPU's clock that the work from here on comes from a frame's lines."""
+        """Attribute the GPU work launched from now on to a frame's call stack, or to nothing for None."""
         if self.clock:
             start = perf_counter()
             with suppress(Exception):

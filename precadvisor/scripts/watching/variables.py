@@ -13,9 +13,9 @@ _HAS_OWN_VARIABLES = 1  # CO_OPTIMIZED
 
 
 def read_variables(frame: FrameType, names: Iterable[str], *, is_paused: bool = True) -> dict[str, Any]:
-    """Return those of the names that are bound in a frame or its module.
+    """Return the values of those `names` that are bound in a frame's locals or globals, by name.
 
-    The frame `is_paused` if it is this thread's own.
+    Pass `is_paused=False` for a frame that is running in another thread.
     """
     code, own, outer = frame.f_code, frame.f_locals, frame.f_globals
     local = (*code.co_varnames, *code.co_cellvars, *code.co_freevars)

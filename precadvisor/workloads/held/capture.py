@@ -146,7 +146,7 @@ def _any_processors(holder: Holder) -> list[Any]:
 
 
 def _named(sample: Any, network: Any) -> Tensors:
-    """Return a sample of tensors by their names. One without a name is the network's main input."""
+    """Return a sample as torch tensors by the model's argument names. A lone array is its main input."""
     if isinstance(sample, Mapping):
         return dict(sample)
     values = list(sample) if isinstance(sample, tuple) else [sample]
@@ -230,6 +230,6 @@ def _describe(name: str, module: NetworkCall, tensors: Tensors) -> Model:
 
 
 def _numpy_type(values: Any) -> str:
-    """Return the name of the type that a sample's tensor is read in."""
+    """Return the NumPy name of an array's dtype. torch's 16-bit floats count as "float32"."""
     name = str(values.dtype).removeprefix("torch.")
     return "float32" if name in ("float16", "bfloat16") and torch.is_tensor(values) else name

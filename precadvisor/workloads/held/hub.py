@@ -47,7 +47,11 @@ def cached_folder(hub_id: str) -> Path | None:
 
 
 def hub_folder(hub_id: str, *, download: bool, with_weights: bool) -> Path | None:
-    """Return the model's folder, or None where a well-known model of that name should stand in."""
+    """Return a Hub model's local folder, fetching its weights or only its headers if `download` allows.
+
+    `with_weights` says that the weights are needed. Return None where the built-in description of a
+    well-known model should be used instead, and raise `BadInput` if there is neither.
+    """
     folder, known = cached_folder(hub_id), find_known(hub_id)
     if folder and with_weights and has_all_shards(folder):
         return folder
@@ -81,7 +85,7 @@ def download_hint(hub_id: str, *, with_weights: bool, parameters: float = 0) -> 
 
 
 def _download(hub_id: str, fetch: Callable[[str], Path]) -> Path:
-    """Fetch some of a model's files, never its code or its pickles, or raise `BadInput`."""
+    """Call `fetch` to download a Hub model's files, and return their folder, or raise `BadInput`."""
     if not find_spec("huggingface_hub"):
         raise BadInput("downloading needs huggingface_hub: pip install huggingface_hub")
     try:

@@ -73,7 +73,11 @@ def load_processor(folder: Path) -> Any:
 
 
 def _checked_config(folder: Path, timeout: float) -> dict[str, Any]:
-    """Return the folder's config, or raise `NotLoaded` if loading it is unsafe or would take too much."""
+    """Return a model folder's config.json, after checking that the model can be loaded.
+
+    Raise `NotLoaded` if its files are unsafe or unsupported, or it is too large for the free memory or for
+    `timeout`.
+    """
     import psutil
 
     if not ((folder / "config.json").is_file() and has_all_shards(folder)):

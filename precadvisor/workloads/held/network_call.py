@@ -26,9 +26,10 @@ def sharing_tensors(module: torch.nn.Module) -> Any:
 
 
 def picklable_copy(network: torch.nn.Module) -> Any:
-    """Return a copy that shares the tensors, with plain weights in place of those such as `weight_norm`'s.
+    """Copy a torch module so that it can be pickled, sharing its tensors with the original.
 
-    torch refuses to pickle those. Its own way to remove them would also change the original's class.
+    Parametrizations such as `weight_norm`, which torch refuses to pickle, become plain weights. torch's own
+    way to remove them would also change the original's class.
     """
     network = sharing_tensors(network)
     for part in list(filter(parametrize.is_parametrized, network.modules())):

@@ -28,7 +28,10 @@ def kind_taken_by(network: Any) -> str:
 
 
 def is_raw(sample: object, kind: str) -> bool:
-    """Return whether a sample is for the model's processor, and not the network's own tensors."""
+    """Return whether a sample is text, images or audio that needs preprocessing, and not ready tensors.
+
+    `kind` is what the model takes: `TEXTS`, `IMAGES` or `AUDIO`.
+    """
     if isinstance(sample, list | tuple):
         return not sample or is_raw(sample[0], kind)
     if isinstance(sample, Mapping):
@@ -56,7 +59,7 @@ def read_raw(sample: object, kind: str, sampling_rate: int) -> list[Any]:
 
 
 def built_in(kind: str, sampling_rate: int) -> list[Any]:
-    """Return inputs of various sizes: English sentences, or synthetic images or sounds."""
+    """Return default test inputs of this `kind`: English sentences, or synthetic images or sounds."""
     random = np.random.default_rng(0)
     if kind == IMAGES:
         return [_image(_synthetic_image(random)) for _ in range(_BUILT_IN_COUNT)]

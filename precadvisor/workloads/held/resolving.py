@@ -26,7 +26,7 @@ class Resolved(NamedTuple):
     why_no_weights: str | None = None
 
     def annotate(self, model: Model) -> Model:
-        """Return the model that was read, with its name and with how to get its own weights."""
+        """Return `model` with its resolved name, and a hint on why its real weights are not loaded, if so."""
         hint = self.why_no_weights
         if self.hub_id and not model.has_weights:
             hint = download_hint(self.hub_id, with_weights=True, parameters=model.parameters)

@@ -140,7 +140,7 @@ class Model(NamedTuple):
 
     @property
     def encoder_is_raced(self) -> bool:
-        """Whether it generates, and runtimes other than PyTorch may run its encoder."""
+        """Whether it is an encoder-decoder model whose encoder is also timed outside PyTorch."""
         return bool(self.held and self.held.encoder_is_raced)
 
     @property
@@ -150,7 +150,7 @@ class Model(NamedTuple):
 
     @property
     def judged_outputs(self) -> int | None:
-        """How many of the outputs are judged, from the first on. None means all."""
+        """How many of the model's outputs, from the first on, the error is measured on. None means all."""
         return 1 if self.held and self.held.has_head else None
 
     @property

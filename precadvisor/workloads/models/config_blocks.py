@@ -34,14 +34,14 @@ class LayerConfig:
         return size(self._config, term, default, self._index)
 
     def _own_entry(self, term: str) -> str | None:
-        """Return this layer's entry in a per-layer list, or its letter in a pattern."""
+        """Return this layer's entry in the config's per-layer list or pattern string for `term`, or None."""
         entries = value_of(self._config, term)
         return (
             str(entries[self._index % len(entries)]) if entries and isinstance(entries, list | str) else None
         )
 
     def _is_listed_in(self, term: str) -> bool | None:
-        """Return whether this layer's index is in a list, or None if the config has no such list."""
+        """Return whether the config's list of layer indices for `term` has this layer, or None if absent."""
         indices = value_of(self._config, term)
         return self._index in indices if isinstance(indices, list) else None
 
@@ -154,7 +154,10 @@ class LayerConfig:
         return Block(matrices, state=state)
 
     def _mlp(self, part: str, inner: int, copies: int = 1, width: int = 0) -> tuple[Matrix, ...]:
-        """Return the up and down matrices of `copies` MLPs with hidden size `inner`."""
+        """Return the up and down matrices of `copies` MLPs with hidden size `inner`.
+
+        `part` labels them, such as "experts". `width` is the input size, by default the model's.
+        """
         width = width or self._width
         first = Matrix(part, width, inner, 2 * copies if self._gated else copies)
         return (first, Matrix(part, inner, width, copies, last=True)) if inner else ()

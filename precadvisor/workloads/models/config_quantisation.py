@@ -118,7 +118,7 @@ class CheckpointQuantisation:
         return matrix._replace(bits=found.bits)
 
     def draft_bytes(self, block: Block, layer: int) -> int:
-        """Return the size of a layer that only drafts tokens. Many checkpoints leave it unquantised."""
+        """Return the bytes of a layer used only for speculative decoding, which is often left unquantised."""
         wide = any(place.part == "draft" and not found for place, found in self._own.items())
         matrices = (matrix if wide else self.matrix(matrix, layer) for matrix in block.matrices)
         return round(sum(matrix.weights * matrix.bits for matrix in matrices) / 8)
@@ -133,7 +133,7 @@ class CheckpointQuantisation:
         return next((self._own[place] for place in places if place in self._own), self._usual)
 
     def scheme(self, structure: Structure) -> Scheme | None:
-        """Return the scheme of the format that holds the most weights."""
+        """Return the quantisation scheme, such as AWQ, in which most of the quantised weights are stored."""
         weights: Counter[Format] = Counter()
         for matrix in structure.matrices():
             if matrix.bits in self._formats:

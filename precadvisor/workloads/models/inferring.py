@@ -12,7 +12,10 @@ from precadvisor.workloads.network import Cnn, LlmDecode, Network, Transformer
 
 
 def workload_for(given: object, *, training: bool) -> type[Network]:
-    """Return the workload that a model is usually asked about: decoding for a language model, else a pass."""
+    """Return a model's default workload: `LlmDecode` if it generates text, else `Cnn` or `Transformer`.
+
+    With `training`, it is always one of the last two.
+    """
     if isinstance(given, Model):
         return _by_layers(given.layers)
     torch = sys.modules.get("torch")
@@ -33,7 +36,7 @@ def workload_for(given: object, *, training: bool) -> type[Network]:
 
 
 def _by_layers(layers: Iterable[LayerWork]) -> type[Network]:
-    """Return `Cnn` if most of the arithmetic is in convolutions."""
+    """Return `Cnn` if most of the layers' arithmetic is in convolutions, and otherwise `Transformer`."""
     layers = list(layers)
     convolutions = (layer for layer in layers if layer.kind in ("convolution", "depthwise"))
     return Cnn if total_operations(convolutions) > total_operations(layers) / 2 else Transformer

@@ -98,7 +98,7 @@ def _nearest_names(text: str) -> list[str]:
 
 
 def _build_cnn(known: KnownCnn, use: ModelUse) -> Model:
-    """Build a well-known CNN. An approximate outline is scaled to the published work and size."""
+    """Describe a well-known CNN's layers, scaling approximate ones to its published FLOPs and parameters."""
     outline, usual = outline_named(known.outline), (known.size, known.size)
     shape = use.shape_or(usual)
     if len(shape) != 2:

@@ -40,7 +40,10 @@ def _parts(module: torch.nn.Module) -> list[Any]:
 
 
 def read_objective(module: Any, loss: Any, optimizer: Any, target: str | None = None) -> Objective:
-    """Check the loss and the optimiser for the module, which is None for a named model, and pack them."""
+    """Validate a training loss and optimiser, and pickle them into an `Objective` for worker processes.
+
+    `module` is None for a model given only by name. `target` is the labels' key, if batches are dicts.
+    """
     if loss is not None and (not callable(loss) or isinstance(loss, type)):
         hint = f"; give {loss.__name__}()" if isinstance(loss, type) else ""
         raise BadInput(
@@ -89,7 +92,10 @@ def _without_state(optimizer: Any) -> Any:
 
 
 def load_objective(objective: Objective | None, module: Any) -> tuple[Callable[[Any, Any], Any] | None, Any]:
-    """Return the loss and the optimiser in a worker. If they refer to the model, they get this copy."""
+    """Unpickle the loss and the optimiser in a worker, or return (None, None) without an objective.
+
+    Their references to the model's layers and weights point at those of `module`.
+    """
     if objective is None:
         return None, None
     loss, optimizer = unpickled(objective.pickled, shared=_parts(module))

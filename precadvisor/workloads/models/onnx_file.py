@@ -43,12 +43,15 @@ def onnx_model(path: Path, use: ModelUse) -> Model:
 
 
 def is_unchanged(model: Model) -> bool:
-    """Return whether the file and its weights still hold what they did when the model was read."""
+    """Return whether a model's ONNX file and external weights have the same contents as when it was read."""
     return _content_digest(model) == model.digest
 
 
 def has_linked_weights(model: Model) -> bool:
-    """Return whether its weights are reached through a link, which onnx and some runtimes refuse."""
+    """Return whether an ONNX model's external weights are behind a symbolic or hard link.
+
+    onnx and some runtimes refuse to load those.
+    """
     file, *weights = _model_files(model)
     folder = Path(os.path.realpath(file.parent))
     with suppress(OSError):

@@ -92,7 +92,10 @@ def _concrete_shape(value: Value, batch: int, length: int) -> Shape:
 
 
 def _resolve_inputs(fed: Mapping[str, Value], use: ModelUse, name: str) -> tuple[Input, ...]:
-    """Give each input a shape and type, from the sample or the defaults, and check that the sample fits."""
+    """Give each input a shape and type, from the sample or the defaults, and check that the sample fits.
+
+    `fed` holds the ONNX graph's declared inputs by name. `name` is the file's, for error messages.
+    """
     names = list(fed)
     given = {operand.name or known: operand.shape for operand, known in zip(use.sample, names, strict=False)}
     if len(use.sample) > len(names) or given.keys() - set(names):

@@ -125,7 +125,7 @@ class Structure(NamedTuple):
         return round(values * value_bytes) + 4 * sum(block.state * count for block, count in self.blocks)
 
     def changed(self, change: Callable[[Matrix], Matrix]) -> "Structure":
-        """Return a copy in which `change` has been applied to every matrix."""
+        """Return a copy of this transformer's structure, with `change` applied to every weight matrix."""
         return self._replace(
             blocks=tuple((b._replace(matrices=tuple(map(change, b.matrices))), n) for b, n in self.blocks),
             outer=tuple(map(change, self.outer)),

@@ -121,7 +121,11 @@ class ModuleHash:
         return name in sys.modules and name != "precadvisor" and _is_apps_own(sys.modules[name])
 
     def _named_in(self, module: ModuleType, names: list[str], depth: int = 0) -> Iterator[object]:
-        """Yield the attributes with those names. A library's count only if the user has replaced them."""
+        """Yield a Python module's attributes with these `names` for hashing, also from its submodules.
+
+        A library's submodules are not searched, and its attributes count only if the user has monkey-patched
+        them.
+        """
         self._hash_facts(module.__name__)
         own, space = self._is_user_code(module.__name__), vars(module)
         for name in (name for name in names if name in space):
@@ -160,7 +164,7 @@ def _module_attributes(module: torch.nn.Module) -> dict[str, object]:
 
 
 def _parts(value: Any) -> tuple[object, ...]:
-    """Return what any other object is made of, as pickle sees it."""
+    """Return the objects that a value is made of, as pickle would see them, so that they can be hashed."""
     if isinstance(value, MethodType):
         return value.__func__, value.__self__
     if isinstance(value, staticmethod | classmethod):

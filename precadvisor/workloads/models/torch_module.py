@@ -37,7 +37,10 @@ def module_model(module: torch.nn.Module, use: ModelUse) -> Model:
 
 
 def with_module(model: Model, module: torch.nn.Module) -> Model:
-    """Return the description with the module's own size, its hash, and a copy of it for the workers."""
+    """Return `model` with a torch module's parameter count, its hash, and a pickle of it for the workers.
+
+    If it cannot be pickled, the result's `obstacle` says why.
+    """
     has_bf16 = any(parameter.dtype == torch.bfloat16 for parameter in module.parameters())
     model = model._replace(
         parameters=sum(parameter.numel() for parameter in module.parameters()),

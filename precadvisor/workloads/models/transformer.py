@@ -123,7 +123,7 @@ def _general_model(name: str, origin: str, config: Config, structure: Structure,
 
 
 def _part_timed(origin: str, use: ModelUse, has_fixed_encoder: bool) -> str | None:
-    """Name the half of an encoder-decoder model that the time covers. A module's trial runs all of it."""
+    """Say which half of an encoder-decoder model is timed, such as "the encoder only", or None for both."""
     if use.decoding:
         return "one step of the decoder only"
     return "the encoder only" if has_fixed_encoder and origin != "module" else None

@@ -97,7 +97,7 @@ def tensors_in(folder: Path) -> list[Tensor]:
 
 
 def _tensors_of(path: Path) -> list[Tensor]:
-    """List the tensors of a safetensors file, from the file itself or from its header's."""
+    """List the tensors of a safetensors file, reading its saved header if the file was not downloaded."""
     is_whole = os.path.lexists(path)
     with open_file(path if is_whole else f"{path}{HEADER_SUFFIX}") as stream:
         return read_safetensors(stream) if is_whole else tensors_of_header(stream.read(LARGEST_HEADER))
