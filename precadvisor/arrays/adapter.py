@@ -67,7 +67,7 @@ class ArrayAdapter:
 
     @classmethod
     def can_trace(cls, kind: type) -> bool:
-        """Return whether a class is one of this library's arrays or scalars, which `tune` tracks."""
+        """Return whether a class is one of this library's array or scalar types, which `tune` can trace."""
         scalar_class = getattr(sys.modules.get(cls.module), "generic", ())
         return cls.is_array_class(kind) or issubclass(kind, scalar_class)
 
@@ -76,7 +76,7 @@ class ArrayAdapter:
         return HOST
 
     def signature(self, x: Any) -> tuple[Any, ...]:
-        """Return a cache key for the array: its class, dtype, shape and layout. It runs at every call."""
+        """Return a hashable key of the array's class, dtype, shape and layout, to look up a cached call."""
         return type(x), x.dtype, x.shape, x.ndim == 4 and self.is_dense(x, channels_last=True)
 
     def type_name(self, x: Any) -> str:
@@ -101,12 +101,18 @@ class ArrayAdapter:
         return self.aligned_pairs(x, precision).view(COMPLEX_TYPES[precision]).reshape(x.shape[:-1])
 
     def aligned_pairs(self, x: Any, precision: str) -> Any:
-        """Return a contiguous array with aligned pairs, as a GPU faults on a misaligned complex value."""
+        """Return an array of (real, imaginary) pairs, contiguous and aligned to the size of one pair.
+
+        It copies only if it must. A GPU faults on a misaligned complex value.
+        """
         x = self.dense(x)
         return self.copy(x) if self.address(x) % (PRECISIONS[precision].bits // 4) else x
 
     def convert(self, x: Any, old: ArrayType, new: ArrayType, factor: Any = None) -> Any:
-        """Return the values in the new type, times any factor. It copies only if they change."""
+        """Cast an array from dtype `old` to `new`, multiplying it by `factor` if one is given.
+
+        Values are clipped to the range of a quantised dtype. It copies only if the values change.
+        """
         if old == new and factor is None:
             return x
         if old.complex:
@@ -124,14 +130,14 @@ class ArrayAdapter:
         return self.dense(x.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
 
     def lend(self, x: Any) -> Any:
-        """Export the array for another library's `adopt`. On the host the result is a NumPy array."""
+        """Return the array in a form that another library can import: on the host, a NumPy array."""
         return x
 
     def adopt(self, lent: Any, place: str, same_stream: bool) -> Any:
-        """Turn another library's array, exported by its `lend`, into one of this library's on `place`.
+        """Convert another library's array, exported by its `lend`, to this library's on the device `place`.
 
-        It copies only between the host and a GPU. Unless `same_stream`, DLPack orders the two libraries'
-        work.
+        It copies only between the host and a GPU. Unless both use one CUDA stream (`same_stream`), DLPack
+        synchronises them.
         """
         return lent
 
@@ -152,14 +158,14 @@ class ArrayAdapter:
         return True
 
     def real_values(self, x: Any) -> Any:
-        """Return the values as real numbers with no gradient: complex ones as pairs."""
+        """Return the array as real numbers, with complex values split into real and imaginary parts."""
         x = self.xp.asarray(x)
         if x.dtype.kind != "c":
             return x
         return self.xp.ascontiguousarray(x).view(x.real.dtype)
 
     def widened(self, x: Any) -> Any:
-        """Return real values in FP32, unless they are in FP64."""
+        """Cast a real array to FP32, or return it unchanged if it is FP64."""
         return x if self.type_name(x) == "float64" else self.cast(x, "fp32")
 
     def largest(self, x: Any) -> Any:
@@ -195,7 +201,7 @@ class ArrayAdapter:
         return error / size
 
     def _norms(self, x: Any, reference: Any) -> tuple[float, float]:
-        """Return the L2 norms of the difference and of the reference. They may overflow."""
+        """Return the L2 norms of `x - reference` and of `reference`. Either may overflow to infinity."""
         import numpy as np
 
         with np.errstate(all="ignore"):
@@ -226,7 +232,10 @@ class ArrayAdapter:
     def maker(
         self, place: str, shape: Shape, type_name: str, *, channels_last: bool = False
     ) -> Callable[[], Any]:
-        """Return a function that makes empty arrays from the library's own memory pool."""
+        """Return a function that allocates uninitialised arrays of this shape, dtype and layout.
+
+        `place` is the id of the device, such as "cpu".
+        """
         dtype = self.xp.dtype(type_name)
         if not channels_last:
             return partial(self.xp.empty, shape, dtype)
@@ -280,7 +289,10 @@ class ArrayAdapter:
         return False
 
     def load_source(self, x: Any, expression: str) -> str | None:
-        """Return code that rebuilds `x` from an expression for its NumPy array, or None if none can."""
+        """Return source code that rebuilds `x` from `expression`, or None if `x` cannot be rebuilt so.
+
+        `expression` is source code that evaluates to the values of `x` as a NumPy array.
+        """
         if self.is_container:
             return None
         if type(x) is not getattr(self.xp, self.array_class):  # A subclass may hold more than its values.
@@ -292,11 +304,11 @@ class ArrayAdapter:
         return int(x.size)
 
     def base(self, x: Any) -> object:
-        """Return what a view is a view of, or None."""
+        """Return the object whose memory the array `x` is a view of, or None if `x` owns its memory."""
         return getattr(x, "base", None)
 
     def stored_values(self, x: Any) -> Any:
-        """Return the dense array that holds the values. It differs from `x` only for a container."""
+        """Return the dense array that holds the values: `x` itself, unless it is a sparse matrix or table."""
         return x
 
     def to_numpy(self, x: Any) -> Any:
@@ -334,12 +346,12 @@ class ArrayAdapter:
         return
 
     def settings(self) -> dict[str, Any]:
-        """Return the library's settings in this process that change results, for a worker to adopt."""
+        """Return the library's global options that affect results, such as TF32, to pass to a subprocess."""
         return {}
 
     @classmethod
     def adopt_settings(cls, settings: dict[str, Any]) -> None:
-        """Apply the caller's `settings` in a worker, before any arrays are loaded. Most have none."""
+        """Apply the parent process's global options for this library in a worker. NumPy has none."""
         return
 
     def uncompiled(self, function: Any) -> tuple[Any, str] | None:
@@ -351,11 +363,11 @@ class ArrayAdapter:
         return nullcontext()
 
     def fp64_decorator(self) -> str | None:
-        """Return the decorator that a function needs in order to use FP64, if that is switched off."""
+        """Return the source of a decorator that enables FP64, or None if the library needs none."""
         return None
 
     def with_fp64(self) -> AbstractContextManager[Any]:
-        """Return a context that has the effect of `fp64_decorator`."""
+        """Return a context manager that enables FP64, for a library in which it may be switched off."""
         return nullcontext()
 
     def use_device(self, place: str) -> Callable[[], None]:
@@ -403,14 +415,20 @@ def adapter_named(module: str) -> ArrayAdapter:
 
 
 def adopt_settings(settings: Mapping[str, dict[str, Any]]) -> None:
-    """Apply the caller's settings of the array libraries, which are given by their module names."""
+    """Apply the parent process's global options, such as TF32, to each array library in a worker.
+
+    `settings` maps a library's module name to its options.
+    """
     for adapter in _adapter_classes():
         if adapter.module in settings:
             adapter.adopt_settings(settings[adapter.module])
 
 
 def main_adapter(modules: Collection[str]) -> ArrayAdapter:
-    """Return the adapter for code that uses all these libraries. NumPy counts only if it is alone."""
+    """Return the adapter of the main array library among the named modules.
+
+    It is the last registered one other than NumPy, or NumPy's if there is no other.
+    """
     used = [adapter.module for adapter in _adapter_classes() if adapter.module in modules]
     others = [module for module in used if module != ArrayAdapter.module]
     return adapter_named(others[-1] if others else ArrayAdapter.module)

@@ -79,7 +79,7 @@ class CupyAdapter(ArrayAdapter):
         return int(self.xp.cuda.get_current_stream(ordinal).ptr)
 
     def uses_tf32(self, verb: str) -> bool:
-        """Return whether `verb` names a matrix product and CUPY_TF32 is set."""
+        """Return whether the function named `verb` is a matrix product and CUPY_TF32 enables TF32."""
         return verb in PRODUCTS and os.environ.get("CUPY_TF32", "0") not in ("0", "")
 
     def use_device(self, place: str) -> Callable[[], None]:

@@ -11,7 +11,7 @@ class Events(Protocol):
     """Records events on one GPU, and reads the time between them. An event has `synchronize`."""
 
     def record(self) -> Any:
-        """Return a new event in the current stream, or None while that captures a graph."""
+        """Record and return a CUDA timing event in the current stream, or None during CUDA graph capture."""
 
     def between(self, start: Any, end: Any) -> float | None:
         """Return the seconds between two events, or None if the GPU has not reached both."""
@@ -24,7 +24,7 @@ class _TorchEvents:
         self._cuda, self._ordinal = torch.cuda, ordinal
 
     def record(self) -> Any:
-        """Return a new event in the current stream, or None while that captures a graph."""
+        """Record and return a CUDA timing event in the current stream, or None during CUDA graph capture."""
         if self._cuda.is_current_stream_capturing():
             return None
         event = self._cuda.Event(enable_timing=True)
@@ -43,7 +43,10 @@ class _CupyEvents:
         self._cuda, self._ordinal = cupy.cuda, ordinal
 
     def record(self) -> Any:
-        """Return a new event in the current stream, or None if it captures a graph or is another GPU's."""
+        """Record a CUDA timing event in CuPy's current stream, and return it.
+
+        Return None during CUDA graph capture, or if another GPU is the current device.
+        """
         stream = self._cuda.get_current_stream()
         if self._cuda.runtime.getDevice() != self._ordinal or stream.is_capturing():
             return None
@@ -57,7 +60,10 @@ class _CupyEvents:
 
 
 def events_of(adapter: ArrayAdapter, place: str) -> Events | None:
-    """Return the events for a library's work on a device, or None if it has none there."""
+    """Return a recorder of CUDA timing events for an array library on the device `place`.
+
+    Return None unless the library is torch or CuPy and the device is a CUDA GPU.
+    """
     kinds: dict[str, Any] = {TorchAdapter.module: _TorchEvents, CupyAdapter.module: _CupyEvents}
     family, _, ordinal = place.partition(":")
     has_events = family == "cuda" and adapter.module in kinds

@@ -39,7 +39,7 @@ class JaxAdapter(ArrayAdapter):
 
     @classmethod
     def is_array_class(cls, kind: type) -> bool:
-        """Return False, as JAX's arrays can be tuned, but not passed to an operation's `function()`."""
+        """Return False for every class, so that the callable from `Advice.function` refuses JAX arrays."""
         return False
 
     @classmethod
@@ -81,7 +81,10 @@ class JaxAdapter(ArrayAdapter):
         return self.to_host(x.astype("float32") if x.dtype == self.xp.bfloat16 else x)
 
     def stored_values(self, x: Any) -> Any:
-        """On the host, return a NumPy view. JAX would compile each small operation for each new shape."""
+        """Return a CPU array as a NumPy array, and a GPU array unchanged.
+
+        NumPy is quicker for inspecting values, as JAX compiles each small operation for each new shape.
+        """
         return self.to_numpy(x) if self.place(x) == HOST else x
 
     def real_values(self, x: Any) -> Any:
@@ -149,7 +152,7 @@ class JaxAdapter(ArrayAdapter):
         return context
 
     def use_device(self, place: str) -> Callable[[], None]:
-        """Make the device JAX's default. The returned function, which should wait for it, does nothing."""
+        """Make `place` JAX's default device, and return a no-op, as JAX cannot synchronise a whole device."""
         self._jax.config.update("jax_default_device", self._device(place))
         return lambda: None  # JAX can only wait for a result.
 

@@ -10,7 +10,7 @@ from precadvisor.arrays.adapter import ArrayAdapter
 
 
 def _is_one_of(kind: type, module: str, *names: str) -> bool:
-    """Return whether a class is one of a module's. The module is not imported."""
+    """Return whether `kind` is a subclass of any of the named classes of `module`, without importing it."""
     return any(issubclass(kind, getattr(sys.modules.get(module), name, ())) for name in names)
 
 

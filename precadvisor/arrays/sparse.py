@@ -23,7 +23,7 @@ class SparseAdapter(ArrayAdapter):
         return hasattr(kind, "tocsr") and any(b.__module__.startswith("scipy.sparse") for b in kind.__mro__)
 
     def to_host(self, x: Any) -> Any:
-        """Return the stored values, row by row."""
+        """Return the sparse matrix's explicitly stored entries as a flat NumPy array, in row order."""
         rows = x.tocsr(copy=True)
         rows.sum_duplicates()
         return rows.data

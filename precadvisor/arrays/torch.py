@@ -174,7 +174,7 @@ class TorchAdapter(ArrayAdapter):
         return verb in PRODUCTS and "matmul" in settings
 
     def settings(self) -> dict[str, Any]:
-        """Return the TF32 switches that are not at their defaults."""
+        """Return torch's `allow_tf32` flags that differ from their defaults, keyed by "matmul" or "cudnn"."""
         is_on = getattr(self.xp.backends.cuda.matmul, "fp32_precision", None) == "tf32"
         found = {"matmul": True} if is_on else {}
         with suppress(RuntimeError):  # They cannot be read once torch's newer switches have been set.

@@ -36,7 +36,7 @@ class ArraySpec(NamedTuple):
 
     @property
     def dtype(self) -> Any:
-        """Its library's own object for that dtype."""
+        """The array library's own dtype object for this element type, such as `torch.float32`."""
         return self.adapter.dtype(self.type_name)
 
     def at(self, precision: str) -> "ArraySpec":
@@ -97,7 +97,7 @@ def cast(array: Any, spec: ArraySpec) -> Any:
 
 
 def rounded(array: Any, spec: ArraySpec) -> Any:
-    """Round the values to the spec's narrow type, and return them in FP32, which every library is fast in."""
+    """Round an array to the precision of `spec`, such as FP16 or TF32, and return the result as FP32."""
     if spec.precision == "tf32":
         # Veltkamp's splitting, which keeps 11 bits.
         array = cast(array, spec.at("fp32"))

@@ -59,7 +59,7 @@ def shares(weights: Iterable[tuple[str | None, float]]) -> dict[str, float]:
 
 
 def dominant(share: Mapping[str, float]) -> str | None:
-    """Return the precision with the largest share, given the result of `shares`."""
+    """Return the first precision of a mapping sorted by largest share first, or None if it is empty."""
     return next(iter(share), None)
 
 

@@ -38,7 +38,10 @@ class GraphWalk:
     """
 
     def __init__(self, model: onnx.ModelProto, shapes: Mapping[str, tuple[int, ...]] | None = None) -> None:
-        """Walk the whole graph, after checking that it stays within the size limit when expanded."""
+        """List all of an ONNX model's nodes, with subgraphs and function calls expanded in place.
+
+        Given the inputs' `shapes`, infer every tensor's shape too. Raises `BadInput` for a huge model.
+        """
         self.steps: list[Node] = []
         self.weights: list[Value] = []
         self._sized = shapes is not None
@@ -158,7 +161,7 @@ def _taken_branch(
 
 
 def names_read(node: onnx.NodeProto) -> Iterator[str]:
-    """Yield a node's inputs, and the names that its subgraphs take from around them."""
+    """Yield the names of the tensors that an ONNX node reads, including those read in its subgraphs."""
     yield from node.input
     for graph in subgraphs(node):
         yield from (name for inner in graph.node for name in names_read(inner))

@@ -20,7 +20,10 @@ _ROOTS = ("Sqrt", "Pow")
 
 
 def hazards(model: onnx.ModelProto, steps: Sequence[Node]) -> Iterator[Finding]:
-    """Yield warnings about norms and constants that FP16 cannot hold, and about ConvInteger nodes."""
+    """Yield warnings about an ONNX model's normalisations and constants that do not fit in FP16.
+
+    Also warn about ConvInteger nodes, which are often slow. `steps` is the model's nodes.
+    """
     yield from _unfused_norms(steps)
     yield from _out_of_range_constants(model, steps)
     if slow := [step.name for step in steps if step.operator == "ConvInteger"]:

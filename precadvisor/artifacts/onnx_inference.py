@@ -109,7 +109,7 @@ def stored(tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Value:
 
 
 def infer(step: Node, version: int, stated: Sequence[Value], sized: bool) -> list[Value]:
-    """Infer a node's outputs under opset `version`.
+    """Infer the types and shapes of the outputs of the ONNX node `step`, under opset `version`.
 
     `stated` is what the file declares for them. Shapes are inferred only if `sized` is true.
     """

@@ -71,7 +71,10 @@ def inspect_onnx(stream: BinaryIO) -> Inspection:
 
 
 def _quantisation_findings(working: Sequence[Layer], matrix: Sequence[Layer]) -> Iterator[Finding]:
-    """Report the nodes with quantised arithmetic, and those with only quantised weights."""
+    """Report the ONNX nodes with quantised arithmetic, and those with only quantised weights.
+
+    `working` is the nodes that do arithmetic, and `matrix` the convolutions and matrix products among them.
+    """
     if quantised := [layer for layer in working if layer.precision in _QUANTISED]:
         message = f"Quantised arithmetic covers {count(len(quantised), 'node')}."
         if any(layer.note == BETWEEN_QDQ for layer in quantised):
@@ -102,7 +105,10 @@ def _half_storage_findings(weights: Sequence[Value], precision: str | None) -> I
 
 
 def _cast_findings(layers: Sequence[Layer], working: int) -> Iterator[Finding]:
-    """Report casts between floating-point types, and warn if they are many beside `working` compute nodes."""
+    """Report an ONNX model's casts between floating-point types, as a warning if there are many.
+
+    Many means over four, and over a quarter of `working`, the number of nodes that do arithmetic.
+    """
     casts = Counter(layer.note for layer in layers if layer.role == "reformat" and layer.note)
     if not casts:
         return
@@ -117,7 +123,7 @@ def _cast_findings(layers: Sequence[Layer], working: int) -> Iterator[Finding]:
 
 
 def _other_precision_findings(working: Sequence[Layer], precision: str | None) -> Iterator[Finding]:
-    """Report the nodes that are not in the dominant precision, or whose precision is unknown."""
+    """Report the arithmetic nodes (`working`) whose precision is unknown or not the main `precision`."""
     for other in shares((layer.precision, 1) for layer in working if layer.precision != precision):
         operators = Counter(layer.type for layer in working if layer.precision == other)
         commonest = join_words(operator for operator, _ in operators.most_common(4))

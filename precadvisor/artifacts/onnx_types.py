@@ -50,7 +50,7 @@ _SOURCES = _operator_set("Constant ConstantOfShape Shape Size Range")
 
 
 def layers_of(steps: Sequence[Node]) -> list[Layer]:
-    """Return a `Layer` for each node, with the precision that it computes in."""
+    """Describe each ONNX node in `steps` as a `Layer`, with the precision that it computes in."""
     dequantised: dict[Value, str | None] = {}  # The precision that each was dequantised from.
     for step in steps:
         if step.operator in _DEQUANTISE:

@@ -16,7 +16,7 @@ from precadvisor.core.units import quote
 
 
 def load_with_weights(path: FilePath) -> onnx.ModelProto:
-    """Return the model with all of its weights in memory."""
+    """Load an ONNX model, and read any weights that it keeps in external files into memory."""
     with open_file(path) as stream:
         model = load_model(stream)
     for location, tensors in _external_tensors_by_file(model).items():
@@ -30,7 +30,7 @@ def load_with_weights(path: FilePath) -> onnx.ModelProto:
 
 
 def weight_locations(model: onnx.ModelProto) -> list[str]:
-    """Return the names of the model's other files, leaving out any that lead out of its folder."""
+    """Return the relative paths of an ONNX model's external weight files, except any outside its folder."""
     return sorted(filter(_is_inside, _external_tensors_by_file(model)))
 
 

@@ -29,11 +29,10 @@ _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*([{\["\]]|$))')  # A log may begin
 
 
 def inspect(file: FilePath, *, times: FilePath | None = None) -> Inspection:
-    """Report the precision that `file` runs in.
+    """Report the precision that a model, TensorRT engine description or compiled library runs in.
 
-    Nothing in it is loaded or run.
-
-    `times` is the engine's profile from `trtexec --exportProfile`, and weights the shares by time.
+    The file is only parsed, and nothing in it is run. `times` is the engine's profile from
+    `trtexec --exportProfile`, and weights each precision's share by time.
     """
     # Readers load on first use: the command line imports this module on every start.
     from precadvisor.artifacts.tensorrt import engine, layer_info, log, profile

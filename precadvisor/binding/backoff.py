@@ -26,7 +26,11 @@ class Backoff:
         *,
         asking_waits: bool,
     ) -> None:
-        """If `fell_back` waits for a GPU, it is asked only at those intervals, even while `fast` succeeds."""
+        """Wrap `fast`, an implementation that sometimes has to redo its work by the library's ordinary call.
+
+        `fell_back` says whether its last call did so, and `bind_plain` builds the ordinary call.
+        `asking_waits` means that `fell_back` synchronises with the GPU, so it is called only now and then.
+        """
         self._fast, self._bind_plain, self._fell_back = fast, bind_plain, fell_back
         self._adapter, self._asking_waits = adapter, asking_waits
         self._plain: Call | None = None
@@ -42,7 +46,10 @@ class Backoff:
         return result
 
     def _record(self, *, missed: bool) -> None:
-        """Schedule the next try: at once if the outcome has changed, and otherwise later than last time."""
+        """Record whether the fast implementation fell back (`missed`), and schedule when to test it again.
+
+        The interval, in calls, grows while the outcome stays the same, and is reset when it changes.
+        """
         self._interval = min(_GROWTH * self._interval, _LONGEST_INTERVAL) if missed == self._missed else 1
         self._missed = missed
         self._calls_before_try = self._interval - 1 if missed or self._asking_waits else 0

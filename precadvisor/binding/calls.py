@@ -44,10 +44,10 @@ class Binding(NamedTuple):
 
 
 def bind(site: RunContext, routine: Routine, binding: Binding) -> Call:
-    """Return a function that runs a library's routine on the caller's arrays, with any casts.
+    """Return a function that runs `routine`, a library's code for an operation, on the user's arrays.
 
-    `site` has the library's runner and memory, and `binding` the arrays' library, shapes and casts. As much
-    as possible is decided here, since a small operation takes less time than a few lines of Python.
+    It does any casts. `site` has the device and its memory, and `binding` the arrays' library, shapes and
+    casts. As much as possible is decided here, since a small operation takes less time than a little Python.
     """
     if site.runner.adapter:
         return _on_arrays(site, routine, binding)
@@ -55,15 +55,18 @@ def bind(site: RunContext, routine: Routine, binding: Binding) -> Call:
 
 
 def _on_arrays(site: RunContext, routine: Routine, binding: Binding) -> Call:
-    """Bind a routine that takes an array library's arrays, which may not be the caller's library."""
+    """Wrap an operation implemented in NumPy, CuPy or torch so that it takes and returns the user's arrays.
+
+    It casts and reshapes them as `binding` says, and converts them if they are another library's.
+    """
     runner: Any = site.runner
     adapter, place, given_shapes, (casts, last, scaling), result_shape = binding
     own, device, gpu = runner.adapter(), site.place, ordinal(runner.device)
 
     def shared(form: ArrayType) -> ArrayType:
-        """Return the type in which the routine's library holds these values.
+        """Return the array type in which the library that runs the operation holds values of type `form`.
 
-        Complex 16-bit values are passed as pairs, as only torch has a type for them.
+        Complex 16-bit values are passed as real pairs, as only torch has a dtype for them.
         """
         return site.runner.form(form.precision, complex_values=form.complex)
 
@@ -72,7 +75,7 @@ def _on_arrays(site: RunContext, routine: Routine, binding: Binding) -> Call:
     compute = casting_arrays(routine, own, Conversion(inner, last._replace(new=made), scaling)).call
 
     def reshape_and_compute(*arrays: Any) -> Any:
-        """Give the operands the routine's shapes and memory layout, and run it."""
+        """Give the input arrays the shapes and memory layout that the operation expects, and run it."""
         operands = [x.reshape(shape) for x, shape in zip(arrays, shapes, strict=True)]
         return compute(*(map(own.channels_last, operands) if routine.channels_last else operands))
 
@@ -80,7 +83,7 @@ def _on_arrays(site: RunContext, routine: Routine, binding: Binding) -> Call:
     native, both_on_gpu = compute if arranged else reshape_and_compute, place != HOST
 
     def via_other_library(*arrays: Any) -> Any:
-        """Pass the operands to the routine's library, run it, and pass the result back."""
+        """Convert the arrays to the library that runs the operation, run it, and convert back."""
         same_stream = both_on_gpu and own.stream(gpu) == adapter.stream(gpu)
         operands = [
             own.adopt(adapter.lend(adapter.convert(x, outer.old, cast.old)), device, same_stream)
@@ -93,12 +96,12 @@ def _on_arrays(site: RunContext, routine: Routine, binding: Binding) -> Call:
     chosen = native if type(own) is type(adapter) and place == device else via_other_library
 
     def call(*arrays: Any) -> Any:
-        """Run the routine, and give its result the shape that the caller expects."""
+        """Run the operation on the arrays, and reshape its result to the shape that the user expects."""
         y = chosen(*arrays)
         return y if y.shape == result_shape else y.reshape(result_shape)
 
     def on_device(*arrays: Any) -> Any:
-        """Run the call with the routine's GPU as the current device."""
+        """Run the operation on the arrays, with its GPU made the current device for the call."""
         with site.entered:
             return call(*arrays)
 
@@ -106,7 +109,7 @@ def _on_arrays(site: RunContext, routine: Routine, binding: Binding) -> Call:
 
 
 def _on_addresses(site: RunContext, routine: Routine, binding: Binding) -> Call:
-    """Bind a routine that takes a stream and raw addresses."""
+    """Wrap a GPU operation that takes a CUDA stream and raw pointers so that it takes and returns arrays."""
     adapter, place, _, (casts, last, _), result_shape = binding
     channels_last, entered, is_dense, address = (
         routine.channels_last,
@@ -120,12 +123,12 @@ def _on_addresses(site: RunContext, routine: Routine, binding: Binding) -> Call:
     alignment = 1 if place == HOST else OPERAND_ALIGNMENT
 
     def laid_out(x: Any, cast: Cast) -> Any:
-        """Return an operand that is contiguous, aligned and in the routine's layout, copying if necessary."""
+        """Return an input array contiguous, aligned and in the kernel's layout, copying if necessary."""
         x = adapter.channels_last(x.reshape(cast.shape)) if channels_last else adapter.dense(x)
         return adapter.copy(x) if address(x) % alignment else x
 
     def call(*arrays: Any) -> Any:
-        """Allocate the result, and launch the routine on the arrays' addresses."""
+        """Launch the GPU operation on the arrays' pointers, and return its newly allocated output."""
         with LAUNCHING, entered:
             addresses = [
                 at for x in arrays if is_dense(x, channels_last) and not (at := address(x)) % alignment
@@ -138,7 +141,7 @@ def _on_addresses(site: RunContext, routine: Routine, binding: Binding) -> Call:
         return y
 
     def call_and_crop(*arrays: Any) -> Any:
-        """Run the call, and crop the result to the caller's shape."""
+        """Run the operation, and slice any padding off the last two axes of its result."""
         *_, rows, columns = result_shape
         return call(*arrays)[..., :rows, :columns].reshape(result_shape)
 
@@ -148,7 +151,10 @@ def _on_addresses(site: RunContext, routine: Routine, binding: Binding) -> Call:
 def _launcher_on_gpu(
     site: RunContext, routine: Routine, binding: Binding
 ) -> Callable[[int, Sequence[int]], None]:
-    """Return a launcher for arrays that are already on the GPU, on the caller's current stream."""
+    """Return a function that launches a GPU operation on the current CUDA stream.
+
+    That function takes the device pointers of the output and of the inputs.
+    """
     adapter, gpu, call = binding.adapter, ordinal(site.runner.device), routine.call
     workspaces: dict[int, int] = {}  # By stream, as work on two streams overlaps.
     kept: list[Any] = []
@@ -163,7 +169,10 @@ def _launcher_on_gpu(
         return adapter.address(workspace)
 
     def launch(target: int, sources: Sequence[int]) -> None:
-        """Run the routine on the current stream, with that stream's workspace."""
+        """Launch the GPU operation on the current CUDA stream, with that stream's scratch memory.
+
+        `target` is the output's device pointer, and `sources` are the inputs'.
+        """
         stream = adapter.stream(gpu)
         workspace = routine.workspace_bytes and (workspaces.get(stream) or new_workspace(stream))
         call(stream, workspace, target, *sources)
@@ -174,7 +183,10 @@ def _launcher_on_gpu(
 def _launcher_from_host(
     site: RunContext, routine: Routine, binding: Binding
 ) -> Callable[[int, Sequence[int]], None]:
-    """Return a launcher that copies host arrays to the GPU, runs the routine and copies the result back."""
+    """Return a function that copies host arrays to the GPU, runs the operation and copies the result back.
+
+    That function takes the host addresses of the output and of the inputs.
+    """
     memory, (casts, last, _) = site.memory, binding.conversion
     with site.entered:
         inputs = [memory.empty(cast.shape, cast.old.precision) for cast in casts]
@@ -182,7 +194,7 @@ def _launcher_from_host(
         workspace = memory.zeros((routine.workspace_bytes,), "int8")
 
     def launch(target: int, sources: Sequence[int]) -> None:
-        """Copy the inputs to the GPU, run the routine, and copy the result to `target`."""
+        """Copy inputs from host addresses `sources` to the GPU, run, and copy the result to `target`."""
         for array, source in zip(inputs, sources, strict=True):
             memory.write(array, source)
         routine.call(0, *(array.address for array in (workspace, output, *inputs)))

@@ -54,7 +54,11 @@ class _Routines:
         return backend_of(self.device).open_memory(self.device)
 
     def get(self, work: Workload, setting: Setting, arrays: str | None = None) -> tuple[RunContext, Routine]:
-        """Return a setting's routine for such arrays, built on first use, or raise `NoAnswer`."""
+        """Return the run context and the implementation of `work` in one library and precision (`setting`).
+
+        It is built on first use and cached. `arrays` is the precision of the user's arrays, if known. Raises
+        `NoAnswer` if it cannot run in this process.
+        """
         if isinstance(runner := LIBRARIES[setting.library].runner(work, self.device), OperationRunner):
             setting = runner.built_as(setting, arrays)
         with LAUNCHING:
@@ -69,7 +73,11 @@ class _Routines:
             return self._built[work, setting]
 
     def _build(self, work: Workload, setting: Setting) -> tuple[RunContext, Routine]:
-        """Find the library, reuse or make its build, and create the routine."""
+        """Return a run context and a new implementation of `work` in one library and precision.
+
+        Any compiled files are reused from the cache, or else built. Raises `NoAnswer` if the library is
+        missing or cannot be called in this process.
+        """
         library, device = LIBRARIES[setting.library], self.device
         runner = library.runner(work, device)
         if not isinstance(runner, OperationRunner):
@@ -94,7 +102,7 @@ class _Calls(dict[Hashable, Call]):
         self._signatures: dict[type, Callable[[Any], Hashable]] = {}
 
     def for_arrays(self, arrays: Sequence[Any]) -> Call:
-        """Return the bound call for these arrays, creating it the first time."""
+        """Return the callable specialised for these arrays' library, dtypes and shapes, and cache it."""
         try:
             return self[tuple(map(self._signatures[type(arrays[0])], arrays))]
         except (LookupError, AttributeError, TypeError):
@@ -122,7 +130,11 @@ class Function:
         fits_fp16: bool = False,
         check: bool = True,
     ) -> None:
-        """Build the routines. `choices` is keyed by array type. An FFT takes FP16 only if `fits_fp16`."""
+        """Build the implementation of `work` on `device`, in the recommended library and precision (`pick`).
+
+        `choices` ranks the alternatives for each input precision, and `data_on` is "host" or "device". An FFT
+        takes FP16 arrays only if `fits_fp16`. `check` verifies lower-precision results at run time.
+        """
         self._pick, self._fits_fp16, self._check = pick, fits_fp16, check
         self._from_host = data_on == "host"
         self._routines = _Routines(device, from_host=self._from_host)
@@ -137,18 +149,18 @@ class Function:
                 self._routines.get(work, ranked[0].setting, arrays)
 
     def _serve(self, work: Workload, choices: Mapping[str, Choices]) -> None:
-        """Set the workload, with no call bound yet."""
+        """Set the operation to run and its ranked implementations, and clear the cached callables."""
         self._work, self._selection = work, Selection(work, self._routines.device, choices)
         self._forward, self._backward = (
             _Calls(partial(self._bind_call, inverse=each)) for each in (False, True)
         )
 
     def __call__(self, *operands: Any) -> Any:
-        """Run the operation with the call that is bound for these arrays' library, types and shapes."""
+        """Run the operation by the implementation chosen for the arrays' library, dtypes and shapes."""
         return self._forward.for_arrays(operands)(*operands)
 
     def inverse(self, spectrum: Any) -> Any:
-        """Return the inverse FFT of a spectrum, under the same norm."""
+        """Return the inverse FFT of a spectrum, with the same `norm` convention as the forward transform."""
         if not self._work.is_transform:
             raise BadInput(f"inverse is for FFTs, and this is {self._work.name}")
         return self._backward.for_arrays([spectrum])(spectrum)
@@ -178,14 +190,14 @@ class Function:
 
     @cached_property
     def _on_host(self) -> tuple[_Routines, Selection]:
-        """Return what runs the plain call for arrays on the host, where the advice is for a GPU."""
+        """The CPU's cache and selector of implementations, for host arrays where the advice is for a GPU."""
         cpu = HOST_BACKEND.undetected
         assert cpu is not None
         return _Routines(cpu, from_host=False), Selection(self._work, cpu, {})
 
     @cached_property
     def _opposite(self) -> "Function":
-        """The FFT whose inverse has the factor of this forward transform, and the other way round."""
+        """A copy of this FFT with the "forward" and "backward" norms swapped, for computing gradients."""
         assert isinstance(self._work, Fft)
         other = copy.copy(self)
         vars(other).pop("_on_host", None)
@@ -196,7 +208,10 @@ class Function:
         return other
 
     def _bind_call(self, arrays: Sequence[Any], *, inverse: bool) -> Call:
-        """Choose a setting for arrays like these, and bind its routine to them."""
+        """Choose a library and precision for arrays like these, and return a callable for the operation.
+
+        With `inverse`, it runs the inverse FFT.
+        """
         if self._work.is_transform and len(arrays) == 1 and is_ml_complex32(arrays[0]):
             return on_complex32(partial(self._bind_call, inverse=inverse), arrays[0])
         given = read_operands(self._work, arrays, stored_as(self._pick.precision), inverse=inverse)
@@ -209,7 +224,10 @@ class Function:
         return differentiable(self._work, transform, opposite, arrays[0], inverse=inverse)
 
     def _gains_with_gradients(self, given: Operands) -> bool:
-        """Return whether another library's FFT is worth its own gradient, which torch's has already."""
+        """Return whether tensors needing gradients should use a non-torch FFT with a custom backward pass.
+
+        That pays only if the library is the best choice, and the FFT is long-running or in 16 bits.
+        """
         if given.place != self._routines.place:
             return False
         best = self._selection.fastest(given._replace(needs_gradient=False), check=self._check)
@@ -218,7 +236,10 @@ class Function:
         return worthwhile and best.setting.library != given.adapter.module
 
     def _bind_operands(self, given: Operands, first: Any, *, inverse: bool) -> Call:
-        """Bind the best setting's routine to operands that need no gradient of ours."""
+        """Return a callable that runs the best implementation on the arrays that `given` describes.
+
+        It adds no custom backward pass. `first` is the first input, and `inverse` asks for the inverse FFT.
+        """
         routines, selection = self._device_for(given)
         if given.operator:
             return _promoting(given.operator, given)
@@ -233,7 +254,11 @@ class Function:
         return _promoting(self._checked(routines, selection, given), given)
 
     def _device_for(self, given: Operands) -> tuple[_Routines, Selection]:
-        """Return the routines and settings for the device that should run this call."""
+        """Return the cache and selector of implementations for the device that should process these arrays.
+
+        That is the advised device, or the CPU for host arrays that are not copied to it. Raises `BadInput`
+        for arrays on any other device.
+        """
         place = self._routines.place
         # A library that takes addresses would need a real signal as complex values, and so twice the copies.
         copied = self._from_host and not (given.real_signal or given.needs_gradient)
@@ -259,7 +284,11 @@ class Function:
     def _checked(
         self, routines: _Routines, selection: Selection, given: Operands, integers: str | None = None
     ) -> Call:
-        """Bind the best setting, behind the checked wrapper if it is less accurate than the arrays' type."""
+        """Return a callable for the fastest implementation, with run-time error checks if it loses accuracy.
+
+        The checks compare it with an implementation as accurate as the arrays' dtype. `integers` names the
+        inputs' dtype if they are integers that have not been cast yet.
+        """
         dtype, fast = given.form.precision, selection.fastest(given, check=self._check)
         call = _bound(routines, fast.setting, given, integers)
         site, routine = routines.get(given.workload, fast.setting, dtype)
@@ -285,13 +314,19 @@ class Function:
 
 
 def _fell_back(site: RunContext, ask: Callable[[], bool]) -> bool:
-    """Ask a routine whether its last call fell back, with its device as the current one."""
+    """Return `ask()`, which says whether a fast implementation had to redo its last call the ordinary way.
+
+    The device of `site` is made current while asking.
+    """
     with site.entered:
         return ask()
 
 
 def _spectrum_error(batch: int, result: Any, reference: Any) -> float:
-    """Return the worse of the errors with and without the zero-frequency bins, as the trials do."""
+    """Return an FFT result's error against `reference`: the worse of that with and without the DC bins.
+
+    `batch` is the number of transforms in the result.
+    """
     adapter = adapter_of(result)
     assert adapter is not None
     rest = [adapter.real_values(x).reshape(batch, -1)[:, 2:] for x in (result, reference)]
@@ -299,7 +334,7 @@ def _spectrum_error(batch: int, result: Any, reference: Any) -> float:
 
 
 def _promoting(call: Call, given: Operands) -> Call:
-    """Return the call with its operands first brought to their common type, if they need that."""
+    """Wrap `call` so that its input arrays are first cast to their common dtype, if they need that."""
     promote = given.promote
     return (lambda *operands: call(*map(promote, operands))) if promote else call
 
@@ -312,9 +347,10 @@ def _bound(
     *,
     inverse: bool = False,
 ) -> Call:
-    """Join a setting's routine to the call's arrays, with the casts and scaling that its trial had.
+    """Return a callable that runs the operation in one library and precision on the arrays `given` describes.
 
-    If `integers` names a type, the arrays come in that, and have not been promoted.
+    It casts and scales as the benchmark of that `setting` did. `integers` names the inputs' dtype if they are
+    integers that have not been cast yet, and `inverse` asks for the inverse FFT.
     """
     arrays = given.form.precision
     site, routine = routines.get(given.workload, setting, arrays)

@@ -36,7 +36,10 @@ class _Linear(torch.autograd.Function):  # type: ignore[misc]
 
 
 def _scale_paired_bins(spectrum: torch.Tensor, length: int, factor: float) -> torch.Tensor:
-    """Scale the bins of a half spectrum that also stand for the opposite frequency."""
+    """Multiply a real FFT's half spectrum by `factor`, except for its DC and Nyquist bins.
+
+    `length` is the length of the real signal.
+    """
     pairs = torch.view_as_real(spectrum.resolve_conj()) if spectrum.is_complex() else spectrum
     weights = pairs.new_ones(pairs.shape[-2], 1)
     weights[1 : (length + 1) // 2] = factor
@@ -61,9 +64,10 @@ def _adjoint(fft: Fft, opposite: Transform, like: torch.Tensor, inverse: bool, g
 def differentiable(
     fft: Fft, transform: Transform, opposite: Transform, x: torch.Tensor, *, inverse: bool
 ) -> Transform:
-    """Wrap an FFT function so that torch's autograd can differentiate it, for tensors like `x`.
+    """Wrap the FFT function `transform` so that torch's autograd can differentiate it, for tensors like `x`.
 
-    `opposite` is the transform in the other direction that has the same factor.
+    `opposite` is the FFT in the other direction with the same scale factor. `inverse` says that `transform`
+    is an inverse FFT.
     """
     adjoint = partial(_adjoint, fft, opposite, torch.empty_like(x, device="meta"), inverse)
     apply: Any = _Linear.apply

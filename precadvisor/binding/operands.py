@@ -27,7 +27,7 @@ class OperandShape(NamedTuple):
     complex: bool
 
     def shape_in(self, form: ArrayType) -> Shape:
-        """Return the shape of an array of this type. A complex type has no axis of pairs."""
+        """Return this operand's shape in dtype `form`: a complex dtype drops the (real, imaginary) axis."""
         return self.shape[:-1] if form.complex else self.shape
 
 
@@ -138,7 +138,10 @@ def _common_place(adapter: ArrayAdapter, arrays: Sequence[Any]) -> str:
 def _array_type(
     work: Workload, adapter: ArrayAdapter, x: Any, values: OperandShape, own_type: str
 ) -> ArrayType:
-    """Return the type that an array is computed as, or raise `BadInput` if the work cannot take it."""
+    """Return the dtype that the array `x` is computed in, or raise `BadInput` if `work` cannot take it.
+
+    `values` says whether the operand is complex. `own_type` is the only quantised precision accepted.
+    """
     usable = [each for each in adapter.precisions if each == own_type or each not in QUANTISED]
     forms = [
         ArrayType(each, True) for each in usable if values.complex and each in adapter.complex_precisions
@@ -169,7 +172,10 @@ def _are_pairs(shape: Shape, values: OperandShape) -> bool:
 
 
 def _resized(work: Workload, given: Shape, wanted: Shape) -> Workload:
-    """Return the workload at the batch that the first operand has."""
+    """Return the workload with its batch size taken from `given`, the shape of the first input array.
+
+    `wanted` is the shape that the workload expects for that array.
+    """
     if work.takes_any_shape:
         return work
     padded = (1,) * (len(wanted) - len(given)) + given
@@ -211,7 +217,10 @@ def _check_shapes(
 
 
 def _result_shape(first: Shape, wanted_first: Shape, result: Shape) -> Shape:
-    """Return the result's shape with the leading axes of the first operand."""
+    """Return the shape `result` with its batch axis replaced by the first input's leading axes.
+
+    `first` is that input's actual shape, and `wanted_first` the shape that the workload expects for it.
+    """
     left_out = len(wanted_first) - len(first)
     if left_out <= 0:
         return (*first[: 1 - left_out], *result[1:])

@@ -45,11 +45,17 @@ class Selection:
         self._runners = Runners(workload, device, {})
 
     def fastest(self, given: Operands, *, check: bool) -> Choice:
-        """Return the best setting for the call. With no check, it must be safe for any magnitude."""
+        """Return the best-ranked library and precision for the arrays that `given` describes.
+
+        Without run-time error checks (`check`), only those that are safe for values of any magnitude qualify.
+        """
         dtype, batch = given.form.precision, given.workload.batch
 
         def suits(setting: Setting) -> bool:
-            """Return whether the setting's casts are worthwhile for this call, and its range is safe."""
+            """Return whether a library and precision is worth any casts it needs, and has a safe range.
+
+            Casts are ruled out by gradients or a small batch. Any range is accepted if results are checked.
+            """
             runner = self._runners.operation(setting.library)
             widens = dtype in HALVES and setting.precision == "fp32"  # Where nothing takes 16 bits, it must.
             casts = stored_as(setting.precision) != dtype and not widens
@@ -60,7 +66,10 @@ class Selection:
         return self._choose(given, suits)
 
     def accurate(self, given: Operands, fast: Setting) -> Choice:
-        """Return the best setting that keeps all the digits and the range of the call's arrays."""
+        """Return the best library and precision that loses none of the digits or range of the arrays' dtype.
+
+        On a CPU it prefers the library of `fast`, the lower-precision choice that it will be used to check.
+        """
 
         def suits(setting: Setting) -> bool:
             """Return whether the setting is as accurate as the arrays' type."""
@@ -73,26 +82,32 @@ class Selection:
         return self._choose(given, suits)
 
     def plain(self, given: Operands) -> Setting:
-        """Return the call that the caller would have written, in their own library if it has one here."""
+        """Return a library and precision with no options, preferring the arrays' own library and dtype."""
         runners = Runners(given.workload, self._device, {})
         return self._plain(
             given, lambda each: not each.options and _can_run(runners.operation(each.library), each, given)
         )
 
     def for_inverse(self, given: Operands) -> Choice:
-        """Return an accurate setting whose inverse FFT cannot overflow where its result does not."""
+        """Return the best library and precision for an inverse FFT of the arrays that `given` describes.
+
+        It is as accurate as their dtype, and cannot overflow before it divides by the transform's length.
+        """
         dtype = given.form.precision
         norm_is_forward = isinstance(self._workload, Fft) and self._workload.norm == "forward"
 
         def suits(setting: Setting) -> bool:
-            """Return whether the setting is accurate enough, and cannot overflow before it divides."""
+            """Return whether an inverse FFT in this setting keeps the arrays' accuracy without overflow."""
             divides = norm_is_forward or self._runners.operation(setting.library).applies_norm(setting)
             return not loses_accuracy(setting.precision, dtype) and (setting.precision != "fp16" or divides)
 
         return self._choose(given, suits)
 
     def _choose(self, given: Operands, suits: Callable[[Setting], bool]) -> Choice:
-        """Return the best setting that `suits` accepts, preferring the caller's library in a near tie."""
+        """Return the best-ranked library and precision that can run on these arrays and that `suits` accepts.
+
+        The arrays' own library wins a near tie. If no ranked one qualifies, an ordinary library call is used.
+        """
         runners, choices = Runners(given.workload, self._device, {}), self.by_type.get(given.form.precision)
 
         def is_usable(setting: Setting) -> bool:
@@ -125,14 +140,17 @@ class Selection:
         )
 
     def _is_callers(self, given: Operands, setting: Setting) -> bool:
-        """Return whether the setting is the call that the caller would have written."""
+        """Return whether a setting is the ordinary call of the arrays' own library, in their dtype."""
         if setting.library != given.adapter.module or stored_as(setting.precision) != given.form.precision:
             return False
         are_pairs = given.values[0].complex and not given.form.complex  # No library's own call takes those.
         return not are_pairs and self._runners.operation(setting.library).is_plain_cast(setting)
 
     def _plain(self, given: Operands, is_usable: Callable[[Setting], bool]) -> Setting:
-        """Return an ordinary setting in the arrays' own type, or for 16-bit arrays in FP32 if need be."""
+        """Return a setting of an installed library in the arrays' own dtype that `is_usable` accepts.
+
+        16-bit arrays may get FP32 instead. Raises `BadInput` if there is none.
+        """
         dtype = given.form.precision
         for precision, name in product(
             (dtype, "fp32") if dtype in HALVES else (dtype,), self._libraries(given)
@@ -144,14 +162,20 @@ class Selection:
         raise BadInput(f"no installed library runs {given.workload.describe()} on these {dtype} arrays")
 
     def _libraries(self, given: Operands) -> list[str]:
-        """Return the libraries that offer the work here: the caller's own, the usual ones, and the rest."""
+        """Name the libraries that can run the operation on this device, in order of preference.
+
+        The arrays' own library is first, then those commonly used for the operation, then the rest.
+        """
         offering = [library.name for library in libraries_for(self._workload, self._device.kind)]
         preferred = given.adapter.module, *USUAL_LIBRARIES.get(self._workload.family, ()), *offering
         return [name for name in dict.fromkeys(preferred) if name in offering]
 
 
 def _can_run(runner: OperationRunner[Any], setting: Setting, given: Operands) -> bool:
-    """Return whether the setting can run the call. `runner` must be for the call's own batch."""
+    """Return whether a library and precision supports the dtype, layout and gradients of the given arrays.
+
+    `runner` must have been made for the batch size of those arrays.
+    """
     verdicts = (rule.check(runner, setting) for rule in runner.candidate_rules)
     takes_wide = runner.routine_type(setting, given.form.precision) in WIDE
     return (

@@ -79,7 +79,10 @@ def _time(candidate: Candidate) -> str:
 
 
 def _notes(advice: Advice, urls: tuple[str, ...], already_said: list[Finding]) -> list[str]:
-    """Return the lines about one device: its headline, its daemons' URLs and its own findings."""
+    """Return one device's lines in a comparison: its one-line advice, its servers' URLs and its warnings.
+
+    Findings in `already_said` are left out.
+    """
     findings = [finding for finding in findings_of(advice) if finding not in already_said]
     places = [paragraph(f"At {join_words(urls)}.")] if urls else []
     return [printable(advice.headline), *places, *finding_lines(findings)]

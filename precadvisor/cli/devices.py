@@ -69,7 +69,7 @@ def _plain(device: Device, product: Product | None) -> dict[str, Any]:
 
 
 def _cells(device: Device, product: Product | None) -> tuple[str, ...]:
-    """Return a device's row of the table."""
+    """Format a device's name, architecture, memory, bandwidth and peak rates as the cells of a table row."""
     single, tensor = device.peak("fp32"), device.peak("fp16", "matrix")
     bandwidth = device.bandwidth_bytes_per_second
     return (

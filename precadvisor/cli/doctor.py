@@ -80,7 +80,7 @@ def _render(checks: list[Check]) -> str:
 
 
 def _run_checks(machine: Machine) -> Iterator[Check]:
-    """Check the user's files, the devices, the store and each library."""
+    """Check the user's config and data files, the devices, the cache of measurements and each library."""
     yield Check("precadvisor", "found", f"{__version__}, Python {platform.python_version()}, {sys.platform}")
     yield from _check_user_files()
     devices = find_devices(machine, *BACKENDS)
@@ -105,7 +105,7 @@ def _run_checks(machine: Machine) -> Iterator[Check]:
 
 
 def _check_user_files() -> Iterator[Check]:
-    """Check the config file and the records that the user has added."""
+    """Check that the user's config file, and the files of measurements that they added, can be read."""
     try:
         if path := load_config().path:
             yield Check("config", "found", str(path))
@@ -126,7 +126,7 @@ def _describe(device: Device) -> str:
 
 
 def _from_finding(finding: Finding) -> Check:
-    """Convert a finding of detection or of the store to a check."""
+    """Convert a note or warning from device detection or the measurement cache to a `doctor` result."""
     if finding.rule in (NO_DRIVER.rule, "gpu-without-driver", "gpu-unreachable", "gpu-unseen-by-torch"):
         return Check("gpu", "missing", finding.message, finding.fix)
     status = "found" if finding.severity == "info" else "broken"
@@ -163,7 +163,7 @@ def _module_name(path: str | None) -> str | None:
 
 
 def _import_failure(machine: Machine, module: str) -> str | None:
-    """Import a module in a new worker, and return why that fails, or None if it works."""
+    """Import a module in a new subprocess, and return why that fails, or None if it works."""
     machine.next_question(_SECONDS_PER_CHECK)
     machine.workers.report(f"importing {module}")
     try:

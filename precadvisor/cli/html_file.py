@@ -12,7 +12,7 @@ from precadvisor.runners.scratch import draft_folder
 
 
 def _cannot_write(path: str, what: str, reason: str | None) -> BadInput:
-    """Return the error for a page that cannot be written."""
+    """Return the error for an unwritable output file. `what` names its content, such as "page"."""
     return BadInput(f"cannot write the {what} to {quote(path)}: {reason}")
 
 
@@ -22,7 +22,10 @@ def _is_stream(path: str) -> bool:
 
 
 def check_writable(path: str, what: str = "page") -> None:
-    """Raise `BadInput` if the page could not be written. It leaves no new file, and an old one as it is."""
+    """Raise `BadInput` if no file could be written at `path`. Nothing on the disk is left changed.
+
+    `what` names the file's content in the message.
+    """
     given = os.path.expanduser(path)
     target = os.path.realpath(given)
     if not path or path.endswith(("/", os.sep)) or os.path.isdir(target):
@@ -43,7 +46,10 @@ def check_writable(path: str, what: str = "page") -> None:
 
 
 def write_page(path: str, page: str | bytes, what: str = "page") -> None:
-    """Write a file through a temporary one, so that a full disk or a kill leaves the old file whole."""
+    """Write the content `page` to `path` atomically, and say so on stderr.
+
+    A full disk or a kill leaves any old file whole. `what` names the content in an error message.
+    """
     given, data = os.path.expanduser(path), page.encode() if isinstance(page, str) else page
     try:
         if _is_stream(given):

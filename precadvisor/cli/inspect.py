@@ -91,7 +91,7 @@ def _interest(layer: Layer) -> tuple[float, bool, bool, int]:
 
 
 def _row(layer: Layer) -> tuple[str, ...]:
-    """Return a layer's row of the table."""
+    """Format a layer's precision, time, tensor-core use, type and name as the cells of a table row."""
     return (
         ("~" if layer.inferred else "") + (layer.precision or ("?" if layer.role == "compute" else "-")),
         format_seconds(layer.seconds) if layer.seconds else "",

@@ -75,7 +75,7 @@ def finding_lines(findings: Iterable[Finding]) -> list[str]:
 
 @contextmanager
 def progress_line() -> Iterator[Progress | None]:
-    """Yield a function that shows the current step beside a spinner, or None if stderr is no terminal."""
+    """Yield a function that shows a progress message beside a spinner, or None if stderr is no terminal."""
     if not sys.stderr.isatty():
         yield None
         return

@@ -37,7 +37,7 @@ def probe(
 
 
 def render_profile(profile: Profile) -> str:
-    """Format a profile for the terminal."""
+    """Format a machine's detected devices, their peak throughputs and its libraries for the terminal."""
     blocks = [_device_lines(device) for device in profile.devices]
     found = [f"{name} {library['version']}" for name, library in profile.libraries.items() if library]
     blocks += [
@@ -48,7 +48,7 @@ def render_profile(profile: Profile) -> str:
 
 
 def _device_lines(device: Device) -> list[str]:
-    """Return the lines that describe a device, its features and its peaks."""
+    """Return the lines that describe a device, its features and its peak throughput in each precision."""
     facts: list[object] = [device.architecture, device.memory_bytes and format_bytes(device.memory_bytes)]
     facts += backend_of(device).facts(device)
     facts += [
@@ -68,7 +68,7 @@ def _device_lines(device: Device) -> list[str]:
 
 
 def _peak_row(peak: Peak) -> tuple[str, ...]:
-    """Return a peak's row of the table."""
+    """Format a device's peak throughput in one precision as the cells of a table row."""
     return (
         peak.precision,
         peak.unit,

@@ -15,7 +15,7 @@ Command = TypeVar("Command", bound=Callable[..., None])
 
 
 def _flag(field: Field) -> inspect.Parameter:
-    """Build the typer parameter for a field of a question.
+    """Build the typer option for one field of a request for advice, such as `--shape`.
 
     Values stay text, so that the command line and Python share one parser and its messages.
     """
@@ -38,7 +38,10 @@ def _flag(field: Field) -> inspect.Parameter:
 
 
 def takes_question(command: Command) -> Command:
-    """Add a question's flags to a command, as `**flags`. Its own parameters replace any of the same name."""
+    """Decorate a CLI command with the options that describe a workload, which it receives as `**flags`.
+
+    The command's own parameters replace any options of the same name.
+    """
     own = [p for p in inspect.signature(command).parameters.values() if p.kind is p.KEYWORD_ONLY]
     shared = [_flag(f) for f in FIELDS.values() if f.local and f.name not in {p.name for p in own}]
     command.__signature__ = inspect.Signature([*shared, *own])  # type: ignore[attr-defined]
@@ -47,11 +50,11 @@ def takes_question(command: Command) -> Command:
 
 
 def given_flags(flags: dict[str, Any]) -> dict[str, Any]:
-    """Return the flags that the user set, as keywords of the Python functions."""
+    """Return only the command-line options that the user set, as keyword arguments for the Python API."""
     given = {name: tuple(value) if isinstance(value, list) else value for name, value in flags.items()}
     return {name: value for name, value in given.items() if value not in (None, False, ())}
 
 
 def question_from(flags: dict[str, Any]) -> Question:
-    """Parse a command's flags as a question."""
+    """Parse command-line options into a `Question`: the workload to advise on, and its constraints."""
     return parse_question(**given_flags(flags))

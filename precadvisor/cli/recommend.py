@@ -60,6 +60,6 @@ def recommend(
 
 
 def render_advice(advice: Advice, *, explain: bool = False) -> str:
-    """Format advice for the terminal. With `explain`, it has every row and every reason."""
+    """Format advice for the terminal. With `explain`, list every library and precision, and every reason."""
     headline, *rest = describe(advice, explain).blocks(min(columns(), SCREEN_COLUMNS))
     return join_blocks([list(map(bold, headline)), *rest])

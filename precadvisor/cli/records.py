@@ -48,7 +48,7 @@ def records(
 
 
 def _summary(path: Path) -> dict[str, Any]:
-    """Describe a file of records: its device, its number of workloads, and any problem with it."""
+    """Summarise a file of recorded benchmark results: its device, its number of workloads, and any damage."""
     found, problem = [], None
     try:
         found = list(read_records(path))

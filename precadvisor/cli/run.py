@@ -69,7 +69,10 @@ vars(run)["context_settings"] = {"allow_interspersed_args": False}  # All after 
 
 
 def _check_outputs(paths: dict[str, str | None], script: str) -> None:
-    """Raise `BadInput` if a file could not be written, or would replace source code or another of them."""
+    """Raise `BadInput` if an output path is unwritable, is given twice, or would overwrite Python source.
+
+    `paths` maps each kind of output, such as "JSON", to its path or None. `script` is the user's script.
+    """
     taken = {os.path.realpath(script)}
     for what, path in paths.items():
         if path is not None:
@@ -80,7 +83,10 @@ def _check_outputs(paths: dict[str, str | None], script: str) -> None:
 
 
 def _report(outcome: "Outcome", arguments: list[str], diff: str | None) -> str:
-    """Lay the answer out for a terminal."""
+    """Format the precision advice on a profiled script for the terminal, with commands to verify it.
+
+    `arguments` is the script's command line, and `diff` the path of the patch file, if one was asked for.
+    """
     from precadvisor.scripts import wording
 
     advice, rows = outcome.advice, wording.rows(outcome.advice)

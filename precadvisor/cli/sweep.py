@@ -69,7 +69,7 @@ def sweep(
 
 
 def render_sweep(result: Sweep) -> str:
-    """Format a sweep for the terminal."""
+    """Format the advice across a range of problem sizes for the terminal, as a table and a bar chart."""
     stretches = [("sizes", "use", "evidence")]
     for stretch in result.stretches:
         stretches.append((stretch.sizes, stretch.answer, evidence_of(stretch)))
@@ -116,7 +116,7 @@ def _rung_title(rung: Rung, *, flips: bool) -> str:
 
 
 def _cells(point: Point) -> tuple[str, ...]:
-    """Return a point's row of the table."""
+    """Format one precision's library, time and speed-up at one problem size as the cells of a table row."""
     evidence = point.evidence + ("" if point.status == "ok" else f", {point.status}")
     return point.precision, library_of(point), format_seconds(point.seconds), speed_of(point), evidence
 

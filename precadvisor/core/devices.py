@@ -103,7 +103,10 @@ class Device(Plain, _KindSpecificDefaults):
         return self.sm_count or self.compute_units
 
     def peak(self, precision: str, unit: str = "vector", *, one_thread: bool = False) -> Peak | None:
-        """Return the fastest peak for a precision and unit ("vector" or "matrix"), or None."""
+        """Return the highest throughput known for a precision on the "vector" or "matrix" units, or None.
+
+        With `one_thread`, a CPU's multi-threaded figures are left out.
+        """
         matching = [
             peak
             for peak in self.peaks
@@ -195,7 +198,7 @@ def is_gpu(device: Device) -> bool:
 
 
 def is_gpu_group(device: Device) -> bool:
-    """Return whether the device stands for several GPUs that share a model."""
+    """Return whether the device stands for all of a machine's GPUs, with one model split across them."""
     return device.id == GPU_GROUP
 
 

@@ -52,7 +52,7 @@ class Refused(PermissionError):
 
 
 def effect_of(event: str, arguments: tuple[Any, ...]) -> str | None:
-    """Return what an audit event does to the world outside the process, or None if nothing."""
+    """Name the side effect of a Python audit event, such as "writes a file", or return None for none."""
     if event == "open":
         path, _, flags = arguments
         if isinstance(path, int) or os.fsdecode(path).startswith((os.devnull, "/proc/", "/sys/", "/dev/std")):
@@ -66,13 +66,16 @@ def effect_of(event: str, arguments: tuple[Any, ...]) -> str | None:
 
 
 def is_housekeeping(frame: FrameType) -> bool:
-    """Return whether a library's frame only imports, compiles or caches, whoever made it do so."""
+    """Return whether a stack frame is library code that imports, compiles or caches, whose I/O is allowed."""
     return f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}".startswith(_HOUSEKEEPERS)
 
 
 @contextmanager
 def refusing_effects(spared_folder: str | None = None) -> Iterator[None]:
-    """Stop the user's code from writing files outside that folder, connecting and starting processes."""
+    """In this context, raise `Refused` if the user's code writes files, connects or starts a process.
+
+    Writes inside `spared_folder` are allowed.
+    """
     _install_hook()
     for module, name in _SILENT_WRITERS.items():
         if module in sys.modules:
@@ -86,13 +89,13 @@ def refusing_effects(spared_folder: str | None = None) -> Iterator[None]:
 
 @cache
 def _install_hook() -> None:
-    """Add the audit hook, which can never be removed."""
+    """Install, once and for good, the Python audit hook that blocks side effects of the user's code."""
     sys.addaudithook(_refuse)
 
 
 @cache
 def _announce_writes(module: str, name: str) -> None:
-    """Make a function whose first argument is a path raise the event that `open` would."""
+    """Patch `module.name`, which writes to the path in its first argument, to raise an "open" audit event."""
     write = getattr(sys.modules[module], name, None)
 
     def announced(path: Any, *args: Any, **kwargs: Any) -> Any:
@@ -104,7 +107,10 @@ def _announce_writes(module: str, name: str) -> None:
 
 
 def _refuse(event: str, arguments: tuple[Any, ...]) -> None:
-    """Raise `Refused` if an audit event is an outside effect that the user's code has asked for."""
+    """Raise `Refused` if an audit event is a file write, network use or process start by the user's code.
+
+    It does nothing outside a `refusing_effects` context.
+    """
     if event not in EFFECTS or not _guards or (effect := effect_of(event, arguments)) in (None, READS):
         return
     if effect == WRITES and _is_spared(event, arguments):
@@ -119,7 +125,7 @@ def _refuse(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _is_spared(event: str, arguments: tuple[Any, ...]) -> bool:
-    """Return whether all the paths that an event changes lie in the spared folder."""
+    """Return whether every path that an audit event changes is in the folder where writes are allowed."""
     folder = _guards[-1]
     paths = arguments[: 2 if event in ("os.rename", "os.link", "os.symlink") else 1]
     if event in ("os.remove", "os.rmdir") and arguments[1] not in (None, -1):

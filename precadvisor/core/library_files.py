@@ -24,7 +24,7 @@ def is_installed(path: str) -> bool:
 
 @cache
 def _installed_files(folder: str) -> frozenset[str]:
-    """Return the files that pip has put into a folder, which names single modules such as six.py."""
+    """Return the relative paths of the files that pip installed into a folder, from its RECORD files."""
     found: set[str] = set()
     for name in _metadata_in(folder):
         with suppress(OSError), open(os.path.join(folder, name, "RECORD"), "rb") as record:
@@ -34,7 +34,10 @@ def _installed_files(folder: str) -> frozenset[str]:
 
 @cache
 def _is_installed_package(folder: str) -> bool:
-    """Return whether a folder is in a package beside pip's metadata, as `pip install --target` leaves it."""
+    """Return whether a folder is part of a pip-installed package, judging by a .dist-info folder beside that.
+
+    This recognises packages outside site-packages, as from `pip install --target`.
+    """
     outer = os.path.dirname(folder)
     if outer == folder or not os.path.isfile(os.path.join(folder, "__init__.py")):
         return False

@@ -12,9 +12,9 @@ from precadvisor.core.version import __version__
 
 
 def memoised(name: str, source: str, compute: Callable[[], Any]) -> Any:
-    """Return what `compute` gave for this source text in this release, calling it only if that is not kept.
+    """Return the result of `compute()`, cached on disk as JSON under `name`.
 
-    The latest result under each name is kept in the cache folder. A damaged one is computed again.
+    It is computed again if the text `source` or precadvisor's version has changed, or the file is damaged.
     """
     path = store_directory() / "memos" / f"{name}.json"
     with suppress(ValueError, TypeError):

@@ -55,7 +55,7 @@ class Document(Plain):
     """A result whose `to_dict` gives the JSON that the command line prints."""
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the JSON, with its `schema_version`, and with the device only named."""
+        """Return the fields as JSON, plus `schema_version`, with only the device's id, kind and name."""
         document = {"schema_version": SCHEMA_VERSION, **super().to_dict()}
         if device := document.get("device"):  # A profile has the rest of it.
             document["device"] = {name: device[name] for name in ("id", "kind", "name")}

@@ -91,7 +91,7 @@ def tidy_text(text: str) -> str:
 
 
 def parse_json(data: str | bytes, decode: Callable[[Any], Any] = json.loads, deepest: int = DEEPEST) -> Any:
-    """Parse JSON within the limits on size and depth. Raises `BadInput`, which says what is wrong."""
+    """Parse JSON with `decode`, or raise `BadInput` if it is invalid, too large or nested too deeply."""
     text = data if isinstance(data, str) else data.decode("latin-1")  # Only to count its punctuation.
     containers = text.count("{") + text.count("[")
     if containers + text.count(",") > MOST_VALUES:

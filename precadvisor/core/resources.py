@@ -18,9 +18,9 @@ PROBES = _ROOT / "probes"
 
 @cache
 def read_toml(path: Path) -> dict[str, Any]:
-    """Return the tables of a TOML file that ships with the package.
+    """Parse a TOML file that ships with the package.
 
-    Where there is a store, they are kept beside it as JSON, since tomllib would slow every stored answer.
+    If the user has a cache of measurements, the result is cached there as JSON, as tomllib is slow to import.
     """
     text = path.read_text(encoding="utf-8")
     if not os.path.exists(store_file()):

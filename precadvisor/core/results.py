@@ -75,13 +75,13 @@ class Step(Plain):
 
 
 def setting_of(candidate: Candidate) -> Setting:
-    """Return the setting that a candidate describes."""
+    """Return a candidate's library, precision and options as a `Setting`, without its time or error."""
     setting = Setting.parse(candidate.library, candidate.precision, candidate.variant)
     return setting._replace(overrides=tuple(candidate.overrides.items())) if candidate.overrides else setting
 
 
 def find_candidate(candidates: Iterable[Candidate], setting: Setting) -> Candidate | None:
-    """Return the candidate for a setting, or None if there is none."""
+    """Return the candidate with the library, precision and options of `setting`, or None."""
     return next((candidate for candidate in candidates if setting_of(candidate) == setting), None)
 
 

@@ -33,7 +33,7 @@ class Setting(NamedTuple):
         return "+".join(self.options) or None
 
     def to_dict(self) -> dict[str, object]:
-        """Return the setting as JSON, without `cast_from`."""
+        """Return the library, precision, options and any per-layer precisions as a dict for JSON."""
         plain = {"library": self.library, "precision": self.precision, "variant": self.variant}
         return {**plain, "overrides": dict(self.overrides)} if self.overrides else {**plain}
 

@@ -65,6 +65,6 @@ class Trial(NamedTuple):
 
 
 def failed_trial(error: Exception) -> Trial:
-    """Return the trial that records an exception as its failure."""
+    """Return a benchmark result that has no measurements, and gives the exception as why it failed."""
     no_memory = isinstance(error, MemoryError) or "OutOfMemory" in type(error).__name__
     return Trial(failure=OUT_OF_MEMORY if no_memory else describe_exception(error))

@@ -10,7 +10,10 @@ _XDG_DEFAULTS = {"cache": "~/.cache", "config": "~/.config", "data": "~/.local/s
 
 
 def user_directory(kind: str, variable: str = "") -> Path:
-    """Return the user's "cache", "config" or "data" folder, or the one that `variable` names."""
+    """Return precadvisor's per-user "cache", "config" or "data" folder.
+
+    If the environment variable named `variable` is set, return the folder in it instead.
+    """
     with suppress(RuntimeError):  # The user has no home folder.
         if chosen := os.environ.get(variable):
             return Path(chosen).expanduser()
@@ -30,7 +33,7 @@ def store_directory() -> Path:
 
 
 def store_file() -> Path:
-    """Return the path of the store's SQLite file."""
+    """Return the path of the SQLite file that caches measurements."""
     return store_directory() / "store.sqlite"
 
 

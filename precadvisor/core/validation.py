@@ -61,7 +61,7 @@ def validate(hint: Any, value: object, path: str = "") -> Any:
 
 
 def faulty_fields(hint: Any, value: object) -> set[int | str]:
-    """Return the names of an object's fields that `validate` would refuse."""
+    """Return the names of the fields of a JSON object that do not match the type annotation `hint`."""
     try:
         _adapter(hint).validate_python(value)
     except ValidationError as error:
@@ -70,7 +70,7 @@ def faulty_fields(hint: Any, value: object) -> set[int | str]:
 
 
 def within(bound: Bound) -> AfterValidator:
-    """Return the metadata for `Annotated` that refuses a value outside the bound."""
+    """Return a pydantic validator, for use in `Annotated`, that refuses a value outside the bound."""
 
     def check(value: object) -> object:
         if value is not None and not bound.holds(value):
@@ -151,7 +151,7 @@ def _model(cls: type) -> type[BaseModel]:
 
 
 def _build(cls: Any, model: BaseModel) -> Any:
-    """Build an instance of our class from the fields that were given. The class supplies the defaults."""
+    """Build a `cls` from the fields set in a validated pydantic model, with defaults for the rest."""
     return cls(**{name: getattr(model, name) for name in model.model_fields_set})
 
 

@@ -21,7 +21,10 @@ class LogScale(NamedTuple):
         return 100 * math.log(value / self.start) / math.log(self.end / self.start)
 
     def powers(self, base: int, most: int) -> list[float]:
-        """Return the powers of `base` on the scale, thinned to about `most`. 1 is kept if it is there."""
+        """Return the powers of `base` within the scale's range, as tick values, thinned to about `most`.
+
+        The thinning never drops the value 1.
+        """
         low, high = sorted(math.log(value, base) for value in self)
         exponents = range(math.ceil(low), math.floor(high) + 1)
         stride = max(1, math.ceil(len(exponents) / most))
@@ -52,7 +55,10 @@ class Chart(NamedTuple):
 
 
 def speedup_chart(sweep: Sweep) -> Chart | None:
-    """Lay out each setting's speed-up against the size. Return None if there are no speed-ups."""
+    """Compute the points and ticks of a chart of each precision's speed-up against the problem size.
+
+    Return None if there are no speed-ups.
+    """
     points = [point for rung in sweep.rungs for point in rung.points]
     speeds = [speed for point in points for speed in (point.speedup, *(point.speedup_range or ())) if speed]
     if not speeds:
@@ -80,7 +86,7 @@ def speedup_chart(sweep: Sweep) -> Chart | None:
 
 
 def roofline_chart(sweep: Sweep, roofline: Roofline) -> Chart:
-    """Lay out each setting's rate against its arithmetic intensity, under the device's peaks."""
+    """Compute the points and ticks of a roofline chart: operations per second against operations per byte."""
     points = [
         (index, point)
         for index, rung in enumerate(sweep.rungs)
@@ -104,12 +110,15 @@ def roofline_chart(sweep: Sweep, roofline: Roofline) -> Chart:
 
 
 def _rate_range(point: Point) -> list[float]:
-    """Return the operations per second at the two ends of an estimate's range, or an empty list."""
+    """Return the operations per second at both ends of a point's estimated time range, or else []."""
     return [point.ops_per_second * point.seconds / seconds for seconds in point.seconds_range or ()]
 
 
 def _ceiling_names(roofline: Roofline, y: LogScale) -> dict[float, list[str]]:
-    """Return the ceilings' precisions by the height of their label. Close ones share a label."""
+    """Map each label's height on a roofline chart to the precisions whose peak-throughput lines it names.
+
+    Lines that lie close together share a label.
+    """
     groups: dict[float, list[str]] = {}
     for ceiling in sorted(roofline.ceilings, key=lambda ceiling: -ceiling.ops_per_second):
         height = y(ceiling.ops_per_second)

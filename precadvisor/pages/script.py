@@ -32,6 +32,9 @@ def render_page(
     listings: Sequence[Listing],
     patch: str,
 ) -> str:
-    """Return the page: the table of hot places, then the source with its notes, and the patch."""
+    """Return the HTML report of `precadvisor run`: a table of hot spots, the annotated source, and the patch.
+
+    `rows` is the table's cells, and `listings` the user's source files with their notes.
+    """
     page = render_template(Path(__file__).with_name("script.html"), version=__version__, **locals())
     return "".join(c if c.isprintable() or c in "\n\t" else " " for c in page)  # Escaping leaves controls.

@@ -13,7 +13,7 @@ from precadvisor.pages.figures import roofline_chart, speedup_chart
 
 
 def render_page(sweep: Sweep) -> str:
-    """Return the HTML page for a sweep, with its speed-up chart and its roofline."""
+    """Return the HTML report of advice across problem sizes, with speed-up and roofline charts."""
     page = render_template(
         Path(__file__).with_name("sweep.html"),
         sweep=sweep,

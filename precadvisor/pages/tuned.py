@@ -28,13 +28,16 @@ class Axis(NamedTuple):
 
     @property
     def ticks(self) -> list[int]:
-        """The powers of ten that get a label."""
+        """The base-10 exponents at which the axis has a labelled tick."""
         step = math.ceil((self.high - self.low) / 7)
         return [power for power in range(self.low + 1, self.high) if power % step == 0]
 
 
 def render_page(tuned: TunedAnswer) -> str:
-    """Return the HTML page for an answer, with each step's range drawn against what each type holds."""
+    """Return the HTML report of `precadvisor tune`.
+
+    It draws the range of values in each statement or layer against the range of each floating-point type.
+    """
     ranges = [detail.value_range for detail in tuned.steps]
     powers = [math.log10(x) for each in ranges for x in (each.smallest, each.largest) if x]
     axis = Axis(

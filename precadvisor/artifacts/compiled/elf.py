@@ -63,7 +63,10 @@ class Binary:
 
 
 def read_elf(stream: BinaryIO) -> Binary:
-    """Read an ELF file's code sections and functions, and locate its software FP16 helpers."""
+    """Read an ELF file's code sections and function symbols.
+
+    Also locate the compiler runtime's software FP16 functions, such as `__extendhfsf2`.
+    """
     machine, is_object, headers = _read_headers(stream)
     code = {index: header for index, header in enumerate(headers) if _is_code(header)}
     tables = {index: header for index, header in enumerate(headers) if header["sh_type"] in _TABLES}
@@ -152,7 +155,11 @@ def _entries(layout: struct.Struct, table: bytes) -> Iterator[tuple[int, ...]]:
 def _place_symbols(
     table: bytes, names: bytes, sections: dict[int, Section], is_object: bool, helper_addresses: set[int]
 ) -> list[int]:
-    """Add functions and literal pools to their sections, and return the FP16 helpers' symbol indices."""
+    """Parse an ELF symbol table, and add its functions and ARM literal pools to `sections`.
+
+    Return the symbol indices of software FP16 functions such as `__extendhfsf2`, and add their addresses to
+    `helper_addresses`. `names` is the string table, and `is_object` means an unlinked object file.
+    """
     helpers = []
     for number, (name_at, info, _, index, value, size) in enumerate(_entries(_SYMBOL, table)):
         name = names[name_at : name_at + 1000].partition(b"\0")[0].decode(errors="replace").partition("@")[0]

@@ -32,7 +32,10 @@ class CompiledFunction:
 
 
 def read_functions(stream: BinaryIO, binary: Binary) -> list[CompiledFunction]:
-    """Return the functions that compute or convert, in address order, without the FP16 helpers."""
+    """Disassemble a binary, and return its functions with their counts of arithmetic and FP16 conversions.
+
+    They are in address order. Those with neither, and software FP16 conversion functions, are left out.
+    """
     # Arrays, because a large library has millions of calls.
     places: defaultdict[str, array[int]] = defaultdict(lambda: array("Q"))
     targets = {CALL: array("Q"), JUMP: array("Q")}
@@ -53,7 +56,7 @@ def read_functions(stream: BinaryIO, binary: Binary) -> list[CompiledFunction]:
     functions: dict[int, CompiledFunction] = {}
 
     def count_mark(address: int, kind: str) -> None:
-        """Count one marked instruction for the function that contains its address."""
+        """Add one to the count of `kind` instructions in the function that contains `address`."""
         start = starts[bisect_right(starts, address) - 1]
         if start not in functions:
             functions[start] = CompiledFunction(names[start] or f"code at {start:#x}")

@@ -99,7 +99,7 @@ def _findings(binary: Binary, layers: Sequence[Layer], verdict: str | None) -> I
     """Report which functions use FP16 natively and which emulate it, with the flags that fix that."""
 
     def with_note(note: str) -> list[Layer]:
-        """Return the functions that have this note, largest first."""
+        """Return the compiled functions whose FP16 handling is `note`, most arithmetic instructions first."""
         return sorted((x for x in layers if x.note == note), key=lambda layer: -(layer.instructions or 0))
 
     fix = _NATIVE_BUILD[binary.machine]

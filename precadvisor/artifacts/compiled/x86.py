@@ -104,7 +104,10 @@ def _make_mark(kind: str, operands: str, address: int, size: int) -> Mark | None
 
 
 def _conversion_step(mnemonic: str, operands: str) -> str | None:
-    """Name the shift or mask of a software FP16 conversion that an instruction looks like, or None."""
+    """Return "shift", "mask" or "bias" if an instruction looks like that part of a software FP16 conversion.
+
+    Any other instruction gives None.
+    """
     step = _CONVERSION_STEPS.get((mnemonic, operands.rpartition(" ")[2].rstrip("]")))
     return None if "sp" in operands else step  # 112 is also a common stack offset.
 

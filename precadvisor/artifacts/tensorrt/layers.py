@@ -100,7 +100,7 @@ def _role(raw: RawLayer, kind: str, kernel: str) -> str:
 
 
 def _stored_precision(raw: RawLayer, role: str) -> str | None:
-    """Return the type of a layer's main input, or else of its weights, or else of its output.
+    """Return the dtype of a TensorRT layer's main input, or else of its weights, or else of its output.
 
     Outputs come last because INT8 kernels often write FP16 or FP32.
     """

@@ -138,7 +138,10 @@ class _Log:
             raise BadInput(f"it names more kernels than the limit of {MOST_KERNELS:,}")
 
     def _brief_layer(self, kind: str, rest: str) -> RawLayer | None:
-        """Parse the text after "Layer(kind):", or return None if it is incomplete."""
+        """Parse a layer's name, kernel and tensors from `rest`, the log text after "Layer(kind):".
+
+        Return None if the line is incomplete.
+        """
         tactic = _TACTIC.search(rest)
         if tactic is None:
             return None

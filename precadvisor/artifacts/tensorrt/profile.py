@@ -55,7 +55,10 @@ def _escape_name(line: str) -> str:
 
 
 def _milliseconds(row: dict[str, object], runs: object) -> float:
-    """Return a layer's milliseconds per run, from its row of the profile."""
+    """Return a layer's milliseconds per run, from its row of a `trtexec` profile.
+
+    If the row gives only a total time, it is divided by `runs`, the profile's number of runs.
+    """
     key = next((key for key in ("averagems", "medianms", "timems") if key in row), None)
     value = row[key] if key else None
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < _LONGEST_MS:

@@ -50,9 +50,10 @@ class Gguf(NamedTuple):
 
 
 def read_all_parts(path: Path) -> tuple[Gguf, list[Path]]:
-    """Read a model that may be split over files, given any of them. Return it with those files, in order.
+    """Read the headers of a GGUF model that may be split over several files, given the path of any of them.
 
-    As in llama.cpp, the header says whether there are other parts, and the file's name says where they are.
+    Return the merged header and the files' paths, in order. As in llama.cpp, the header says whether there
+    are other files, and the file's name says where they are.
     """
     given = _read_file(path)
     number, count = given.part

@@ -23,7 +23,7 @@ class Tensor(NamedTuple):
 
 
 def check_not_truncated(size: int, needed: int) -> None:
-    """Raise `BadInput` if a file of `size` bytes is shorter than its header says."""
+    """Raise `BadInput` if a file's `size` in bytes is less than the `needed` that its header implies."""
     if size < needed:
         sizes = f"it has {format_bytes(size)} of the {format_bytes(needed)} that its header describes"
         raise BadInput(f"it is cut short: {sizes}; download it again")

@@ -73,7 +73,11 @@ def _count_weights(tensor: Tensor, by_name: Mapping[str, Tensor]) -> _Weights:
 def _summarise_weights(
     kind: str, title: str, tensors: Sequence[Tensor], weights: Sequence[_Weights], findings: list[Finding]
 ) -> Inspection:
-    """Build the result for a weights file, given each tensor's precision and weight count."""
+    """Build the report on a weights file: each precision's share of the weights, and the bits per weight.
+
+    `weights` has each tensor's precision, weight count and whether those are inferred. `kind` is the file
+    format, and `title` describes the file in the headline.
+    """
     share = shares((precision, count) for precision, count, _ in weights)
     if not (top := dominant(share)):
         raise BadInput("it holds no weights in a type that we know")
