@@ -28,7 +28,10 @@ class Answers:
     """Runs the jobs behind requests. Equal requests share one job, and stored answers are cached briefly."""
 
     def __init__(self, jobs: JobQueue) -> None:
-        """Create the thread pool that reads stored answers, and let half of the connections wait for jobs."""
+        """Create the thread that reads stored answers, and empty caches.
+
+        At most half of the allowed connections may wait for an answer at once.
+        """
         self._jobs = jobs
         self._reader = ThreadPoolExecutor(1, "reader")
         self._pending: dict[Hashable, asyncio.Task[bytes]] = {}
@@ -60,7 +63,10 @@ class Answers:
             self._waiting_clients -= 1
 
     async def _answer(self, request: Hashable, make_job: Callable[[], QueuedJob], present: _Present) -> bytes:
-        """Answer from the store if that is enough, and otherwise queue a measurement and wait for it."""
+        """Return a job's JSON reply, from stored measurements or else by queueing the job and waiting.
+
+        If the wait times out, the reply uses what is stored so far. `request` is the reply's cache key.
+        """
         job = await self._in_reader_thread(make_job)
         if not job.refresh:
             with suppress(NeedsWorker):

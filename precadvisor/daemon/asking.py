@@ -59,7 +59,7 @@ _ONLY_OVER_HTTP: dict[str, dict[str, Any]] = {
 
 
 def _field_definition(flag: str) -> Any:
-    """Return the type and the pydantic field for one parameter of a question."""
+    """Return the type and the pydantic field for one parameter of `/v1/recommend`."""
     field = _FLAGS[flag]
     details = {"alias": flag, "default": field.default} | _ONLY_OVER_HTTP.get(flag, {})
     kind = _TYPES.get(field.kind.json, field.kind.json)
@@ -118,9 +118,9 @@ def read_question(plain: Mapping[str, Any]) -> Question:
 
 
 def advice_job(question: Question) -> QueuedJob:
-    """Return the job that answers a question.
+    """Return the job that computes the precision advice for a question.
 
-    The timeout is part of its key, since a client with more time should not get a hurried answer.
+    The timeout is part of the job's key, so a client with more time does not share a hurried answer.
     """
     asked = question_to_dict(question)
     job = partial(
@@ -133,7 +133,10 @@ def advice_job(question: Question) -> QueuedJob:
 
 
 def profile_job(device: str | None = None, *, refresh: bool = False) -> QueuedJob:
-    """Return the job that gives the profile of one device or of all. With `refresh` it measures again."""
+    """Return the job that reports the features and peak rates of one local device, or of all if None.
+
+    With `refresh` the job measures them again, and does not use stored results.
+    """
     if device is not None and not is_local_device(device):
         raise BadInput(f"only this machine's devices can be probed (auto, cpu, gpu:N), not {quote(device)}")
     key = f"profile {refresh} {device}"
@@ -153,7 +156,7 @@ def standing_jobs(config: Config) -> list[QueuedJob]:
 
 
 def _flag(name: str) -> str:
-    """Return the flag for a parameter's name, which may be spelt as in Python."""
+    """Return the command-line spelling of a parameter's name, such as "max-abs" for "max_abs"."""
     return FIELDS[name].flag if name in FIELDS else name.replace("_", "-")
 
 

@@ -48,7 +48,7 @@ class Connection(H11Protocol):
         self._stop_timer()
 
     def data_received(self, data: bytes) -> None:
-        """Parse the bytes, then run or stop the idle timer according to whose turn it is."""
+        """Parse the bytes, then stop the idle timer if the request is complete, or else keep it running."""
         super().data_received(data)
         self._update_timer()
 
@@ -69,7 +69,7 @@ class Connection(H11Protocol):
         self._update_timer()
 
     def _update_timer(self) -> None:
-        """Run the timer while it is the client's turn, and stop it otherwise."""
+        """Run the idle timer while waiting for the client to send or read, and stop it otherwise."""
         answering = self.cycle and not self.cycle.more_body and not self.cycle.response_complete
         if answering and not self.flow.write_paused:
             self._stop_timer()

@@ -41,7 +41,10 @@ def measurements(store: Store, device: Device) -> Iterator[Measurement]:
 
 
 def track_peaks(store: Store, device: Device) -> Sequence[Finding]:
-    """Add the stored peaks to the device's history, and warn if one is far below its best."""
+    """Update the device's best-ever peak rates in the store, and return a warning if it has slowed.
+
+    It has slowed if one of its latest measured rates is under 70% of the best. Otherwise the list is empty.
+    """
     entry = store.get("peaks", device_identity(device))
     if entry is None:
         return []

@@ -38,7 +38,7 @@ class QueuedJob(NamedTuple):
     def unrequested(self) -> "QueuedJob":
         """Return a copy of this job marked as background work, which no client is waiting for.
 
-        It gets another key, since it may then measure less.
+        The copy has another key, so it is not merged with a client's job, which is allowed to measure more.
         """
         return self._replace(key=f"unrequested {self.key}", requested=False)
 

@@ -16,7 +16,10 @@ _PREFIX = "feature.node.kubernetes.io/precadvisor."
 
 
 def label_question() -> Question:
-    """Return the question that the Kubernetes node labels answer: a gemm too large to be launch-bound."""
+    """Return the query behind the Kubernetes node labels: the best precision for a 4096-cubed GEMM.
+
+    At that size, kernel launch overhead does not affect the result.
+    """
     return parse_question("gemm", shape=(4096, 4096, 4096))
 
 
@@ -43,7 +46,10 @@ def feature_file(labels: Mapping[str, str]) -> str:
 
 
 def write_labels(path: Path, labels: Mapping[str, str], *, lifetime: float | None = None) -> None:
-    """Replace a feature file atomically. With `lifetime`, the labels expire after that many seconds."""
+    """Write Kubernetes node labels to a node-feature-discovery file, replacing it atomically.
+
+    With `lifetime`, the labels expire after that many seconds.
+    """
     text = feature_file(labels)
     if lifetime:
         expiry = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time.time() + lifetime))

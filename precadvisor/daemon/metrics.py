@@ -47,7 +47,7 @@ class _StatusCollector(Collector):
 
 
 def status_metrics(status: Mapping[str, Any]) -> Iterator[Metric]:
-    """Yield the gauges for a status document."""
+    """Yield the Prometheus gauges for the daemon's status, given as the JSON of `/v1/status`."""
     devices = status["devices"]
     yield _gauge("build_info", "The daemon's version.", [({"version": status["version"]}, 1)])
     yield _gauge("queued_measurements", "Measurements that wait their turn.", [({}, status["queued"])])

@@ -41,7 +41,10 @@ def present_advice(advice: Advice) -> dict[str, Any]:
 
 
 def _form_input(field: Field) -> dict[str, Any]:
-    """Describe the form's input for a field, with the workloads that it is shown for."""
+    """Return the template values for one input of the web page's form: its name, default, choices and so on.
+
+    "workloads" lists the workloads for which the input is shown.
+    """
     workloads = [
         name
         for name, workload in WORKLOADS.items()

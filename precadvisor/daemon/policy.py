@@ -17,7 +17,10 @@ def object_if_busy(device: Device) -> Finding | None:
 
 
 def object_unless_idle(device: Device) -> Finding | None:
-    """Return a finding unless the device is known to be idle. It applies to background measuring."""
+    """Return the reason not to measure the device in the background, or None if it may be measured.
+
+    A GPU must be known to be idle, so one whose driver reports no utilisation is refused too.
+    """
     backend = backend_of(device)
     if backend.accelerator and backend.read_state(device)[1].get("utilisation") is None:
         message = f"The driver does not show whether {device.id} is idle, so it is measured only when asked."

@@ -70,7 +70,10 @@ def serve(
 
 
 def tls_context(host: str, tls: Tls) -> ssl.SSLContext | None:
-    """Load the certificate, or return None where plain HTTP is allowed."""
+    """Return a TLS context with the certificate loaded, or None if the daemon may serve plain HTTP.
+
+    Raises `BadInput` if other machines can reach `host` and nothing would encrypt the traffic.
+    """
     if tls.certificate is None:
         if tls.key:
             raise BadInput("--tls-key needs --tls-cert")

@@ -94,7 +94,7 @@ class Service:
             threading.Thread(target=target, daemon=True).start()
 
     def review_soon(self) -> None:
-        """Wake the background thread, so that it updates the state now."""
+        """Wake the background thread, so that it refreshes the devices, node labels and advice now."""
         self._wake.set()
 
     def status(self) -> dict[str, Any]:
@@ -134,7 +134,7 @@ class Service:
         return listed
 
     def _findings(self) -> Iterator[Finding]:
-        """Yield the findings of detection, then the daemon's own warnings."""
+        """Yield the notes and warnings from device detection, then the daemon's own, such as a lost GPU."""
         yield from self._survey.findings
         yield from self._fallen_peaks
         if failure_finding := self._upkeep_failure:
@@ -155,7 +155,7 @@ class Service:
         return QueuedJob("survey", "the devices", self._take_survey, PROBE_TIMEOUT)
 
     def _take_survey(self, machine: Machine) -> None:
-        """Detect and probe the devices, and keep the result."""
+        """Detect the devices and get their peak rates, and keep both for the daemon's status."""
         profile = profile_here(machine, None)
         self._survey = _Survey(profile.devices, profile.findings)
         self._most_gpus = max(_whole_gpus(profile.devices), self._most_gpus, key=len)
@@ -183,7 +183,7 @@ class Service:
             time.sleep(LOOK_SECONDS)
 
     def _keep_current(self) -> None:
-        """Update the state every ten minutes, or when woken, until the daemon stops."""
+        """Refresh the devices, labels and advice every ten minutes, or when woken, until the daemon stops."""
         while True:
             try:
                 self._update()
@@ -201,7 +201,7 @@ class Service:
             self._wake.clear()
 
     def _update(self) -> None:
-        """Update the devices, any old peaks, the labels and the standing advice."""
+        """Refresh the device list, day-old peak rates, node labels and the configured workloads' advice."""
         if self._changed.is_set():
             self._changed.clear()
             self._run(QueuedJob("forget", "the devices", self._forget_detection, PROBE_TIMEOUT))

@@ -16,7 +16,7 @@ _UNFUSED_SCALING = 3
 
 
 def conversion_seconds(runner: OperationRunner[Any], setting: Setting) -> float:
-    """Estimate the passes over memory before and after the routine. It is 0 where there are none."""
+    """Estimate the seconds spent casting, scaling and normalising an operation's arrays, or 0 if none."""
     work, stored = runner.workload, stored_as(setting.precision)
     arrays, outputs = setting.cast_from or stored, math.prod(work.output_shape)
     if runner.casts_itself(setting, arrays):  # It adds no pass, and only reads and writes wider values.

@@ -59,7 +59,10 @@ def span(value: float, logarithm: float) -> Span:
 
 
 def _with_extra_time(found: Estimate, extra: float, what: str) -> Estimate:
-    """Add extra seconds that no record backs to an estimate, and widen its range to match."""
+    """Return the estimate plus `extra` seconds of unmeasured work, with its uncertainty adjusted.
+
+    `what` names that work, such as "casts", in the estimate's source.
+    """
     seconds, own = found.seconds + extra, found.uncertainty or Uncertainty(0, 0)
     uncertainty = own._replace(seconds=(own.seconds * found.seconds + UNRECORDED.seconds * extra) / seconds)
     return Estimate(seconds, "estimated", f"{found.source}, and {what}", uncertainty)
@@ -69,7 +72,10 @@ class Estimator:
     """The source of estimated times for one workload on one device."""
 
     def __init__(self, runners: Runners, records: Iterable[Record], data_on: str) -> None:
-        """Find the records of similar workloads, and decide how much the roofline weighs against them."""
+        """Find the recorded timings of similar workloads, and the roofline model's weight against them.
+
+        `data_on` is "host" if estimates must include copies to and from an accelerator.
+        """
         self._runners, self._workload, self._device = runners, runners.workload, runners.device
         self._neighbours = find_neighbours(self._workload, self._device, records)
         self._overlapped = backend_of(self._device).accelerator
@@ -107,14 +113,21 @@ class Estimator:
         return any(setting.library in names for near in self._neighbours for setting in near.record.times)
 
     def wrapper_seconds(self, setting: Setting, inner: Setting, inner_seconds: float) -> float:
-        """Return a wrapper's time from the inner library's. Its overhead shows only if the work is short."""
+        """Estimate the seconds of a library that wraps another, as CuPy wraps cuBLAS.
+
+        `inner` is the wrapped library's setting, which takes `inner_seconds`. The wrapper's call overhead
+        adds time only if the work is short.
+        """
         outer_call, inner_call = (
             modelled_timing(self._workload, s, self._device).calling for s in (setting, inner)
         )
         return max(inner_seconds, outer_call * min(inner_seconds / inner_call, 1))
 
     def through(self, setting: Setting, inner: Setting, found: Estimate) -> Estimate:
-        """Build a wrapper's estimate from that of the library that it calls."""
+        """Estimate the time of a library that wraps another, as CuPy wraps cuBLAS.
+
+        `inner` is the wrapped library's setting, and `found` is the estimate for it.
+        """
         seconds = self.wrapper_seconds(setting, inner, found.seconds)
         least = UNRECORDED.ratio if seconds > found.seconds else _WRAPPER_UNCERTAINTY
         uncertainty = found.uncertainty or Uncertainty(0, _WRAPPER_UNCERTAINTY)
@@ -160,7 +173,7 @@ class Estimator:
         return found._replace(source=f"{LIBRARIES[inner.library].title}, {WRAPPER}: {found.source}")
 
     def _modelled(self, setting: Setting) -> Estimate:
-        """Estimate a setting from the fitted roofline, corrected by the nearest records."""
+        """Estimate a setting's time by the roofline model, corrected by the most similar recorded timings."""
         level, contrast = self._nearest(setting)
         roofline = Roofline(self._workload, setting, self._device)
         timing = fitted_timing(roofline)
@@ -179,13 +192,14 @@ class Estimator:
         return Estimate(min([seconds, *self._ceilings(setting)]), "estimated", source, uncertainty)
 
     def _nearest(self, setting: Setting) -> tuple[list[_Vote], list[_Vote]]:
-        """Return the nearest records' corrections to a base setting's time, and to the ratio to it.
+        """Return two lists of corrections to the modelled time, from the most similar recorded timings.
 
-        From other devices the base is FP32, because ratios carry over better than times.
+        The first corrects the time of a base setting, usually FP32. The second, which may be empty, corrects
+        the ratio of `setting` to that base, as ratios carry over between devices better than times.
         """
 
         def votes(of: Setting, against: Setting | None = None) -> list[_Vote]:
-            """Return the corrections of the nearest few records."""
+            """Return the nearest few timings' corrections to the time of `of`, or its ratio to `against`."""
             return list(islice(self._votes(of, against), _NEIGHBOURS))
 
         anchor = (
@@ -196,24 +210,30 @@ class Estimator:
         return votes(setting) or votes(anchor), []
 
     def _ceilings(self, setting: Setting) -> Iterator[float]:
-        """Yield this device's recorded times for more of the same work, which cap the estimate."""
+        """Yield the setting's recorded times for larger problems on this device, which cap its estimate."""
         return (record.times[setting] for record in self._larger if setting in record.times)
 
     @cached_property
     def _larger(self) -> list[Record]:
-        """This device's records of more of the same work."""
+        """The recorded timings on this model of device whose problem is at least as large as this one."""
         family, wanted = self._workload.family, self._workload.to_dict()
         return [near.record for near in self._here if is_more_work(family, near.record.workload, wanted)]
 
     def _anchor(self, setting: Setting) -> Setting:
-        """Return the library's FP32 setting that is most like this one, or the one that it emulates."""
+        """Return the base setting against which this one's speed-up is estimated.
+
+        That is the library's closest FP32 setting, or for cuBLAS's emulation the same precision without it.
+        """
         if Emulation.CUBLAS in setting.options:
             return setting._replace(options=())
         same_variant = setting._replace(precision="fp32")
         return same_variant if self._runners.offer(same_variant) else Setting(setting.library, "fp32")
 
     def _votes(self, setting: Setting, against: Setting | None) -> Iterator[_Vote]:
-        """Yield each record's correction to the setting's time, or to its ratio to `against`."""
+        """Yield a weighted correction to the setting's modelled time from each similar recorded timing.
+
+        With `against`, they correct the ratio of its time to that other setting's.
+        """
         if setting == against:
             return
         path = arithmetic_path(self._workload, setting.precision, self._device)
@@ -230,7 +250,10 @@ class Estimator:
                 yield self._vote(neighbour, setting, against)
 
     def _vote(self, neighbour: Neighbour, setting: Setting, against: Setting | None) -> _Vote:
-        """Compute one record's correction, weighted by how much of its time is work and not overhead."""
+        """Return the log factor by which one recorded timing differs from the model, with a weight.
+
+        With `against`, the factor is relative to that setting's. Timings that are mostly overhead weigh less.
+        """
         record, times, scale, common = neighbour.record, neighbour.times, 1.0, 0.0
         if against and record.relative:
             scale = combine_call(neighbour.timing(against), self._overlapped) / times[against]
@@ -245,13 +268,13 @@ class Estimator:
         return _Vote(neighbour.weight * share**2, correction - common, record.product or record.device.name)
 
     def _correction(self, timing: TimeParts, seconds: float) -> float:
-        """Return the logarithm of the factor on the modelled work that gives the recorded seconds."""
+        """Return the log of the factor on `timing.working` that makes the modelled call take `seconds`."""
         power = OVERLAP if self._overlapped else 1  # This undoes `combine_call`.
         working = max(seconds**power - timing.calling**power, 0) ** (1 / power) - timing.launching
         return math.log(max(working, _LEAST_WORK * min(timing.working, seconds)) / timing.working)
 
     def _mean(self, votes: list[_Vote]) -> float:
-        """Return the weighted mean of the corrections, in which the roofline votes for none."""
+        """Return the weighted mean of the log corrections, counting the roofline model as one of zero."""
         total = sum(vote.weight for vote in votes) + self._own_weight
         return sum(vote.weight * vote.correction for vote in votes) / total
 

@@ -35,7 +35,7 @@ _FRUGAL_DESIGNS = ("8.9", "12.0")
 
 
 def model_name(device: Device) -> str:
-    """Return the device's name as the fit knows it."""
+    """Return the device's name without "NVIDIA ", which is its key in the fitted timing model."""
     return device.name.removeprefix("NVIDIA ")
 
 
@@ -45,9 +45,9 @@ def design_name(device: Device) -> str:
 
 
 def outline_of(workload: Workload) -> list[str]:
-    """Return the network's name in a list if its layers are only a rough outline, and else [].
+    """Return [the network's name] if its layers are guessed from a name or a typical model, and else [].
 
-    The timings of such a network on any GPU give it factors of its own.
+    Such a network gets its own correction factors, fitted to its timings on any GPU.
     """
     if isinstance(workload, Network) and workload.model.origin in ("name", "typical"):
         return [workload.model.name]
@@ -55,9 +55,9 @@ def outline_of(workload: Workload) -> list[str]:
 
 
 def _shape_traits(workload: Workload, setting: Setting) -> Iterator[str]:
-    """Yield the properties of the shape that make a library choose other kernels.
+    """Yield tags, such as "unaligned", for the shape's properties that make a library choose other kernels.
 
-    None of them changes when the work only grows.
+    None of them changes when the problem only grows.
     """
     if is_unaligned(workload, setting):
         yield "unaligned"
@@ -77,9 +77,10 @@ def _shape_traits(workload: Workload, setting: Setting) -> Iterator[str]:
 
 
 def traits(roofline: Roofline) -> dict[str, float]:
-    """Return the traits of a case that select its fitted factors, each with its strength.
+    """Return the features of a workload, setting and device that select fitted corrections to its time.
 
-    A trait's first word tells the fit how large an effect to expect.
+    Each key, such as "library gemm cublas", maps to a multiplier for its log correction. A key's first word
+    tells the fit how large an effect to expect.
     """
     workload, setting, device = roofline.workload, roofline.setting, roofline.device
     path = "matrix" if roofline.path == "matrix" else "vector"  # Emulation runs on the ordinary cores too.
@@ -126,12 +127,12 @@ def _power_shortage(device: Device) -> float:
 
 
 def fit_for(workload: Workload, device: Device) -> Fitted:
-    """Return the fit for the workload's family on the device's kind."""
+    """Return the timing model's fitted factors and errors for this kind of workload and of device."""
     return fitted(fit_name(workload.family, device.kind))
 
 
 def fitted_timing(roofline: Roofline) -> TimeParts:
-    """Return the roofline's time, corrected by the fitted factors of its traits."""
+    """Return the roofline model's time, corrected by the factors fitted for its library, device and shape."""
     known, logarithms = fit_for(roofline.workload, roofline.device).factors, dict.fromkeys(Terms._fields, 0.0)
     for trait, strength in traits(roofline).items():
         for name, logarithm in known.get(trait, {}).items():
@@ -141,5 +142,5 @@ def fitted_timing(roofline: Roofline) -> TimeParts:
 
 
 def modelled_timing(workload: Workload, setting: Setting, device: Device) -> TimeParts:
-    """Return the fitted roofline's time for a setting, before nearby records correct it."""
+    """Return a setting's time by the fitted roofline model alone, uncorrected by similar timings."""
     return fitted_timing(Roofline(workload, setting, device))

@@ -57,7 +57,10 @@ class Kernel(NamedTuple):
 
 
 def kernels_of(workload: Workload, setting: Setting, shares: Efficiency, on_matrix: bool) -> list[Kernel]:
-    """List the kernels that one call of the workload runs in a setting."""
+    """List the kernels that one call of the workload runs in a setting, with their arithmetic and traffic.
+
+    `shares` describes the library's efficiency and fusion. `on_matrix` says whether tensor cores are used.
+    """
     if isinstance(workload, Network):
         return list(_model_kernels(workload, setting, shares, on_matrix))
     if isinstance(workload, Solve):
@@ -95,7 +98,7 @@ def _solve_kernels(solve: Solve, setting: Setting) -> list[Kernel]:
 
 
 def _filter_by_fft(conv: Conv1d | Conv2d, setting: Setting, shares: Efficiency) -> Kernel:
-    """Return the work of a filter's transforms, which are either fused or a series of calls."""
+    """Return the arithmetic, traffic and launches of a convolution done by FFT, summed as one `Kernel`."""
     points, transforms = math.prod(size + conv.kernel for size in conv.shape), 2 + 1 / conv.batch
     size = points
     if Method.OVERLAP in setting.options:
@@ -123,7 +126,7 @@ def _product(workload: Workload) -> Product | None:
 
 
 def _padded_bytes(gemm: Gemm, precision: str) -> list[int]:
-    """Return the size of each matrix that padding has to copy."""
+    """Return the bytes of each matrix that must be copied to pad a GEMM to tensor-core alignment."""
     (m, n, k), (_, wide, deep) = gemm.shape, gemm.padded(precision).shape
     copied = [m * k, k * n] if deep > k else [k * n]
     if wide > n:
@@ -143,7 +146,10 @@ def _distinct(layers: "tuple[LayerWork, ...]") -> "dict[LayerWork, int]":
 def _model_kernels(
     network: Network, setting: Setting, shares: Efficiency, on_matrix: bool
 ) -> Iterator[Kernel]:
-    """Yield a kernel for each distinct layer, and for the copies and casts that the library adds."""
+    """Yield a kernel for each distinct layer, and for the copies and casts that the library adds.
+
+    `shares` describes the library's efficiency and fusion. `on_matrix` says whether tensor cores are used.
+    """
     precision = setting.precision
     batch, passes = network.batch, _TRAINING_PASSES if network.training else 1
     # Convolutions hand 8-bit values on. Norms and softmax cannot, so a transformer quantises each input.

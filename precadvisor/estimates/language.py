@@ -42,7 +42,10 @@ class LanguageEstimator(Estimator):
     """An `Estimator` that uses the figures in language_runtimes.toml for the runtimes listed there."""
 
     def estimate(self, setting: Setting) -> Estimate:
-        """Estimate the time from the runtime's figures, or as usual if it has a record or no figures."""
+        """Estimate a language model's time from its runtime's figures in language_runtimes.toml.
+
+        The general estimator is used if this very case has a recorded timing, or the runtime is not listed.
+        """
         network, figures = self._workload, speed(conditions_of(setting, self._device))
         if not (figures and isinstance(network, Network)) or self._recorded(setting):
             return super().estimate(setting)

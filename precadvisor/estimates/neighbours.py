@@ -29,7 +29,7 @@ class Neighbour:
         self._timings: dict[Setting, TimeParts] = {}
 
     def timing(self, setting: Setting) -> TimeParts:
-        """Return the fitted roofline's time for the record's workload."""
+        """Return the time that the fitted roofline model predicts for the recorded workload in a setting."""
         if setting not in self._timings:
             assert self.workload
             self._timings[setting] = modelled_timing(self.workload, setting, self.device)

@@ -26,7 +26,10 @@ SCALED = Uncertainty(
 
 
 def kinds_of_case(roofline: Roofline, timing: TimeParts) -> list[str]:
-    """Return the keys under which the fit keeps the errors of such a case, the most specific first."""
+    """Return the keys for looking up the timing model's past errors on similar cases, most specific first.
+
+    They name the workload's family, the library, and whether arithmetic, memory or launches bound the time.
+    """
     workload, bound = roofline.workload, "arithmetic" if timing.computing > 0.8 * timing.working else "memory"
     if timing.calling + timing.launching > timing.working:
         bound = "launch"
@@ -37,14 +40,17 @@ def kinds_of_case(roofline: Roofline, timing: TimeParts) -> list[str]:
 
 
 def covered(roofline: Roofline) -> list[str]:
-    """Return what a record of this case adds to the fit: the device's model and design, and the work."""
+    """Return this case's device model, architecture and kind of work, as the timing model names them.
+
+    They are used to check whether the model was fitted to any timings like this case.
+    """
     precision = "half" if roofline.setting.precision in HALVES else roofline.setting.precision
     work = f"{roofline.workload.name} {precision} {roofline.path}"
     return [model_name(roofline.device), design_name(roofline.device), work]
 
 
 def uncertainty_of(roofline: Roofline, timing: TimeParts) -> Uncertainty:
-    """Return an estimate's uncertainty, from the fit's errors on similar cases."""
+    """Return the uncertainty of an estimated time, from the timing model's errors on similar cases."""
     fit, kinds = fit_for(roofline.workload, roofline.device), kinds_of_case(roofline, timing)
     if kinds[-1] not in fit.recorded:
         return UNRECORDED
@@ -52,7 +58,10 @@ def uncertainty_of(roofline: Roofline, timing: TimeParts) -> Uncertainty:
     training = is_training(roofline.workload)
 
     def width(name: str, unrecorded: float) -> float:
-        """Return one of the fit's errors, widened if the fit has not seen this design or kind of work."""
+        """Return the timing model's error statistic `name`, or `unrecorded` if it has none for this case.
+
+        The error is widened if the model was not fitted to this architecture or kind of work.
+        """
         found = next((fit.errors[kind][name] for kind in kinds if name in fit.errors.get(kind, {})), None)
         if found is None:
             return unrecorded

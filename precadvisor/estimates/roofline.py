@@ -70,7 +70,10 @@ class TimeParts(NamedTuple):
 
 
 def combine_kernel(terms: Terms, factors: Terms) -> TimeParts:
-    """Apply the factors to one kernel's terms, and sum them into the parts of its time."""
+    """Multiply each component of a kernel's time by its fitted factor, and group the results.
+
+    The groups are host calls, launches, the device's work, and the arithmetic within that work.
+    """
     seconds = list(map(mul, terms, factors))
     computing, moving = sum(seconds[:7]), sum(seconds[7:12])
     # Arithmetic and traffic overlap, but not perfectly.
@@ -179,7 +182,7 @@ class Roofline:
         return self._single if widened else own.ops_per_second
 
     def terms(self) -> list[tuple[float, Terms]]:
-        """Return the number of repeats and the terms of each kernel."""
+        """Return (number of repeats, seconds split into arithmetic, memory and overheads) for each kernel."""
         workload, device, shares, on_matrix = self.workload, self.device, self._shares, self.path == "matrix"
         share = shares.reach * ((on_matrix and shares.matrix) or shares.compute)
         unaligned = on_matrix and device.kind not in OTHER_GPU_KINDS and is_unaligned(workload, self.setting)
@@ -199,7 +202,7 @@ class Roofline:
         kernel_seconds = shares.kernel_seconds if self.overlapped or workload.is_model else 0
 
         def terms_of(kernel: Kernel) -> Terms:
-            """Split one kernel's time into its terms."""
+            """Return one kernel's seconds, split into kinds of arithmetic, memory traffic and overhead."""
             own_rate, product, kind = rates.get(kernel.kind, rate), kernel.product, kernel.kind
             if product and kind == "product" and product.rows <= _STREAMING_ROWS:
                 own_rate, product = max(own_rate, self._single / 2), None
@@ -229,7 +232,10 @@ class Roofline:
         return [(kernel.repeats, terms_of(kernel)) for kernel in kernels]
 
     def timing(self, factors: Terms) -> TimeParts:
-        """Return the parts of the call's time, with the factors applied to every kernel."""
+        """Return one call's seconds in host calls, launches and device work, summed over its kernels.
+
+        `factors` holds a fitted multiplier for each component of a kernel's time.
+        """
         repeats, terms = zip((1, _LEAST_WORK), *self.terms(), strict=True)
         parts = zip(*(combine_kernel(each, factors) for each in terms), strict=True)
         return TimeParts(*(sum(map(mul, repeats, part)) for part in parts))

@@ -90,7 +90,10 @@ _FEATURES: dict[str, Callable[[Parameters], Sequence[float]]] = {
 
 
 def workload_weight(family: str, wanted: Parameters, recorded: Parameters) -> float:
-    """Return a record's weight, which falls with the distance between its workload and the wanted one."""
+    """Return how much a recorded timing counts in an estimate, by how similar the two workloads are.
+
+    The weight falls with the distance between their parameters, and is 0 for another operation or model.
+    """
     if any(wanted.get(name) != recorded.get(name) for name in ("name", "model", "training")):
         return 0
     features = _FEATURES.get(family, _size_features)
@@ -98,7 +101,11 @@ def workload_weight(family: str, wanted: Parameters, recorded: Parameters) -> fl
 
 
 def roofline_weight(family: str, *, informed: bool) -> float:
-    """Return the fitted roofline's weight beside the records. It cannot know which FFT sizes are slow."""
+    """Return the roofline model's weight when it is averaged with recorded timings of similar workloads.
+
+    It is tiny for FFTs, whose slow sizes the model cannot predict, and unless `informed`, which is false if
+    this device has timings that the model was not fitted to.
+    """
     return 0.1 if informed and family != "fft" else 0.001
 
 
@@ -134,7 +141,10 @@ def is_same_model(device: Device, record: Record) -> bool:
 
 
 def device_weight(family: str, device: Device, record: Record) -> float:
-    """Return a record's weight for a device: 1 for the same model, and less for the same architecture."""
+    """Return how much a recorded timing counts for this device, from 0 to 1.
+
+    It is 1 if it is from the same model, less for the same architecture, and little or nothing otherwise.
+    """
     other = record.device
     if device.kind != other.kind:
         return 0

@@ -35,7 +35,7 @@ class ArrayRunner(OperationRunner[W]):
     adapter: ClassVar[type[ArrayAdapter]] = ArrayAdapter
 
     def shapes_for(self, casts: Sequence[Cast]) -> Sequence[Shape]:
-        """Return the shapes in which the routine takes the operands, given each operand's cast."""
+        """Return the shapes in which the library's function takes the operands, given each one's cast."""
         return [cast.shape[:-1] if cast.old.complex else cast.shape for cast in casts]
 
     def view(self, array: Array) -> Any:
@@ -47,7 +47,7 @@ class ArrayRunner(OperationRunner[W]):
         return Run(call, from_numpy)
 
     def prepare(self, setting: Setting, given: TrialInputs) -> Run:
-        """Bind the routine to a trial's arrays, with the casts and checks that a caller would pay for."""
+        """Return the library call to time on the test inputs, with the casts and checks that users get."""
         adapter, routine = self.adapter(), self.routine(setting, given.memory, given.build)
         arrays = given.operands[0].precision
         conversion, views = self.conversion(setting, routine, arrays), []
@@ -142,7 +142,7 @@ class ArrayFft(FftRunner, ArrayRunner[Fft]):
         return partial(getattr(import_module(self.module), name), **self._all_keywords(setting))
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
-        """Return the module's forward transform, with its scale and its inverse."""
+        """Return the FFT module's forward transform, with its normalisation factor and its inverse."""
         inverse = partial(self.transform(f"i{self.function_name}", setting), s=self.workload.shape)
         scale = self.workload.scale if self.applies_norm(setting) else 1
         return Routine(
@@ -173,7 +173,7 @@ class ArrayGemm(ArrayRunner[Gemm]):
         return [shape if self.workload.batch > 1 else shape[1:] for shape in super().shapes_for(casts)]
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
-        """Return Python's `@` operator as the routine."""
+        """Return Python's `@` operator as the callable that runs the matrix product."""
         return Routine(operator.matmul)
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
@@ -194,7 +194,7 @@ class ArrayElementwise(ArrayRunner[Elementwise]):
     template = "array_elementwise"
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
-        """Return Python's `+` operator as the routine."""
+        """Return Python's `+` operator as the callable that runs the elementwise sum."""
         return Routine(operator.add)
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:

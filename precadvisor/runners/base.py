@@ -93,15 +93,15 @@ class Runner(Generic[W]):
         return [setting for setting in self.settings() if setting.precision == "fp64"]
 
     def can_try(self, setting: Setting) -> bool:
-        """Return whether a trial can run the setting. If not, it is only estimated."""
+        """Return whether the setting can be benchmarked. If not, its time and error are only estimated."""
         return True
 
     def needs_trial(self, setting: Setting) -> bool:
-        """Return whether only a trial can show that the setting works, so that it is never just estimated."""
+        """Return whether the setting must be run to know that it works, so is never just estimated."""
         return False
 
     def improved(self, setting: Setting) -> Setting | None:
-        """Return a setting that computes the same and is never slower, to be tried in this one's place."""
+        """Return a setting with the same results that is never slower, to benchmark instead, or None."""
         return None
 
     def is_plain_cast(self, setting: Setting) -> bool:
@@ -120,9 +120,9 @@ class Runner(Generic[W]):
         return self.workload.safe_max_abs
 
     def build_key(self, setting: Setting, data: object) -> object:
-        """Return all that the setting's build depends on, as JSON, or None if it needs no build.
+        """Return the cache key for what `build` compiles or converts, as JSON, or None if nothing is built.
 
-        `data` identifies the operands.
+        `data` identifies the operands, for builds that depend on them.
         """
         return None
 
@@ -134,7 +134,7 @@ class Runner(Generic[W]):
         """
 
     def prepare(self, setting: Setting, given: TrialInputs) -> Run:
-        """Return the call that a trial times, bound to the trial's operands."""
+        """Return the call to benchmark for the setting, bound to the test inputs in `given`."""
         raise NotImplementedError
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:

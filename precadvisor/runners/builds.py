@@ -107,7 +107,7 @@ class Builds:
     """One question's access to the cache. It holds the measuring lock, so nobody else builds meanwhile."""
 
     def __init__(self, *, made_after: float = 0) -> None:
-        """Treat builds from before the timestamp `made_after` as missing."""
+        """Open the cache of compiled kernels and models, ignoring those from before the time `made_after`."""
         self._made_after = made_after
         self._used: dict[str, Build] = {}
         self._temporary = ExitStack()

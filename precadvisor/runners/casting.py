@@ -38,7 +38,7 @@ class Conversion(NamedTuple):
 
 
 def casting_arrays(routine: Routine, adapter: ArrayAdapter, conversion: Conversion) -> Routine:
-    """Wrap a routine on NumPy, CuPy or torch arrays, so that its inputs and output are cast and scaled."""
+    """Wrap an operation on NumPy, CuPy or torch arrays, so that its inputs and output are cast and scaled."""
     casts, output, scaling = conversion
     if not scaling and all(cast.old == cast.new and cast.factor == 1 for cast in (*casts, output)):
         return routine
@@ -58,7 +58,7 @@ def casting_arrays(routine: Routine, adapter: ArrayAdapter, conversion: Conversi
 
 
 def _scale_divisors(adapter: ArrayAdapter, arrays: Sequence[Any], cast: Cast, scaling: Scaling) -> list[Any]:
-    """Return what to divide each array by, or an empty list if they need no scaling.
+    """Return what to divide each array by to fit a narrower dtype's range, or [] if no scaling is needed.
 
     The divisors are scalars on the arrays' device, so that nothing waits for a GPU.
     """
@@ -82,7 +82,7 @@ def _scale_divisors(adapter: ArrayAdapter, arrays: Sequence[Any], cast: Cast, sc
 
 
 def casting_addresses(routine: Routine, memory: Memory, conversion: Conversion) -> Routine:
-    """Wrap a routine that takes raw pointers, so that its inputs and output are cast and scaled.
+    """Wrap an operation that takes raw pointers, so that its inputs and output are cast and scaled.
 
     The converted copies and the scale factors go in the workspace, which grows to hold them.
     """

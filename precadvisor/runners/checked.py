@@ -72,15 +72,18 @@ def worst_error(result: object, reference: object) -> float:
 
 
 def magnitudes(arrays: Arrays) -> Magnitudes:
-    """Return two numbers for each array: log2 of its largest value, and of that over its range.
+    """Return log2(max) and log2(max / (max - min)) of each float array's magnitudes, in one flat list.
 
-    Both come from a sample of its values.
+    Both come from a sample of the array's values.
     """
     return [each for adapter, x in _floating(arrays) for each in magnitudes_of(*adapter.sampled_range(x))]
 
 
 def magnitudes_of(least: float, largest: float) -> tuple[float, float]:
-    """Return the two numbers of `magnitudes` for an array, from its least and its largest magnitude."""
+    """Return log2(largest) and log2(largest / (largest - least)), clamped so that both are finite.
+
+    The arguments are an array's least and largest magnitude.
+    """
     largest = min(max(_SMALLEST, largest), _LARGEST)  # NaN counts as zero.
     # Where all values are close to the largest, their differences have few digits left.
     offset = largest / max(largest * 1e-9, _SMALLEST, largest - least)
@@ -100,7 +103,11 @@ def _stack_level_of_caller() -> int:
 
 
 def guard_for(runner: OperationRunner[Any], setting: Setting, arrays: str, call_seconds: float = 0) -> Guard:
-    """Return the guard for an operation whose setting is less accurate than the caller's type, `arrays`."""
+    """Choose what to inspect on each call of a reduced-precision operation, to notice inaccurate results.
+
+    `arrays` is the precision of the caller's arrays. `call_seconds`, the time of one call, decides whether
+    reading values back from a GPU is affordable.
+    """
     if not runner.workload.scale_free:
         return Guard.MAGNITUDES if runner.is_range_safe(setting, arrays) else Guard.FULL
     # Its range is safe and its error does not depend on the scale, so only a new offset can show.
@@ -109,7 +116,10 @@ def guard_for(runner: OperationRunner[Any], setting: Setting, arrays: str, call_
 
 
 def with_cost_of(guard: Guard, call: Callable[[], Any], arguments: object) -> Callable[[], Any]:
-    """Return the call with the guard's per-call work added, so that a trial times that too."""
+    """Wrap `call` so that it also does the per-call inspection that `guard` names, for timing both together.
+
+    That reads the magnitudes of `arguments`, and for `Guard.FULL` checks that the result is finite.
+    """
 
     def guarded() -> Any:
         magnitudes(_arrays_in(arguments))
@@ -170,12 +180,12 @@ class History:
         return False
 
     def is_due(self) -> bool:
-        """Count a call, and return whether its periodic comparison is due."""
+        """Count a call, and return whether it is time to compare the fast version with the accurate one."""
         self.calls += 1
         return self.calls >= self.next_check
 
     def add_pass(self, point: Magnitudes, margin: float) -> None:
-        """Record that the fast version was accurate at these magnitudes."""
+        """Record that the fast version was accurate for inputs within `margin` of these log2 magnitudes."""
         region = _Region.around(point, margin)
         if near := next(filter(_Region.around(point, _MERGE_DISTANCE).overlaps, self.passed), None):
             near.extend(region)
@@ -185,11 +195,14 @@ class History:
             self.schedule_check()
 
     def schedule_check(self) -> None:
-        """Set the next periodic comparison, at an interval that doubles each time."""
+        """Schedule the next comparison of the fast and accurate versions, at a doubling interval."""
         self.next_check = self.calls + min(self.calls, _LONGEST_INTERVAL)
 
     def space_out(self, check_seconds: float, call_seconds: float) -> None:
-        """Put off the next periodic comparison until the calls before it make its cost negligible."""
+        """Delay the next accuracy check, so that checking takes about 1% of the time spent in calls.
+
+        `check_seconds` is the cost of one check, and `call_seconds` that of one ordinary call.
+        """
         interval = (check_seconds - _FREE_SECONDS) / (_CHECKING_SHARE * max(call_seconds, 1e-6))
         self.next_check = max(self.next_check, self.calls + min(int(interval), _LONGEST_INTERVAL))
 
@@ -266,7 +279,7 @@ class Checked:
         return call
 
     def _history_of(self, arguments: object) -> tuple[History, Arrays]:
-        """Return the history of calls like this one, and the arrays among its arguments."""
+        """Return the past accuracy checks of calls with these types, shapes and scalars, and the arrays."""
         key: list[Hashable] = [self._state()]
         arrays = []
         for leaf in _leaves(arguments):
@@ -279,7 +292,7 @@ class Checked:
         return self._history_for(tuple(key)), arrays
 
     def _history_for(self, key: Hashable) -> History:
-        """Return the history under a key, which is new if there was none."""
+        """Return the `History` of accuracy checks for a call signature, creating an empty one if needed."""
         if (history := self._histories.get(key)) is None:
             with self._lock:
                 if len(self._histories) >= _MOST_HISTORIES:
@@ -288,13 +301,16 @@ class Checked:
         return history
 
     def _reads_magnitudes(self, arrays: Arrays) -> bool:
-        """Return whether the guard reads the magnitudes of these arrays on an ordinary call."""
+        """Return whether to read these inputs' magnitudes on a call for which no accuracy check is due."""
         if self._guard is Guard.UNLESS_BUSY:
             return all(adapter.is_idle(x) for adapter, x in arrays)
         return self._guard is not Guard.NONE
 
     def _compare(self, history: History, point: Magnitudes, result: Any, reference: Any) -> Any:
-        """Compare the two results and record the outcome. Return the fast one only if it is accurate."""
+        """Return the fast version's `result` if it is close enough to `reference`, and else `reference`.
+
+        The outcome is added to `history`, under the inputs' magnitudes, `point`.
+        """
         if not self._judge(history, point, self._error(result, reference)):
             return reference
         if self._guard is Guard.FULL and non_finite_part(_arrays_in(reference)) == math.inf:
@@ -302,7 +318,10 @@ class Checked:
         return result
 
     def _judge(self, history: History, point: Magnitudes, error: float) -> bool:
-        """Record the outcome of a comparison, and return whether it passed."""
+        """Return whether the fast version's error is within the tolerance, and add that to `history`.
+
+        `point` holds the log2 magnitudes of the call's inputs.
+        """
         if not error <= self._tolerance:  # NaN misses too.
             problem = f"had an error of {error:.1e}, over the tolerance of {self._tolerance:g}"
             self._record_miss(history, point, problem if math.isfinite(error) else "gave infinity or NaN")
@@ -312,7 +331,10 @@ class Checked:
         return True
 
     def _pass_margin(self, error: float) -> float:
-        """Return how far a pass holds. An error near the tolerance says nothing about larger values."""
+        """Return how far, in log2 of the inputs' magnitudes, a passed accuracy check is trusted to extend.
+
+        It is 0 for an error above half of the tolerance, which says nothing about larger values.
+        """
         return _PASS_MARGIN if error <= self._tolerance / 2 else 0
 
     def _record_miss(self, history: History, point: Magnitudes, problem: str) -> None:

@@ -21,7 +21,7 @@ _FFT_COPIES = 4  # The padded signal, both spectra and their product.
 
 
 def _by_fft(package: str, method: str, rank: int) -> Routine:
-    """Return a routine that correlates over the last `rank` axes by FFT, in `package`.signal.
+    """Return an operation that correlates over the last `rank` axes by FFT, using `package`.signal.
 
     `package` is SciPy or CuPy's copy of it, and `method` chooses `fftconvolve` or `oaconvolve`.
     """
@@ -66,7 +66,7 @@ class SignalConv1d(ArrayConv1d):
     package: ClassVar[str]
 
     def default(self) -> Setting:
-        """Return the method that `signal.correlate` would choose."""
+        """Return FP32 with the method that `signal.correlate` would choose: direct if short, or else FFT."""
         return self.setting("fp32", Method.DIRECT if self.workload.kernel <= USUALLY_DIRECT else Method.FFT)
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:

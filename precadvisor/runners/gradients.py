@@ -52,10 +52,11 @@ def _norm(values: Any) -> float:
 def reference_from(
     gradients: Gradients, repeated: Gradients, nudged: Gradients, parts: tuple[Gradients, Gradients] | None
 ) -> GradientReference:
-    """Work out each parameter's noise from further FP32 runs.
+    """Return a batch's FP32 gradients with each parameter's natural noise, which errors are measured against.
 
-    `repeated` differs only in how the backward pass rounds. `nudged` has slightly other weights: in a deep
-    network with batch norm, that alone gives unrelated gradients. `parts` are those of two sets of examples.
+    The noise comes from further FP32 runs. `repeated` differs only in how the backward pass rounds. `nudged`
+    has slightly perturbed weights, which with batch norm can give unrelated gradients. `parts` are the
+    gradients of two sets of examples.
     """
     noise = {}
     for name, own in gradients.items():
@@ -71,7 +72,10 @@ def reference_from(
 
 
 def judge_gradients(reference: GradientReference, found: Gradients) -> GradientVerdict:
-    """Return the verdict on the worst parameter. Of several that are equally bad, it names the first."""
+    """Compare gradients with the FP32 reference, and return the worst parameter's name, error and problem.
+
+    The error is relative to that parameter's noise. Of several that are equally bad, the first is named.
+    """
     verdicts = [GradientVerdict(0.0)]
     for name, values in found.items():
         if not np.isfinite(values).all():

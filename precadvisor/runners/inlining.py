@@ -56,7 +56,7 @@ class _Bundle:
             self._names_by_module.setdefault(module, set()).add(ast.unparse(alias))
 
     def _add_name(self, module: str, name: str) -> None:
-        """Add whatever the name stands for at the top level of one of our modules, if anything."""
+        """Add the import or definition of `name` in a precadvisor module to the generated code, if any."""
         text, statements = _parse_module(module)
         for statement in statements:
             if isinstance(statement, ast.Import | ast.ImportFrom):
@@ -126,7 +126,10 @@ def _without_annotations(text: str) -> str:
 
 
 def _annotations(tree: ast.AST) -> Iterator[tuple[bytes, ast.expr]]:
-    """Yield each annotation that can go, with the text that introduces it. A class's fields need theirs."""
+    """Yield each removable type annotation, with the text before it, such as b" -> ".
+
+    The annotations of a class's fields are left out, as they define the fields.
+    """
     classes = (node for node in ast.walk(tree) if isinstance(node, ast.ClassDef))
     fields = [statement for node in classes for statement in node.body]
     for node in ast.walk(tree):

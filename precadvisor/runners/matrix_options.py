@@ -53,7 +53,7 @@ def half_sums_pay(device: Device) -> bool:
 
 
 def half_sums_error(runner: OperationRunner[Gemm], setting: Setting) -> float:
-    """Return the relative error that FP16 sums add, or 0 for a setting without them."""
+    """Return the relative error that accumulating in FP16 adds to a GEMM, or 0 if the setting does not."""
     if Sums.HALF not in setting.options:
         return 0
     roundings = runner.workload.terms / (_TERMS_AT_ONCE if runner.device.tensor_precisions else 1)
@@ -61,12 +61,12 @@ def half_sums_error(runner: OperationRunner[Gemm], setting: Setting) -> float:
 
 
 def keeps_accuracy(setting: Setting, arrays: str) -> bool:
-    """Return whether a setting has all the digits and the range of a plain call on arrays of that type."""
+    """Return whether a setting loses no digits or range, against computing in the precision `arrays`."""
     return not (loses_accuracy(setting.precision, arrays) or Sums.HALF in setting.options)
 
 
 def gpu_gemm_settings(runner: OperationRunner[Gemm]) -> list[Setting]:
-    """Return a product's settings on a GPU, with padded variants where tensor cores need alignment."""
+    """Return a GEMM's settings on a GPU, with padded variants where tensor cores need alignment."""
     gemm, tensor = runner.workload, runner.device.tensor_precisions
     if gemm.complex:  # No library has complex products in 16 bits or fewer.
         return [runner.setting(precision) for precision in ("fp64", "fp32", "tf32")]

@@ -19,7 +19,10 @@ class Quantisation(Option):
 
 
 def decoder_setting(setting: Setting) -> Setting:
-    """Return the setting in which PyTorch runs `generate`, where another library may run the encoder."""
+    """Return the PyTorch setting for a generative model's decoder, given the setting of its encoder.
+
+    If another library runs the encoder, the decoder takes its 16-bit or TF32 precision, or else FP32.
+    """
     if setting.library == "torch":
         return setting
     named = (each for each in (setting.precision, *map(str, setting.options)) if each in (*HALVES, "tf32"))
@@ -72,7 +75,7 @@ class NetworkRunner(Runner[Network]):
         return False
 
     def is_refinement(self, setting: Setting) -> bool:
-        """Return whether the setting is worth building only in the library's fastest precisions."""
+        """Return whether the setting is a costly variant, to try only in the library's fastest precisions."""
         return False
 
     def quantisation(self, setting: Setting) -> Quantisation:
@@ -104,12 +107,15 @@ class NetworkRunner(Runner[Network]):
         raise NotImplementedError
 
     def prepare_around(self, encoder: Callable[..., Any], setting: Setting, given: TrialInputs) -> Run:
-        """Return a trial of `generate`, given the encoder's function in another library's setting."""
+        """Return the model's `generate` call to benchmark, with `encoder` in place of its own encoder.
+
+        `encoder` runs in another library, in `setting`.
+        """
         raise NotImplementedError
 
     @property
     def needs_copy(self) -> bool:
-        """Whether the library gets a copy of the user's file, which `copy_file` makes."""
+        """Whether this library cannot use the ONNX file as it is, and needs `copy_file` to rewrite it."""
         return False
 
     def copy_file(self, folder: Path) -> None:
@@ -125,7 +131,10 @@ class NetworkRunner(Runner[Network]):
         raise NotImplementedError
 
     def write(self, setting: Setting, given: TrialInputs, folder: Path) -> None:
-        """Fill a saved folder. For a module, also record its outputs, which the caller checks and removes."""
+        """Write the model in this setting to a folder, with a run.py that loads it.
+
+        For a torch module, its outputs on the test inputs are saved too, for the caller to check and remove.
+        """
         from precadvisor.runners.saved import record_outputs
 
         self.write_files(setting, given, folder)

@@ -40,7 +40,7 @@ class OnnxRunner(NetworkRunner):
 
     @property
     def needs_copy(self) -> bool:
-        """Whether the model's external weights are behind a link, so that the library needs a copy."""
+        """Whether the ONNX model must be copied before loading, as its weight files are behind a link."""
         from precadvisor.workloads.models.onnx_file import has_linked_weights
 
         return bool(self.workload.model.weight_files) and has_linked_weights(self.workload.model)
@@ -68,7 +68,7 @@ class OnnxRunner(NetworkRunner):
         return self.exported / MODEL_FILE if self.exported else Path(self.workload.model.path or "")
 
     def source_key(self, setting: Setting, data: object) -> object:
-        """Return the part of a build's key that identifies the model and its calibration data.
+        """Return what identifies the model and its calibration data in a converted model's cache key.
 
         An export's folder is named after everything that the export depends on.
         """
@@ -148,9 +148,10 @@ class CompilingRunner(OnnxRunner):
 
     @property
     def needs_copy(self) -> bool:
-        """Whether a copy is needed, such as one without the export's checks of its input sizes.
+        """Whether the ONNX file must be rewritten by `copy_file` before this library compiles it.
 
-        At fixed sizes those checks are needless, and a compiler may not support them.
+        That is so if its weight files are behind a link, or if the export added checks of the input sizes,
+        which are needless at fixed sizes and which a compiler may not support.
         """
         from precadvisor.runners.signature import ON_SIZES, Signature
 
@@ -182,7 +183,7 @@ class CompilingRunner(OnnxRunner):
 
     @cached_property
     def fixed_signature(self) -> "Signature":
-        """The signature with every open size fixed at the workload's."""
+        """The model's inputs and outputs, with each dynamic dimension fixed at the workload's size."""
         shapes = zip(self.workload.model.inputs, self.workload.operand_shapes, strict=True)
         return self.signature.fixed_at([(given.name, shape) for given, shape in shapes])
 
@@ -211,10 +212,10 @@ class CompilingRunner(OnnxRunner):
 
 
 def make_run(call: Callable[[Feeds], Sequence[Any]], feeds: Feeds, signature: "Signature") -> Run:
-    """Return the `Run` for a function that takes a model's inputs by name. It is timed on `feeds`."""
+    """Wrap a model's function, which takes a dict of inputs, as a `Run` that is timed on `feeds`."""
 
     def evaluate(arguments: Sequence[Any]) -> Sequence[Any] | None:
-        """Return the outputs for other arguments, or None if the build does not cover them."""
+        """Return the outputs for other arguments, or None if their sizes or branches were not exported."""
         others = signature.feeds(list(arguments))
         results = others and call(others)
         return results if results and signature.covers(results) else None

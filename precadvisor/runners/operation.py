@@ -58,14 +58,15 @@ class OperationRunner(Runner[W]):
         return False
 
     def built_as(self, setting: Setting, arrays: str | None) -> Setting:
-        """Return the setting to compile for inputs of dtype `arrays`, as `cast_from` if its kernel casts.
+        """Return the setting under which to compile the kernel, for callers' arrays of precision `arrays`.
 
-        Otherwise `cast_from` is None, so that one build serves all input types.
+        Its `cast_from` is `arrays` if the kernel does its own casting. Otherwise it is None, so that one
+        build serves all input types.
         """
         return setting._replace(cast_from=arrays if arrays and self.casts_itself(setting, arrays) else None)
 
     def routine_type(self, setting: Setting, arrays: str) -> str:
-        """Return the type of the operands that the routine takes, where the caller's are of type `arrays`."""
+        """Return the precision in which the kernel takes its operands, if the caller's are in `arrays`."""
         return arrays if self.casts_itself(setting, arrays) else stored_as(setting.precision)
 
     def needs_scaling(self, setting: Setting, arrays: str) -> bool:
@@ -93,7 +94,7 @@ class OperationRunner(Runner[W]):
         return setting.cast_from or stored_as(setting.precision)
 
     def conversion(self, setting: Setting, routine: Routine, arrays: str) -> Conversion:
-        """Plan the casts and scaling between arrays of that type and the routine's own."""
+        """Plan the casts and scaling from the caller's precision, `arrays`, to the kernel's, and back."""
         work, stored = self.workload, self.routine_type(setting, arrays)
         operand = partial(self.form, complex_values=work.complex_input)
         output = partial(self.form, complex_values=work.complex_output)

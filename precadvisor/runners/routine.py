@@ -37,5 +37,5 @@ class Routine(NamedTuple):
 
 
 def aligned(size: int) -> int:
-    """Round up the size of one part of a workspace, so that the next part is aligned."""
+    """Round a size in bytes up to a multiple of 256, so that the next buffer in a workspace is aligned."""
     return math.ceil(size / _ALIGNMENT) * _ALIGNMENT

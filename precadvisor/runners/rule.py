@@ -62,7 +62,7 @@ class Rule(NamedTuple):
         return " ".join((self.check.__doc__ or "").split())
 
     def finding(self, verdict: Verdict) -> Finding:
-        """Return the finding that reports one of this rule's verdicts."""
+        """Return the note or warning that reports this rule's verdict to the user, with its fix."""
         return Finding(self.id, verdict.severity, verdict.message, verdict.fix or self.fix)
 
     def to_dict(self) -> dict[str, Any]:
@@ -77,5 +77,9 @@ class Rule(NamedTuple):
 
 
 def rule(id: str, *families: str, source: str, fix: str | None = None) -> Callable[[Check], Rule]:
-    """Return a decorator that makes a function into a library's own rule, which its runner must list."""
+    """Return a decorator that turns a checking function into a `Rule`, for a library's runner to list.
+
+    `families` are the kinds of workload that it applies to, or all if empty. `source` cites the evidence, and
+    `fix` is the usual advice to the user.
+    """
     return lambda check: Rule(id, families, fix, source, check)

@@ -27,7 +27,10 @@ def temporary_folder() -> Iterator[Path]:
 
 @contextmanager
 def draft_folder(parent: Path) -> Iterator[Path]:
-    """Yield a new folder, hidden in `parent`. It or its files may be renamed into place before the end."""
+    """Yield a temporary folder hidden in `parent`, for files to be written and then renamed into place.
+
+    Whatever is still there when the block ends is removed.
+    """
     with ExitStack() as stack:
         with suppress(OSError):  # This one only tells a later sweep where to look.
             stack.enter_context(_owned_folder(Path(tempfile.gettempdir()), _PREFIX, parent.absolute()))
@@ -44,7 +47,7 @@ def sweep() -> None:
 def _owned_folder(parent: Path, prefix: str, drafts_in: Path | None = None) -> Iterator[Path]:
     """Yield a new folder that is locked while in use, and removed afterwards.
 
-    `drafts_in` names another folder that a later sweep must also search.
+    `drafts_in` names another folder in which to look for leftovers if this process is killed.
     """
     _sweep(parent, prefix)
     folder, owner = Path(tempfile.mkdtemp(prefix=prefix, dir=parent)).absolute(), os.getpid()
@@ -70,7 +73,10 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 def _remove(folder: Path, lock: ExitStack) -> None:
-    """Remove a folder and release its lock. The content goes first, so that a sweep can finish the job."""
+    """Remove a temporary folder and release its lock.
+
+    The lock file goes last, so that a later clean-up can finish if this one is interrupted.
+    """
     with lock:  # Windows cannot remove the lock's file while it is open.
         shutil.rmtree(folder / _CONTENT, ignore_errors=True)
     if not os.path.lexists(folder / _CONTENT):

@@ -27,9 +27,9 @@ def search_key(runner: OperationRunner[Any]) -> object:
 
 
 def fastest(runner: OperationRunner[Any], setting: Setting, routines: Mapping[_K, Routine]) -> _K:
-    """Time the routines on random data, and return the key of the fastest.
+    """Time alternative kernels for one operation on random data, and return the key of the fastest.
 
-    They must take addresses, and differ only in their kernel. The device must be otherwise idle.
+    Each of `routines` must take raw pointers, with the same operands. The device must be otherwise idle.
     """
     from precadvisor.backends.sampler import TimedCall, sample, wall_clock_burst
 

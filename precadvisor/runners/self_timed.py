@@ -22,7 +22,10 @@ class SelfTimedRunner(NetworkRunner):
         raise NotImplementedError
 
     def time_calls(self, setting: Setting, build: Path, part: Network, repeats: int) -> list[float]:
-        """Run a part of the workload `repeats` times after a warm-up, and return the seconds of each call."""
+        """Time `repeats` calls of `part`, the whole or a reduced workload, and return the seconds of each.
+
+        A warm-up comes first. `build` is the folder of the converted model.
+        """
         raise NotImplementedError
 
     def handicap(self) -> str | None:

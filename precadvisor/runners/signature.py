@@ -39,7 +39,10 @@ class Signature(NamedTuple):
     branch_checks: Sequence[str] = ()
 
     def covers(self, results: Sequence[Any]) -> bool:
-        """Return whether the graph's outputs show that the input took the branches that were exported."""
+        """Return whether an input followed the same `if` branches as those traced in the ONNX export.
+
+        `results` are the graph's outputs for that input. The last of them flag any other branch with a 0.
+        """
         return all(check.all() for check in results[len(results) - len(self.branch_checks) :])
 
     def feeds(self, arguments: Arguments) -> dict[str, Any] | None:
@@ -52,7 +55,7 @@ class Signature(NamedTuple):
         return {own.name: given[own.name].astype(own.dtype, copy=False) for own in self.parameters}
 
     def fixed_at(self, shapes: list[tuple[str | None, tuple[int, ...]]]) -> "Signature":
-        """Return the signature with its open sizes fixed at these shapes, given as (name or None, shape)."""
+        """Return a copy with the inputs' dynamic dimensions fixed, from (name or None, shape) pairs."""
         given = {name or own.name: shape for (name, shape), own in zip(shapes, self.parameters, strict=False)}
         fixed = [
             own._replace(sizes=[size or given[own.name][axis] for axis, size in enumerate(own.sizes)])

@@ -30,7 +30,7 @@ class Refinement(Option):
 
 
 def is_refined(setting: Setting) -> bool:
-    """Return whether the setting is a solve with refinement."""
+    """Return whether the setting solves by FP32 factors, with iterative refinement to FP64's accuracy."""
     return setting.variant in tuple(Refinement)
 
 
@@ -40,7 +40,7 @@ class SolveRunner(OperationRunner[Solve]):
     family = "solve"
 
     def refinements(self) -> Sequence[Refinement]:
-        """Return the kinds of refinement that the library has on this device."""
+        """Return the kinds of mixed-precision iterative refinement that the library has on this device."""
         return (Refinement.FP32,)
 
     def settings(self) -> Sequence[Setting]:
@@ -74,7 +74,10 @@ class ArraySolve(SolveRunner, ArrayRunner[Solve]):
         return [shape if self.workload.batch > 1 else shape[1:] for shape in self.workload.operand_shapes]
 
     def goes_through_wrapped(self, setting: Setting) -> bool:
-        """Return whether cuSOLVER has this setting too. A stack goes to batched kernels instead."""
+        """Return whether calling cuSOLVER directly does the same work, so that its timing can stand in.
+
+        That is not so for a batch of systems, or for iterative refinement with many right-hand sides.
+        """
         return self.workload.batch == 1 and (self.workload.rhs <= FEW_COLUMNS or not is_refined(setting))
 
     def workspace(self, setting: Setting) -> int:
@@ -93,7 +96,7 @@ class ArraySolve(SolveRunner, ArrayRunner[Solve]):
         fell_back = False
 
         def call(a: Any, b: Any) -> Any:
-            """Return the refined solution, or else the plain one."""
+            """Solve a @ x = b by iterative refinement, or by a plain FP64 solve if that does not converge."""
             nonlocal fell_back
             x = solve(a, b)
             fell_back = x is None

@@ -41,7 +41,7 @@ class Bench:
     """Makes the trials of one request, within its time."""
 
     def __init__(self, request: TrialRequest) -> None:
-        """Start the deadline and the check for a busy device, set up the test data, and preload kernels."""
+        """Prepare to benchmark: start the deadline and load monitor, make test data, and preload kernels."""
         self._request, self._question = request, request.question
         self._end, self._fastest = time.monotonic() + request.seconds, request.rival_seconds
         self._blank = Trial(thorough=self._question.effort == "thorough", timeout=self._question.timeout)
@@ -51,7 +51,7 @@ class Bench:
         self._starter.preload()
 
     def run(self) -> Iterator[tuple[Setting, Trial | None]]:
-        """Yield each setting with its trial: first a provisional one, then the final one.
+        """Benchmark the requested settings, yielding each with a provisional result, then a final one.
 
         It yields (setting, None) before starting a setting, so that a crash can be blamed on it.
         """
@@ -78,9 +78,9 @@ class Bench:
         return Timer(sampling, effort, self._fastest, self._end, synchronize, self._watch.disturbance)
 
     def _admit(self, plan: PlannedTrial, share: float, rivals: list[Rival]) -> Trial:
-        """Run a setting once and append it to `rivals`, to be timed later. Return its provisional trial.
+        """Run a setting once, append it to `rivals` for full timing later, and return its rough result.
 
-        `share` is the seconds that it may use. If it is skipped or fails, the trial says why.
+        `share` is the seconds that it may use. If it is skipped or fails, the result says why.
         """
         try:
             if untried := self._untried(plan):
@@ -94,7 +94,7 @@ class Bench:
         return trial._replace(provisional=True)
 
     def _untried(self, plan: PlannedTrial) -> Trial | None:
-        """Return a trial that says why the setting is skipped, or None if it should run."""
+        """Return a result that says why the setting is skipped, such as being too slow, or else None."""
         part, _ = self._data.largest_part(plan.setting)
         try:
             self._starter.load(plan.setting.library, part)
@@ -115,7 +115,7 @@ class Bench:
         whole, (largest, limit) = self._question.workload, self._data.largest_part(plan.setting)
 
         def lasting(seconds: float, whole_seconds: float) -> Workload:
-            """Return the largest part that fits the memory, and should take at most `seconds`."""
+            """Return the workload, reduced to fit memory and take at most `seconds` of `whole_seconds`."""
             parts = [largest] if self._data.one_size else [whole.part(seconds / whole_seconds), largest]
             return min(parts, key=lambda part: part.operations)
 

@@ -42,7 +42,7 @@ class TrialData(ABC):
 
     @abstractmethod
     def largest_part(self, setting: Setting) -> tuple[Workload, str]:
-        """Return the largest part of the workload that can run, and what limits it: "memory" or "time"."""
+        """Return the workload, reduced if needed so that it can run, and its limit: "memory" or "time"."""
 
     @abstractmethod
     def operands(self, setting: Setting, part: Workload) -> Sequence[Any]:

@@ -84,7 +84,7 @@ def select_device(machine: Machine, text: str, libraries: Collection[str] = LIBR
 
 
 def _automatic(machine: Machine, libraries: Collection[str]) -> Device:
-    """Return the first accelerator that an installed library can use.
+    """Choose the device for "auto": the first accelerator that one of `libraries` is installed for.
 
     Failing that, return one that is worth installing a library for, or else the CPU.
     """

@@ -35,7 +35,7 @@ class Dispatcher:
     """Runs the trials of one question in workers. A schedule decides the groups and their order."""
 
     def __init__(self, log: TrialLog) -> None:
-        """Set up the runners. If the question asks for a refresh, earlier builds will not be reused."""
+        """Prepare to run the benchmarks of the log's question. On a refresh, cached builds are not reused."""
         self.log, self._workers, self._device = log, log.machine.workers, log.device
         self.runners = Runners(log.question.workload, log.device, log.installations)
         self.references: Sequence[PlannedTrial] = ()  # The settings that errors can be measured against.
@@ -44,7 +44,7 @@ class Dispatcher:
         self._builds_after = time.time() - _FILE_TIME_SLACK if log.question.refresh else 0
 
     def request(self, plans: Sequence[PlannedTrial], share: float = 1) -> TrialRequest:
-        """Build a worker's request for these trials, which may take that share of the time left."""
+        """Build the request that has a worker benchmark these settings within `share` of the time left."""
         return TrialRequest(
             question=self.log.question,
             device=self._device,
@@ -58,10 +58,11 @@ class Dispatcher:
         )
 
     def run(self, group: list[PlannedTrial], worker: str, share: float) -> Iterator[tuple[Setting, Trial]]:
-        """Yield the trials of a group that is timed together. Add each to the log before reading the next.
+        """Benchmark a group of settings together in a worker process, and yield each with its result.
 
-        Groups with the same `worker` name share a process. Raises `DeadlineError` if the group takes longer
-        than its share of the time left, or than `HANGING_SHARE` if that is more.
+        The caller must log each result before reading the next. Groups with the same `worker` name share a
+        process. Raises `DeadlineError` if the group takes longer than its share of the time left, or than
+        `HANGING_SHARE` if that is more.
         """
         self._turns |= dict.fromkeys(group, _Turn(len(self._turns), worker))
         self._workers.reserve(self._device.kind, worker)
@@ -79,7 +80,10 @@ class Dispatcher:
                 return
 
     def _surviving_crashes(self, plans: list[PlannedTrial], share: float) -> Iterator[tuple[Setting, Trial]]:
-        """Run and yield the trials. If the worker crashes, fail the current one, and restart for the rest."""
+        """Benchmark the settings in a worker, within `share` of the time left, and yield their results.
+
+        If the worker crashes, the setting that was running fails, and a new worker runs the rest.
+        """
         while plans:
             suspects, finished = [plan.setting for plan in plans], set()
             try:
@@ -108,9 +112,10 @@ class Dispatcher:
         return self._workers.start(self._device.kind, "run_trials", request, device=self._device)
 
     def _references_for(self, plans: Sequence[PlannedTrial]) -> list[PlannedTrial]:
-        """Return the reference settings of the library that has the most accurate one.
+        """Return the high-precision settings against which the errors of `plans` are to be measured.
 
-        Among equals, an operation takes a library that is loaded anyway. A model's reference is shared.
+        They all come from the library with the most accurate one. For an operation, ties go to a library that
+        `plans` load anyway. A model's reference is the same for every library.
         """
         loaded = set() if self.log.question.workload.is_model else {plan.setting.library for plan in plans}
         usable = [plan for plan in self.references if not self.log.has_failed(plan.setting)]
@@ -122,7 +127,7 @@ class Dispatcher:
         return self._turns[plan].worker
 
     def _close_rivals(self) -> list[PlannedTrial]:
-        """Return the accurate settings that are close to the fastest, unless all were timed together."""
+        """Return the accurate settings within 1.5 times the best time, or [] if they were timed together."""
         tolerance = self.log.question.tolerance
         times = {s: t.seconds for s, t in self.log.snapshot().items() if t.seconds and t.meets(tolerance)}
         limit = _CLOSE_RATIO * min(times.values(), default=0)

@@ -15,10 +15,10 @@ _ENOUGH_SEQUENCES = 500  # With more, the count of edits is not a matter of luck
 
 
 def judge_generated(samples: Sequence[Compared]) -> Trial:
-    """Return an untimed trial whose error is the edit distance of the generated tokens, over their count.
+    """Return a result whose error is the edit distance from the reference's generated tokens, per token.
 
-    Each sample has the tokens, with -1 for padding, and the top logit's lead over the next at each step.
-    Short texts can match by luck, so those leads also give an estimate for other inputs.
+    Each sample has the tokens, with -1 for padding, and the gap between the top two logits at each step.
+    Short texts can match by luck, so those gaps also give an estimate for other inputs.
     """
     edits, count, sequences, leads, shifts = 0, 0, 0, [], []
     for (wanted, wanted_leads), (found, found_leads), _ in samples:
@@ -42,9 +42,10 @@ def judge_generated(samples: Sequence[Compared]) -> Trial:
 
 
 def _chance_of_a_change(leads: NDArray[Any], shifts: NDArray[Any]) -> float:
-    """Estimate how often a step picks another token, given how far a setting shifts the leads.
+    """Estimate the chance that reduced precision changes the token chosen at one decoding step.
 
-    Few steps seldom include a near tie, so the smallest leads are taken to be spread evenly from zero.
+    `leads` are the reference's gaps between the top two logits, and `shifts` are how much those gaps changed.
+    A short run seldom has a near tie, so the smallest gaps are taken to be spread evenly from zero.
     """
     rank = math.isqrt(len(leads))
     small = max(float(np.sort(leads)[rank - 1]), 1e-9)

@@ -29,7 +29,7 @@ def worth_keeping(trial: Trial) -> bool:
 
 
 def stored_trials(machine: Machine, device: Device) -> list[dict[str, Any]]:
-    """Return the device's trials as a profile lists them. Those made on a user's data stay private."""
+    """Return the device's stored benchmark results as dicts, except those measured on a user's data."""
     entries = machine.store.entries("trial", device_identity(device))
     return [
         {"device": device.id} | {name: value for name, value in entry.value.items() if name != "fingerprint"}
@@ -58,7 +58,7 @@ class TrialLog:
         return MappingProxyType(dict(self._trials))
 
     def recall(self, settings: Iterable[Setting]) -> None:
-        """Load the stored trials of those settings."""
+        """Load those settings' stored benchmark results into this log, except for old failures."""
         for setting in settings:
             entry = self.machine.recall(*self._key(setting), device=self.device)
             if entry is None:
@@ -111,7 +111,7 @@ class TrialLog:
         }
 
     def _metric_digests(self) -> list[str]:
-        """Return a digest of the metric and further samples, where they decide a model's error."""
+        """Return [a hash of the error metric and extra samples], or [] if they cannot affect the error."""
         question, metric = self.question, self.question.judged_by
         has_weights = isinstance(question.workload, Network) and question.workload.model.has_weights
         if not ((question.workload.is_model and question.sample) or (has_weights and metric != Metric())):

@@ -41,7 +41,7 @@ class Machine:
         progress: Progress | None = None,
         policy: Policy | None = None,
     ) -> None:
-        """Set up the store and the workers, start the deadline, and take the machine's fingerprint."""
+        """Set up the result store and worker pool, start the deadline, and hash the machine's setup."""
         self._policy = policy = policy or Policy()
         self.store = Store(lambda: self.workers.seconds_left)
         self.workers = Workers(self.store, timeout, progress, policy.on_failure, policy.store_only)
@@ -73,11 +73,11 @@ class Machine:
         self.store.close()
 
     def note(self, *findings: Finding) -> None:
-        """Add findings to the answer."""
+        """Add notes or warnings, to be shown to the user with the answer."""
         self._findings += findings
 
     def withdraw(self, rule: str) -> None:
-        """Remove the findings of one rule."""
+        """Remove the notes and warnings that have this rule id from the answer."""
         self._findings = [finding for finding in self._findings if finding.rule != rule]
 
     def note_failure(self, what: str, error: WorkerError | str, fix: str | None = None) -> None:
@@ -122,8 +122,8 @@ class Machine:
     ) -> Entry | None:
         """Return the stored result under this key if it is younger than `lifetime` seconds, or None.
 
-        One from a disturbed measurement serves the callers who waited for it, and later ones while `device`
-        stays busy.
+        A result measured while the device was busy is returned only if it is newer than the current question,
+        if `device` is still busy, or if repeated attempts did no better. A refresh always gets None.
         """
         if self.refresh:
             return None
@@ -146,7 +146,7 @@ class Machine:
         return kind in self.detected
 
     def unreliable(self, kind: str, scope: str, key: str) -> Entry | None:
-        """Return the result stored from a disturbed measurement, if it is less than a day old, or None."""
+        """Return the temporary result under this key, as from a busy device, if under a day old, or None."""
         entry = self.store.get(PASSING + kind, scope, key)
         return entry if entry and 0 <= time.time() - entry.created < DAY else None
 

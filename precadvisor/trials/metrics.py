@@ -99,7 +99,10 @@ def _finite_part(reference: Array, output: Array) -> tuple[Array, Array]:
 
 
 def _scaled_finite_part(reference: Array, output: Array) -> tuple[Array, Array]:
-    """Return `_finite_part`, rescaled if its sum of squares would leave FP64's range."""
+    """Return both arrays with zeros where the reference is not finite, rescaled if squaring is unsafe.
+
+    Both are divided by the reference's largest magnitude if that is outside 1e-100 to 1e100.
+    """
     reference, output = _finite_part(reference, output)
     largest = float(max(reference.max(), -reference.min()))
     if not largest or 1e-100 < largest < 1e100:
@@ -114,9 +117,10 @@ def _l2(reference: Array, output: Array) -> Any:
 
 
 def _relative(reference: Array, output: Array, dtype: np.dtype[Any]) -> Any:
-    """Return a list with the largest of the L2 error, most values' own errors, and each column's.
+    """Return [the output's error by the "relative" metric], or [] if the reference is all zeros.
 
-    `dtype` is the output's own. Values that are too small for it to hold count only in the L2 error.
+    It is the largest of the relative L2 error, the worst column's divided by 300, and the 90th percentile of
+    the elementwise ones divided by 30. Values too small for `dtype`, the output's, count only in the first.
     """
     width = 2 if dtype.kind == "c" else 1  # The numbers for each value.
     least = float(np.finfo(dtype).tiny) if dtype.kind in "fc" else 0
@@ -160,7 +164,7 @@ def _cosine(reference: Array, output: Array) -> Any:
 
 
 def _top1(reference: Array, output: Array) -> Any:
-    """Return whether the largest value of each row has moved."""
+    """Return, for each row, whether the output's argmax differs from the reference's."""
     return _rows(reference).argmax(axis=1) != _rows(output).argmax(axis=1)
 
 
@@ -184,7 +188,7 @@ _METRICS: dict[str, Callable[[Array, Array], Any]] = {
 
 
 def judge(metric: Metric, samples: Sequence[Compared]) -> Trial:
-    """Return an untimed trial with the accuracy of the samples' outputs."""
+    """Return a `Trial` with no timing, holding the error of the samples' outputs against their references."""
     return judge_scores(metric, [score(metric, sample) for sample in samples])
 
 
@@ -250,7 +254,10 @@ def judge_scores(metric: Metric, scores: Sequence[Score]) -> Trial:
 
 
 def _margins(reference: Array, output: Array) -> tuple[Array, Array]:
-    """Return each row's lead over its runners-up in the reference, and how much of it the output loses."""
+    """Return the gaps between each row's top value and its next few, and how far the output shrinks them.
+
+    The ranking and the gaps are the reference's.
+    """
     width = min(_RUNNERS_UP + 1, reference.shape[1])
     ranks = np.argpartition(-reference, range(width), axis=1)[:, :width]
     before, after = (np.take_along_axis(x, ranks, axis=1) for x in (reference, output))
@@ -260,9 +267,10 @@ def _margins(reference: Array, output: Array) -> tuple[Array, Array]:
 
 
 def _likely_top1(margins: Sequence[tuple[Array, Array]]) -> float:
-    """Estimate `top1` on fresh inputs, by trying each row's error on every row's lead.
+    """Estimate the share of rows whose argmax would change on new inputs.
 
-    A plain count of changed rows is much a matter of luck when there are few of them.
+    `margins` has each row's gaps below its top value, and how far the output shrank them. Every row's
+    shrinkage is tried on every row's gaps, as a plain count over few rows is much a matter of luck.
     """
     width = min(leads.shape[1] for leads, _ in margins)
     leads, losses = (np.concatenate([x[:, :width] for x in side]) for side in zip(*margins, strict=True))

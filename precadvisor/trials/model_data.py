@@ -48,7 +48,7 @@ class ModelData(TrialData):
     one_size = True
 
     def __init__(self, request: TrialRequest, starter: Starter) -> None:
-        """Pick the part of the batch that fits memory and time, and make each sample's arguments."""
+        """Pick the largest batch size that fits memory and time, and make each sample's model inputs."""
         super().__init__(request, starter)
         assert isinstance(self.workload, Network)
         question, by_memory = request.question, self.memory.free_bytes() / (3 * self.workload.memory("fp32"))
@@ -108,7 +108,10 @@ class ModelData(TrialData):
         return None
 
     def reference_part(self, plan: PlannedTrial) -> Workload | None:
-        """Return the workload at the trial's batch size, or None to skip a slow reference for the next."""
+        """Return the workload at the benchmark's batch size, or None if this reference setting is too slow.
+
+        The last reference setting is never skipped.
+        """
         seconds = plan.expected_seconds * len(self._calls) * self._part.operations / self.workload.operations
         slow = seconds > _FP64_SHARE * self.request.question.timeout
         return None if slow and plan != self.request.references[-1] else self._part
@@ -128,7 +131,7 @@ class ModelData(TrialData):
         raise Error("no reference ran")
 
     def _outputs(self, started: Started, call: int) -> list[Any] | None:
-        """Return a setting's outputs for one of the calls, or None if its build cannot take that size."""
+        """Return a setting's outputs for the sample at index `call`, or None if it cannot take that size."""
         if call == 0:
             return list(started.output)
         result = started.run.evaluate(self._calls[call]) if started.run.evaluate else None
@@ -161,7 +164,10 @@ class ModelData(TrialData):
     def _with_gradient_error(
         self, trial: Trial, truth: _Truth, started: Started, *, is_reference: bool
     ) -> Trial:
-        """Return the trial with the verdict on its worst gradient. The reference's can only be infinite."""
+        """Return the trial with the error of its worst parameter's gradient, against `truth`, filled in.
+
+        With `is_reference` the gradients are compared with themselves, which only detects infinity or NaN.
+        """
         assert started.run.gradients
         verdicts = [
             judge_gradients(own, own.gradients if is_reference else started.run.gradients(call))

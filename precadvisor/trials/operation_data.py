@@ -40,7 +40,7 @@ class OperationData(TrialData):
         return 2 * part.memory(setting.precision) + extra + part.memory("fp32") // 2
 
     def largest_part(self, setting: Setting) -> tuple[Workload, str]:
-        """Return the largest part of the workload that fits in free memory, and "memory" as its limit."""
+        """Return the workload, reduced if needed to fit free memory, and "memory" as the limiting factor."""
         return self._fitting(setting, self.memory.free_bytes() / self.footprint(setting)), "memory"
 
     def reference_part(self, plan: PlannedTrial) -> Workload:
@@ -54,12 +54,16 @@ class OperationData(TrialData):
         return self._fitting(plan.setting, min(fractions))
 
     def operands(self, setting: Setting, part: Workload) -> Sequence[Array]:
-        """Return the part's operands, scaled and rounded to the type that the setting takes."""
+        """Return test inputs for `part`, the whole or a reduced workload, scaled and cast for the setting."""
         given = self._runner(setting, part).given_as(setting)
         return self._operands.rounded(part, given, self._operands.usual_scales(part, given))
 
     def judge(self, trial: Trial, setting: Setting, part: Workload, started: Started) -> Trial:
-        """Record whether the output is finite, its error, and for an FP16 sample its error when scaled."""
+        """Return the trial with whether the output is finite, and its error against the reference.
+
+        For a user's sample in FP16, it also gets a scale factor that suits FP16's range, and the error with
+        that.
+        """
         runner = self._runner(setting, part)
         trial = trial._replace(finite=self._finite(started.output))
         if self.reference is None:
@@ -85,11 +89,11 @@ class OperationData(TrialData):
         return self.memory.copier(started.operands, started.output) if on_host else None
 
     def _runner(self, setting: Setting, part: Workload) -> OperationRunner[Any]:
-        """Return the runner of the setting's library for that part of the workload."""
+        """Return the runner of the setting's library for `part`, the whole or a reduced workload."""
         return Runners(part, self.request.device, {}).operation(setting.library)
 
     def _fitting(self, setting: Setting, fraction: float) -> Workload:
-        """Return that fraction of the workload. Raises `MemoryError` if even that cannot fit."""
+        """Return the workload reduced to that fraction, or raise `MemoryError` if even that cannot fit."""
         part = self.workload.part(fraction)
         if self.footprint(setting, part) > 1.5 * self.memory.free_bytes():
             raise MemoryError

@@ -13,7 +13,10 @@ _MEASURED = ("peaks", "bandwidth_bytes_per_second", "one_thread_bandwidth_bytes_
 
 
 def with_peaks(machine: Machine, devices: Sequence[Device]) -> list[Device]:
-    """Return the devices with their peak rates: stored, measured now, or estimated if that is barred."""
+    """Return the devices with their peak arithmetic and memory rates, from the store or measured now.
+
+    A device that may not be measured, such as a busy one, gets estimates from the device database.
+    """
     unknown = [device for device in devices if not _known(machine, device)]
     barred = [device for device in unknown if not machine.may_measure(device)]
     if allowed := [device for device in unknown if device not in barred]:
@@ -43,7 +46,7 @@ def _estimated(device: Device) -> Device:
 
 
 def _probe(machine: Machine, devices: Sequence[Device]) -> None:
-    """Run the microkernels on the devices, and store the results."""
+    """Measure the devices' peak arithmetic and memory rates with microbenchmarks, and store the results."""
     workers = machine.workers
     if not workers.take_turn():
         machine.note_failure("probe", "another process was measuring all the while")

@@ -40,7 +40,7 @@ class Race:
         self._build_seconds: dict[Setting, float] = {}  # 0 for a build that was not made in advance.
 
     def run(self, plans: Sequence[PlannedTrial]) -> None:
-        """Run one round of trials, and add them to the log."""
+        """Benchmark the model in these settings, exporting and building as needed, and log the results."""
         if self._dispatcher.batch_fraction is None:  # Every library must run the same batch.
             call_seconds = self._workers.seconds_left * WORKING_SHARE / len(plans) / _CALLS_PER_TRIAL
             self._dispatcher.batch_fraction = call_seconds / min(plan.expected_seconds for plan in plans)
@@ -79,7 +79,11 @@ class Race:
         return setting.library
 
     def _grouped(self, plans: Sequence[PlannedTrial]) -> list[Group]:
-        """Group the trials by library. The model's own comes first, and each slow build alone at the end."""
+        """Group the planned benchmarks by library, in the order in which to run them.
+
+        The model's own framework comes first. Each setting with a slow build is a group of its own, at the
+        end.
+        """
         references = self._dispatcher.references
         own = references[0].setting.library if references else None
         groups: dict[object, Group] = {}
@@ -100,7 +104,7 @@ class Race:
         return sorted(groups.values(), key=order)
 
     def _run_group(self, group: Group, share: float) -> None:
-        """Run a group within its share of the time left, and add its trials to the log."""
+        """Benchmark a group of settings within `share` of the time left, and log the results."""
         seconds = max(self._workers.seconds_left * max(share, HANGING_SHARE), 0)
         try:
             for setting, trial in self._dispatcher.run(group, self._worker(group[0]), share):
@@ -111,7 +115,11 @@ class Race:
             self._note_timeout(group, seconds, error)
 
     def _note_timeout(self, group: Group, seconds: float, error: DeadlineError) -> None:
-        """Record a group that ran out of time. Once the model has a time, such a rival simply loses."""
+        """Record that a group of settings did not finish its benchmarks within `seconds`.
+
+        If any setting has been timed and none is only provisional, the untimed ones are logged as skipped.
+        Otherwise the whole answer is marked as incomplete.
+        """
         timed = {setting: trial for setting, trial in self._log.snapshot().items() if trial.seconds}
         if not timed or any(trial.provisional for trial in timed.values()):
             self._machine.note_failure("finish the trials", error)
@@ -128,7 +136,7 @@ class Race:
         return Trial(untried=why, part_reason="time", thorough=thorough, timeout=question.timeout)
 
     def _export(self, group: Group) -> Trial | None:
-        """Export the model to ONNX, once. If that fails, return the trial of each setting that needs it."""
+        """Export the model to ONNX, once. Return None, or a failed result for the settings that need it."""
         workers, kind = self._workers, self._device.kind
         if self._exported:
             return self._export_failure
@@ -183,7 +191,10 @@ class Race:
         return int(min(cores // _CORES_PER_BUILD, (self._device.memory_bytes or 0) // bytes_each))
 
     def _note_build(self, setting: Setting, seconds: float) -> float:
-        """Record a build's time, and return its longest so far, as a repeat takes only a fraction."""
+        """Record the seconds that building a setting took, and return the longest seen for that build.
+
+        The longest is the true cost, as a repeat is sped up by caches.
+        """
         build = self._dispatcher.runners.model(setting.library).build_of(setting)
         self._build_seconds[build] = max(seconds, self._build_seconds.get(build, 0))
         return self._build_seconds[build]

@@ -45,7 +45,10 @@ class SelfTimedBench:
         self._builds = Builds(made_after=request.builds_after)
 
     def run(self) -> Iterator[tuple[Setting, Trial | None]]:
-        """Yield each setting with its trials: the unconverted model first, and the rest by expected speed."""
+        """Benchmark each setting and yield it with its results: the unconverted model, then fastest first.
+
+        It yields (setting, None) before starting a setting, so that a crash can be blamed on it.
+        """
         default = self._runner.default()
         with closing(self._builds):
             for plan in sorted(self._request.plans, key=lambda p: (p.setting != default, p.expected_seconds)):
@@ -134,7 +137,10 @@ class SelfTimedBench:
         return modelled_seconds(network, setting, self._runner.device, figures)
 
     def _part(self, setting: Setting, repeats: int, seconds: float) -> Network | None:
-        """Return the workload, with fewer tokens if needed to fit half of the time, or None if none fits."""
+        """Return the workload with its tokens cut until `repeats` calls should take half of `seconds`.
+
+        Return None if even the fewest tokens would take longer than `seconds`.
+        """
         whole = self._at_once
         tokens = whole.shape[0]
         while True:
@@ -178,7 +184,7 @@ class SelfTimedBench:
         return errors
 
     def _kept(self, setting: Setting, key: object, make: Callable[[Path], None]) -> Build:
-        """Return the kept build with this key, first making it if there is none."""
+        """Return the cached folder of files for this setting and key, calling `make` to fill it if needed."""
         return self._builds.get(self._name(setting, key), make)
 
     def _name(self, setting: Setting, key: object) -> str:

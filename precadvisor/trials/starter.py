@@ -36,7 +36,7 @@ class Starter:
     """Loads libraries, makes and keeps builds, and runs the first call of each setting."""
 
     def __init__(self, request: TrialRequest) -> None:
-        """Start loading and compiling in threads, while the device is still being opened."""
+        """Start loading C libraries, such as cuFFT, and compiling their kernels, in background threads."""
         self._request = request
         self.builds = Builds(made_after=request.builds_after)
         self._runners: dict[tuple[str, Workload], Runner[Any] | Exception] = {}
@@ -57,7 +57,10 @@ class Starter:
         return backend_of(self._request.device).open_memory(self._request.device)
 
     def preload(self) -> None:
-        """Load the direct libraries' kernels in parallel, and wait for them. Call this before any timing."""
+        """Load the GPU kernels of the C libraries, such as cuFFT, in parallel, and wait until done.
+
+        Call this before any timing.
+        """
         for setting, runner in self._direct.items():
             self._in_thread(partial(self._preload, runner, setting, self.memory))
         for thread in self._threads:
@@ -77,7 +80,7 @@ class Starter:
         return loaded
 
     def _load_model(self, runner: NetworkRunner) -> None:
-        """Give the runner the export or the copy of the model that it needs, and have it load that."""
+        """Have the runner load its model, first exporting it to ONNX or rewriting its file if needed."""
         if runner.needs_export:
             runner.exported = self.export.folder
         if runner.needs_copy:
@@ -112,7 +115,7 @@ class Starter:
         return first + [[operand.digest for operand in sample] for sample in question.more_samples]
 
     def kept(self, setting: Setting, key: object, make: Callable[[Path], None]) -> Build:
-        """Return the kept build with this key, first making it if there is none."""
+        """Return the cached folder of files for this setting and key, calling `make` to fill it if needed."""
         installation = self._request.installations.get(setting.library)
         return self.builds.get(build_name(installation and installation.version, setting, key), make)
 
@@ -140,7 +143,10 @@ class Starter:
         return Started(run, operands, output, seconds, building or None, memory_bytes or None)
 
     def _prepare(self, runner: Runner[Any], setting: Setting, given: TrialInputs) -> Run:
-        """Prepare a setting. A library that runs only an encoder is timed within PyTorch's `generate`."""
+        """Return the call to benchmark for a setting.
+
+        For a generative model whose encoder runs in another library, that is PyTorch's `generate` using it.
+        """
         if not (
             isinstance(runner, NetworkRunner) and runner.needs_export and runner.workload.model.generates
         ):
@@ -157,13 +163,16 @@ class Starter:
         return framework.prepare_around(encoder, setting, given)
 
     def supplies(self, operands: Sequence[Any], build: Build) -> TrialInputs:
-        """Return what a runner needs to prepare a setting."""
+        """Bundle the operands, allocator, build folder, data location and metric for `Runner.prepare`."""
         question, work = self._request.question, self._request.question.workload
         metric = question.judged_by.name if isinstance(work, Network) and work.model.has_weights else None
         return TrialInputs(operands, self.memory, build.folder, question.data_on, metric)
 
     def build(self, runner: Runner[Any], setting: Setting, operands: Sequence[Any]) -> Build:
-        """Return a setting's build, making it if needed. A model's is made from the calibration data."""
+        """Compile or convert what a setting needs, or take it from the cache, and return its folder and time.
+
+        A model is built with the calibration data, and not with `operands`.
+        """
         question = self._request.question
         work = question.workload if runner.workload.is_model else runner.workload
         if (key := runner.build_key(setting, (work.to_dict(), self.samples_key))) is None:

@@ -190,7 +190,10 @@ class Store:
         return []
 
     def _repair(self, error: Exception) -> sqlite3.Connection | None:
-        """Move a corrupt file aside and open a new one. Return None if that does not apply or fails."""
+        """Rename a corrupt database file and return a connection to a new one.
+
+        Return None if `error` does not point to a corrupt or replaced file, or if the repair fails.
+        """
         # While another caller replaces the file, the old one can fail in any way.
         if not _means_corrupt(error) and self._opened in (None, _file_number(self.path)):
             return None

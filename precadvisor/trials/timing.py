@@ -83,7 +83,10 @@ class Timer(NamedTuple):
         return self.effort != "thorough" and seconds > LOSER_RATIO * self.fastest
 
     def _sample(self, rivals: Mapping[int, Rival]) -> dict[int, Trial]:
-        """Time the rivals in one interleaved round. Raise `_RivalError` if one of them raises."""
+        """Time the settings with their calls interleaved, and return each one's result by its index.
+
+        If one raises, raise `_RivalError` with its index.
+        """
         share = max(self.deadline - time.monotonic(), 0) / len(rivals)
         calls = [
             self._timed_call(_blaming(index, burst), rival, share)

@@ -29,7 +29,10 @@ _LARGE_BLOCK = 31 * 2**20  # Bytes. Its threshold rises no further than 32 MiB.
 
 
 def tune(request: TuningRequest) -> Iterator[TuningReport | BadInput | str]:
-    """Tune the target. Yield progress lines and reports, or the reason that it cannot be tuned."""
+    """Search for the fastest accurate precisions for the user's function or model.
+
+    Yield progress lines and reports, or a `BadInput` that says why it cannot be tuned.
+    """
     start = time.monotonic()
     warnings.simplefilter("ignore")  # Overflow is expected.
     # Once glibc has freed a large block, it reuses memory, as in a program that has run for a while.
@@ -93,7 +96,10 @@ class _Examiner:
     def time(
         self, entries: Sequence[tuple[Proposal, Runnable]], effort: str, deadline: float
     ) -> Iterator[tuple[int, Trial]]:
-        """Time the proposals' calls against each other, and yield each one's index with its trial."""
+        """Time candidate versions of the user's code in turns, and yield each one's index and result.
+
+        The first entry is the original code.
+        """
         device, synchronize = self._request.device, self._tunable.synchronize
         watch = backend_of(device).open_watch(device)
         rivals: dict[int, Rival] = {}

@@ -49,7 +49,10 @@ def _exact_residual(xp: Any, a: Any, b: Any, multiply: Multiply, block_values: i
 def refine_or_solve(
     refine_system: Callable[[Any, Any], Any], solve: Callable[..., Any], a: Any, b: Any
 ) -> Any:
-    """Return the refined solution of one FP64 system, or in any other case what `solve` gives or raises."""
+    """Solve a @ x = b by `refine_system` if it is a single FP64 system, and otherwise by `solve`.
+
+    `solve` also takes over if `refine_system` returns None, which means that it did not converge.
+    """
     is_plain = type(a) is type(b) and type(a).__name__ in ("ndarray", "Tensor")
     is_fp64 = is_plain and a.dtype == b.dtype and str(a.dtype).endswith("float64")
     if not (is_fp64 and b.ndim in (1, 2) and 0 not in b.shape and a.shape == (len(b), len(b))):

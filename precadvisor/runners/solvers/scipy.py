@@ -38,12 +38,12 @@ def _multiply(a: Any, x: Any) -> Any:
 
 
 def solve_in_numpy(a: Any, b: Any) -> Any:
-    """Solve where refinement fails, with exactly the result that NumPy's users are used to."""
+    """Solve a @ x = b by `np.linalg.solve`, as the fallback when iterative refinement fails."""
     return np.linalg.solve(a, b)
 
 
 def _refine(a: Any, b: Any, solve_roughly: Callable[[Any], Any]) -> Any:
-    """Return the refined solution, or None if it does not converge."""
+    """Solve a @ x = b in FP64 by iterating on the FP32 solver `solve_roughly`, or return None if it fails."""
     with np.errstate(all="ignore"):
         return refine_arrays(np, a, b, solve_roughly, _multiply, _CACHED_VALUES)
 

@@ -33,13 +33,16 @@ def solve_positive(a: Any, b: Any) -> Any:
 
 
 def _substitute(factor: Any, b: Any) -> Any:
-    """Apply a Cholesky factor. `torch.cholesky_solve` would copy it first."""
+    """Solve for `b` by two triangular solves with a Cholesky factor, which `cholesky_solve` would copy."""
     halfway = torch.linalg.solve_triangular(factor, b, upper=False)
     return torch.linalg.solve_triangular(factor.mT, halfway, upper=True)
 
 
 def _refine(a: Any, b: Any, solve_narrow: Callable[[Any], Any]) -> Any:
-    """Return the refined solution, or None if it does not converge or a gradient is needed."""
+    """Solve a @ x = b in FP64 by iterative refinement with the FP32 solver `solve_narrow`.
+
+    Return None if that does not converge, or if a gradient is needed.
+    """
     if torch.is_grad_enabled() and (a.requires_grad or b.requires_grad):
         return None
     block_values = 1 << (18 if a.is_cpu else 24)

@@ -80,7 +80,10 @@ class Workers:
         return self._store.lock("looking", self.seconds_left)
 
     def start(self, kind: str, task: str, *arguments: object, device: Device | None = None) -> Iterator[Any]:
-        """Send a task to the worker for that kind of device. Failures are raised as the results are read."""
+        """Run the function `task` of tasks.py in the worker for that kind of device, and iterate its results.
+
+        The worker is started if needed. Failures are raised as the results are read.
+        """
         from precadvisor.trials.worker.process import Worker
 
         self._check_running()
@@ -95,7 +98,7 @@ class Workers:
         return self._watched(kind, self._workers[kind].start(task, *arguments, deadline=self.deadline))
 
     def reserve(self, kind: str, library: str) -> None:
-        """Assign a worker to one library, ending it first if it has run another."""
+        """Dedicate the worker process for that kind of device to a library, ending it if it ran another."""
         if self._libraries.get(kind, library) != library:
             self.dismiss(kind)
         self._libraries[kind] = library
@@ -136,7 +139,7 @@ class Workers:
             raise Stopping("the daemon is stopping")
 
     def _watched(self, kind: str, results: Iterator[Any]) -> Iterator[Any]:
-        """Yield a task's results, and report a failure to the policy before raising it."""
+        """Yield a worker task's results. If the worker fails, call `on_failure`, and re-raise."""
         try:
             yield from results
         except WorkerError as error:

@@ -76,7 +76,10 @@ def serve(kind: str, device_id: str | None, temporary_root: str | None) -> None:
 
 
 def _guard() -> AbstractContextManager[None]:
-    """Return a context that refuses the outside effects of the user's code, if the caller has asked so."""
+    """Return a context that blocks side effects of the user's code, such as writing files.
+
+    It does nothing unless the environment variable named by `GUARD_VARIABLE` is set.
+    """
     return refusing_effects(os.environ.get("TMPDIR")) if GUARD_VARIABLE in os.environ else nullcontext()
 
 
@@ -127,7 +130,10 @@ def _receive(requests: IO[bytes], waiting: queue.SimpleQueue[Any], cleaner: Sequ
 
 
 def clean_up(temporary_root: str | None) -> None:
-    """Remove what a killed caller and its worker have left. It runs in a process that outlives both."""
+    """Remove the temporary folders and unfinished builds that a killed caller and its worker have left.
+
+    It runs in a process that outlives both.
+    """
     import tempfile
 
     from precadvisor.runners.builds import kept_builds, trim_builds
@@ -145,7 +151,11 @@ def clean_up(temporary_root: str | None) -> None:
 
 
 def kill_descendants(worker: int, spare: int | None = None) -> None:
-    """Kill what a library has started, such as compilers. With process groups, the worker goes too."""
+    """Kill the child processes, such as compilers, of the process whose id is `worker`.
+
+    On POSIX its whole process group is killed, itself included. Elsewhere the process `spare` is left
+    running.
+    """
     if hasattr(os, "killpg"):
         with suppress(OSError):
             os.killpg(worker, signal.SIGKILL)

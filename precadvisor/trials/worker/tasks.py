@@ -47,13 +47,16 @@ def is_busy(device: Device) -> Iterator[bool]:
 
 
 def prepare_probe(device: Device) -> Iterator[None]:
-    """Compile the microkernels. Unlike timing them, that can overlap with other work."""
+    """Compile the microbenchmarks that measure the device's peak rates, for `probe` to run later."""
     _probes[device.id] = backend_of(device).open_probe(device)
     yield None
 
 
 def probe(device: Device) -> Iterator[Device | Finding]:
-    """Run the microkernels, and yield the device again each time that it gains figures."""
+    """Measure the device's peak rates, and yield an updated `Device` after each stage.
+
+    A warning follows if the device was busy or throttled meanwhile.
+    """
     backend = backend_of(device)
     compiled = _probes.get(device.id) or backend.open_probe(device)
     watch = backend.open_watch(device)
@@ -72,7 +75,7 @@ def run_trials(request: TrialRequest) -> Iterator[tuple[Setting, Trial | None]]:
 
 
 def export_model(request: TrialRequest) -> Iterator[str | None]:
-    """Make what the libraries share: the reference outputs and the ONNX file. Yield why, if that fails."""
+    """Cache the model's reference outputs and its ONNX export. If that fails, yield the error message."""
     from precadvisor.trials.model_data import ModelData
     from precadvisor.trials.starter import Starter
 
@@ -84,7 +87,10 @@ def export_model(request: TrialRequest) -> Iterator[str | None]:
 
 
 def build_models(request: TrialRequest) -> Iterator[tuple[Setting, float]]:
-    """Make builds ahead of their trials, and yield the seconds of each. The trials report any failure."""
+    """Compile or convert the model for each planned setting, and yield the setting and the seconds taken.
+
+    Failures are ignored here, as the later benchmark of that setting reports them.
+    """
     from precadvisor.runners.network import NetworkRunner
     from precadvisor.trials.model_data import ModelData
     from precadvisor.trials.starter import Starter
@@ -102,14 +108,14 @@ def build_models(request: TrialRequest) -> Iterator[tuple[Setting, float]]:
 
 
 def tune(request: TuningRequest) -> Iterator[object]:
-    """Search for a target's precisions, and yield progress and reports."""
+    """Search for the best precisions for the user's function or model, and yield progress and reports."""
     from precadvisor.trials.tuning import tune
 
     yield from tune(request)
 
 
 def call(task: Callable[..., Iterator[object]], *arguments: object) -> Iterator[object]:
-    """Run a task from a folder that this one cannot import. It is pickled by its name."""
+    """Yield the results of `task(*arguments)`, for generator functions that this module may not import."""
     yield from task(*arguments)
 
 
