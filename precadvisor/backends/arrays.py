@@ -63,6 +63,9 @@ def from_numpy(values: NDArray[Any]) -> Array:
 
 
 def describe(values: Any, address: int) -> Array:
-    """Wrap a contiguous NumPy or CuPy array as an `Array`. Complex values get a last axis of 2."""
+    """Wrap a contiguous NumPy or CuPy array, whose data is at `address`, as an `Array` without a copy.
+
+    Complex values get a last axis of 2, for their real and imaginary parts.
+    """
     shape = (*values.shape, 2) if values.dtype.kind == "c" else values.shape
     return Array(shape, _BY_TYPE[values.dtype.name], address, values)

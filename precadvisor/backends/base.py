@@ -21,7 +21,10 @@ class Probe(Protocol):
     """A measurement of one device's peaks. Building one compiles its kernels."""
 
     def measure(self) -> Iterator[Device | Finding]:
-        """Measure the device's peak rates, yielding it after each new figure, and a finding per failure."""
+        """Measure the device's peak throughput and memory bandwidth with microbenchmarks.
+
+        Yield an updated `Device` after each new result, and a `Finding` for each benchmark that fails.
+        """
 
 
 class Watch:
@@ -31,7 +34,10 @@ class Watch:
     """
 
     def disturbance(self) -> str | None:
-        """Return what disturbed the device, as in "other programs took 50% of the GPU's time", or None."""
+        """Describe any other load or throttling on the device since this object was made, or return None.
+
+        An example is "other programs took 50% of the GPU's time". This base class always returns None.
+        """
         return None
 
 
@@ -58,7 +64,10 @@ class BackendFor(Generic[DeviceT]):
     typical_bandwidth: ClassVar[float] = 2e11
 
     def may_have_devices(self) -> bool:
-        """Return whether the machine may have such a device, from a quick check without a worker."""
+        """Return whether the machine may have a device of this back end's kind.
+
+        The check is quick, and starts no worker process.
+        """
         return True
 
     def claims(self, name: str) -> bool:
@@ -78,11 +87,17 @@ class BackendFor(Generic[DeviceT]):
         return device.id
 
     def identity(self, device: DeviceT) -> Sequence[object]:
-        """Return extra values for the key of the device's stored measurements, so a change voids them."""
+        """Return extra device properties for the key under which its measurements are cached.
+
+        If one of them changes, the cached measurements are no longer used.
+        """
         return ()
 
     def facts(self, device: DeviceT) -> Sequence[object]:
-        """Return the phrases that `probe` prints about the device. Falsy items are skipped."""
+        """Return short descriptions of the device, such as "132 SMs", for `precadvisor probe` to print.
+
+        The caller skips falsy items.
+        """
         return ()
 
     def versions(self, device: DeviceT) -> dict[str, str | None]:
@@ -94,20 +109,24 @@ class BackendFor(Generic[DeviceT]):
         return None
 
     def read_state(self, device: DeviceT) -> tuple[Device, dict[str, Any]]:
-        """Return the device with its current state, and its live readings by name.
+        """Read the device's sensors, such as its clock, temperature and utilisation.
 
-        Like `busy` and `count`, this runs in the daemon's own process.
+        Return the updated device, and the readings by name. Like `busy` and `count`, this runs in the
+        daemon's own process, and not in a worker process.
         """
         return device, {}
 
     def count(self) -> int | None:
-        """Return how many such devices the system has, or None if that needs a worker."""
+        """Return the number of devices of this back end's kind, or None if only a worker process can tell."""
         return None
 
     # The rest runs only in a worker, or in a caller that has asked for a function.
 
     def start(self, device_id: str | None) -> None:
-        """Initialise the device's driver. A worker calls this in a thread while it is still importing."""
+        """Initialise the driver, and the device with this id, such as "cuda:0", if one is given.
+
+        A worker process calls this in a thread while it is still importing modules.
+        """
 
     def is_idle(self, device: DeviceT) -> bool:
         """Return whether the device is idle, from a quick check that starts no work on it."""
@@ -118,7 +137,7 @@ class BackendFor(Generic[DeviceT]):
         return False
 
     def detect(self) -> Iterator[Device | Finding]:
-        """Yield this machine's devices of the kind, and a finding for each problem."""
+        """Yield this machine's devices of this back end's kind, and a `Finding` for each problem."""
         raise NotImplementedError
 
     def entered(self, device: DeviceT) -> AbstractContextManager[None]:
@@ -126,7 +145,7 @@ class BackendFor(Generic[DeviceT]):
         return nullcontext()
 
     def open_probe(self, device: DeviceT) -> Probe:
-        """Compile the microkernels that measure the device's peaks."""
+        """Compile the microkernels that measure the device's peak rates, and return a `Probe` to run them."""
         raise NotImplementedError
 
     def open_memory(self, device: DeviceT) -> Memory:
@@ -134,7 +153,7 @@ class BackendFor(Generic[DeviceT]):
         raise NotImplementedError
 
     def open_watch(self, device: DeviceT) -> Watch:
-        """Start watching the device for other work that would disturb a measurement."""
+        """Return a `Watch` that monitors the device from now on for load that would disturb a benchmark."""
         return Watch()
 
 

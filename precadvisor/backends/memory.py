@@ -37,12 +37,15 @@ class Differences(NamedTuple):
 
     @property
     def finite(self) -> bool:
-        """Whether none of the figures is infinite or NaN."""
+        """Whether the sums of squares and the reference's largest magnitude are free of infinity and NaN."""
         return all(map(math.isfinite, self))
 
     @property
     def error(self) -> float | None:
-        """The worse of the relative L2 errors with and without the zero-frequency bins."""
+        """The output's relative L2 error, or None if it is not finite or the reference is all zeros.
+
+        For an FFT, it is the larger of the errors with and without the zero-frequency bins.
+        """
         total = self.reference + self.zero_frequency_reference
         if not self.finite or total == 0:
             return None
@@ -68,7 +71,7 @@ class Memory(ABC):
         return -self.free_bytes()
 
     def copier(self, inputs: Sequence[Array], output: Array) -> Callable[[], None] | None:
-        """Return a callable that copies the inputs from the host and the output back.
+        """Return a callable for timing transfers: it copies the inputs to the device and the output back.
 
         Return None if the device needs no copies. The host memory is not pinned.
         """
@@ -91,16 +94,17 @@ class Memory(ABC):
         raise NotImplementedError
 
     def scaler(self, counts: Sequence[int], precision: str, scaling: Scaling) -> Callable[..., None]:
-        """Return a call that works out scale factors on the device, for one or two operands.
+        """Return a function that computes on the device the factors that scale arrays into a type's range.
 
-        It takes a stream, the address of `SCALING_BYTES` that began as zeros, and the operands. It writes
-        the output's factor there and then each operand's, in FP64.
+        `counts` and `precision` are the lengths and type of the one or two operands. The function takes a
+        stream, the address of a buffer of `SCALING_BYTES` that began as zeros, and the operands' addresses.
+        It writes there, in FP64, the factor that scales the output back, and then each operand's factor.
         """
         raise NotImplementedError
 
     @abstractmethod
     def free_bytes(self) -> int:
-        """Return how many bytes a trial may allocate."""
+        """Return how many bytes a benchmark may allocate on the device."""
 
     @abstractmethod
     def empty(self, shape: Shape, precision: str) -> Array:
@@ -124,7 +128,8 @@ class Memory(ABC):
 
     @abstractmethod
     def compare(self, output: Array, reference: Array, scale: float, period: int) -> Differences:
-        """Compare output × scale with the reference, as far as the shorter of them goes.
+        """Return the sums of squares of `output * scale - reference` and of `reference`, to measure error.
 
-        If `period` is not 0, the first two values of every `period` are a zero-frequency bin.
+        Only as many values as the shorter array has are compared. If `period` is not 0, the first two of
+        every `period` values (an FFT's zero-frequency bin) are summed separately.
         """

@@ -18,7 +18,7 @@ class WrongResult(Error):
 
 
 def failure(what: str, reason: object) -> Finding:
-    """Build the finding for one of a GPU's figures that could not be measured."""
+    """Build the warning that the GPU's `what`, such as "memory bandwidth", could not be measured."""
     message = f"The GPU's {what} could not be measured: {reason}."
     return Finding("probe-kernel-failed", "warning", message)
 

@@ -34,7 +34,10 @@ class TimedCall(NamedTuple):
 
 
 def summarise(samples: Sequence[float]) -> Timing:
-    """Return the median and spread of the samples. In a noisy series, only undisturbed ones count."""
+    """Return the median of the timing samples, and their interquartile range relative to the median.
+
+    If they are noisy but enough are close to the fastest, the time returned is the median of only those.
+    """
     median = statistics.median(samples)
     if len(samples) < 2 or median <= 0:
         return Timing(median, None)
@@ -45,7 +48,7 @@ def summarise(samples: Sequence[float]) -> Timing:
 
 
 def _quiet(samples: Sequence[float]) -> list[float]:
-    """Return the samples that are close to the fastest, and so were not disturbed."""
+    """Return the timing samples within 25% of the fastest, which other work is taken not to have slowed."""
     limit = _QUIET_MARGIN * min(samples)  # Other work only ever adds time.
     return [seconds for seconds in samples if seconds <= limit]
 
@@ -82,7 +85,10 @@ class _Series:
         self.samples = [] if self.call_seconds < _CACHE_SENSITIVE_SECONDS else [self.call_seconds]
 
     def _fill_burst(self, took: float) -> None:
-        """Time ever longer bursts, until one is nearly as long as wanted. `took` is the last one's time."""
+        """Raise `repeats` until that many back-to-back calls take nearly the target time of one sample.
+
+        `took` is the seconds that the current number of repeats took. This also updates `call_seconds`.
+        """
         while took < self._burst_seconds * 0.7:
             self.repeats = math.ceil(self.repeats * min(self._burst_seconds / max(took, 1e-9), 30))
             took = self.subject.burst(self.repeats)
@@ -90,7 +96,7 @@ class _Series:
         self.call_seconds = took / self.repeats
 
     def finished(self) -> bool:
-        """Return whether the samples are steady, or another would exceed the budget."""
+        """Return whether to stop timing this call: its samples agree, or its time budget is used up."""
         if len(self.samples) < self.subject.least_samples:
             return False
         spread, budget = summarise(self.samples).spread or 0, self.subject.budget_seconds
@@ -100,7 +106,11 @@ class _Series:
         return steady or self.spent + self.call_seconds * self.repeats > budget
 
     def add_sample(self) -> None:
-        """Time one more burst, after a call that warms the caches if the call is short."""
+        """Time one more batch of back-to-back calls, and add the seconds per call to `samples`.
+
+        A short call is first run once to warm the caches. If the batch proves far too short, it is lengthened
+        and the earlier samples are dropped.
+        """
         if self.call_seconds < _CACHE_SENSITIVE_SECONDS:
             self.spent += self.subject.burst(1)
         took = self.subject.burst(self.repeats)
@@ -113,9 +123,10 @@ class _Series:
 
 
 def sample(subjects: Sequence[TimedCall], burst_seconds: float = BURST_SECONDS) -> list[Timing]:
-    """Time the calls in turn, and return the seconds per call of each.
+    """Benchmark several calls with their samples interleaved, and return the seconds per call of each.
 
-    Each drops out once its samples are steady or it has spent its budget.
+    A sample repeats one call for about `burst_seconds`. A call is sampled until its times are steady or it
+    has spent its time budget.
     """
     everyone, chance = [_Series(subject, burst_seconds) for subject in subjects], random.Random(0)
     while running := [series for series in everyone if not series.finished()]:

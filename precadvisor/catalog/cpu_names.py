@@ -79,18 +79,21 @@ def _typical(name: str, clusters: Sequence[Cluster], gb_per_second: float) -> Cp
 
 
 def _chip_of(cpu: Cpu) -> Chip | None:
-    """Return the known chip that the CPU's name starts with, or None."""
+    """Return the database's processor product whose name the CPU's name starts with, or None."""
     chips = (chip for chip in known_chips() if re.match(rf"{re.escape(chip.name)}\b", cpu.name))
     return max(chips, key=lambda chip: len(chip.name), default=None)
 
 
 def _cluster_of(core: Core, cpu: Cpu) -> Cluster:
-    """Build a cluster of the core, with as many cores as the CPU can use."""
+    """Describe the CPU as one group of cores of the design `core`, as many as the CPU has usable."""
     return Cluster(core, min(filter(None, (cpu.cores, cpu.threads)), default=core.cores), core.ghz)
 
 
 def _named_clusters(cpu: Cpu) -> list[Cluster]:
-    """Read the clusters from a CPU's name, such as "(Zen 3)" or "4× Cortex-A55 + 4× Cortex-A76"."""
+    """Return the groups of identical cores that a CPU's name shows, each with its design, count and clock.
+
+    The name may hold "(Zen 3)", "4× Cortex-A55 + 4× Cortex-A76" or a known model number.
+    """
     cores = known_cores()
     mixed = [
         (name.strip(), int(count)) for count, name in re.findall(r"\b([1-9][0-9]{0,5})× ([^+()]+)", cpu.name)
@@ -103,7 +106,10 @@ def _named_clusters(cpu: Cpu) -> list[Cluster]:
 
 
 def _similar_cluster(cpu: Cpu) -> list[Cluster]:
-    """Return one cluster of the known core whose flags are nearest to the CPU's, or none."""
+    """Describe the CPU as one group of cores of the known design whose feature flags are nearest its own.
+
+    The list is empty if the CPU has no flags, or no known design has its architecture.
+    """
     kin = [
         core for core in known_cores().values() if core.architecture == flag_family(cpu.architecture or "")
     ]
@@ -113,7 +119,10 @@ def _similar_cluster(cpu: Cpu) -> list[Cluster]:
 
 
 def _rates(cpu: Cpu, core: Core) -> Iterator[tuple[tuple[str, str], float, bool]]:
-    """Yield each precision and unit of a core, its operations per clock, and whether it is native."""
+    """Yield `((precision, unit), operations per clock, is native)` for one core of this design in the CPU.
+
+    The unit is "vector" or "matrix". FP16 and BF16 get emulated rates if the CPU lacks their instructions.
+    """
     # A hypervisor or an old kernel may hide what the core has.
     has_matrix_unit = cpu.features.get("amx") or {"i8mm", "mma"} & set(cpu.flags)
     vector = {
@@ -131,7 +140,10 @@ def _rates(cpu: Cpu, core: Core) -> Iterator[tuple[tuple[str, str], float, bool]
 
 
 def _estimate(cpu: Cpu, clusters: Sequence[Cluster], gb_per_second: float) -> Cpu:
-    """Return the CPU with the peaks and bandwidth that its clusters of cores give."""
+    """Return the CPU with peak rates and bandwidth estimated from its cores' designs, counts and clocks.
+
+    Each cluster is a group of identical cores. `gb_per_second` is the whole chip's memory bandwidth.
+    """
     per_core: dict[tuple[tuple[str, str], bool], list[tuple[float, int]]] = {}
     for core, count, ghz in clusters:
         for kind, rate, native in _rates(cpu, core):

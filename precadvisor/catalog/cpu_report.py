@@ -55,7 +55,7 @@ def describe_cpu(report: CpuReport) -> Cpu:
     flags = _usable_flags(report, cores)
 
     def has(feature: str) -> bool | None:
-        """Return whether the flags give the feature, or None if that cannot be known."""
+        """Return whether the CPU's flags show a feature such as "bf16", or None if that cannot be known."""
         proofs = {name for name, flag in known.items() if feature in flag.gives}
         if flags is None:
             return None

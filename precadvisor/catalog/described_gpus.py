@@ -117,7 +117,7 @@ def cpu_beside(described: Described) -> Cpu | None:
 
 
 def _matched_gpu(match: Match, seen: GpuDescription) -> Gpu:
-    """Build the matched product's `Gpu`, with any figures in `seen` replacing the database's."""
+    """Build a `Gpu` from the matched database product, overridden by the specs reported in `seen`."""
     product = match.product
     if product.kind == NVIDIA_KIND:
         product = product._replace(

@@ -46,7 +46,7 @@ def bytes_in(text: str) -> int | None:
 
 
 def blocks(start: str, text: str) -> Iterator[str]:
-    """Split the text into one block for each match of `start`, of at most 20,000 characters."""
+    """Yield the text from each match of the regex `start` up to the next, cut to 20,000 characters."""
     starts = [found.start() for found in islice(re.finditer(start, text), MOST_GPUS + 1)]
     for first, last in zip(starts, [*starts[1:], len(text)], strict=False):
         yield text[first : min(last, first + 20_000)]
@@ -95,7 +95,10 @@ def from_device_query(text: str) -> Iterator[GpuDescription]:
 
 
 def from_clinfo(text: str) -> Iterator[Iterator[GpuDescription]]:
-    """Yield the GPUs of each OpenCL platform apart, as several platforms can list the same card."""
+    """Read the GPUs in the output of clinfo, and yield one iterator of them for each OpenCL platform.
+
+    They are kept apart because several platforms can list the same card.
+    """
     for platform in re.split(r"Number of devices:?\s+\d", text, maxsplit=MOST_GPUS)[1:] or [text]:
         # AMD ships a clinfo of its own, which puts a colon after each key and the name near the end.
         start = r"Device Type:\s+CL_DEVICE" if "Board name:" in platform else r"Device Name {2,}\S"

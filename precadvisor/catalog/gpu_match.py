@@ -30,7 +30,10 @@ def stand_in(name: str, product: Product, family: str) -> Match:
 
 
 def first_of(name: str, products: Sequence[Product], most_listed: int) -> Match:
-    """Match a name to the first of the products, with a finding that names the others."""
+    """Match a GPU's name to the first of several products that it fits, with a finding that says so.
+
+    The finding names up to `most_listed` of the other products.
+    """
     first, *others = products
     message = f"{quote(name)} is taken for the {first.name}."
     if others:

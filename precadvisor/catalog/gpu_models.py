@@ -31,7 +31,10 @@ def identify(name: str, compute_capability: str, pci_device_id: int | None = Non
 
 
 def product_gpu(product: Product, pci_device_id: int | None = None) -> Gpu:
-    """Build the `Gpu` of a database row. Each peak is one unit's rate, times the units and the clock."""
+    """Build a `Gpu` from a database product's specs, with estimated peak rates and bandwidth.
+
+    Each peak is the operations per clock of one SM or compute unit, times their number and the clock.
+    """
     gpu = Gpu(
         id=slug(re.sub(r"^(AMD|Intel) ", "", product.name)),
         kind=product.kind,
@@ -63,7 +66,7 @@ def product_gpu(product: Product, pci_device_id: int | None = None) -> Gpu:
 
 
 def _peaks(product: Product, rates: Rates) -> tuple[Peak, ...]:
-    """Estimate a peak for each of the product's precisions and units."""
+    """Estimate a GPU's peak operations per second for each precision, on its vector and matrix units."""
     clock, tensor_clock = product.clock_mhz * 1e6, (product.tensor_clock_mhz or product.clock_mhz) * 1e6
     groups = (
         (rates.vector, "vector", clock, True),

@@ -23,7 +23,10 @@ def whole_card(seen: GpuDescription) -> GpuDescription:
 
 
 def share_of_card(gpu: Gpu, product: Product, seen: GpuDescription) -> tuple[Gpu, tuple[Finding, ...]]:
-    """Reduce a card to the MIG slice or virtual GPU that the description names, if it names one."""
+    """Scale a whole card's `Gpu` down to the MIG slice or virtual GPU that `seen` describes, if any.
+
+    Also return findings with any caveats, such as that other guests may use a virtual GPU's card.
+    """
     findings: tuple[Finding, ...] = ()
     if virtual := _VIRTUAL_NAME.fullmatch(seen.name):
         gpu = with_stated_memory(replace(gpu, id=slug(seen.name), name=seen.name), int(virtual[2]) * GIB)

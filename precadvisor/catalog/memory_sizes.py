@@ -32,12 +32,15 @@ def system_memory_bytes(text: str) -> int | None:
 
 
 def with_stated_memory(device: _Device, size: int) -> _Device:
-    """Return the device with a memory size that is known, and no alternatives."""
+    """Return the device with `size` bytes of memory, and its list of other possible sizes cleared."""
     return replace(device, memory_bytes=size, memory_sizes_bytes=())
 
 
 def with_assumed_memory(device: _Device, sizes_gb: Iterable[float], usual_gb: float | None = None) -> _Device:
-    """Give the device its usual size, or else the smallest, and record the sizes that it may have instead."""
+    """Return the device with an assumed memory size: `usual_gb`, or else the smallest of `sizes_gb`.
+
+    `sizes_gb` are the sizes that it is sold with. If there are several, they are kept as alternatives.
+    """
     sizes = sorted({round(size * GIB) for size in sizes_gb})
     if not sizes:
         return device
@@ -46,7 +49,10 @@ def with_assumed_memory(device: _Device, sizes_gb: Iterable[float], usual_gb: fl
 
 
 def memory_findings(devices: Iterable[Device]) -> tuple[Finding, ...]:
-    """Report the first device whose memory size is assumed. A chip's CPU only repeats its GPU's size."""
+    """Return a finding for the first device that is sold with several memory sizes, saying which we assume.
+
+    Only the first is reported, as a CPU on the same chip as a GPU would repeat its size.
+    """
     for device in devices:
         if device.memory_bytes and len(device.memory_sizes_bytes) > 1:
             sizes = join_words((f"{size / GIB:g}" for size in device.memory_sizes_bytes), "or")

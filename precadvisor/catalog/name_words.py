@@ -56,7 +56,7 @@ def counted_names(text: str) -> list[tuple[str, int]]:
 
 
 def count_before(text: str) -> int:
-    """Return the count that the text ends with, as in "I have 2x NVIDIA ", or 1."""
+    """Return the number of GPUs at the end of the text, such as 2 for "I have 2x NVIDIA ", or else 1."""
     found = re.search(rf"\b{_COUNT}(?i:(?:NVIDIA|AMD|Intel) )?$", text)
     return _count_of(found) if found else 1
 

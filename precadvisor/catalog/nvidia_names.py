@@ -64,12 +64,15 @@ def _entries() -> tuple[_Entry, ...]:
 
 
 def _fitting(words: frozenset[str]) -> list[_Entry]:
-    """Return the products whose names contain all the words, where the words are enough to identify them."""
+    """Return the NVIDIA products that match the words of a GPU's name.
+
+    A product matches if it has all of the words, and they include every required word of one of its names.
+    """
     return [e for e in _entries() if words <= e.words and any(needed <= words for needed in e.needed)]
 
 
 def _known(words: frozenset[str]) -> frozenset[str]:
-    """Return those of the words that are in some product's name."""
+    """Return those of the words that occur in the name of some NVIDIA product in the database."""
     return frozenset(word for word in words if any(word in entry.words for entry in _entries()))
 
 
@@ -137,7 +140,10 @@ def _guess_product(name: str, clues: Clues) -> Match | None:
 
 
 def _relative(asked: Words, family: Family) -> Product:
-    """Return the family's product with the same model number, or else its usual stand-in."""
+    """Pick a known GPU to stand in for an unlisted one: the family's product with the same model number.
+
+    If none shares a number with the name in `asked`, return the family's default product.
+    """
     numbers = {word for word in asked.words if re.search(r"\d\d", word)}
     relatives = [
         entry

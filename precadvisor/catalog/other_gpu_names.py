@@ -50,7 +50,10 @@ def _models() -> list[tuple[str, Product]]:
 
 
 def kind_of(seen: GpuDescription) -> str | None:
-    """Return the kind of GPU that a description states or shows. None means NVIDIA's or unknown."""
+    """Infer a GPU's maker from its description, as a device kind such as "amd-gpu" or "intel-gpu".
+
+    Return the description's own kind if it has one. Otherwise, None means NVIDIA's or unknown.
+    """
     if seen.kind or seen.gfx_target:
         return seen.kind or "amd-gpu"
     spelling = spell(seen.name)
@@ -113,7 +116,10 @@ def _stand_in(seen: GpuDescription, product: Product) -> Match:
 
 
 def _named(spelling: str, kind: str, *, several: bool) -> list[Product]:
-    """Return the products whose model is in the name. Without `several`, only the longest model counts."""
+    """Return the GPU products of the maker `kind` whose model name occurs in the normalised name `spelling`.
+
+    Without `several`, only those with the longest matching model name are returned.
+    """
     if kind == "apple-gpu":  # The cores are read apart, as people write them in many ways.
         chip = re.search(r"\bm \d( pro| max| ultra)?\b", spelling)
         return [product for model, product in _models() if chip and model == chip[0]]
@@ -132,7 +138,7 @@ def _family(spelling: str, kind: str) -> Architecture | None:
 
 
 def _relative(spelling: str, family: Architecture) -> Product:
-    """Return the architecture's discrete product with the nearest model number."""
+    """Return the discrete GPU of the architecture `family` with the model number nearest to the name's."""
 
     def number(text: str) -> int:
         """Return the first model number in the text, or 0."""

@@ -137,7 +137,7 @@ def _listed_gpus(text: str) -> tuple[list[Described], list[tuple[int, str]]]:
 
 
 def _is_among(one: Described, others: Iterable[Described]) -> bool:
-    """Return whether a GPU is probably one of the others.
+    """Return whether the GPU `one` is probably the same card as one of `others`.
 
     Tools name one card in different ways, so where either name is vague, the same architecture is enough.
     """
@@ -152,7 +152,7 @@ def _are_different_models(one: Described, other: Described) -> bool:
     """Return whether the names of two GPUs show for certain that they are different models."""
 
     def is_vague(each: Described) -> bool:
-        """Return whether the GPU's product was guessed."""
+        """Return whether the GPU's name did not identify one database product, so that one was guessed."""
         # NVIDIA's names always hold the model. So only a stand-in's product is a guess.
         guesses = ("device-family",) if has_cuda(each.gpu) else _GUESSES
         return any(finding.rule in guesses for finding in each.findings)

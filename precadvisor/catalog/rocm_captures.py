@@ -72,7 +72,7 @@ def from_amd_smi(text: str) -> Iterator[GpuDescription]:
 
 
 def from_amd_smi_table(text: str) -> Iterator[GpuDescription]:
-    """Read the table that amd-smi prints by default. It cuts the start off a long name."""
+    """Read the GPUs in the table that amd-smi prints by default, where a long name has lost its start."""
     for row in _TABLE_ROWS.finditer(text if "GPU-Name" in text else ""):
         name = re.sub(r"^\.\.\.[a-z]*", "AMD", row[1].strip())
         yield GpuDescription(name, memory_bytes=bytes_in(row[2] or ""), kind="amd-gpu")

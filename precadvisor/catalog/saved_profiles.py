@@ -53,14 +53,20 @@ class _Library(NamedTuple):
 
 
 def profile_from_json(text: str, start: int) -> Profile:
-    """Read the profile that begins at index `start`, ignoring what follows it, such as a shell's prompt."""
+    """Parse the output of `precadvisor probe --json` that begins at index `start` of the text.
+
+    Whatever follows the JSON, such as a shell's prompt, is ignored.
+    """
     return profile_from_data(
         parse_json(text, lambda _: json.JSONDecoder().raw_decode(text, start)[0], DEEPEST)
     )
 
 
 def profile_from_data(data: object) -> Profile:
-    """Convert parsed JSON to a profile. Raises `BadInput`, which names the faulty field."""
+    """Validate the parsed output of `precadvisor probe --json`, and convert it to a `Profile`.
+
+    Raise `BadInput`, which names the faulty field.
+    """
     if not isinstance(data, Mapping) or "schema_version" not in data:
         raise BadInput(
             "a profile is a JSON object with a schema_version, as `precadvisor probe --json` prints"
@@ -79,7 +85,10 @@ def profile_from_data(data: object) -> Profile:
 
 
 def _read_profile(plain: Any) -> Profile:
-    """Validate a profile's devices, trials and libraries, and drop the GPUs' UUIDs."""
+    """Build a `Profile` from JSON data, validating its devices, benchmark results and libraries.
+
+    The UUIDs of NVIDIA's GPUs are dropped.
+    """
     validate(_Outline, plain)
     profile: Profile = validate(Profile, plain)
     for i, device in enumerate(profile.devices):
@@ -96,7 +105,10 @@ def _read_profile(plain: Any) -> Profile:
 
 
 def _library(name: str, found: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Validate a library's entry, and fill in its kinds of device if they are left out."""
+    """Validate an installed library's entry in a saved profile, and return it with "kinds" filled in.
+
+    "kinds" lists the kinds of device that the library can use. It defaults to "cpu" and "gpu".
+    """
     return {**found, "kinds": list(validate(_Library, found, f"libraries.{name[:40]}").kinds)}
 
 
@@ -112,7 +124,11 @@ def _check_version(version: object) -> None:
 
 
 def _cleaned(value: object, depth: int) -> Any:
-    """Return a copy of a JSON value that is safe to print and to compute with, or raise `BadInput`."""
+    """Return a copy of an untrusted JSON value, with strings shortened and made printable, and 8.0 as 8.
+
+    Raise `BadInput` for NaN, infinity, an integer beyond 64 bits, a non-JSON type, too many items or too deep
+    a nesting. `depth` is the value's own level of nesting.
+    """
     if depth > DEEPEST:
         raise too_deep(DEEPEST)
     if isinstance(value, Mapping | list | tuple) and len(value) > MOST_ITEMS:

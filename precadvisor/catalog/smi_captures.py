@@ -166,7 +166,10 @@ def _from_report(fields: Iterable[tuple[str, str]]) -> Iterator[GpuDescription]:
 def _card_or_slices(
     card: GpuDescription | None, slices: Iterable[tuple[int, int | None]]
 ) -> list[GpuDescription]:
-    """Return the card's MIG slices, or the card itself if it has none."""
+    """Return a description of each of the card's MIG slices, or the card itself if it has none.
+
+    Each of `slices` is an SM count and a memory size in bytes. If `card` is None, the list is empty.
+    """
     if card is None:
         return []
     return [card._replace(mig=True, mig_sms=sms, mig_memory_bytes=memory) for sms, memory in slices] or [card]

@@ -84,7 +84,7 @@ def resolve_name(text: str) -> Target:
 
 
 def _with_assumptions(target: Target) -> Target:
-    """Add findings to the target if a memory size was assumed, or if it has several graphics cards."""
+    """Return the resolved devices with notes added if a memory size was assumed or there are several GPUs."""
     devices = target.profile.devices
     findings = [*target.findings, *memory_findings(devices)]
     if len(cards := [d.name for d in devices if is_graphics_card(d)]) > 1:
@@ -97,7 +97,7 @@ def _with_assumptions(target: Target) -> Target:
 
 
 def _cloud_instance(name: str) -> Target | None:
-    """Read the name of a cloud instance, such as "g5.xlarge" or "Colab T4". None if it is not one."""
+    """Return the GPUs of a cloud instance type such as "g5.xlarge" or "Colab T4", or None if unknown."""
     if not (instance := instances().get(instance_spelling(name))):
         return None
     target = _several_gpus(f"{instance.count}x {instance.gpu}")
@@ -109,7 +109,10 @@ def _cloud_instance(name: str) -> Target | None:
 
 
 def _several_gpus(name: str) -> Target | None:
-    """Read a name such as "2x RTX 3090" or "RTX 3090 + RTX 3060". None if it is not a list of GPUs."""
+    """Return the GPUs in a name such as "2x RTX 3090" or "RTX 3090 + RTX 3060", or None for another name.
+
+    A count of CPUs or integrated GPUs gives just one of them, with a warning.
+    """
     counted = counted_names(name)
     if counted == [(name, 1)]:
         return None
@@ -166,7 +169,7 @@ def parse_profile(data: object) -> Profile:
 
 
 def with_database_peaks(device: Device) -> tuple[Device, tuple[Finding, ...]]:
-    """Fill in the peaks that a device lacks from the database, and return what had to be assumed."""
+    """Return the device with its missing peak rates estimated from the database, and notes on assumptions."""
     if isinstance(device, Gpu):
         return described_gpus.with_estimated_peaks(device)
     return with_estimated_peaks(device) if isinstance(device, Cpu) else device, ()
@@ -220,7 +223,10 @@ def _other_gpu(name: str, cpu: Cpu | None) -> Target | None:
 
 
 def _assumed_of_cpu(name: str, cpu: Cpu) -> tuple[Finding, ...]:
-    """Report the core count and clock that were assumed for a CPU known only by its number."""
+    """Return a finding with the core count and clock assumed for a CPU known only by its model number.
+
+    Any other CPU gives none. Raise `BadInput` if such a CPU's name also has an NVIDIA GPU's brand word.
+    """
     chip = chip_by_number(name)
     if chip is None or not cpu.name.endswith(ASSUMED):
         return ()

@@ -47,7 +47,10 @@ def _nearest_names(text: str) -> list[str]:
         return " ".join(word for word in read_words(name).spelling.split() if word not in ignored)
 
     def likeness(name: str) -> float:
-        """Score how like the text a name is, with most weight on the model."""
+        """Score from 0 to 3 how closely a known device's name resembles the user's text.
+
+        The similarity without brand words counts twice as much as that of the whole names.
+        """
         whole = difflib.SequenceMatcher(None, text.lower(), name.lower()).ratio()
         return whole + 2 * difflib.SequenceMatcher(None, asked, model(name)).ratio()
 

@@ -77,7 +77,10 @@ class CpuBackend(BackendFor[Cpu]):
         return HostMemory(device)
 
     def open_watch(self, device: Cpu) -> Watch:
-        """Start watching other programs' CPU time. If that cannot be read, the watch reports nothing."""
+        """Return a `Watch` that tracks other programs' CPU use from now on.
+
+        If the system's CPU times cannot be read, it never reports anything.
+        """
         from precadvisor.backends.cpu.state import CpuWatch
 
         try:

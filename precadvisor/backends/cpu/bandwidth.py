@@ -38,7 +38,10 @@ class MemoryTest:
         self._run(team, "fill", self._chunks)
 
     def bytes_per_second(self, team: Team, share: float = 1) -> float | None:
-        """Measure the read bandwidth over a share of the buffer. Return None if the checksum is wrong."""
+        """Measure how fast the threads of `team` read the buffer. Return None if the checksum is wrong.
+
+        Only the fraction `share` of the buffer is read, if the CPU can flush it from the caches first.
+        """
         chunks = max(1, int(self._chunks * share)) if self._evicts else self._chunks
         readings = []
         for _ in range(_READINGS):
@@ -51,20 +54,20 @@ class MemoryTest:
         return chunks * _CHUNK_BYTES / summarise(readings).seconds
 
     def _run(self, team: Team, symbol: str, chunks: int) -> float:
-        """Run a kernel over the first chunks of the buffer, and return the seconds that it took."""
+        """Run the kernel named `symbol` over the buffer's first `chunks` chunks, and return the seconds."""
         call = KernelCall(
             self._jit.address(symbol), _CHUNK_BYTES // _LINE_BYTES, self._buffer.address, _CHUNK_BYTES
         )
         return team.run(call, chunks)
 
     def _expected_total(self, chunks: int) -> int:
-        """Return the checksum that reading the first chunks must give."""
+        """Return the expected sum, modulo 2**64, of the 64-bit words in the first `chunks` chunks."""
         words = chunks * _CHUNK_BYTES // 8
         addresses = words * self._buffer.address + 4 * words * (words - 1)
         return addresses * _SCRAMBLE % 2**64
 
 
 def _total(team: Team) -> int:
-    """Add up the checksums of all of the team's threads."""
+    """Add up, modulo 2**64, the checksums that the pool's threads wrote to their output buffers."""
     lines = (struct.unpack_from("8Q", team.outputs.data, seat * OUTPUT_BYTES) for seat in range(team.threads))
     return int(sum(map(sum, lines)) % 2**64)

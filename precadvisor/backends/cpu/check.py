@@ -41,7 +41,10 @@ class KernelCheck:
         self.input = b"".join([*slots, pack(self._starts, kernel.sums)])
 
     def _draw(self, kind: str, count: int, least_integer: int = -127) -> Sequence[float]:
-        """Return random values that the type holds exactly."""
+        """Return `count` random values that the number type `kind`, such as "fp16", represents exactly.
+
+        Integers range from `least_integer` to 127.
+        """
         shares = [self._random.random() for _ in range(count)]
         if kind.startswith("int"):
             return [least_integer + int(share * (128 - least_integer)) for share in shares]
@@ -50,9 +53,9 @@ class KernelCheck:
         return unpack(pack(values, kind), kind)
 
     def is_correct(self, output: bytes) -> bool:
-        """Return whether this is the right output after CHECKED_PASSES passes.
+        """Return whether the kernel's output, after `CHECKED_PASSES` loop iterations, matches a reference.
 
-        Of a large tile, only a sample is checked.
+        The reference is computed in Python. Of a large matrix tile, only a random sample of sums is checked.
         """
         kernel = self._kernel
         results = unpack(output, kernel.sums)

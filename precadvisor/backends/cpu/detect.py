@@ -30,7 +30,7 @@ def detect_cpu(host: Host | None = None) -> Cpu:
 
 
 def unreadable_proc_findings() -> list[Finding]:
-    """Report it if /proc is unreadable, so that load and container limits cannot be seen."""
+    """Return one finding if Linux's /proc is unreadable, which hides CPU load and container limits."""
     host = Host()
     if host.system != "linux" or host.read("/proc/stat"):
         return []
@@ -64,9 +64,9 @@ def _family(architecture: str) -> str:
 
 
 def _with_live_flags(report: CpuReport, host: Host) -> CpuReport:
-    """Replace the flags by those that the CPU or kernel gives directly.
+    """Return the report with its CPU feature flags read directly from CPUID, getauxval or Windows.
 
-    Old kernels leave flags out of /proc/cpuinfo.
+    Old Linux kernels leave flags out of /proc/cpuinfo.
     """
     known = known_flags(flag_family(report.architecture))
     present = []

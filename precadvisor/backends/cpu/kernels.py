@@ -32,7 +32,7 @@ class Kernel(NamedTuple):
 
     @property
     def symbol(self) -> str:
-        """The name of the kernel's function."""
+        """The name of the kernel's function in its LLVM IR, such as "fp32_vector"."""
         return f"{self.precision}_{self.unit}"
 
     def ir(self, architecture: str) -> str:
@@ -51,7 +51,7 @@ class MemoryKernels(NamedTuple):
 
 
 def _manifest(architecture: str | None) -> dict[str, Any]:
-    """Read the architecture's manifest, or return an empty one."""
+    """Read the TOML file that lists a CPU architecture's microkernels. Without one, the lists are empty."""
     path = _FOLDER / f"{architecture}.toml"
     return read_toml(path) if path.is_file() else {"kernel": [], "memory": []}
 
@@ -65,7 +65,7 @@ def all_kernels(architecture: str | None) -> list[Kernel]:
 
 
 def kernels_for(cpu: Cpu, llvm_version: int) -> list[Kernel]:
-    """Return the best kernel that the CPU can run for each precision and unit."""
+    """Return the best microkernel that the CPU can run for each precision and unit (vector or matrix)."""
     best: dict[str, Kernel] = {}
     for kernel in all_kernels(cpu.architecture):
         if _meets(cpu, kernel.needs) and kernel.least_llvm <= llvm_version:
@@ -80,7 +80,7 @@ def memory_kernels_for(cpu: Cpu) -> MemoryKernels | None:
 
 
 def _meets(cpu: Cpu, needs: Iterable[str]) -> bool:
-    """Return whether the CPU has all of the flags."""
+    """Return whether the CPU has every instruction-set flag in `needs`, such as "avx2"."""
     known = known_flags(cpu.architecture or "")
     return all(flag in cpu.flags or known[flag].always for flag in needs)
 

@@ -16,13 +16,13 @@ _FP8_ALIGNMENT = 2.0**-120
 
 
 def _round_off(bits: NDArray[np.uint32], dropped: int) -> NDArray[Any]:
-    """Drop the low bits, rounding to nearest with ties to even."""
+    """Shift each value right by `dropped` bits, rounding to nearest with ties to even."""
     rounded: NDArray[Any] = (bits + ((1 << dropped - 1) - 1) + ((bits >> dropped) & 1)) >> dropped
     return rounded
 
 
 def encode(values: NDArray[Any], precision: str) -> NDArray[Any]:
-    """Round values to a precision, and return them in its storage type."""
+    """Round values to a precision, and return them in its NumPy dtype: raw unsigned bits for BF16 and FP8."""
     if precision in QUANTISED:
         values = np.clip(values, -PRECISIONS[precision].largest, PRECISIONS[precision].largest)
     if precision == "int8":
@@ -36,14 +36,14 @@ def encode(values: NDArray[Any], precision: str) -> NDArray[Any]:
 
 
 def decode(stored: NDArray[Any], precision: str) -> NDArray[np.float64]:
-    """Convert stored values to FP64. FP8 is never an output, so it is not handled."""
+    """Convert an array in the given precision (raw uint16 bits for BF16) to FP64. FP8 is not handled."""
     if precision == "bf16":
         stored = (stored.astype(np.uint32) << 16).view(np.float32)
     return stored.astype(np.float64)
 
 
 def host_free_bytes(limit: int | None) -> int:
-    """Return how much main memory a trial may use: half of what is free within the limit."""
+    """Return how many bytes of RAM a benchmark may use: half of the lesser of free memory and `limit`."""
     import psutil
 
     try:
@@ -61,7 +61,7 @@ class HostMemory(Memory):
         self.device = device
 
     def free_bytes(self) -> int:
-        """Return how much main memory a trial may use: half of what is free."""
+        """Return how many bytes of RAM a benchmark may use: half of what is free."""
         return host_free_bytes(self.device.memory_bytes)
 
     def used_bytes(self) -> int:
@@ -98,7 +98,11 @@ class HostMemory(Memory):
         return target
 
     def compare(self, output: Array, reference: Array, scale: float, period: int) -> Differences:
-        """Sum the squares of the error of output × scale and of the reference, in chunks with NumPy."""
+        """Return the sums of squares of `output * scale - reference` and of `reference`, using NumPy.
+
+        If `period` is not 0, the first two of every `period` values (an FFT's zero-frequency bin) are summed
+        separately.
+        """
         count = min(output.size, reference.size)
         got, wanted = (to_numpy(array).reshape(-1)[:count] for array in (output, reference))
         sums, largest = np.zeros(4), 0.0

@@ -36,12 +36,12 @@ def request_tiles() -> bool:
 
 
 def _failure(what: str, why: str) -> Finding:
-    """Build the finding for one of the CPU's figures that could not be measured."""
+    """Build the warning that the CPU's `what`, such as "bandwidth", was not measured for the reason `why`."""
     return Finding("probe-kernel-failed", "warning", f"The CPU's {what} was not measured: {why}.")
 
 
 def _label(kernel: Kernel) -> str:
-    """Name a kernel's figure for a message, as in "fp32 vector peak"."""
+    """Name what a microkernel measures, for use in a message, as in "fp32 vector peak"."""
     return f"{kernel.precision} {kernel.unit} peak"
 
 
@@ -56,7 +56,7 @@ class _CompiledKernel:
         self.call = KernelCall(jit.address(kernel.symbol), CHECKED_PASSES, self._input.address)
 
     def is_correct(self, alone: Team) -> bool:
-        """Run the kernel on one thread, and return whether its output is right."""
+        """Run the kernel on the one-thread pool `alone`, and return whether its output is right."""
         alone.run(self.call._replace(size=CHECKED_PASSES), 1)
         return self._check.is_correct(alone.outputs.data[:])
 
@@ -68,11 +68,11 @@ class _CompiledKernel:
             self.call = self.call._replace(size=int(self.call.size * growth) + 1)
 
     def burst(self, team: Team, repeats: int) -> float:
-        """Run the kernel on all of the team's threads for `repeats` timed calls, and return the seconds."""
+        """Run `repeats` batches of kernel calls on the thread pool `team`, and return the total seconds."""
         return team.run(self.call, repeats * _CHUNKS_PER_CALL * team.threads)
 
     def operations_per_call(self, team: Team) -> int:
-        """Return the arithmetic operations that all of the team's threads do in one timed call."""
+        """Return the number of arithmetic operations, over all threads, in one repeat of `burst`."""
         return self.kernel.operations * self.call.size * _CHUNKS_PER_CALL * team.threads
 
 
@@ -105,9 +105,10 @@ class CpuProbe:
                 self._compiled.append(_CompiledKernel(kernel, self._jit))
 
     def measure(self) -> Iterator[Cpu | Finding]:
-        """Yield the CPU as it gains figures, and a finding for each kernel that failed.
+        """Measure the CPU's peak rates and memory bandwidth, yielding the updated `Cpu` after each stage.
 
-        The plainest kernels come first, so that a crash in a rare instruction loses the least.
+        A kernel that fails yields a `Finding`. The FP32 and FP64 kernels come first, so that a crash in a
+        rare instruction loses the least.
         """
         yield from self._findings
         if self._memory is None:
@@ -128,7 +129,10 @@ class CpuProbe:
                 yield result
 
     def _add_peaks(self, candidates: Sequence[_CompiledKernel], cpu: Cpu) -> Iterator[Cpu | Finding]:
-        """Check and time the kernels on one thread and on all, and yield the CPU with their peaks."""
+        """Verify and time the microkernels on one thread and on all, and yield the CPU with their peak rates.
+
+        A kernel that cannot run or gives a wrong result yields a `Finding`.
+        """
         alone, correct = Team(self._jit), []
         for compiled in candidates:
             if "amx_tile" in compiled.kernel.needs and not self._allow_tiles():
@@ -149,7 +153,7 @@ class CpuProbe:
         yield replace(cpu, peaks=(*cpu.peaks, *peaks))
 
     def _time(self, candidates: Sequence[_CompiledKernel], team: Team) -> list[Peak]:
-        """Time the kernels on the team, and return their peaks."""
+        """Time the microkernels on the thread pool `team`, and return each one's operations per second."""
         for compiled in candidates:
             compiled.burst(team, 1)  # A thread's first use of a page, or of AMX, traps into the kernel.
         subjects = [

@@ -31,9 +31,10 @@ def _own_seconds() -> float:
 
 
 def cpu_disturbance(foreign_load: float, processors: int, threads: int) -> str | None:
-    """Return a phrase about other programs' load if it is enough to slow our threads, or None.
+    """Return a phrase about other programs' CPU load if it would slow a benchmark, or else None.
 
-    `foreign_load` is in processors. Under a quota, those that we could not use anyway may be busy.
+    `foreign_load` is how many of the `processors` they keep busy, and the benchmark uses `threads` of them.
+    Load on the spare processors is tolerated.
     """
     if foreign_load > processors - threads + max(_TOLERATED_SHARE * threads, 0.25):
         return f"other programs kept {foreign_load:.1f} of {processors} processors busy"

@@ -75,13 +75,13 @@ def start_team(jit: Jit, threads: int) -> Iterator[Team]:
     pinned = 1 < threads == len(allowed)
 
     def pin_to(processors: list[int]) -> None:
-        """Pin the calling thread to the processors, if this team is pinned."""
+        """Set the calling thread's CPU affinity, but only if the pool has a thread per allowed processor."""
         if pinned:
             with suppress(OSError):
                 os.sched_setaffinity(0, processors)
 
     def run_helper(seat: int) -> None:
-        """Run chunks as helper number `seat` until the team ends."""
+        """Run as the pool's thread number `seat`, executing kernel calls until the pool shuts down."""
         pin_to(allowed[seat : seat + 1])
         go.wait()
         assist(0, ctypes.addressof(team.board), team.outputs.address + seat * OUTPUT_BYTES)

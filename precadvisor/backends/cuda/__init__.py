@@ -48,7 +48,7 @@ class CudaBackend(BackendFor[Gpu]):
         return device.id == (name.replace("gpu:", "cuda:") if ":" in name else "cuda:0")
 
     def facts(self, device: Gpu) -> Sequence[object]:
-        """Return the phrases that `probe` prints about the GPU."""
+        """Return short descriptions of the GPU, such as "132 SMs", for `precadvisor probe` to print."""
         return [
             f"compute capability {device.compute_capability}",
             device.sm_count and f"{device.sm_count} SMs",
@@ -90,7 +90,10 @@ class CudaBackend(BackendFor[Gpu]):
         return count
 
     def start(self, device_id: str | None) -> None:
-        """Initialise CUDA, which takes half a second and releases the GIL."""
+        """Initialise CUDA, and create the context of the GPU `device_id`, such as "cuda:0", if one is given.
+
+        This takes half a second, and releases the GIL.
+        """
         from precadvisor.backends.cuda.driver import Driver
 
         driver = Driver(use_bindings=False)
@@ -134,7 +137,10 @@ class CudaBackend(BackendFor[Gpu]):
         return GpuMemory(device)
 
     def open_watch(self, device: Gpu) -> Watch:
-        """Start watching the GPU for throttling and other processes. If that fails, nothing is reported."""
+        """Return a `Watch` that checks the GPU for throttling and other processes' use during a benchmark.
+
+        If the check cannot be set up, the `Watch` never reports anything.
+        """
         from precadvisor.backends.cuda.rivals import GpuWatch
 
         try:

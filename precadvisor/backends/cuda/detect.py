@@ -55,7 +55,7 @@ def detect_gpus(jetson: Jetson = THIS_JETSON) -> Iterator[Gpu | Finding]:
 
 
 def _examine(driver: Driver, ordinal: int, jetson: Jetson) -> Iterator[Gpu | Finding]:
-    """Yield one GPU if it can be used, and the findings about its state."""
+    """Yield CUDA device number `ordinal` as a `Gpu` if it is usable, and a `Finding` for each problem."""
     gpu_id = f"cuda:{ordinal}"
     bus_id = None
     with suppress(CudaError):

@@ -36,7 +36,10 @@ class Launch:
         self._addresses: tuple[int, ...] = ()
 
     def __call__(self, stream: int = 0, *addresses: int) -> None:
-        """Launch the kernel with the addresses as its first arguments. This is not thread-safe."""
+        """Launch the kernel on a CUDA stream, with any `addresses` replacing its first arguments.
+
+        This is not thread-safe.
+        """
         if addresses != self._addresses:
             for argument, address in zip(self._arguments, addresses, strict=False):
                 argument.value = address

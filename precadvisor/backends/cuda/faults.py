@@ -17,7 +17,7 @@ NO_DRIVER = Finding("no-gpu-driver", "info", "There is no NVIDIA driver, so only
 
 
 def no_driver(pci: Path = Path("/sys/bus/pci/devices")) -> Finding:
-    """Report a missing driver, and whether the PCI bus has an NVIDIA GPU that needs one."""
+    """Return the finding that there is no NVIDIA driver. It says so if the PCI bus has an NVIDIA GPU."""
     for device in pci.glob("*"):
         vendor, kind = (read_system_file(device / name) for name in ("vendor", "class"))
         if vendor.startswith("0x10de") and kind.startswith("0x03"):  # NVIDIA's, and a display controller.
@@ -40,7 +40,10 @@ def driver_fault(error: CudaError | BrokenDriverError) -> Finding:
 
 
 def hidden_gpus(visible: int) -> Finding | None:
-    """Report the GPUs that CUDA_VISIBLE_DEVICES hides, or return None if it hides none."""
+    """Return a finding about the GPUs that CUDA_VISIBLE_DEVICES hides, or None if it hides none.
+
+    `visible` is the number of GPUs that CUDA lists.
+    """
     setting = os.environ.get("CUDA_VISIBLE_DEVICES")
     if setting is None:
         return None
@@ -63,7 +66,7 @@ def lost_gpu(gpu_id: str, reason: object) -> Finding:
 
 
 def unwatched_gpu(gpu_id: str) -> Finding:
-    """Report that a GPU's throttling cannot be detected."""
+    """Return the finding that NVML cannot tell whether this GPU is throttled."""
     message = f"NVML does not say whether {gpu_id} is throttled, so throttling would go unnoticed."
     return Finding("gpu-unwatched", "info", message)
 

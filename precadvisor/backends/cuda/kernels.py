@@ -59,7 +59,11 @@ class Kernel(NamedTuple):
         return render_template(path, name=self.name, instruction=self.instruction, **self.values)
 
     def peak(self, gpu: Gpu, ops_per_second: float, spread: float | None) -> Peak:
-        """Build the `Peak` for a measured rate. `gpu` decides whether it is native or a lower bound."""
+        """Wrap this kernel's measured rate, and the relative spread of its timings, in a `Peak`.
+
+        The peak is marked as emulated if `gpu` lacks the hardware, and as a lower bound if this kernel is not
+        the fastest way to compute on `gpu`.
+        """
         # A GTX 16xx runs tensor code on its ordinary cores.
         lacks_unit = self.unit == "matrix" and gpu.features.get("tensor_cores") is False
         return Peak(
@@ -80,7 +84,7 @@ def all_kernels() -> list[Kernel]:
 
 
 def kernels_for(gpu: Gpu, driver_version: int) -> list[Kernel]:
-    """Return the best kernel that the GPU can run for each precision and unit."""
+    """Return the best microkernel that the GPU can run for each precision and unit (vector or matrix)."""
     chosen: dict[tuple[str, str], Kernel] = {}
     for kernel in all_kernels():
         if kernel.needs.met_by(gpu, driver_version):
@@ -96,5 +100,5 @@ def module_source(kernels: Sequence[Kernel]) -> str:
 
 
 def _is_among(gpu: Gpu, capabilities: Sequence[str]) -> bool:
-    """Return whether the GPU has one of the capabilities. "8" stands for every 8.x."""
+    """Return whether the GPU's compute capability is one of those listed. "8" stands for every 8.x."""
     return gpu.compute_capability in capabilities or str(gpu.capability[0]) in capabilities

@@ -68,7 +68,7 @@ class GpuMemory(Memory):
         self._driver.activate(self.device.ordinal)
 
     def free_bytes(self) -> int:
-        """Return how much a trial may allocate: 90% of free memory, or half on an integrated GPU."""
+        """Return how many bytes a benchmark may allocate: 90% of free memory, or half if it is shared RAM."""
         # An integrated GPU shares the system's memory.
         return int(available_bytes(self.device) * (0.5 if self.device.integrated else 0.9))
 
@@ -125,7 +125,10 @@ class GpuMemory(Memory):
         return target
 
     def caster(self, count: int, old: str, new: str, scale: float) -> Launch:
-        """Prepare a cast kernel, which takes four values at a time where the types and count allow."""
+        """Prepare a kernel launch that casts `count` values from precision `old` to `new`, times `scale`.
+
+        The kernel converts four values at a time where the types and the count allow.
+        """
         if count % 4 or not {old, new} <= {"fp32", *HALVES}:
             return self._cast_each(count, old, new, scale)
         arguments = (
@@ -140,12 +143,17 @@ class GpuMemory(Memory):
         return self.launcher("cast_fours", count // 4, *arguments, most_blocks=_MOST_CASTING_BLOCKS)
 
     def _cast_each(self, count: int, old: str, new: str, scale: float) -> Launch:
-        """Prepare the general cast kernel, which converts one value at a time."""
+        """Prepare the scalar GPU kernel that casts `count` values from `old` to `new`, times `scale`."""
         numbers = type_code(new), type_code(old), c_uint64(count), c_double(scale)
         return self.launcher("cast", count, c_uint64(), c_uint64(), c_uint64(), *numbers)
 
     def scaler(self, counts: Sequence[int], precision: str, scaling: Scaling) -> Callable[..., None]:
-        """Prepare the kernels that find each operand's largest value, and the scale factors."""
+        """Return a function that computes, on the GPU, factors that scale arrays into a narrow type's range.
+
+        `counts` and `precision` are the input arrays' lengths and type. The function takes a stream, the
+        address to write the factors to, and the arrays' addresses. The factors follow from each array's
+        largest magnitude, by the rule in `scaling`.
+        """
         searches = [
             self.launcher(
                 "find_largest",
@@ -167,7 +175,11 @@ class GpuMemory(Memory):
         return call
 
     def compare(self, output: Array, reference: Array, scale: float, period: int) -> Differences:
-        """Sum the squares of the error of output × scale and of the reference, with a GPU kernel."""
+        """Return the sums of squares of `output * scale - reference` and of `reference`, using a GPU kernel.
+
+        If `period` is not 0, the first two of every `period` values (an FFT's zero-frequency bin) are summed
+        separately.
+        """
         count = min(output.size, reference.size)
         threads = min(math.ceil(count / _THREADS), _MOST_COMPARING_BLOCKS) * _THREADS
         rows = Allocation(self._driver, len(Differences._fields) * threads * 8)
@@ -178,7 +190,7 @@ class GpuMemory(Memory):
         return Differences._make([*map(sum, sums), max(largest)])
 
     def copier(self, inputs: Sequence[Array], output: Array) -> Callable[[], None]:
-        """Return a callable that copies the inputs from the host and the output back."""
+        """Return a callable for timing transfers: it copies the inputs to the GPU and the output back."""
         buffers = [ctypes.create_string_buffer(array.nbytes) for array in (*inputs, output)]
         for array, buffer in zip(inputs, buffers, strict=False):
             self.read(array, ctypes.addressof(buffer))

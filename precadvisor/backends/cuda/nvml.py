@@ -65,6 +65,6 @@ class Card:
         return self.get(former_field, *inputs) if answer is None else answer
 
     def scaled(self, field: str, factor: float, *inputs: Any) -> float | None:
-        """Read a numeric field and multiply it by the factor."""
+        """Return the result of nvmlDeviceGet<field> multiplied by `factor`, or None if it cannot be read."""
         answer = self.get(field, *inputs)
         return None if answer is None else answer * factor

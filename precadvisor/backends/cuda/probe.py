@@ -40,14 +40,18 @@ def _kernel_failure(kernel: Kernel, reason: object) -> Finding:
 
 
 def _without_start_up(burst: Burst, one_pass_seconds: float, passes: int) -> float:
-    """Time a number of passes, less the cost of launching, loading operands and storing sums."""
+    """Return the seconds that `passes` iterations of a kernel's loop take, without its fixed overhead.
+
+    `burst(n)` times one launch of n iterations. `one_pass_seconds`, the time of a one-iteration launch,
+    stands for the cost of launching, loading operands and storing sums.
+    """
     seconds = burst(passes + 1)
     # A rival's turn may have swollen the one pass, and taking all that off would leave little or nothing.
     return max(seconds - one_pass_seconds, (1 - _MOST_START_UP_SHARE) * seconds * passes / (passes + 1))
 
 
 def _then_rest(burst: Burst, passes: int) -> float:
-    """Time a burst, and then sleep for as long.
+    """Run the benchmark `burst(passes)`, sleep for as long as it took, and return its seconds.
 
     Without rests, tensor cores reach the power cap during the probe, and runs differ by 5%.
     """
@@ -110,7 +114,10 @@ class GpuProbe:
                     self._compile([kernel])
 
     def _checked_burst(self, kernel: Kernel, function: Handle) -> Burst:
-        """Check the kernel's result, and return a function that times it on random operands."""
+        """Verify a microkernel's output, and return a function that times n iterations of its loop.
+
+        The timed runs use random operands. Raise `WrongResult` if the output is wrong.
+        """
         operands = Allocation(self._driver, _OPERAND_BYTES)
         results = Allocation(self._driver, _RESULT_BYTES)
 
@@ -133,7 +140,10 @@ class GpuProbe:
         return looping if is_vector or self._gpu.integrated else partial(_then_rest, looping)
 
     def _with_peaks(self, gpu: Gpu, checked: Sequence[tuple[Kernel, Burst]]) -> Gpu:
-        """Time the checked kernels, and return the GPU with their peaks added."""
+        """Time the verified microkernels, and return the GPU with their operations per second added as peaks.
+
+        `checked` pairs each kernel with a function that times a number of iterations of its loop.
+        """
         kernels, bursts = zip(*checked, strict=True)
         if not gpu.peaks:
             self._warm_up(bursts[0])
@@ -145,7 +155,7 @@ class GpuProbe:
         return replace(gpu, peaks=(*gpu.peaks, *peaks))
 
     def _warm_up(self, burst: Burst) -> None:
-        """Keep the GPU busy until it has left its idle clock."""
+        """Run the benchmark function `burst` for a short time, so that the GPU leaves its idle clock."""
         end = time.monotonic() + (_INTEGRATED_WARM_UP_SECONDS if self._gpu.integrated else _WARM_UP_SECONDS)
         passes = 1
         while time.monotonic() < end:
@@ -188,7 +198,7 @@ class GpuProbe:
         return sample_bursts(_BURST_SECONDS, burst)[0].seconds
 
     def _timed(self, launch: Launch, repeats: int = 1) -> float:
-        """Return the seconds that the launches take, by the GPU's own clock."""
+        """Launch a kernel `repeats` times, and return the total seconds, measured with CUDA events."""
         start, end = self._events
         self._driver.call("cuEventRecord", start, 0)
         for _ in range(repeats):

@@ -35,7 +35,7 @@ class RivalMeter:
         self._launch = Launch(driver, driver.kernel(module, "watch_clock"), [1], [1], *arguments)
 
     def share(self) -> float:
-        """Return the share of the next 5 ms that goes to other processes."""
+        """Run a kernel for 5 ms, and return the fraction of that time that went to other processes."""
         self._launch()
         lost, whole = struct.unpack("<QQ", self._report.read())
         return float(lost / whole)

@@ -60,11 +60,11 @@ class WebGpuBackend(BackendFor[Gpu]):
         return place if place == "cpu" else _numbered(place)
 
     def identity(self, device: Gpu) -> Sequence[object]:
-        """Return extra values for the key of the GPU's stored measurements, so that a change voids them."""
+        """Return the GPU's API, PCI address, compute units and PyTorch name, to key its cached results."""
         return device.api, device.pci_address, device.compute_units, device.torch_device
 
     def facts(self, device: Gpu) -> Sequence[object]:
-        """Return the phrases that `probe` prints about the GPU."""
+        """Return short descriptions of the GPU, such as "32 Xe cores", for `precadvisor probe` to print."""
         return [
             device.gfx_target,
             device.compute_units and f"{device.compute_units} {_UNITS.get(device.kind, 'units')}",
@@ -82,7 +82,10 @@ class WebGpuBackend(BackendFor[Gpu]):
         return {"through": device.api, "driver": device.driver_version}
 
     def busy(self, device: Gpu) -> str | None:
-        """Return a phrase if the GPU is busy in five readings in a row. Only AMD's driver reports it."""
+        """Return a phrase that says how busy other programs keep the GPU, or None if it is free.
+
+        It counts as busy only if five readings in a row say so. Only AMD's driver reports utilisation.
+        """
         for _ in range(_READINGS):
             if (share := self.read_state(device)[1]["utilisation"] or 0) <= BUSY_SHARE:
                 return None

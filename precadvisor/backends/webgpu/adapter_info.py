@@ -30,14 +30,14 @@ class AdapterInfo(NamedTuple):
 
 
 def join(first: Sequence[AdapterInfo], second: Sequence[AdapterInfo]) -> list[AdapterInfo]:
-    """Merge two sources' lists so that each GPU appears once.
+    """Merge the lists of GPUs from two sources, such as WebGPU and PyTorch, so that each appears once.
 
-    Where both give a figure, the first list's is kept. Identical GPUs are paired in order.
+    Where both give a value for a field, the first list's is kept. Identical GPUs are paired in order.
     """
     joined, unpaired, waiting = list(first), list(range(len(first))), list(second)
 
     def pair(alike: Callable[[AdapterInfo, AdapterInfo], object]) -> None:
-        """Merge each remaining report with the first unpaired one that `alike` accepts."""
+        """Merge each unpaired GPU of `second` into the first unpaired one of `first` that `alike` accepts."""
         for other in list(waiting):
             fitting = (i for i in unpaired if _may_be_same_gpu(first[i], other) and alike(first[i], other))
             if (index := next(fitting, None)) is not None:

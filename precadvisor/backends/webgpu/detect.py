@@ -29,7 +29,10 @@ def detect_gpus() -> Iterator[Gpu | Finding]:
     faults: list[Finding] = []
 
     def gpus_from(name: str, source: Callable[[], Iterable[AdapterInfo]]) -> list[AdapterInfo]:
-        """List the GPUs that one package reports. If it fails, note a finding and return none."""
+        """List the GPUs that `source()` reports, or none if the package `name` is not installed.
+
+        If the call fails, add a finding to `faults` and return an empty list.
+        """
         try:
             return list(source()) if util.find_spec(name) else []
         except Exception as error:
@@ -49,7 +52,10 @@ def describe_all(
     host_bytes: int | None,
     kernel: KernelFiles = THIS_KERNEL,
 ) -> Iterator[Gpu | Finding]:
-    """Yield a `Gpu` for each usable adapter, discrete ones first, and findings about the others."""
+    """Yield a `Gpu` for each usable adapter, discrete ones first, and findings about the others.
+
+    `torch_kinds` are the kinds of device that PyTorch is built for, and `host_bytes` is the size of RAM.
+    """
     reached = [seen for seen in adapters if seen.api or seen.torch_device]
     reached.sort(key=lambda seen: (bool(seen.software), bool(seen.integrated), not seen.torch_device))
     for index, seen in enumerate(reached):
@@ -65,7 +71,7 @@ def describe_all(
 
 
 def _describe(seen: AdapterInfo, host_bytes: int | None) -> Gpu:
-    """Build a `Gpu` from an adapter's report, with the database's peaks until it is probed."""
+    """Build a `Gpu` from a detected adapter's properties, with peak rates estimated from the database."""
     kind = _KINDS.get(seen.vendor_id, "other-gpu")
     name, memory, integrated = _name(seen), seen.memory_bytes, seen.integrated
     description = GpuDescription(

@@ -101,7 +101,10 @@ def _target(version: int) -> str | None:
 
 
 def _reading(node: Path, name: str) -> float | None:
-    """Read one of `_READINGS` from the first file that has it, in base units."""
+    """Read a GPU value such as "clock_hz" or "power_watts" from sysfs, or return None if no file has it.
+
+    `node` is the GPU's DRM render node, and `name` is a key of `_READINGS`.
+    """
     for pattern, unit in _READINGS[name]:
         for path in sorted(node.glob(pattern)):
             if (number := _number(read_system_file(path))) is not None:

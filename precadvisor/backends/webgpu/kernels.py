@@ -70,7 +70,10 @@ class Session:
         self._count = self._program(self._memory, "count", self._counter)
 
     def arithmetic(self, kernel: Kernel) -> Burst:
-        """Check a kernel's result, and return a function that times a number of its workgroups."""
+        """Verify a multiply-add kernel's output, and return a function that times n workgroups of it.
+
+        Raise `WrongResult` if the output is wrong.
+        """
         values = 4 * _THREADS * (kernel.chains + 1)
         settings, operands = self._buffer(16, "UNIFORM"), self._buffer(4 * values)
         results = self._buffer(4 * _THREADS * _ROW_GROUPS)
@@ -99,7 +102,7 @@ class Session:
         return burst
 
     def copying(self, size: int) -> Burst:
-        """Check the copy kernel, and return a function that times a number of copies.
+        """Verify the copy kernel, and return a function that times n copies of `size` bytes on the GPU.
 
         `size` is a multiple of `ROW_BYTES`.
         """
@@ -130,15 +133,15 @@ class Session:
         return min(self._timed(self._count, (1, 1)) for _ in range(9))
 
     def _working_seconds(self, program: Program, grid: tuple[int, int], repeats: int = 1) -> float:
-        """Time the program without the fixed cost of a submission.
+        """Return the seconds that `repeats` dispatches of a shader take, less the fixed cost of a submission.
 
-        It takes the better of two runs, as one that was delayed would look like a burst of full length.
+        It takes the faster of two runs, so that a delayed run is not mistaken for a long one.
         """
         seconds = min(self._timed(program, grid, repeats) for _ in range(2))
         return max(seconds - self.wait_seconds, seconds / 2)
 
     def _timed(self, program: Program, grid: tuple[int, int], repeats: int = 1) -> float:
-        """Run the program, and return the seconds by the host's clock, which every adapter allows."""
+        """Dispatch a shader `repeats` times on a workgroup grid, wait, and return the wall-clock seconds."""
         encoder = self._device.create_command_encoder()
         work = encoder.begin_compute_pass()
         work.set_pipeline(program.pipeline)

@@ -30,7 +30,7 @@ class TorchMemory(HostMemory):
             self._module.synchronize(self._place)
 
     def free_bytes(self) -> int:
-        """Return how many bytes a trial may allocate, given that the host holds every array too."""
+        """Return how many bytes a benchmark may allocate, as each array is in both RAM and GPU memory."""
         if self._own_bytes is None:
             return super().free_bytes() // 2
         try:

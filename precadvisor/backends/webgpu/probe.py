@@ -37,7 +37,10 @@ class WebGpuProbe:
             self._check(kernel)
 
     def measure(self) -> Iterator[Gpu | Finding]:
-        """Measure through WebGPU and then PyTorch, yielding the updated GPU and any failures."""
+        """Measure the GPU's peak rates, bandwidth and launch time, through WebGPU and then through PyTorch.
+
+        Yield the updated `Gpu` after each result, and a `Finding` for each benchmark that fails.
+        """
         yield from self._refused
         gpu = replace(self._gpu, peaks=(), bandwidth_bytes_per_second=None)
         for stage in (self._by_webgpu, self._by_torch):
@@ -55,7 +58,7 @@ class WebGpuProbe:
             self._refused.append(failure(f"vector {kernel.precision} peak", describe_exception(error)))
 
     def _by_webgpu(self, gpu: Gpu) -> Iterator[Gpu | Finding]:
-        """Yield the GPU as WebGPU measures its peaks, bandwidth and launch time."""
+        """Measure peak rates, bandwidth and launch time with WebGPU, yielding the updated GPU after each."""
         if (session := self._session) is None:
             return
         if self._checked:
@@ -85,7 +88,7 @@ class WebGpuProbe:
         return tuple(fastest.values())
 
     def _by_torch(self, gpu: Gpu) -> Iterator[Gpu | Finding]:
-        """Yield the GPU as PyTorch measures what WebGPU could not."""
+        """Measure with PyTorch what WebGPU could not, such as matrix unit rates, yielding the updated GPU."""
         if gpu.torch_device:
             from precadvisor.backends.webgpu.products import Products
 
@@ -93,19 +96,22 @@ class WebGpuProbe:
 
     @property
     def _copy_bytes(self) -> int:
-        """The size of the bandwidth test's copy. It exceeds the caches, which reach 256 MB at AMD."""
+        """The bytes to copy when measuring memory bandwidth, chosen to exceed the GPU's caches."""
         share = (self._gpu.memory_bytes or 0) * _COPY_SHARE or _USUAL_COPY_BYTES
         most = _USUAL_COPY_BYTES if self._gpu.integrated else _MOST_COPY_BYTES
         return int(max(min(share, most), _LEAST_COPY_BYTES))
 
     def _with_estimates(self, gpu: Gpu) -> Gpu:
-        """Fill in what has not been measured with the database's figures."""
+        """Return the GPU with its unmeasured peak rates and bandwidth estimated from the database."""
         missing = [peak for peak in self._gpu.peaks if gpu.peak(peak.precision, peak.unit) is None]
         bandwidth = gpu.bandwidth_bytes_per_second or self._gpu.bandwidth_bytes_per_second
         return replace(gpu, peaks=(*gpu.peaks, *missing), bandwidth_bytes_per_second=bandwidth)
 
 
 def _sample(session: Session, *bursts: Burst) -> list[Timing]:
-    """Time the bursts, each long enough to hide the cost of a submission."""
+    """Time the benchmark functions, with samples long enough to hide the cost of a WebGPU submission.
+
+    Each of `bursts` takes a number of repeats, runs them, and returns the seconds.
+    """
     long_enough = min(_BURST_TO_WAIT_RATIO * session.wait_seconds, _LONGEST_BURST_SECONDS)
     return sample_bursts(max(_BURST_SECONDS, long_enough), *bursts)

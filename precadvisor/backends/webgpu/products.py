@@ -30,7 +30,11 @@ class Products:
         self._place, self._memory = gpu.torch_device, TorchMemory(gpu)
 
     def measure(self, gpu: Gpu, copy_bytes: int) -> Iterator[Gpu | Finding]:
-        """Yield the GPU with each figure that WebGPU left unmeasured, and a finding for each failure."""
+        """Measure with PyTorch the bandwidth and matmul rates that `gpu` does not yet have from WebGPU.
+
+        Yield the updated `Gpu` after each result, and a `Finding` for each failure. The bandwidth test copies
+        `copy_bytes` bytes.
+        """
         if gpu.bandwidth_bytes_per_second is None:
             source, target = (self._random(copy_bytes // 4, precision="fp32") for _ in range(2))
             seconds = self._timing(partial(target.copy_, source)).seconds
@@ -49,7 +53,10 @@ class Products:
                 yield (gpu := replace(gpu, peaks=(*gpu.peaks, peak)))
 
     def _peak(self, gpu: Gpu, precision: str) -> Peak:
-        """Time square products of growing size, and return the rate as a lower bound on the peak."""
+        """Time `torch.matmul` on square matrices large enough to load the GPU, and return the rate reached.
+
+        The result is marked as a lower bound on the GPU's peak in that precision.
+        """
         for side in _SIDES:
             a, b = (self._random(side, side, precision=precision) for _ in range(2))
             _check(a, b)
@@ -76,7 +83,10 @@ class Products:
 
 
 def _shows_matrix_units(gpu: Gpu, rate: float) -> bool:
-    """Return whether a GPU that the database lacks is too fast to be using its ordinary cores."""
+    """Return whether a matmul `rate`, in operations per second, is too high for the GPU's vector units.
+
+    That shows that it has matrix units. It is always False for a GPU whose architecture is known.
+    """
     ordinary = [peak.ops_per_second for peak in gpu.peaks if peak.unit == "vector"]
     return gpu.architecture is None and rate > _MATRIX_RATIO * max(ordinary, default=rate)
 

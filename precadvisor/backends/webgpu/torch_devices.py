@@ -52,7 +52,7 @@ def _module(family: str) -> Any:
 
 
 def _listed(family: str, vendor_id: int) -> Iterator[AdapterInfo]:
-    """Yield the GPUs of torch.cuda or torch.xpu."""
+    """Yield the GPUs that `torch.cuda` or `torch.xpu` lists. `family` is "cuda" or "xpu"."""
     module = _module(family)
     for index in range(module.device_count() if module.is_available() else 0):
         yield _adapter_info(module.get_device_properties(index), vendor_id, f"{family}:{index}")

@@ -22,7 +22,10 @@ class Rates(NamedTuple):
     attainable: float  # The share of the spec sheet's bandwidth that a copy reaches.
 
     def scaled(self, vector: Mapping[str, float], matrix: Mapping[str, float]) -> "Rates":
-        """Multiply the rates by a factor for each precision. A factor of 0 removes the precision."""
+        """Return a copy with the vector and matrix rates multiplied by the given factors, by precision.
+
+        A factor of 0 removes the precision.
+        """
         return self._replace(vector=_scale(self.vector, vector), matrix=_scale(self.matrix, matrix))
 
 
@@ -43,7 +46,10 @@ def architecture_names() -> dict[str, str]:
 
 
 def nearest_capability(compute_capability: str) -> str:
-    """Return the newest known capability that is not newer than this one."""
+    """Return the newest compute capability in the database that is not newer than the given one.
+
+    If all are newer, return the oldest.
+    """
     known, asked = sorted(_rows(), key=version_numbers), version_numbers(compute_capability)
     older = [capability for capability in known if version_numbers(capability) <= asked]
     return older[-1] if older else known[0]
@@ -65,7 +71,7 @@ def first_capability(precision: str) -> str:
 
 
 def later_capabilities_without(precision: str) -> list[str]:
-    """Return the capabilities that lack the precision although an older one has it."""
+    """Return the compute capabilities with no instruction for the precision, though an older one has one."""
     since = dropwhile(lambda row: not row[1], _has_instruction(precision).items())
     return [name for name, has in since if not has]
 

@@ -76,15 +76,16 @@ def gguf_scheme(name: str, bits: float) -> Scheme:
 
 
 def gguf_facts() -> dict[str, Any]:
-    """Return the GGUF table of checkpoints.toml."""
+    """Return the constants of the GGUF file format, such as its tensor types, from checkpoints.toml."""
     facts: dict[str, Any] = read_toml(DATABASE / "checkpoints.toml")["gguf"]
     return facts
 
 
 def place_of(name: str) -> Place:
-    """Return which part of a model, and which layer number, a tensor's name or a pattern refers to.
+    """Return the model component ("attention", "mlp" and so on) and layer number of a tensor's name.
 
-    A pattern is only searched for words, because running a user's regular expression could take for ever.
+    `name` may also be a regular expression for names. It is only searched for words, because running a user's
+    regular expression could take for ever.
     """
     text = _plain(name)
     layer = re.search(_names()["layer"], text)
@@ -93,9 +94,9 @@ def place_of(name: str) -> Place:
 
 
 def places_under(name: str) -> list[Place]:
-    """Return every part of a model that a module's name or a pattern covers, with any layer number.
+    """Return the model components, such as "attention" or "mlp", that a module's name or a regex covers.
 
-    For example, ".*attn.*" covers both ordinary and linear attention.
+    Each has the layer number in the name, if any. ".*attn.*" covers both ordinary and linear attention.
     """
     place, text = place_of(name), _plain(name)
     inner = [part for part, pattern in _names()["inner_parts"] if re.search(pattern, text)]
@@ -111,13 +112,13 @@ def picks_layers(name: str) -> bool:
 
 
 def _plain(name: str) -> str:
-    """Put a name or pattern in lower case, without backslashes or a prefix such as "re:"."""
+    """Put a module's name or regex in lower case, without backslashes or a prefix such as "re:"."""
     return re.sub(r"^(re|[+-]):", "", name[:300].lower().replace("\\", ""))
 
 
 @cache
 def _part_of(text: str) -> tuple[str | None, bool | None]:
-    """Return which part of a model a tensor's name is in, and whether it is that part's output matrix.
+    """Return a tensor name's model component, such as "mlp", and whether it is its output projection.
 
     Either is None if the name does not show it.
     """

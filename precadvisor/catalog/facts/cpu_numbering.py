@@ -18,7 +18,10 @@ def core_by_number(name: str) -> Core | None:
 
 
 def chip_by_number(name: str) -> Core | None:
-    """Like `core_by_number`, but with the core count, clock and bandwidth usual for such a CPU."""
+    """Return the core design that a CPU's model number or a cloud instance's name implies, or None.
+
+    Unlike `core_by_number`, it sets the core count, clock and bandwidth to those usual for that model.
+    """
     design, _ = _first("design", name)
     if not design:
         return None
@@ -49,7 +52,10 @@ def _tidy(name: str) -> str:
 
 
 def _first(table: str, name: str) -> tuple[dict[str, Any], dict[str, str]]:
-    """Return the first row of a table whose pattern matches the name, and the match's named groups."""
+    """Return the first row of a table in cpu_numbering.toml whose regex matches a CPU's name.
+
+    Also return the match's named groups. Both are empty if no row matches.
+    """
     text = _tidy(name)
     matches = ((row, re.search(row["pattern"], text)) for row in read_toml(_PATH)[table])
     return next(((row, found.groupdict()) for row, found in matches if found), ({}, {}))

@@ -72,13 +72,13 @@ def _table() -> dict[str, Any]:
 
 @cache
 def known_flags(architecture: str) -> dict[str, Flag]:
-    """Return an architecture's flags by name. An unknown architecture has none."""
+    """Return a CPU architecture's known feature flags, such as "avx2", by name. An unknown one has none."""
     rows = read_toml(DATABASE / "cpu_flags.toml").get(architecture, {}).get("flags", {})
     return {name: Flag(**row) for name, row in rows.items()}
 
 
 def _expand(names: Sequence[str]) -> frozenset[str]:
-    """Replace the names of flag sets by their flags."""
+    """Return the CPU feature flags in `names`, replacing the name of a set in cpus.toml by its flags."""
     sets = _table()["flag_sets"]
     return frozenset(flag for name in names for flag in (_expand(sets[name]) if name in sets else [name]))
 
@@ -91,7 +91,7 @@ def known_cores() -> dict[str, Core]:
 
 @cache
 def known_chips() -> tuple[Chip, ...]:
-    """Return the database's chips, each with its clusters of cores."""
+    """Return the database's processor products, each with its groups of identical CPU cores."""
 
     def clusters(row: dict[str, Any]) -> tuple[Cluster, ...]:
         return tuple(Cluster(known_cores()[core], count, ghz) for core, count, ghz in row["clusters"])

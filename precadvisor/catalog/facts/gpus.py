@@ -62,9 +62,9 @@ class Family(NamedTuple):
 
 @cache
 def products(kind: str | None = None) -> dict[str, Product]:
-    """Return all products, or those of one kind, by name and in the file's order.
+    """Return the database's GPU models by name: all, or those of one `kind`, such as "amd-gpu".
 
-    Where a name fits several, the first is assumed.
+    They are in the file's order. Where a user's name for a GPU fits several, the first is assumed.
     """
     if kind == NVIDIA_KIND:  # This saves reading the other makers' architectures.
         return {name: product for name, product in products().items() if product.compute_capability}

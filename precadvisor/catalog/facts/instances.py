@@ -23,7 +23,7 @@ class Instance(NamedTuple):
 
 @cache
 def instances() -> dict[str, Instance]:
-    """Return every instance, by its normalised name."""
+    """Return the database's cloud GPU instance types, such as g5.xlarge, by normalised name."""
     return {
         squash(name): Instance(name, count, **{key: value for key, value in row.items() if key != "counts"})
         for row in read_toml(_PATH)["instances"]

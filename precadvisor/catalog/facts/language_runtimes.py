@@ -46,7 +46,7 @@ def _figures(table: str, conditions: Conditions, names: Sequence[str]) -> dict[s
 
 
 def memory_use(conditions: Conditions) -> MemoryUse:
-    """Look up how much memory a runtime needs for itself."""
+    """Look up how much memory an LLM runtime, such as llama.cpp, needs beyond the weights and KV cache."""
     return MemoryUse(**_figures("memory", conditions, MemoryUse._fields))
 
 

@@ -28,7 +28,10 @@ class Situation(NamedTuple):
     features: frozenset[tuple[str, bool]]  # Those that apply to this kind of device.
 
     def matches(self, row: Mapping[str, Any]) -> bool:
-        """Return whether all of the row's conditions hold."""
+        """Return whether a row of libraries.toml applies to this library, device, workload and precision.
+
+        It applies if every condition that it states holds.
+        """
         # What holds for NVIDIA's GPUs is the start for the others too.
         as_any_gpu = self.kind in OTHER_GPU_KINDS and self.kind not in row.get("kind", ())
         listed = zip(self._fields[:-1], self._replace(kind="gpu") if as_any_gpu else self, strict=False)
@@ -74,7 +77,11 @@ class Fitted(NamedTuple):
 
 @cache
 def efficiency(situation: Situation) -> Efficiency:
-    """Merge the rows that match the situation. Later rows override earlier ones."""
+    """Look up a library's call overhead, and the fractions of peak compute and bandwidth that it reaches.
+
+    It merges the rows of libraries.toml, or of a file like it, that apply to the library, device, workload
+    and precision in `situation`. Later rows override earlier ones.
+    """
     name = "network_libraries.toml" if situation.family == "network" else "libraries.toml"
     names = [name, "other_gpu_libraries.toml"] if situation.kind in OTHER_GPU_KINDS else [name]
     rows = (
@@ -84,18 +91,24 @@ def efficiency(situation: Situation) -> Efficiency:
 
 
 def tight_power_limit(model: str) -> float | None:
-    """Return the watts of a board whose power limit holds its clock back, or None for others."""
+    """Return a GPU model's power limit in watts if that limit holds its clock back, or else None."""
     watts: dict[str, float] = read_toml(DATABASE / "libraries.toml")["power_limits"]["watts"]
     return watts.get(model)
 
 
 def fit_name(family: str, kind: str) -> str:
-    """Return the name of the fit for a workload family on a kind of device. Some families share one."""
+    """Return the name of the file of time-estimate corrections for a workload family and kind of device.
+
+    An example is "gpu-products", which gemm, conv2d, attention and network share. See `fitted`.
+    """
     return f"{kind}-{'products' if family in _PRODUCTS else family}"
 
 
 @cache
 def fitted(name: str) -> Fitted:
-    """Read a fit from database/fitted/, or return an empty one if there is none."""
+    """Read the correction factors and error bounds for time estimates from database/fitted/<name>.json.
+
+    They were fitted to recorded timings. If there is no such file, the result is empty.
+    """
     path = FITTED / f"{name}.json"
     return Fitted(**json.loads(path.read_text(encoding="utf-8"))) if path.exists() else Fitted({}, {}, {})

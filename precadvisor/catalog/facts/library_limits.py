@@ -6,6 +6,9 @@ from precadvisor.core.resources import DATABASE, read_toml
 
 
 def library_limit(name: str) -> dict[str, Any]:
-    """Return the named table of library_limits.toml."""
+    """Return which library versions or GPUs support a feature, such as "cupy_bf16" or "torch_compile".
+
+    The result is the table of that name in library_limits.toml.
+    """
     row: dict[str, Any] = read_toml(DATABASE / "library_limits.toml")[name]
     return row

@@ -116,5 +116,5 @@ def outline_named(name: str) -> Outline:
 
 @cache
 def config_terms() -> ConfigTerms:
-    """Return the keys and values that are understood in a config.json."""
+    """Return the keys and values of a Hugging Face config.json that precadvisor understands."""
     return ConfigTerms(**_table()["terms"])

@@ -59,5 +59,5 @@ def check_header(line: object, newest_version: int) -> dict[str, Any]:
 
 
 def check_row(line: object) -> None:
-    """Raise `BadInput` unless the line holds one workload's times."""
+    """Raise `BadInput` unless a parsed line of a file of recorded timings holds one workload's times."""
     validate(_Row, line)

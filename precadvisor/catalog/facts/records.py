@@ -59,12 +59,15 @@ def records(family: str, kind: str) -> list[Record]:
 
 
 def read_records(path: Path) -> Iterator[Record]:
-    """Read all of a file's records. Raises one of `DAMAGE`, which names the first faulty line."""
+    """Read all the recorded timings in a JSON Lines file, as one `Record` for each workload.
+
+    A faulty file raises one of the exceptions in `DAMAGE`, which names the first faulty line.
+    """
     return _parse(path, _read_text(path), "")
 
 
 def read_lines(path: Path) -> list[Any]:
-    """Return each line's JSON unchanged, with any fields of a later release."""
+    """Parse each non-blank line of a JSON Lines file of timings, without validating or dropping fields."""
     return [parse_json(line) for _, line in _numbered_lines(_read_text(path))]
 
 
@@ -80,7 +83,7 @@ def _records_in(path: Path, modified: int, family: str, kind: str) -> list[Recor
 
 
 def _read_text(path: Path) -> str:
-    """Read a file of records. One from outside the database must be a regular file of limited size."""
+    """Read a file of recorded timings. One outside our database must be a regular file of limited size."""
     if path.is_relative_to(DATABASE):
         return path.read_text(encoding="utf-8")
     if not path.is_file():  # Opening a pipe can block for ever.
@@ -114,7 +117,10 @@ def _parse(path: Path, text: str, family: str) -> Iterator[Record]:
 
 
 def _validate(lines: list[tuple[int, str]]) -> dict[str, Any]:
-    """Validate a user's file, and return its header, or else its first error under the key "fault"."""
+    """Validate the numbered lines of a user's file of recorded timings, and return its header.
+
+    If a line is faulty, return `{"fault": message}` for the first such line.
+    """
     from precadvisor.catalog.facts.record_checks import check_header, check_row
 
     number, line = lines[0] if lines else (1, "")

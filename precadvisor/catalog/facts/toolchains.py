@@ -35,7 +35,7 @@ def last_tensorrt(compute_capability: str) -> LastRelease | None:
 
 
 def first_tensorrt(precision: str) -> int | None:
-    """Return the first major release that builds in the precision, or None if all of them do."""
+    """Return the first major TensorRT release that supports the precision, or None if all of them do."""
     release: int | None = read_toml(_STEPS)["first"]["releases"].get(precision)
     return release
 
