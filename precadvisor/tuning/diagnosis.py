@@ -75,7 +75,7 @@ class Symptoms(NamedTuple):
         return "underflow" if 0 < self.result.typical < tiny or 0 < self.operand.largest < tiny else None
 
     def problem(self, precision: str) -> str:
-        """Name why the step fails in the precision, such as "overflow", "cancellation" or "rounding"."""
+        """Return why this operation or layer fails in the precision, such as "overflow" or "cancellation"."""
         if problem := self.out_of_range(precision):
             return problem
         if self.loses_epsilon(precision):
@@ -97,18 +97,18 @@ class Symptoms(NamedTuple):
 
     @property
     def amplifies(self) -> bool:
-        """Whether the step makes its operands' error much larger."""
+        """Whether the operation's relative error is over 16 times that of its operands."""
         return self.growth > _LARGE_FACTOR
 
     @property
     def _smallest(self) -> float:
-        """The smallest magnitude in its result or its operand."""
+        """The smallest nonzero magnitude recorded in the operation's result or its largest operand."""
         return min(self.result.smallest or math.inf, self.operand.smallest or math.inf)
 
     def urgency(self, precision: str) -> tuple[int, float]:
-        """Return a sort key that puts the step most to blame first.
+        """Return a sort key that puts first the operation or layer likeliest to have caused the error.
 
-        Steps that are out of range tie, so that the first to run is taken as the cause.
+        Those that overflow the precision tie, as do those that underflow, so the first to run is blamed.
         """
         problem = self.problem(precision)
         if self.seen:  # These come already ranked.
@@ -119,12 +119,15 @@ class Symptoms(NamedTuple):
 
 
 def describe_step(step: Step) -> str:
-    """Return a step's name for a message, with its file and line if it has them."""
+    """Return a statement's or layer's name for a message, with any file and line: "`y` (model.py:12)"."""
     return f"`{step.name}`" + (f" ({os.path.basename(step.file or '')}:{step.line})" if step.line else "")
 
 
 def diagnose(step: Step, symptoms: Symptoms, precision: str) -> Diagnosis:
-    """Explain what goes wrong at a step in the precision, and how to fix it."""
+    """Explain why a statement or layer is inaccurate in the precision, and how to fix it.
+
+    `symptoms` holds its measured value ranges and errors.
+    """
     problem = symptoms.problem(precision)
     what, cure = _EXPLAINERS[problem](symptoms, precision)
     if seen := symptoms.seen:
@@ -137,7 +140,10 @@ def diagnose(step: Step, symptoms: Symptoms, precision: str) -> Diagnosis:
 
 
 def _in_training(symptoms: Symptoms, seen: Observed, precision: str) -> tuple[str, str | None] | None:
-    """Return the numbers and the fix for a fault that only a training step has, or else None."""
+    """Return the explanation and the fix for an overflow or underflow that is specific to training.
+
+    That is one in the backward pass, or an input that was rounded to 0. Return None for any other.
+    """
     least, limit = SMALLEST_NORMAL[precision], PRECISIONS[precision].largest
     largest = max(symptoms.result.largest, symptoms.operand.largest)
     if seen.vanished:
@@ -161,7 +167,7 @@ def _in_training(symptoms: Symptoms, seen: Observed, precision: str) -> tuple[st
 
 
 def cured_by(diagnosis: Diagnosis, other: str) -> Diagnosis:
-    """Add to a 16-bit type's diagnosis that the whole step is accurate in the other one."""
+    """Return an FP16 or BF16 diagnosis, extended to say that the `other` of the two trains accurately."""
     lacks = "range" if other == "bf16" else "few digits"
     added = f"The cause is {diagnosis.precision}'s {lacks}: in {other} the whole step is accurate."
     return diagnosis._replace(
@@ -170,7 +176,10 @@ def cured_by(diagnosis: Diagnosis, other: str) -> Diagnosis:
 
 
 def diagnose_result(step: Step, symptoms: Symptoms, precision: str) -> Diagnosis:
-    """Explain why no result of the type that the function returns is within the tolerance."""
+    """Explain that `precision`, the dtype that the user's function returns, is too narrow for the tolerance.
+
+    `step` is the statement that computes the result, and `symptoms` holds its range of values.
+    """
     symptoms = Symptoms(symptoms.result, symptoms.result)
     problem = symptoms.out_of_range(precision) or "rounding"
     what = _EXPLAINERS[problem](symptoms, precision)[0]
@@ -235,7 +244,7 @@ def _cancellation(symptoms: Symptoms, precision: str) -> tuple[str, str]:
 
 
 def _rounding(symptoms: Symptoms, precision: str) -> tuple[str, str]:
-    """Return the message and the fix for a step that needs more digits."""
+    """Return the message and the fix for a statement or layer whose rounding error is too large."""
     if precision not in SMALLEST_NORMAL:
         values = f"values near {symptoms.operand.typical:.2g} and up to {symptoms.operand.largest:.3g}"
         return f"rounds too coarsely: one scale must serve {values}", "Leave it in floating point."

@@ -105,7 +105,10 @@ class Tuning(Generic[Score]):
         yield self._report(final=True)
 
     def _blame_the_result_type(self) -> bool:
-        """Return whether the result's own dtype is too narrow for the tolerance, and record why if so."""
+        """Return whether rounding to the function's return dtype alone exceeds the tolerance.
+
+        If so, record a diagnosis for the statement that computes the result.
+        """
         tunable = self._tunable
         if not tunable.rounds_results or _meets(self._judge(tunable.widest, [0]), self._request.tolerance):
             return False
@@ -117,12 +120,16 @@ class Tuning(Generic[Score]):
         return True
 
     def _fastest_accurate(self, count: int) -> list[PrecisionMix]:
-        """Return so many of the accurate mixes that have been timed, the fastest first."""
+        """Return the `count` fastest per-operation precision assignments that are timed and accurate."""
         timed = [mix for mix in self._runnables if self._proposals[mix].accurate and self._seconds(mix)]
         return sorted(timed, key=self._seconds)[:count]
 
     def _propose_full_accuracy(self, mixes: Sequence[PrecisionMix]) -> None:
-        """Propose the mixes with refined solves or split products, if a timing can show what those gain."""
+        """Add candidates that speed up large solves and matrix products without losing accuracy.
+
+        They are variants of the precision assignments in `mixes`, with iterative refinement from FP32 factors
+        or with FP32 products split into FP16 ones. Assignments that cannot be timed here are skipped.
+        """
         for mix in (
             each for own in mixes if own in self._runnables for each in self._tunable.at_full_accuracy(own)
         ):
@@ -132,7 +139,10 @@ class Tuning(Generic[Score]):
                 self._propose(mix)
 
     def _try_fp32_arguments(self) -> None:
-        """Measure the unchanged function on FP32 copies of its FP64 arguments, and note if it competes."""
+        """Time the user's unchanged function on FP32 copies of its FP64 arguments.
+
+        The result is kept for the report if it is accurate, and at most 10% slower than the best candidate.
+        """
         original, request = self._tunable.original, self._request
         is_open = not request.precisions and "fp32" not in request.banned
         if not (is_open and original in self._runnables) or self._is_late(_SEARCHING_SHARE):
@@ -222,7 +232,10 @@ class Tuning(Generic[Score]):
         return best
 
     def _compare_with_the_other_half(self, precision: str) -> None:
-        """Say in the latest diagnosis if BF16's range would cure FP16's problem, or FP16's digits BF16's."""
+        """Retry a training step that failed in FP16 in BF16, or the reverse. If it passes, say so.
+
+        `precision` is the type that failed. The remark is added to the latest diagnosis.
+        """
         other, diagnosis = "bf16" if precision == "fp16" else "fp16", self._diagnoses[-1]
         curable = ("overflow", "underflow") if other == "bf16" else ("rounding", "cancellation")
         if other in self._request.banned or diagnosis.problem not in curable:
@@ -254,7 +267,10 @@ class Tuning(Generic[Score]):
             self._search_samples.append(sample)
 
     def _refuting_sample(self, mix: PrecisionMix) -> int | None:
-        """Check the precisions on the held-out samples. Return the worst one's index, or None on a pass."""
+        """Return the index of a held-out sample on which the per-operation precisions in `mix` fail.
+
+        Return None if they pass, or if the search has already used every sample.
+        """
         unseen: list[int] = []
 
         def samples() -> Iterator[int]:
@@ -416,11 +432,14 @@ class Tuning(Generic[Score]):
                 del self._runnables[mix]
 
     def _is_late(self, share: float) -> bool:
-        """Return whether that share of the request's time has passed."""
+        """Return whether the fraction `share` of the search's time budget has been used."""
         return time.monotonic() > self._start + share * self._request.seconds
 
     def _report(self, *, final: bool) -> TuningReport:
-        """Return what is known so far. It is complete only if it is final and nothing was skipped."""
+        """Return a report of the candidates, diagnoses and warnings that the search has found so far.
+
+        It is marked complete only if `final` is set and nothing was skipped for lack of time.
+        """
         tunable = self._tunable
         proposals = [
             proposal._replace(steps=tunable.steps(mix, self._problems_of(mix)))
@@ -457,7 +476,7 @@ class Tuning(Generic[Score]):
         return {part: p for part, p in problems.items() if unchanged or p in ("overflow", "underflow")}
 
     def _too_few_samples(self) -> list[Finding]:
-        """Return a warning if no sample was left to confirm the result."""
+        """Return a warning if the search used every sample, so that none was left to validate its result."""
         if len(self._search_samples) < len(self._tunable.calls) or not self._tunable.calls[0].values:
             return []
         what = "one sample" if len(self._tunable.calls) == 1 else "every sample"
@@ -465,7 +484,7 @@ class Tuning(Generic[Score]):
         return [Finding("too-few-samples", "warning", message, "Give three or more, as varied as your data.")]
 
     def _disturbance(self) -> list[Finding]:
-        """Return a warning if the time of a setting that could win may be unreliable."""
+        """Return a warning if an accurate candidate's timing was disturbed, as by another process."""
         causes = [each.trial.disturbance for each in self._proposals.values() if each.accurate]
         if not (cause := next(filter(None, causes), None)):
             return []

@@ -21,7 +21,7 @@ from precadvisor.workloads.sample import read_sample
 def race_question(
     request: TuningRequest, model: object, calls: Sequence[SampleCall], *, convolutional: bool
 ) -> Question:
-    """Return the `Question` that has a model timed on these samples in each runtime, such as ONNX Runtime.
+    """Return the request to benchmark a model on the sample `calls` in each runtime, such as ONNX Runtime.
 
     Raise `BadInput` unless every argument is an array, and all are given by name or all by position.
     """

@@ -41,12 +41,15 @@ def _dtype_source(precision: str) -> str:
 
 
 def _root_dtype_source(setting: Setting) -> str:
-    """Return the code for the dtype that the outermost module runs in, and so takes."""
+    """Return the code, such as "torch.float16", for the dtype of the outermost module and its inputs."""
     return _dtype_source(dict(setting.overrides).get("(model)", setting.precision))
 
 
 def module_snippet(setting: Setting) -> str:
-    """Return the code that prepares a module in a mixed setting, with the helpers that its trial ran."""
+    """Return the source of `prepare(model)`, which copies a torch model into the setting's precisions.
+
+    The imports and the helper functions that it needs are included.
+    """
     text = files("precadvisor.libraries.torch").joinpath("mixed.py").read_text(encoding="utf-8")
     wide = "".join(
         f"\n        {name!r}: {_dtype_source(precision)}," for name, precision in setting.overrides
@@ -67,7 +70,10 @@ class TunedModule(NamedTuple):
     original: Original
 
     def function(self, advice: Any, setting: Setting, *, check: bool) -> Any:
-        """Return the method in the setting. With `check`, it is compared with the original now and then."""
+        """Return the tuned method, such as `forward`, of a copy of the module in the setting's precisions.
+
+        With `check`, some calls are compared with the original module's, unless the method is `generate`.
+        """
         from precadvisor.libraries.torch.module_function import ModuleFunction
         from precadvisor.libraries.torch.original import UsersModule
 

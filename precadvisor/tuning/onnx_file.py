@@ -96,7 +96,10 @@ class TunableOnnx(TunableModel):
         return SampleCall((), {name: np.asarray(to_numpy(given[name]), types[name]) for name in wanted})
 
     def _emulating_session(self, mix: PrecisionMix, also: Sequence[str] = ()) -> Any:
-        """Return a CPU session that rounds as the mix would, and also outputs the tensors in `also`."""
+        """Return a CPU ONNX Runtime session that emulates the per-node precisions in `mix` by rounding.
+
+        The tensors named in `also` become extra outputs.
+        """
         lowered = {name: p for name, p in zip(self.names, mix, strict=True) if p != "fp32"}
         return host_session(self._graph.model(lowered, imitated=True, also=also), self._threads)
 
@@ -105,7 +108,10 @@ class TunableOnnx(TunableModel):
         return widened(self.calls[sample].kwargs)
 
     def _tensor_values(self, mix: PrecisionMix, samples: int = 1) -> Iterator[tuple[str, Any]]:
-        """Yield each tensor's name and values on the first samples, in batches that fit in memory."""
+        """Run the first `samples` inputs in the per-node precisions of `mix`, and yield each tensor by name.
+
+        The (name, values) pairs are computed a few at a time, to limit the memory used.
+        """
         left = []
         for name in self._tensors:
             if name in self.calls[0].kwargs:
@@ -150,11 +156,14 @@ class TunableOnnx(TunableModel):
         return copy_outputs(self._cached_session(mix).run(None, self._fp32_feeds(sample)))
 
     def lowerable(self, precision: str) -> list[int]:
-        """Return the nodes that can run in the precision."""
+        """Return the indices of the graph's nodes that can run in the precision."""
         return [part for part, name in enumerate(self.names) if name in self._lowerable.get(precision, ())]
 
     def symptoms(self, mix: PrecisionMix | None, sample: int = 0) -> Mapping[int, Symptoms]:
-        """Return each node's range, and its error under the mix on the first sample."""
+        """Return each node's value range, and its error on the first sample in the precisions of `mix`.
+
+        No error is measured if `mix` is None or contains INT8.
+        """
         errors: dict[str, float] = defaultdict(float)
         quantised = "int8" in (mix or ())  # Its ranges say enough.
         for name, values in self._tensor_values(mix) if mix and not quantised else ():
@@ -174,7 +183,10 @@ class TunableOnnx(TunableModel):
         return found
 
     def setting(self, mix: PrecisionMix) -> Setting:
-        """Return the mix as a setting. INT8 is always quantised dynamically."""
+        """Summarise per-node precisions as a `Setting`: the lowest, with the wider nodes as overrides.
+
+        An INT8 setting always uses dynamic quantisation.
+        """
         setting = super().setting(mix)
         return setting._replace(options=(Quantisation.DYNAMIC,)) if setting.precision == "int8" else setting
 

@@ -20,7 +20,10 @@ Array = NDArray[Any]
 
 
 def user_error(what: str, error: BaseException, sources: Sequence[Definition] = ()) -> BadInput:
-    """Return a `BadInput` that reports an exception with the last line of the user's code that it passed."""
+    """Return a `BadInput` saying that `what` raised `error`, with the innermost line of the user's code.
+
+    `sources` supplies that line's text if the traceback lacks it, as it does for a pickled function.
+    """
     frames = traceback.extract_tb(error.__traceback__)
     own = [f for f in frames if not is_library_file(f.filename)]
     message = f"{what} raised {describe_exception(error).rstrip('.')}"

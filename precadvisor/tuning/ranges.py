@@ -24,7 +24,10 @@ class ValueRange(NamedTuple):
 
 
 def sketch(array: object) -> Sketch:
-    """Return a few thousand of an array's values in FP64, from the same positions for the same shape."""
+    """Return a random sample of up to 4,096 of an array's values, flattened, in FP64 or complex128.
+
+    Arrays of the same shape are sampled at the same positions, so their samples can be compared.
+    """
     values = adapter_for(array).stored_values(array)
     if (count := size_of(values)) > _SKETCH_VALUES:
         places = np.random.default_rng(0).integers(0, count, _SKETCH_VALUES)
@@ -46,7 +49,10 @@ def largest_magnitude(array: object, limit: float = math.inf) -> float:
 
 
 def range_of(array: object, *, masks: bool = False) -> ValueRange:
-    """Return the range of an array's values. With `masks`, those of an attention mask are ignored."""
+    """Return the largest, median and first-percentile magnitudes of an array's finite, nonzero values.
+
+    With `masks`, magnitudes from 1e30 up are taken for an attention mask and ignored.
+    """
     limit, some = MASKS_FROM if masks else math.inf, sketch(array)
     some = some[np.abs(some) < limit]
     largest = largest_magnitude(array, limit)

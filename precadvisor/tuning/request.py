@@ -30,13 +30,16 @@ class TuningRequest(NamedTuple):
     objective: Objective | None = None  # The loss and the optimiser, for a training step.
 
     def for_function(self, *, in_fp64: bool) -> "TuningRequest":
-        """Return the request with a function's defaults. `in_fp64` says whether its results are FP64."""
+        """Return the request with the default tolerance and metric for functions, where none was given.
+
+        `in_fp64` says whether the function's results are FP64, which makes the default tolerance tighter.
+        """
         tolerance = FP64_TOLERANCE if in_fp64 and "tolerance" in self.defaults else self.tolerance
         metric = Metric("relative") if "metric" in self.defaults else self.metric
         return self._replace(tolerance=tolerance, metric=metric)
 
     def for_training(self) -> "TuningRequest":
-        """Return the request as judged by gradients alone, unless the user has set a limit on the outputs."""
+        """Return the request with the tolerance and metric for gradients, if the user set neither."""
         return (
             self._replace(tolerance=GRADIENT_TOLERANCE, metric=GRADIENTS) if len(self.defaults) == 2 else self
         )

@@ -34,7 +34,7 @@ class SampleCall(NamedTuple):
 
 
 def parse_call(sample: object) -> SampleCall:
-    """Return the call for an array, a tuple of arguments, a dict of keywords, or a file of arrays."""
+    """Convert a sample (an array, a tuple, a dict of keywords or a file's path) to a call's arguments."""
     if isinstance(sample, os.PathLike) or (isinstance(sample, str) and sample.lower().endswith(ENDINGS)):
         return _read_call(os.path.expanduser(os.fspath(sample)))
     if isinstance(sample, Mapping) and not is_array(sample):

@@ -16,7 +16,7 @@ def fewest_wide(suspects: Sequence[int], passes: Callable[[frozenset[int]], bool
     best, verdicts = frozenset(suspects), {frozenset(suspects): True}
 
     def holds(steps: Sequence[int]) -> bool:
-        """Return whether keeping these steps wide passes, and remember the smallest set that does."""
+        """Return whether keeping these operations in high precision passes. Track the smallest such set."""
         nonlocal best
         if (wide := frozenset(steps)) not in verdicts:
             verdicts[wide] = passes(wide)

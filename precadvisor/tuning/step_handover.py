@@ -13,7 +13,7 @@ LOSS = "(loss)"  # The name of the loss function's step.
 
 
 def step_code(setting: Setting, device: str) -> Snippet:
-    """Return the code of a setting's step. It always runs the loss in FP32."""
+    """Return the source of a PyTorch training step in the setting's precisions. The loss runs in FP32."""
     wide = [(repr(name), PRECISIONS[own].type_name) for name, own in setting.overrides if name != LOSS]
     values = {"device": device, "dtype": PRECISIONS[setting.precision].type_name, "tf32": False}
     return Snippet("torch_train.py", [setting.precision, *map(str, setting.options)], values).adding(
@@ -29,16 +29,16 @@ class TunedStep(NamedTuple):
     device: str
 
     def function(self, advice: object, setting: Setting, *, check: bool) -> Any:
-        """Return the step, which updates the module's own parameters."""
+        """Return a callable that runs one training step in the setting, updating the user's own module."""
         return self.make(setting, self.objective.loss, self.objective.optimizer)
 
     def make(self, setting: Setting, loss: Any, optimizer: Any) -> Any:
-        """Return the setting's step with this loss and optimiser, which in a worker are copies."""
+        """Return a callable that runs one training step in the setting, with this loss and optimiser."""
         make_step = step_code(setting, self.device).adding("sets_tf32").execute()["make_step"]
         step = make_step(self.module, loss, optimizer)
         step.target = self.objective.target or step.target
         return step
 
     def write(self, advice: object, setting: Setting, folder: Path) -> None:
-        """Refuse to save, as the step is code for the user's own loop."""
+        """Always raise `NoAnswer`, as a tuned training step cannot be exported to a folder."""
         raise NoAnswer("A training step cannot be exported. Use the snippet, function or apply.")

@@ -36,9 +36,10 @@ from precadvisor.workloads.pickling import unpickled
 
 
 def load_tunable(request: TuningRequest, guarding: ExitStack) -> Tunable:
-    """Unpickle or import the request's target, and return it with its samples, ready for the search.
+    """Unpickle or import the function or model to tune, and return it with its samples as a `Tunable`.
 
-    From its first call until `guarding` closes, the user's code can have no outside effect.
+    From its first call until `guarding` closes, the user's code may not connect to a network, start a
+    process, or write files outside the temporary folder.
     """
     sys.dont_write_bytecode = True  # Importing the user's modules leaves nothing in their folders.
     sys.path += [
@@ -108,7 +109,10 @@ def _file_as_module(path: str) -> ModuleType:
 
 
 def _in_its_arrays(program: Program, call: SampleCall) -> SampleCall:
-    """Convert the NumPy arrays of a file to the library that the function is written for."""
+    """Convert a sample's NumPy arrays to the array library that the user's function uses, such as torch.
+
+    Only samples that were read from a file are converted.
+    """
     if not call.from_file:
         return call
     all_globals = getattr(program.whole, "__globals__", {})
@@ -135,7 +139,10 @@ def _array_libraries(values: Iterable[object]) -> set[str]:
 def on_the_device(
     request: TuningRequest, calls: list[SampleCall]
 ) -> tuple[list[SampleCall], Callable[[], None]]:
-    """Make the request's device current. Return the calls on it, and the function that waits for it."""
+    """Make the request's GPU current, and return the sample calls moved to it and a synchronize function.
+
+    For a CPU, or a device that is not on this machine, the calls are unchanged and the function does nothing.
+    """
     device = request.device
     if not (request.is_local and backend_of(device).accelerator):
         return calls, lambda: None

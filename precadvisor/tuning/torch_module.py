@@ -51,7 +51,10 @@ class TunableTorch(TunableModel):
         self.name = printable(type(module).__name__)[:60]
 
     def _emulation(self, setting: Setting) -> AbstractContextManager[object]:
-        """Return a context that emulates 16-bit products, if this CPU is not to run them for real."""
+        """Return a context that emulates the setting's FP16 or BF16 matrix products on a CPU, in FP32.
+
+        It does nothing on a GPU, or if this CPU is the target device and is fast in that precision.
+        """
         slow = setting.precision in HALVES and self._place == HOST.kind
         return (
             QuickHalves()
@@ -111,7 +114,7 @@ class TunableModule(TunableTorch):
         self._update_ranges()
 
     def _parent(self, name: str) -> str:
-        """Return the name of the nearest enclosing module that is called."""
+        """Return the name of the nearest ancestor of submodule `name` that was called, or else the root's."""
         while (name := name.rpartition(".")[0]) and name not in self._order:
             pass
         return name or ROOT
@@ -142,7 +145,10 @@ class TunableModule(TunableTorch):
             self._order.setdefault(name)
 
     def _update_ranges(self) -> None:
-        """Give each module the range of its result, or of an operation inside it with larger values."""
+        """Set `ranges` and `texts`, the value range and the label that the report shows for each submodule.
+
+        The range is that of its output, or of a 16-bit operation inside it if that has larger values.
+        """
         ranges, texts = [], []
         for name in self.names:
             own = {p: s for p, s in self._ranges[name].items() if p == "out" or (name, p) in self._in_half}
@@ -170,7 +176,10 @@ class TunableModule(TunableTorch):
             return copy_outputs(self.calls[sample].pass_to(entry))
 
     def symptoms(self, mix: PrecisionMix | None, sample: int = 0) -> Mapping[int, Symptoms]:
-        """Return each module's range, and its error under the mix on the first sample."""
+        """Return each submodule's value range, and its error on the first sample in the precisions of `mix`.
+
+        The keys are the submodules' indices. No error is measured if `mix` is None.
+        """
         errors: dict[tuple[str, str], float] = {}
 
         def listen(name: str, place: str, tensor: Any) -> None:

@@ -87,7 +87,7 @@ class TunableTraining(TunableTorch):
         self._list_steps()
 
     def _list_steps(self) -> None:
-        """Name the modules that run, and then the loss, each with the range of its largest result."""
+        """Record the name, type and largest value range of each submodule that runs, and then of the loss."""
         operations, called = self._watched_fp32(0)
         self.names = list(dict.fromkeys([*called, ROOT, *([LOSS] if self._loss else [])]))
         kinds = {name or ROOT: type(part).__name__ for name, part in self._module.named_modules()}
@@ -113,13 +113,19 @@ class TunableTraining(TunableTorch):
         return BadInput(printable(f"{message}. Precision is not the cause"))
 
     def _make_step(self, module: Any, setting: Setting) -> TrainingStep:
-        """Return the setting's step for the module, made by the code that the user would get."""
+        """Return a callable that trains `module` for one step in the setting's precisions.
+
+        It is built from the same code that the user is given.
+        """
         loss, optimizer = load_objective(self._objective, module)
         step: TrainingStep = TunedStep(module, self._objective, self._place).make(setting, loss, optimizer)
         return step
 
     def _running(self, step: TrainingStep, setting: Setting) -> ExitStack:
-        """Enter the step's own contexts, and those that stand in for the device."""
+        """Enter the training step's contexts, such as `enable_grad`, and any emulation of a GPU on the CPU.
+
+        Closing the returned stack leaves them.
+        """
         with ExitStack() as stack:
             stack.enter_context(step.switches())
             stack.enter_context(self._emulation(setting))
@@ -138,7 +144,10 @@ class TunableTraining(TunableTorch):
     def _run(
         self, step: TrainingStep, sample: int, setting: Setting | None = None, *, loss_is_wide: bool
     ) -> StepOutputs:
-        """Run both passes at the best loss scale, and judge the gradients. No weight changes."""
+        """Run a sample forward and backward with loss scaling, and compare its gradients with the FP32 ones.
+
+        No weight changes. With `loss_is_wide` the loss is computed in FP32, and otherwise under autocast.
+        """
         outputs, losses, setting = StepOutputs(), [], setting or self._top
 
         def keep_outputs(module: Any, args: Any, result: Any) -> None:
@@ -162,7 +171,7 @@ class TunableTraining(TunableTorch):
         return outputs
 
     def reference(self, sample: int) -> StepOutputs:
-        """Return the FP32 step's outputs, which are none unless the user has set a limit on their error."""
+        """Return the model's FP32 outputs on a sample. They are empty if only the gradients are compared."""
         return self._outputs[sample]
 
     def outputs(self, mix: PrecisionMix, sample: int) -> StepOutputs:
@@ -173,7 +182,11 @@ class TunableTraining(TunableTorch):
     def _watch(
         self, setting: Setting, sample: int, scale: float
     ) -> tuple[dict[Site, Operation], TrainingOperations]:
-        """Run a sample at a loss scale, and return each operation of both passes in running order."""
+        """Run a sample forward and backward, with the loss multiplied by `scale`, and record each operation.
+
+        Return summaries of their operands and results in running order, and the torch mode that recorded
+        them.
+        """
         step, operations = self._step(setting), dict[Site, Operation]()
         summary = partial(summarise, is_reference=setting == self._top)
         modes: list[TrainingOperations] = []
@@ -210,7 +223,10 @@ class TunableTraining(TunableTorch):
         return operations, mode.called
 
     def _observe(self, mix: PrecisionMix, sample: int) -> dict[str, Symptoms]:
-        """Return each module's symptoms in one run of the mix, the likeliest cause first."""
+        """Run a sample in the per-module precisions of `mix`, and compare each operation with the FP32 run.
+
+        Return the ranges and error of each submodule's worst operation by name, the likeliest culprit first.
+        """
         setting, reference = self.setting(mix), self._watched_fp32(sample)[0]
         if (setting, sample) not in self._verdicts:
             with suppress(Exception):
@@ -233,7 +249,11 @@ class TunableTraining(TunableTorch):
         return found
 
     def symptoms(self, mix: PrecisionMix | None, sample: int = 0) -> Mapping[int, Symptoms]:
-        """Return the symptoms of each part's worst operation. Ranges alone say nothing under autocast."""
+        """Return the value ranges and error of each submodule's worst operation in the precisions of `mix`.
+
+        The keys are submodule indices, the likeliest culprit first. Without a `mix`, all the entries are
+        blank.
+        """
         parts = {name: part for part, name in enumerate(self.names)}
         if mix is None:
             return dict.fromkeys(parts.values(), _NOTHING)
@@ -256,15 +276,21 @@ class TunableTraining(TunableTorch):
         return found
 
     def suspicion(self, symptoms: Mapping[int, Symptoms], precision: str) -> Mapping[int, float]:
-        """Score each part by its place among the symptoms, which come ranked."""
+        """Score how likely each submodule is to need FP32: the earlier it comes in `symptoms`, the higher."""
         return {part: -rank for rank, part in enumerate(symptoms)}
 
     def with_more_range(self, mix: PrecisionMix, kept: frozenset[int]) -> list[PrecisionMix]:
-        """Return the mix with the `kept` modules in BF16. A loss that is kept stays in FP32."""
+        """Return `mix` with the submodules in `kept`, which fail in FP16, in BF16 instead of FP32.
+
+        The loss stays in FP32. The list is empty unless they are few and the device is fast in BF16.
+        """
         return super().with_more_range(mix, frozenset(part for part in kept if self.names[part] != LOSS))
 
     def setting(self, mix: PrecisionMix) -> Setting:
-        """Return the mix as a setting, with a fused optimiser if the user's own can be."""
+        """Summarise per-submodule precisions as a `Setting`: the lowest, with the wider ones as overrides.
+
+        A 16-bit setting uses autocast, and a fused optimiser if the user's optimiser has such a version.
+        """
         setting = super().setting(mix)
         if setting.precision not in HALVES:
             return setting
@@ -272,7 +298,10 @@ class TunableTraining(TunableTorch):
         return setting._replace(options=(TorchOption.AUTOCAST, *([TorchOption.FUSED] if fuses else [])))
 
     def build(self, mix: PrecisionMix) -> Runnable | None:
-        """Return the whole step for a copy of the module, or None if it overflows and so never updates."""
+        """Return a training step to time, on a copy of the module in the per-submodule precisions of `mix`.
+
+        Return None if its gradients are known to overflow, as the optimiser's update would then be skipped.
+        """
         setting = self.setting(mix)
         if (setting, 0) in self._verdicts and self._verdicts[setting, 0][0].problem == "overflow":
             return None
@@ -283,7 +312,11 @@ class TunableTraining(TunableTorch):
         return Runnable(lambda call: call.pass_to(step), outputs=outputs)
 
     def steps(self, mix: PrecisionMix, problems: Mapping[int, str]) -> tuple[StepDetail, ...]:
-        """Return the steps. One with a problem has that operation's phase and line, and runs in its place."""
+        """Return a report row for each submodule and the loss, with its precision in `mix` and its problem.
+
+        `problems` has diagnoses such as "overflow" by submodule index. Such a row shows the faulty operation
+        and its source line, and is listed last if that is in the backward pass.
+        """
         details, order = list(super().steps(mix, problems)), {}
         for part, detail in enumerate(details):
             step, text, value_range = detail.step, detail.text, detail.value_range
@@ -300,7 +333,7 @@ class TunableTraining(TunableTorch):
         return tuple(details[part] for part in sorted(order, key=order.__getitem__))
 
     def context(self) -> ModelSource:
-        """Return an empty source, as the step is made around the caller's own module."""
+        """Return an empty `ModelSource`: the calling process already has the module to be trained."""
         return ModelSource(None)
 
 
@@ -311,7 +344,7 @@ def _copied(batch: Batch) -> Batch:
 
 
 def _without_underflow(symptoms: Symptoms) -> Symptoms:
-    """Return the symptoms, less any finding that finite gradients are too small."""
+    """Return an operation's symptoms with any diagnosis of underflow in the backward pass removed."""
     seen = symptoms.seen
     if seen and (seen.phase, seen.fault) == ("backward", "underflow"):
         return symptoms._replace(seen=seen._replace(fault=None))

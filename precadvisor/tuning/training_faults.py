@@ -39,7 +39,7 @@ class Operation(NamedTuple):
 
 @lru_cache(256)
 def _places(count: int, device: torch.device) -> torch.Tensor:
-    """Return the indices of a fixed random sample of `count` values. It leaves torch's generators alone."""
+    """Return up to 512 random indices into `count` values, the same each time, without using torch's RNG."""
     places = (
         np.random.default_rng(0).integers(0, count, _SKETCH_VALUES)
         if count > _SKETCH_VALUES
@@ -49,7 +49,10 @@ def _places(count: int, device: torch.device) -> torch.Tensor:
 
 
 def summarise(tensor: torch.Tensor, *, is_reference: bool) -> Values:
-    """Reduce a tensor to a sample of its values, and for the reference to their range."""
+    """Return a sample of a tensor's values, and a count of its infinities and NaNs.
+
+    With `is_reference`, meaning that it is from the FP32 run, its range of magnitudes is recorded too.
+    """
     tensor = tensor.detach()
     some = tensor.take(_places(tensor.numel(), tensor.device)).cpu().double().numpy()
     low, high = map(float, tensor.aminmax())
@@ -70,7 +73,11 @@ def summarise(tensor: torch.Tensor, *, is_reference: bool) -> Values:
 def first_not_finite(
     operations: Mapping[Site, Operation], *, is_loss_finite: bool
 ) -> tuple[Site, bool] | None:
-    """Find where an FP32 step's infinity or NaN starts, and whether it was made there or only handed in."""
+    """Return the operation at which inf or NaN first appears in an FP32 training step, or None.
+
+    The flag is true if it produced the value, and false if it was given it. With `is_loss_finite`, only the
+    backward pass is searched.
+    """
     latest = None  # Minus infinity is harmless in a mask, so it counts only once it has led to worse.
     for site, operation in operations.items():
         if is_loss_finite and site.phase != "backward":
@@ -87,9 +94,10 @@ def first_not_finite(
 def worst_by_module(
     reference: Mapping[Site, Operation], found: Mapping[Site, Operation], precision: str, loss_scale: float
 ) -> dict[str, Symptoms]:
-    """Return the symptoms of each module's worst operation, the likeliest cause first.
+    """Compare a low-precision training step with the FP32 `reference`, operation by operation.
 
-    `found` is in running order, and its gradients are multiplied by the loss scale.
+    Return the ranges and error of each module's worst operation by module name, the likeliest culprit first.
+    `found` is the low-precision run in running order, with gradients multiplied by `loss_scale`.
     """
     ranked, is_broken = [], False
     for position, (site, own) in enumerate(found.items()):
@@ -122,7 +130,10 @@ def worst_by_module(
 
 
 def _error(truth: Values, own: Values, scale: float) -> float:
-    """Return a tensor's relative error, which is infinite if it has lost any finite value."""
+    """Return the relative L2 error of a low-precision tensor `own`, divided by `scale`, against `truth`.
+
+    It is computed on sampled values, and is infinite if `own` has more infinities and NaNs than `truth`.
+    """
     if own.not_finite > truth.not_finite:
         return math.inf
     if truth.sketch.shape != own.sketch.shape:
@@ -132,7 +143,10 @@ def _error(truth: Values, own: Values, scale: float) -> float:
 
 
 def _compare(seen: Observed, truth: Operation, own: Operation, precision: str) -> Symptoms:
-    """Return one operation's symptoms, with a fault if the precision cannot hold its values."""
+    """Compare an operation's low-precision run `own` with its FP32 run `truth`. Return its ranges and error.
+
+    `seen` identifies the operation. It is marked "overflow" or "underflow" if its values leave the range.
+    """
     scale = seen.loss_scale
     result, given = truth.result.range, max((each.range for each in truth.operands), default=ValueRange())
     error = _error(truth.result, own.result, scale)
@@ -154,7 +168,11 @@ def _compare(seen: Observed, truth: Operation, own: Operation, precision: str) -
 
 
 def _explain_break(symptoms: Symptoms, forward: Operation | None, precision: str) -> Symptoms:
-    """Explain a first infinity or NaN among values that are all in range, as by an input that became 0."""
+    """Diagnose the first operation to give inf or NaN, where its FP32 values all fit the precision.
+
+    It is an overflow in the backward pass, and otherwise an underflow if an input would round to 0. `forward`
+    is the same operation in the FP32 forward pass.
+    """
     assert symptoms.seen
     smallest = min(
         filter(None, (each.range.smallest for each in (forward.operands if forward else ()))), default=1

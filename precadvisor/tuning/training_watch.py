@@ -34,13 +34,13 @@ class Site(NamedTuple):
 
     @property
     def phase(self) -> str:
-        """The part of the step that it belongs to: "forward", "loss" or "backward"."""
+        """The phase of the training step in which the operation runs: "forward", "loss" or "backward"."""
         if self.operand is not None:
             return "backward"
         return "loss" if self.module == LOSS else "forward"
 
     def observed(self, position: int = 0) -> Observed:
-        """Return the site as a diagnosis names it, given its position in the run."""
+        """Return this operation's phase, name and source line, with its `position` in running order."""
         return Observed(self.phase, self.operation, self.file, self.line, position)
 
 
@@ -78,7 +78,10 @@ class TrainingOperations(Operations):
     """A mode that records each operation, and later each gradient that its backward pass computes."""
 
     def __init__(self, summarise: Callable[[torch.Tensor], Any], record: Recorder) -> None:
-        """`summarise` reduces an operand to what `record` needs, as the operation may overwrite it."""
+        """Set up a torch function mode that calls `record` for each operation and each gradient.
+
+        `summarise` reduces an operand to the statistics that `record` gets, before it can be overwritten.
+        """
         super().__init__(self._at_a_modules_edge)
         self._summarise, self._record = summarise, record
         self._repeats, self._nodes = Counter[Site](), set[Any]()
@@ -86,13 +89,19 @@ class TrainingOperations(Operations):
         self.failure: tuple[Site, str] | None = None
 
     def _at_a_modules_edge(self, name: str, place: str, tensor: torch.Tensor) -> None:
-        """Summarise a module's output, and look for a custom function behind its input or output."""
+        """Handle a tensor that enters (`place` is "in") or leaves ("out") the submodule `name`.
+
+        Save a summary of an output, and hook any custom `autograd.Function` that produced the tensor.
+        """
         if place == "out":
             self.called[name] = self._summarise(tensor)
         self._follow_custom(tensor, name if place == "out" else self.inside[-2])
 
     def tell(self, name: str, place: str, value: Any) -> None:
-        """Note a module's inputs or its outputs."""
+        """Pass a submodule's inputs (`place` is "in") or output ("out") to the listener callback.
+
+        On output, the submodule is also added to `called`.
+        """
         if place == "out":
             self.called.setdefault(name)
         super().tell(name, place, value)
@@ -122,12 +131,15 @@ class TrainingOperations(Operations):
         return result
 
     def _numbered(self, site: Site) -> Site:
-        """Return the site with the number of times that it has run before."""
+        """Return `site`, an operation at a source line, with `repeat` set to its number of earlier runs."""
         self._repeats[site] += 1
         return site._replace(repeat=self._repeats[site] - 1)
 
     def _follow(self, site: Site, result: torch.Tensor, edges: list[Any], narrow: bool) -> None:
-        """Hook the autograd nodes between a result and its operands, whose gradient edges are given."""
+        """Add backward hooks that record the gradients of the operation at `site`, which produced `result`.
+
+        `edges` are its operands' autograd gradient edges, and `narrow` says whether it ran in 16 bits.
+        """
         if result.grad_fn is None or result.grad_fn in self._nodes:
             return
         incoming: list[Any] = []
@@ -144,7 +156,10 @@ class TrainingOperations(Operations):
             nodes += further - ends - self._nodes - set(nodes)
 
     def _follow_custom(self, tensor: torch.Tensor, module: str) -> None:
-        """Hook the custom autograd function that made the tensor, if one did. No mode sees its call."""
+        """Add backward hooks to the custom `autograd.Function` that produced the tensor, if one did.
+
+        A torch function mode does not see such calls. The gradients are attributed to the submodule `module`.
+        """
         node = tensor.grad_fn
         if isinstance(node, BackwardCFunction) and node not in self._nodes:
             kind = node._forward_cls
@@ -156,13 +171,17 @@ class TrainingOperations(Operations):
             self._follow(self._numbered(site), tensor, edges, tensor.dtype in HALF_TYPES)
 
     def _note_incoming(self, incoming: list[Any], gradients: Any) -> None:
-        """Keep a summary of the gradient that an operation's backward pass is given."""
+        """Store in `incoming` a summary of an operation's output gradient. This is a backward pre-hook."""
         incoming[:] = map(self._summarise, _dense(gradients)[:1])
 
     def _note_gradients(
         self, site: Site, slots: dict[int, int], incoming: list[Any], narrow: bool, gradients: Any, _: Any
     ) -> None:
-        """Record the gradients that a node hands to the operation's operands."""
+        """Record the gradients that an autograd node computed for the operands of the operation at `site`.
+
+        `slots` maps positions in `gradients` to operand positions. `incoming` summarises the output's
+        gradient, and `narrow` says whether the operation ran in 16 bits.
+        """
         for slot, operand in slots.items():
             for gradient in _dense(gradients[slot]):
                 is_narrow = narrow or gradient.dtype in HALF_TYPES

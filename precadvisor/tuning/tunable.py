@@ -100,7 +100,10 @@ class Tunable(ABC):
         """Score each operation or layer. The higher it is, the likelier it needs more than `precision`."""
 
     def blamed(self, needed: frozenset[int], symptoms: Mapping[int, Symptoms]) -> frozenset[int]:
-        """Return the operations to report as the cause of error: by default those that `needed` precision."""
+        """Return the indices of the operations to report as the cause of the error.
+
+        By default they are `needed`: those that the search had to keep in high precision.
+        """
         return needed
 
     def absorbing(self, symptoms: Mapping[int, Symptoms], precision: str) -> frozenset[int]:
@@ -120,7 +123,10 @@ class Tunable(ABC):
         return []
 
     def at_full_accuracy(self, mix: PrecisionMix) -> list[PrecisionMix]:
-        """Return variants of `mix` to time, which get its wide solves or products from narrow arithmetic."""
+        """Return variants of the per-operation precisions `mix` that should be faster and just as accurate.
+
+        They use iterative refinement for FP64 solves, or split FP32 products into FP16 ones. By default none.
+        """
         return []
 
     def on_fp32_arguments(self) -> tuple[Runnable, int] | None:
@@ -128,7 +134,10 @@ class Tunable(ABC):
         return None
 
     def with_fewer_casts(self, mix: PrecisionMix, wide: PrecisionMix) -> list[PrecisionMix]:
-        """Return variants of `mix` to time, which save casts by leaving more operations as in `wide`."""
+        """Return more precision assignments to time, which lower fewer operations than `mix` to save casts.
+
+        `wide` has each operation's precision before it was lowered. By default there are none.
+        """
         return []
 
     def with_more_range(self, mix: PrecisionMix, kept: frozenset[int]) -> list[PrecisionMix]:

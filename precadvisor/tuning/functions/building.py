@@ -23,7 +23,10 @@ class Builder:
         return "\n\n".join(definition.text for definition in self._source.program.definitions)
 
     def source(self, casting: Casting) -> str:
-        """Return the user's source with casts added: those that `casting` makes while it runs the samples."""
+        """Run the samples with `casting`, and return the user's source with the resulting casts written in.
+
+        Raise `Error` if no one version would return the original's dtypes on every sample.
+        """
         traced, source = self._traced, self._source
         rewriting = Rewriting(source, traced.seen, casting.precisions, traced.aliases)
         edges = Edges(traced.runs, self._copied(casting), traced.aliases, rewriting.new_name)

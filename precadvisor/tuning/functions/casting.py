@@ -107,7 +107,10 @@ class Casting(Tracer):
 
     @property
     def options(self) -> set[str]:
-        """What ran in place of the user's calls: a SciPy module such as "scipy.fft", `SPLIT` or `REFINED`."""
+        """The replacements used for the user's calls: SciPy modules, split products or iterative refinement.
+
+        Each is a name: a module's such as "scipy.fft", or the constant `SPLIT` or `REFINED`.
+        """
         modules = {each.drop_in.module for each in self.casts.values() if each.drop_in}
         return modules | {self.precisions[index] for index, place in self.casts if place == HELPER}
 
@@ -123,7 +126,7 @@ class Casting(Tracer):
         self.copies.clear()
 
     def loop(self) -> None:
-        """Count a round of a `while` loop. Raise `EndlessLoop` if there are far too many."""
+        """Count one iteration of a `while` loop. Raise `EndlessLoop` at far more than the original needed."""
         super().loop()
         if self.rounds > self._most_rounds:
             raise EndlessLoop("a loop no longer ends")
@@ -362,7 +365,10 @@ class Casting(Tracer):
 
 
 def arithmetic_of(planned: str) -> str:
-    """Return the dtype to cast an operation's operands to. "tf32" and SciPy's `DROP_IN` give "fp32"."""
+    """Return the precision to cast operands to, for an operation's planned precision or implementation.
+
+    For example, "tf32" and `DROP_IN` (SciPy's FP32 version of a NumPy call) both give "fp32".
+    """
     return stored_as(IMPLEMENTATIONS.get(planned, planned))
 
 

@@ -56,7 +56,10 @@ _MOST_KINDS = 1024
 
 
 def gate_types(state: State) -> frozenset[tuple[str, ...]]:
-    """Return the path and the type of each array and each object of the user's in a state."""
+    """Return (expression, class, dtypes...) for each array and user-defined object among a call's inputs.
+
+    List indices are dropped from the expressions. The tuned code only runs on types that the samples had.
+    """
     return frozenset(
         (_INDEX.sub("[]", path) if "[" in path else path, *type_of(value))
         for path, value in state.items()
@@ -65,7 +68,10 @@ def gate_types(state: State) -> frozenset[tuple[str, ...]]:
 
 
 def _dense_arrays(state: State) -> Arrays:
-    """Return the dense arrays that hold a state's floating-point values, each with its adapter."""
+    """Return the floating-point arrays in `state` as (library adapter, array) pairs.
+
+    A sparse array or a table gives the dense arrays that store its values.
+    """
     found = [leaf for value in state.values() if is_array(value) for leaf in leaves(value)]
     floats = [x for x in found if (spec := spec_of(x)) and spec.precision and not spec.scalar]
     stored = [adapter_for(x).stored_values(x) for x in floats]
@@ -79,7 +85,10 @@ def _some_values(x: Any) -> list[Any]:
 
 
 def _magnitudes(arrays: Arrays) -> list[float]:
-    """Return the arrays' `magnitudes`. For NumPy's, plain Python is quicker while its code is not cached."""
+    """Return log2(max) and log2(max / (max - min)) of each array's sampled magnitudes, in one flat list.
+
+    NumPy arrays are scanned in plain Python, which is quicker than NumPy's code with a cold CPU cache.
+    """
     found: list[float] = []
     for adapter, x in arrays:
         if type(x) is not np.ndarray:
@@ -109,13 +118,16 @@ class _Call:
 
     @property
     def state(self) -> State:
-        """The arguments and the globals with all that they hold, as the call found them."""
+        """Every value reachable from the call's arguments and globals, keyed as in "self.u".
+
+        It is computed on first use, and then cached.
+        """
         if self._state is None:
             self._state = self.now()
         return self._state
 
     def now(self) -> State:
-        """Return the state as it is now."""
+        """Return every value now reachable from the call's arguments and globals, keyed as in "self.u"."""
         return walk(self._roots(self.arguments, self.values))
 
 
@@ -135,19 +147,26 @@ class _Run:
         self.is_finite: bool | None = None
 
     def note(self, event: Hashable) -> None:
-        """Note a branch or a kind of floating-point error. A new one stops a run that is not compared."""
+        """Record an event of the tuned function's run: a branch's number or a kind of floating-point error.
+
+        A new event raises `_Unverified`, unless `may_add` is set, as when the run is compared with the
+        original.
+        """
         if event not in self.events:
             if not self.may_add:
                 raise _Unverified
             self.events.add(event)
 
     def note_error(self, kind: str, flags: int) -> None:
-        """Note a floating-point error. NumPy calls this."""
+        """Record a floating-point error such as "overflow". It is the callback for `np.errstate`."""
         self.had_errors = self.had_errors or kind != "underflow"
         self.note(kind)
 
     def check_finite(self, results: Any) -> None:
-        """Note whether results are finite. Where NumPy saw no error, a few values stand for all."""
+        """Set `is_finite` to whether the results are free of inf and NaN. If not, pass that event to `note`.
+
+        Unless NumPy reported a floating-point error, only a few values of each NumPy array are checked.
+        """
         if type(results) is np.ndarray and results.dtype.kind == "f" and not self.had_errors:
             self.is_finite = math.isfinite(sum(_some_values(results)))
         else:
@@ -159,7 +178,10 @@ class _Run:
             self.note("not finite")
 
     def _to_scan(self, x: Any) -> Any:
-        """Return the values of an array that `check_finite` looks at."""
+        """Return the values to check for inf and NaN: all of `x`, or an evenly spaced few.
+
+        A few are enough for a NumPy array, if NumPy reported no floating-point error.
+        """
         if isinstance(x, np.ndarray) and not self.had_errors:
             return x.flat[:: x.size // _SCANNED_VALUES | 1]
         return x
@@ -182,9 +204,10 @@ class CheckedFunction(Checked):
         error: Callable[[Any, Any], float] | None,
         wide_source: str | None = None,
     ) -> None:
-        """`wide_source` is the accurate version, if the original is not.
+        """Compile a tuned function's `source`, to be compared now and then with an accurate version.
 
-        Without `error`, nothing is compared. A trial times the wrapper in that way.
+        That is `wide_source` if given, and else the original in `program`. `verified` has the input types
+        that were tuned on. `error` measures outputs against the accurate ones. If None, nothing is compared.
         """
         self._program, self._verified, self._roots = program, verified, Roots(program)
         hooks = {BRANCH: self._take_branch, LOOP: self._count_round, BEFORE_WRITING: self._before_writing}
@@ -226,15 +249,19 @@ class CheckedFunction(Checked):
         return self._compare_call(call, history, point)
 
     def _back_up(self, call: _Call) -> Snapshot | None:
-        """Return what undoes a call that is stopped, or None if it changes nothing before its end."""
+        """Return a snapshot of the inputs that the call may modify, to restore if the call is aborted.
+
+        Return None if the call modifies nothing, or only writes back as its last act.
+        """
         if not self._verified.has_effects or (call.is_plain and self._written <= self._source.copied):
             return None
         return Snapshot(call.state, self._written - self._source.copied)
 
     def _kind_of(self, call: _Call) -> tuple[_Kind, Arrays]:
-        """Return what is known of calls like this one, and its floating-point arrays.
+        """Return the history of accuracy checks for calls with these types, shapes and scalar values.
 
-        Most calls have only NumPy's arrays and plain values, and are recognised without a walk.
+        The call's floating-point arrays are returned too. The lookup is cached for calls that have only NumPy
+        arrays and plain values.
         """
         key: list[Any] = [*call.arguments.kwargs]
         arrays: list[tuple[ArrayAdapter, Any]] = []
@@ -254,9 +281,9 @@ class CheckedFunction(Checked):
         return kind, arrays
 
     def _is_unchanged_and_apart(self, call: _Call) -> bool:
-        """Return whether the helpers are those that were tuned, and no array that is written has an alias.
+        """Return whether the user's helper functions are unchanged, and no written array has an alias.
 
-        A copy in another type would hide its writes from an alias.
+        The tuned code writes to a copy in another dtype, which an array sharing its memory would not see.
         """
         for path in () if call.is_plain else self._written:
             if spec_of(x := call.state.get(path)):
@@ -266,7 +293,10 @@ class CheckedFunction(Checked):
         return all(read() is helper for read, helper in self._program.helpers)
 
     def _look_at(self, state: State) -> tuple[_Kind, Arrays]:
-        """Return what is known of calls with such a state, and its floating-point arrays."""
+        """Return the history of accuracy checks for calls with inputs like `state`, and their float arrays.
+
+        The history is None if the original function must run, as for types that no sample had.
+        """
         if not self._verified.always <= gate_types(state) <= self._verified.types:
             return _Kind(None), ()
         if any(is_array(x) and adapter_for(x).is_capturing(x) for x in state.values()):
@@ -297,7 +327,11 @@ class CheckedFunction(Checked):
         return _Kind(self._history_for((*kinds, *exact)), rough), arrays
 
     def _split(self, kinds: Hashable, numbers: Sequence[Any]) -> tuple[list[Hashable], list[float]]:
-        """Return what must match exactly in a call's numbers, and log2 of those that keep changing."""
+        """Split a call's scalars and array sizes into those to match exactly and those to match by magnitude.
+
+        One that has had over 8 values in calls with the same types, `kinds`, goes in the second list as its
+        log2, and leaves only its sign in the first.
+        """
         if len(self._seen) > _MOST_KINDS:
             self._seen.clear()
         seen = self._seen.setdefault(kinds, defaultdict(set))
@@ -315,29 +349,35 @@ class CheckedFunction(Checked):
         return exact, rough
 
     def _pass_margin(self, error: float) -> float:
-        """Return how far a pass holds. A function's magnitudes come from few values, and so vary more."""
+        """Return how far, in log2, input magnitudes may differ from a passed check's without a new check.
+
+        The margin is wider if that check's `error` was far below the tolerance.
+        """
         return _WIDE_MARGIN if error * _AMPLE_ROOM <= self._tolerance else super()._pass_margin(error)
 
     def _take_branch(self, number: int) -> None:
-        """Note a branch of the fast version. A function that it returned may take one after its run."""
+        """Record that the tuned function took the `if` or other branch with this number, if it is running."""
         if run := getattr(self._thread, "run", None):
             run.note(number)
 
     def _count_round(self) -> None:
-        """Count a round of a loop in the fast version, and stop it if there are far too many."""
+        """Count a `while` iteration of the tuned function. Raise `_LongLoop` if there are far too many."""
         if run := getattr(self._thread, "run", None):
             run.rounds += 1
             if run.rounds > self._most_rounds:
                 raise _LongLoop
 
     def _before_writing(self, result: Any, *copies: Any) -> None:
-        """Check the results while the caller's arrays are untouched. After this, nothing stops the run."""
+        """Check for inf and NaN just before the tuned function writes its cast `copies` back to the caller's.
+
+        From here on, an unseen branch or floating-point error no longer aborts the run.
+        """
         run = self._thread.run
         run.check_finite(copies[0] if result is None and len(copies) == 1 else (result, copies))
         run.may_add = True
 
     def _fast(self, call: _Call, run: _Run) -> Any:
-        """Run the fast version, and check that its results are finite."""
+        """Return the tuned function's result, recording in `run` the branches taken and any inf or NaN."""
         outer, self._thread.run = getattr(self._thread, "run", None), run
         try:
             with np.errstate(call=run.note_error, all="call"):
@@ -351,14 +391,18 @@ class CheckedFunction(Checked):
         return result
 
     def _accurate(self, call: _Call) -> Any:
-        """Run the accurate version."""
+        """Call the user's original function, or its higher-precision rewrite if there is one."""
         if self._wide is None:
             return call.arguments.pass_to(self._program.whole)
         function = self._wide.given(call.values)
         return function(*self._bound, *call.arguments.args, **call.arguments.kwargs)
 
     def _compare_call(self, call: _Call, history: History, point: Magnitudes) -> Any:
-        """Run both versions from the same state. Keep what the fast one did only if it is accurate."""
+        """Run the tuned and the accurate function on the same inputs, and record the comparison in `history`.
+
+        Keep the tuned one's result and side effects only if they are within tolerance. `point` has the
+        inputs' magnitudes. If comparisons have been too frequent, only the accurate function runs.
+        """
         if self._comparisons > _FREE_COMPARISONS + self._calls / _CALLS_PER_COMPARISON:
             return self._accurate(call)
         self._comparisons += 1
@@ -401,7 +445,11 @@ class CheckedFunction(Checked):
         return result
 
     def _after_long_loop(self, call: _Call, history: History, point: Magnitudes, fast_seconds: float) -> Any:
-        """Run the accurate version. If that takes long too, the loop may go on next time."""
+        """Return the accurate function's result, after the tuned one was aborted for looping too long.
+
+        If it takes longer than the aborted run's `fast_seconds`, raise the iteration limit. Otherwise record
+        in `history` that the tuned one fails at the input magnitudes `point`.
+        """
         start = time.perf_counter()
         reference = self._accurate(call)
         if (seconds := time.perf_counter() - start) > fast_seconds:

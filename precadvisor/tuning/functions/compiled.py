@@ -91,7 +91,10 @@ class CompiledSource:
         self._values: Mapping[str, Any] | None = None
 
     def given(self, values: Mapping[str, Any]) -> Any:
-        """Return the compiled function, bound to these globals. Writable global arrays are cast again."""
+        """Return the compiled tuned function, with `values` as its globals.
+
+        Its lower-precision copies of writable global arrays are remade, as the arrays may have changed.
+        """
         known = self._values
         if known is None or any(known[name] is not value for name, value in values.items()):
             self._scope.update(values)

@@ -90,9 +90,10 @@ class Costs:
         return total
 
     def cheapest(self, low: Mapping[int, str], wide: Mapping[int, str]) -> dict[int, str]:
-        """Return the fastest choice between `low` and `wide` for each operation, by greedy descent.
+        """Choose each operation's precision from `low` or `wide`, to minimise the estimated time with casts.
 
-        It starts from each end. An operation moves alone, or with all those before or after it.
+        A greedy search starts from each of the two. It switches one operation at a time, alone or with all
+        those upstream or downstream of it.
         """
         free, upstream = {index for index in low if low[index] != wide[index]}, self._flow.upstream
         groups = [{index} for index in free] + [upstream[index] & free for index in free]

@@ -151,7 +151,10 @@ class Edges:
         return "\n    ".join([f"def {own.name}({ast.unparse(own.args)}):", *lines]) + "\n"
 
     def _write_back(self, path: str, target: str, copy: str, spec: ArraySpec) -> str:
-        """Return the statement that writes a copy's values into the caller's array."""
+        """Return the statement that writes the array named `copy` back into the caller's array `target`.
+
+        If the function changes only part of the input `path`, only the changed elements are written.
+        """
         if path not in self._runs.partly_written:
             return f"{target}[...] = {copy}"
         changed = f"{copy} != {self._cast(target, spec)}"

@@ -182,7 +182,7 @@ class Examination:
         return all(self._source.operations[i].verb in _SCALING and i not in self._constants for i in later)
 
     def _is_normalised(self, index: int) -> bool:
-        """Return whether an operation's result is divided by its own sum."""
+        """Return whether the result of operation `index` is divided by its own sum, as in a softmax."""
         sources, operations = self._flow.sources, self._source.operations
         sums = {i for i in sources if operations[i].verb == "sum" and index in sources[i]}
         return any(operations[i].verb.endswith("truediv") and sources[i] & sums for i in sources)

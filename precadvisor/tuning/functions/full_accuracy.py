@@ -33,12 +33,12 @@ class Helper(NamedTuple):
 
     @property
     def source(self) -> str:
-        """The function's definition. It holds its imports and all that it calls."""
+        """The source of this replacement solve or product, with its imports and all that it calls inlined."""
         return _source_of(self)
 
     @property
     def function(self) -> Callable[..., Any]:
-        """The function, compiled from the source that the user gets."""
+        """This replacement solve or product as a callable, compiled from `source`."""
         scope: dict[str, Any] = {}
         exec(self.source, scope)
         return scope[self.name]  # type: ignore[no-any-return]
@@ -46,7 +46,7 @@ class Helper(NamedTuple):
 
 @cache
 def _source_of(helper: Helper) -> str:
-    """Write a helper's definition around copies of our own functions."""
+    """Return the source of a self-contained split matrix product or iteratively refined solve."""
     if helper.method == SPLIT:
         parameters, summary = "a, b", "Return a @ b from three FP16 products, with FP32's accuracy."
         body = "from precadvisor.libraries.torch.split import multiply_in_pieces\n"
@@ -64,7 +64,11 @@ def _source_of(helper: Helper) -> str:
 
 
 def helper_for(operation: Operation, callee: object, values: Sequence[Any]) -> Helper | None:
-    """Return the helper for a large real solve, or for a large product of torch's on a GPU, or else None."""
+    """Return a faster and equally accurate replacement for a large real solve or product, or None.
+
+    A solve gets iterative refinement from FP32 factors, and a torch GPU product is split into FP16 products.
+    `callee` is the function that the operation calls, and `values` are its operands.
+    """
     specs = [spec for spec in map(spec_of, values[-2:]) if spec and spec.precision and not spec.is_complex]
     if len(specs) < 2 or operation.keywords or len(values) != len(operation.operands):
         return None

@@ -22,7 +22,10 @@ _LONGEST_CONSTANT = 2000  # Characters.
 
 
 def alias_of(library: str, values: Mapping[str, Any], taken: set[Any]) -> str:
-    """Return the name that the source imports a library as, or a free one that it can use."""
+    """Return the name, such as "np", that a library's module has among the globals in `values`.
+
+    If it has none, return a conventional one that is not in `taken`.
+    """
     if own := next((name for name, value in values.items() if value is sys.modules[library]), None):
         return own
     usual = [adapter.alias for adapter in imported_adapters() if adapter.module == library]

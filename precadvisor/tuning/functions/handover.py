@@ -88,7 +88,10 @@ class TunedFunction(NamedTuple):
 
 
 def program_as_tuned(program: Program | None, captured: FunctionGlobals, calls: Sequence[SampleCall]) -> Any:
-    """Return the program, wrapped as a single opaque call if the worker could not trace its source."""
+    """Return the user's function in the form that was tuned: as it is, or inside a one-line wrapper.
+
+    The wrapper is used if `captured`, from the worker process, says that the source could not be traced.
+    """
     return as_one_step(program, captured.one_step, calls) if program and captured.one_step else program
 
 

@@ -15,7 +15,11 @@ _NUMBA_FIX = (
 
 
 def notes_on(traced: Traced, has_tf32: bool) -> Iterator[Finding]:
-    """Yield the findings about what was not entered, and about what runs otherwise than it reads."""
+    """Yield notes for the user on the limits of tuning their function, and on its hidden behaviour.
+
+    They cover calls that could not be traced into, TF32 that is already on (if the device `has_tf32`), and
+    large global arrays that must be cast on every call.
+    """
     program, survey = traced.program, traced.survey
     if program.opaque:
         message = f"{program.name} is tuned as one step, as {program.opaque}."

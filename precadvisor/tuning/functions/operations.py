@@ -182,7 +182,7 @@ class Source:
                 add("return", value, [value], "return")
 
     def _is_a_step(self, call: ast.Call, statement: ast.stmt) -> bool:
-        """Return whether a call gets its own row in the report, as its statement has three calls or more.
+        """Return whether a call gets its own row in the report: only in a statement of 3 calls or more.
 
         The outermost call of an assignment does not: it is reported as the statement itself.
         """

@@ -18,7 +18,10 @@ _DECIMAL = re.compile(r"-?\d+\.\d+(?:[eE][-+]?\d+)?|\bnan\b|-?\binf\b")
 
 @contextmanager
 def collecting_prints(target: object) -> Iterator[list[Any]]:
-    """Yield a list that gets the arguments of `print`, if the target's prints are results."""
+    """Within the context, collect the numbers passed to `print` in the yielded list, and print nothing.
+
+    This applies only if `target.prints_are_results` is true. Otherwise the list stays empty.
+    """
     printed: list[Any] = []
     if not getattr(target, JUDGES_PRINTS, False):
         yield printed

@@ -185,7 +185,10 @@ def is_users_function(value: Any) -> bool:
 
 
 def _users_method(value: Any, name: str) -> Any:
-    """Return the user's function that is an object's method of that name, or None."""
+    """Return the function behind the method `value.name` if the user wrote it, and None if a library did.
+
+    It is also None if there is no such method, or if `value` is a class or a module.
+    """
     if inspect.isclass(value) or inspect.ismodule(value) or name in attributes(value):
         return None
     method = inspect.getattr_static(type(value), name, None)
@@ -257,7 +260,7 @@ class _Collector:
         return self._names[place]
 
     def _free(self, name: str) -> str:
-        """Return the name, with a number after it if it is taken."""
+        """Return a name that no collected function or global has yet: `name`, or else `name_2` and so on."""
         numbered = (f"{name}_{number}" for number in range(2, len(self._taken) + 3))
         return next(each for each in (name, *numbered) if each not in self._taken)
 

@@ -148,9 +148,10 @@ class Rewriting:
                 del left[site]
 
     def _cast_at_site(self, site: Site, cast: SourceCast) -> None:
-        """Edit one cast into the source: around an operand or a result, or as a `dtype` argument.
+        """Edit one cast into the source at `site`, an (operation index, operand position) pair.
 
-        It may instead be a call of SciPy's function, or of a helper that switches TF32 or does the work.
+        A negative position means the result, the `dtype` argument or the whole call. A call is replaced by
+        SciPy's version or by a generated helper function, or is wrapped in a TF32 switch.
         """
         (index, place), operation = site, self._source.operations[site[0]]
         text, node = self._texts[operation.definition], operation.node
@@ -204,7 +205,10 @@ class Rewriting:
 
 
 def _call_helper(text: Editor, operation: Operation, helper: Helper) -> None:
-    """Edit a product or a solve into a call of its helper. A solve's gets the user's own as its fallback."""
+    """Edit a matrix product or a solve in the source into a call of the replacement function `helper`.
+
+    A solve's replacement gets the user's own solver as its first argument, to fall back on.
+    """
     node = operation.node
     if isinstance(node, ast.BinOp):
         return text.call_in_place_of_matmul(node, helper.name)

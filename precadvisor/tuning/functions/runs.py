@@ -182,7 +182,7 @@ class Runs:
         return self.calls[sample]
 
     def put_back(self, sample: int) -> None:
-        """Undo what a run on a sample has changed."""
+        """Restore the arguments and globals of the sample with this index, after a run has modified them."""
         if sample in self._snapshots:
             self._snapshots[sample].restore()
         self._replace_consumed(sample)

@@ -52,7 +52,10 @@ class Scope:
         return getattr(parent, "attr", None) in _SHAPES or called == "len"
 
     def is_steady(self, name: str) -> bool:
-        """Return whether the variable always holds an array that nothing changes in place."""
+        """Return whether a cast copy could stand in for the variable, as it is never modified in place.
+
+        Passing it to a call whose result is unused, or testing it with `is`, also rules that out.
+        """
         for use in self.uses(name):
             node: ast.AST = use
             while (

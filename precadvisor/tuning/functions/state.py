@@ -27,7 +27,10 @@ _DEEPEST = 6
 
 @lru_cache(maxsize=256)
 def is_users_module(name: str) -> bool:
-    """Return whether a module is the user's own. A worker has its code without the module itself."""
+    """Return whether the named module is the user's own code, and not a library or the standard library.
+
+    One that is not imported counts as the user's, as a worker process gets such code by pickle.
+    """
     home = sys.modules.get(name)
     if name == "__main__" or not getattr(home, "__file__", None):
         return name.partition(".")[0] not in sys.stdlib_module_names
@@ -56,7 +59,7 @@ def _is_code(value: object) -> bool:
 
 
 def _is_long_and_plain(container: Any) -> bool:
-    """Return whether a container is long, and starts and ends with plain values."""
+    """Return whether a container is long, and its first and last items are numbers, strings or None."""
     items, most = (container.values(), _LONG_DICT) if isinstance(container, dict) else (container, _LONG)
     return len(items) > most and all(
         isinstance(next(each), _PLAIN) for each in (iter(items), reversed(items))

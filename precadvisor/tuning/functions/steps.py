@@ -24,6 +24,10 @@ class Steps:
     """A function's named steps in running order, each a group of its operations."""
 
     def __init__(self, source: Source, seen: Mapping[int, Observation], reached: Container[int]) -> None:
+        """Group the operations in `seen` by statement, or by call in a long statement, and name each group.
+
+        `seen` has those that gave floating-point arrays, by index, and `reached` has all that ran.
+        """
         self._operations, self._seen, self._reached = source.operations, seen, reached
         groups: dict[ast.AST, list[int]] = {}
         for index in seen:
@@ -43,7 +47,11 @@ class Steps:
         problems: Mapping[int, str],
         ranges: Mapping[int, ValueRange],
     ) -> tuple[StepDetail, ...]:
-        """Return the steps. Each has the precision of its widest operation, and the range of its largest."""
+        """Return a report row for each statement of the user's function, or each call in a long statement.
+
+        A row shows the highest precision and the largest value range among its operations. The arguments are
+        by operation index: `movable` has those that can be cast, and `problems` diagnoses such as "overflow".
+        """
         steps = []
         for name, group in self._groups.items():
             operation, value_range = self._operations[group[-1]], max(ranges[index] for index in group)
@@ -62,7 +70,10 @@ class Steps:
         return tuple(steps)
 
     def _matrix_calls(self, group: Sequence[int]) -> Iterator[MatrixCall]:
-        """Yield those of the operations that take a real matrix, and a vector or a second matrix."""
+        """Yield the name, precision and sizes of each real matrix-vector or matrix-matrix operation.
+
+        `group` has the indices of the operations to look at.
+        """
         for index in group:
             seen = self._seen[index]
             if [*map(len, seen.shapes)] in ([2, 1], [2, 2]) and not any(s.is_complex for s in seen.specs):
@@ -86,7 +97,10 @@ class Steps:
 
 
 def describe_samples(states: Sequence[State], request: TuningRequest, *, is_method: bool) -> str:
-    """Return the comment that says what a snippet was verified for."""
+    """Return a comment for the tuned code, with its tolerance and the inputs that it was verified on.
+
+    `states` has each sample's arguments and globals, whose dtypes, shapes and magnitudes are listed.
+    """
     described = []
     for path, value in states[0].items():
         name, values = path.removeprefix(GLOBAL), [state[path] for state in states if path in state]
@@ -106,6 +120,6 @@ def describe_samples(states: Sequence[State], request: TuningRequest, *, is_meth
 
 
 def _text_of(operation: Operation) -> str:
-    """Return the source of an operation's step on one line."""
+    """Return, on one line, the source of an operation's statement, or of its call in a long statement."""
     text = ast.get_source_segment(operation.definition.text, operation.call or operation.statement) or ""
     return " ".join((text.partition("\n")[0] if hasattr(operation.statement, "body") else text).split())

@@ -184,7 +184,10 @@ class Traced:
         return not (adapter_for(value).is_container or len(shared) > 1 or path in self.source.optional)
 
     def expected(self, sample: int) -> Outcome:
-        """Return what the original gives on a sample, or what it would give if it did not raise."""
+        """Return the outputs and types of the user's unchanged function on a sample.
+
+        If it only runs on FP64 copies of the sample, they come from that run, cast to the sample's precision.
+        """
         outcome = self._surveyed.original(sample)
         if not self.narrow:
             return outcome
@@ -210,12 +213,12 @@ class Traced:
 
     @property
     def gives_floats(self) -> bool:
-        """Whether any of its results is a floating-point number."""
+        """Whether any output of the user's function is floating-point or complex."""
         return any(output.dtype.kind in "fc" for output in self.expected(0).outputs)
 
     @property
     def gives_fp64(self) -> bool:
-        """Whether its results are FP64. Python's floats are only if it computes in FP64."""
+        """Whether the user's function has an FP64 output. Python floats count only if it computes in FP64."""
         computed = set(self.flow.own.values()) or {"fp64"}
         return self.gives_floats and "fp64" in (self.result_precisions or computed)
 

@@ -46,16 +46,16 @@ class Tracer:
         self._roots: dict[tuple[int, int], Any] = {}
 
     def loop(self) -> None:
-        """Count a round of a `while` loop."""
+        """Count one iteration of a `while` loop in the traced function."""
         self.rounds += 1
 
     def root(self, index: int, place: int, value: Any) -> Any:
-        """Remember the whole variable that an operand is sliced from, and return it."""
+        """Record that operand `place` of operation `index` is a slice of `value`, and return `value`."""
         self._roots[index, place] = value
         return value
 
     def store(self, value: Any) -> Any:
-        """Return a value that is about to be assigned into."""
+        """Return `value` unchanged. Traced code calls this with the `x` of each assignment `x[i] = y`."""
         return value
 
     def run(self, index: int, /, *values: Any, **keywords: Any) -> Any:
@@ -76,7 +76,7 @@ class Tracer:
 
 
 def most_rounds(usual: int) -> int:
-    """Return the number of rounds beyond which a loop that usually takes so many is taken to be endless."""
+    """Return the iteration count at which a loop counts as endless, given its `usual` count."""
     return 20 * usual + 200
 
 
@@ -100,7 +100,10 @@ def execute(operation: Operation, values: Sequence[Any], keys: Sequence[str]) ->
 def traced_function(
     source: Source, indices: Container[int], *, stores: bool = False
 ) -> Callable[[Tracer, SampleCall], Any]:
-    """Return a function that runs a call with the operations at those indices going through a tracer."""
+    """Return `run(tracer, call)`, which runs the user's function with some operations passed to the tracer.
+
+    `indices` selects them. With `stores`, the tracer also gets the `x` of each assignment `x[i] = y`.
+    """
     codes = source.traced(indices, stores=stores)
 
     def run(tracer: Tracer, call: SampleCall) -> Any:
@@ -137,13 +140,16 @@ class Observation:
 
     @property
     def specs(self) -> list[ArraySpec]:
-        """The specs of its results, and of its floating-point operands unless it takes a `dtype`."""
+        """The array types (library and dtype) of the operation's results and floating-point operands.
+
+        The operands are left out if the operation takes a `dtype` argument.
+        """
         floats = [spec for specs in self.operands.values() for spec in specs if spec and spec.precision]
         return [*self.results] if self.takes_type else [*self.results, *floats]
 
     @property
     def own(self) -> str:
-        """The precision that it runs in, in the original."""
+        """The precision that the operation runs in, in the user's unchanged function."""
         arrays = [spec for spec in self.specs if not spec.scalar or spec in self.results]
         return self.given_as or widest(sorted(spec.precision or "" for spec in arrays))
 
@@ -154,7 +160,10 @@ def is_fixed(operation: Operation) -> bool:
 
 
 def follows(operation: Operation, seen: Observation) -> bool:
-    """Return whether an operation must take its operands as they come, as casts would be wrong or useless."""
+    """Return whether an operation's operands must not be cast, so that it inherits their precision.
+
+    That holds for in-place writes, explicit casts, views, scalar arithmetic, and operands of varying types.
+    """
     if operation.kind == "entry":
         return False
     if operation.writes or is_fixed(operation):
@@ -221,13 +230,16 @@ class Survey(Tracer):
         return self._written[id(owner_of(array))] and not adapter_for(array).is_read_only(array)
 
     def store(self, value: Any) -> Any:
-        """Note that a value is written to, and return it."""
+        """Mark the array `value` as written to, if it is one of those being watched, and return it."""
         if spec_of(value) and id(owner_of(value)) in self._written:
             self._written[id(owner_of(value))] = True
         return value
 
     def _note_call(self, index: int, values: list[Any], keys: list[str]) -> None:
-        """Record what a call writes to, and whether it is the user's own code or has a drop-in."""
+        """Record the array that a call writes to, and whether SciPy has an FP32 replacement for it.
+
+        A call of a numba function, or of the user's own code that is not traced, is listed for the report.
+        """
         operation = self.operations[index]
         callee = callee_of(operation, values)
         if "out" in keys:
@@ -247,7 +259,7 @@ class Survey(Tracer):
                 self.not_entered.add(operation.verb)
 
     def _note(self, value: Any, origin: int) -> None:
-        """Record the operation or the argument that an array's memory comes from."""
+        """Record an array's producer: `origin` is an operation's index, or a negative id for an input."""
         if _is_array_scalar(value):  # It cannot be weakly referred to, so each origin's last is kept.
             self._makers.pop(id(self._scalars.get(origin)), None)
             self._scalars[origin], self._makers[id(value)] = value, (lambda: value, origin)
@@ -255,7 +267,10 @@ class Survey(Tracer):
             self._makers[id(owner_of(value))] = weakref.ref(owner_of(value)), origin
 
     def _origin(self, value: Any, spec: ArraySpec) -> int:
-        """Return the operation that made an array. One that is new gets an origin below `CONSTANT`."""
+        """Return the index of the operation that produced an array, or a negative id if it is an input.
+
+        An array that was not seen before is registered as a new input. Constants share the id `CONSTANT`.
+        """
         owner = owner_of(value)
         if (known := self._makers.get(id(owner))) and known[0]() is owner:
             return known[1]

@@ -93,7 +93,10 @@ class TunableFunction(Tunable):
         return self.original
 
     def _is_the_same_function(self, wide: Outputs) -> bool:
-        """Return whether the first sample's FP64 outputs differ from the original's only by rounding."""
+        """Return whether `wide`, the first sample's outputs in FP64, can be the reference for the function.
+
+        They cannot if their shapes differ from the original's, or if FP64 changes the random numbers drawn.
+        """
         own = self._traced.expected(0).outputs
         if [each.shape for each in wide] != [each.shape for each in own]:
             return False
@@ -314,7 +317,11 @@ class TunableFunction(Tunable):
         return min(min(times) / max(size_of(array), 1) / (1 + spec.is_complex), 3e-9)
 
     def by_hand(self, mix: PrecisionMix, precision: str) -> list[PrecisionMix]:
-        """Return the FP32 variants that a person would try: casting only the arguments, and calling SciPy."""
+        """Return the FP32 precision assignments that a person would try, as extra candidates to time.
+
+        One casts only the arguments, and one is `mix` with SciPy's functions in place of NumPy's. The list is
+        empty unless `precision` is "fp32".
+        """
         kinds = [self._operations[index].kind for index in self._movable]
         mixes = []
         if precision == "fp32" and widest(self.original) == "fp64" and "entry" in kinds:
@@ -328,7 +335,11 @@ class TunableFunction(Tunable):
         return mixes
 
     def at_full_accuracy(self, mix: PrecisionMix) -> list[PrecisionMix]:
-        """Return `mix` with its large FP64 solves refined, and again with its large FP32 products split."""
+        """Return variants of the per-operation precisions `mix` that should be faster and just as accurate.
+
+        One does large FP64 solves by iterative refinement from FP32. The other splits each large FP32 matrix
+        product into three FP16 ones.
+        """
         ran, mixes = self._precisions(mix), []
         for method in (REFINED, SPLIT) if self.gains_from("tf32") else (REFINED,):
             replaced = {
@@ -400,7 +411,10 @@ class TunableFunction(Tunable):
         return Setting(self.library, lowest, tuple(options), overrides)
 
     def steps(self, mix: PrecisionMix, problems: Mapping[int, str]) -> tuple[StepDetail, ...]:
-        """Return the statements in running order, each with its precision in the mix and its problem."""
+        """Return a report row for each statement, in order, with its precision in `mix` and its problem.
+
+        `problems` has diagnoses such as "overflow", by the operation's position in the search.
+        """
         by_index = {self._order[part]: problem for part, problem in problems.items()}
         return self._steps.details(
             self._precisions(mix), set(self._movable), by_index, self._examination.ranges
