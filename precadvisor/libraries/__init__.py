@@ -125,7 +125,10 @@ class Runners(dict[str, Runner[Any]]):
         return runner
 
     def slow_build_seconds(self, setting: Setting) -> float:
-        """Return a guess at the time of a slow build. It is 0 for a quick one, as every operation's is."""
+        """Return a guess at the seconds needed to compile or quantise a model for the setting.
+
+        It is 0 if that is quick, and always for a single operation.
+        """
         return self.model(setting.library).slow_build_seconds(setting) if self.workload.is_model else 0
 
     def offer(self, setting: Setting) -> bool:
@@ -133,7 +136,10 @@ class Runners(dict[str, Runner[Any]]):
         return setting._replace(overrides=()) in self[setting.library].settings()
 
     def wrapped(self, setting: Setting) -> Setting | None:
-        """Return the same setting in the library that does its work, as cuFFT does CuPy's FFT, or None."""
+        """Return the equivalent setting in the library that this setting's library calls, or None.
+
+        For example, a CuPy FFT setting gives the cuFFT one.
+        """
         inner = wrapped_library(setting.library, self.workload.family, self.device.kind)
         if inner is None or not self.operation(setting.library).goes_through_wrapped(setting):
             return None

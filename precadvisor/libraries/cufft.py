@@ -144,12 +144,12 @@ class _Runner(FftRunner):
         _Plan(self.workload, setting.precision)
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
-        """Plan the forward transform, and return it with its inverse."""
+        """Create a cuFFT plan, and return a callable for the forward FFT, which also offers the inverse."""
         plan, inverse = _Plan(self.workload, setting.precision), partial(self._inverse, setting.precision)
         return Routine(plan.execute, inverse=inverse, workspace_bytes=plan.workspace_bytes)
 
     def _inverse(self, precision: str) -> Routine:
-        """Build the routine for the inverse transform."""
+        """Create a cuFFT plan for the unnormalised inverse FFT, and return a callable that launches it."""
         from precadvisor.backends.cuda.driver import open_driver
 
         fft = self.workload

@@ -114,11 +114,11 @@ class _Fft(OnCupy, ArrayFft):
     candidate_rules = (*HALF_RULES, interleaved)
 
     def settings(self) -> Sequence[Setting]:
-        """Return the usual settings, and FP16 on interleaved real and imaginary parts."""
+        """Return the base class's FFT precisions, plus FP16 on interleaved real and imaginary parts."""
         return [*super().settings(), self.setting("fp16", Pairs.INTERLEAVED)]
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
-        """Build the FFT routine: cupy.fft's, or a direct cuFFT plan for FP16 pairs."""
+        """Return a callable for the FFT: cupy.fft's, or a cuFFT plan for FP16 (real, imaginary) pairs."""
         if Pairs.INTERLEAVED not in setting.options:
             return super().routine(setting, memory, build)
         return self._on_pairs(forward=True)._replace(inverse=partial(self._on_pairs, forward=False))

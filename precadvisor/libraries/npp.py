@@ -80,7 +80,7 @@ class FilterRunner(ImageFilterRunner):
         open_driver().synchronize()  # The kernel must not outlive its arrays.
 
     def routine(self, setting: Setting, memory: Any, build: Path) -> Routine:
-        """Build the routine that reverses the taps, pads each image with zeros and filters it."""
+        """Build a callable that reverses the filter's taps, zero-pads each image and filters it in NPP."""
         from ctypes import c_int, c_uint, c_uint64, c_void_p
 
         from precadvisor.backends.cuda.memory import type_code

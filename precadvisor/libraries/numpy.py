@@ -93,7 +93,7 @@ class _Solve(ArraySolve):
         return self.workload.expected_error(setting.precision, rounding_only=setting.precision == "fp32")
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
-        """Return `np.linalg.solve` as the routine."""
+        """Return `np.linalg.solve`, wrapped as the function to benchmark."""
         import numpy as np
 
         return Routine(np.linalg.solve)

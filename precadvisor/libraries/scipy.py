@@ -53,7 +53,10 @@ class _Fft(ArrayFft):
 
 
 def _for_tiny_weights(routine: Routine) -> Routine:
-    """Return a filter's routine with tiny weights rescaled, which scipy.ndimage would treat as zero."""
+    """Wrap a filter function so that very small weights are scaled up, and its result scaled back down.
+
+    scipy.ndimage would otherwise treat such weights as zero.
+    """
     correlate = routine.call
 
     def call(x: Any, weights: Any) -> Any:

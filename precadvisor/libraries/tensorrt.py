@@ -144,7 +144,10 @@ def tensorrt_decoding(runner: NetworkRunner, outcome: Outcome) -> Verdict | None
 
 
 def engine_verdict(engine: Any) -> str | None:
-    """Return the headline of `precadvisor inspect` for the engine's layers, or None if it cannot tell."""
+    """Return a one-line summary of the precisions that a TensorRT engine's layers run in, or None if unknown.
+
+    It is the headline that `precadvisor inspect` would print.
+    """
     import tensorrt
 
     from precadvisor.artifacts import inspect
@@ -211,7 +214,10 @@ class _Runner(CompilingRunner):
         return self.source_key(setting, data), self.workload.operand_shapes, self.device.name
 
     def build(self, setting: Setting, operands: Sequence[Any], folder: Path) -> None:
-        """Build the engine by running the snippet in the folder, so that what is advised is what is timed."""
+        """Build a TensorRT engine in `folder`, by running the same example program that the user is shown.
+
+        `operands` are the sample inputs, which an INT8 or FP8 setting may be calibrated on.
+        """
         import numpy as np
 
         sizes = {each.name: each.sizes for each in self.fixed_signature.parameters}

@@ -104,7 +104,7 @@ class _Runner(CompilingRunner):
         return self.source_key(setting, data), self.workload.operand_shapes, target_for(self.device).tvm
 
     def build(self, setting: Setting, operands: Sequence[Any], folder: Path) -> None:
-        """Compile the model by running the snippet, so that what is advised is what is timed."""
+        """Compile the model into a library in `folder`, with the example program that the user is shown."""
         program: dict[str, Any] = {}
         exec(str(self.snippet(setting, "python")), program)
         shapes = [

@@ -49,11 +49,11 @@ class _Runner(cupy.OnCupy, ArrayFft):
         return not workload.real
 
     def applies_norm(self, setting: Setting) -> bool:
-        """Return False, as normalising takes a separate pass."""
+        """Return False: the FFT does not apply the `norm` scaling itself, so that takes another kernel."""
         return False
 
     def references(self) -> Sequence[Setting]:
-        """Return no settings: cuFFT is the better reference, as it needs no import and no compiler."""
+        """Return no settings to measure errors against: cuFFT serves better, as it needs no compiler."""
         return ()
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:

@@ -92,7 +92,7 @@ def _type_code(gemm: Gemm, precision: str) -> int | None:
 
 
 def _gemm_routine(gemm: Gemm, setting: Setting, ordinal: int) -> Routine:
-    """Build a routine that takes a stream and the arrays' addresses, and launches cublasGemmEx on them.
+    """Build a callable that launches cublasGemmEx on GPU `ordinal`, given a stream and array addresses.
 
     A batch uses cublasGemmStridedBatchedEx.
     """
@@ -128,9 +128,9 @@ def _gemm_routine(gemm: Gemm, setting: Setting, ordinal: int) -> Routine:
 
 
 def _padded_gemm_routine(gemm: Gemm, precision: str, ordinal: int) -> Routine:
-    """Build a routine that multiplies aligned, zero-padded copies of the operands in the workspace.
+    """Build a callable that multiplies copies of the matrices, zero-padded to aligned sizes.
 
-    The padding stays zero between calls.
+    The copies are in the scratch memory that it is given, where the padding stays zero between calls.
     """
     from precadvisor.backends.cuda.row_copy import RowCopy, Rows
 
@@ -146,7 +146,7 @@ def _padded_gemm_routine(gemm: Gemm, precision: str, ordinal: int) -> Routine:
         rows, row_bytes = min(source[1], target[1]) * gemm.batch // blocks, min(source[2], target[2]) * size
 
         def side(shape: Shape, block: int) -> Rows:
-            """Locate the rows of one matrix in an array of this shape."""
+            """Return the byte offset and row pitch of matrix number `block` in an array of this shape."""
             return Rows(block * shape[1] * shape[2] * size, shape[2] * size)
 
         return [RowCopy(side(source, block), side(target, block), row_bytes, rows) for block in range(blocks)]
@@ -183,7 +183,10 @@ class GemmRunner(OperationRunner[Gemm]):
     candidate_rules = (emulation.emulation,)
 
     def settings(self) -> Sequence[Setting]:
-        """Return the usual GPU settings, with emulation, FP16 sums and searches where they can help."""
+        """Return the precisions and options to try for a matrix product on this GPU.
+
+        Where they can help, they include FP64 or FP32 emulation, FP16 accumulation and cuBLASLt autotuning.
+        """
         device, settings = self.device, gpu_gemm_settings(self)
         settings += [self.setting(p, Emulation.CUBLAS) for p in emulation.emulated_precisions(device)]
         if self.workload.complex:
@@ -200,7 +203,7 @@ class GemmRunner(OperationRunner[Gemm]):
         return [self.setting("fp64")]
 
     def needs_trial(self, setting: Setting) -> bool:
-        """Return whether the setting uses a searched kernel, whose speed cannot be estimated."""
+        """Return whether the setting must be benchmarked: an autotuned kernel's speed cannot be estimated."""
         return Kernel.SEARCHED in setting.options
 
     def searches(self, setting: Setting) -> bool:
@@ -212,7 +215,7 @@ class GemmRunner(OperationRunner[Gemm]):
         return math.hypot(super().expected_error(setting), half_sums_error(self, setting))
 
     def build_key(self, setting: Setting, data: object) -> object:
-        """Return the cache key of the setting's kernel search, or None if it does not search."""
+        """Return the cache key of the setting's autotuned kernel, or None if it does no autotuning."""
         return search_key(self) if self.searches(setting) else None
 
     def build(self, setting: Setting, operands: Sequence[Any], folder: Path) -> None:
@@ -223,7 +226,10 @@ class GemmRunner(OperationRunner[Gemm]):
             (folder / "kernel").write_bytes(fastest(self, setting, routines))
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
-        """Build the setting's product, with the kernel that `build` saved if it was searched."""
+        """Return a callable that launches the matrix product in the setting.
+
+        An autotuned setting uses the cuBLASLt kernel that was saved in the folder `build`.
+        """
         if self.searches(setting):
             return self._lt_product(setting).routine((build / "kernel").read_bytes())
         if Layout.PADDED in setting.options:
@@ -231,7 +237,10 @@ class GemmRunner(OperationRunner[Gemm]):
         return _gemm_routine(self.workload, setting, ordinal(self.device))
 
     def prepare(self, setting: Setting, given: TrialInputs) -> Run:
-        """Bind the product to a trial's arrays. An emulated one must first prove that it is emulated."""
+        """Return the matrix product as a call to benchmark on the `given` arrays.
+
+        If the setting asks for emulation and cuBLAS runs its native kernel instead, raise `LibraryError`.
+        """
         run, gpu = super().prepare(setting, given), ordinal(self.device)
         if setting == self.setting("fp64", Emulation.CUBLAS):
             emulation.prove_fixed_point(cublas_handle(gpu, emulating=True), given.memory, run.call)
@@ -241,7 +250,7 @@ class GemmRunner(OperationRunner[Gemm]):
         return run
 
     def _lt_product(self, setting: Setting) -> "Product":
-        """Describe this setting's product to cuBLASLt."""
+        """Create cuBLASLt's descriptors for the matrix product in this setting."""
         from precadvisor.libraries.cublas.lt import Product
 
         precision, compute = setting.precision, _COMPUTE_CODES[_compute_type(setting)]

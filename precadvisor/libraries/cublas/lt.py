@@ -95,7 +95,7 @@ class Product:
         raise LibraryError("cuBLASLt has no kernel for this product")
 
     def routine(self, kernel: bytes) -> Routine:
-        """Build a routine that runs one of the kernels from `ranking`."""
+        """Build a callable that launches the matrix product with `kernel`, a cuBLASLt algorithm's bytes."""
         (_, n, k), algorithm = self._gemm.shape, _Algorithm.from_buffer_copy(kernel)
         head, size = (self._handle, self._operation, self._one), c_size_t(_WORKSPACE_BYTES)
 

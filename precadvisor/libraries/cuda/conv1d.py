@@ -89,7 +89,7 @@ class OwnConv1d(Conv1dRunner):
         (folder / "filter").write_bytes(compile_source(self.source(setting), self.device.capability))
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
-        """Load the compiled kernel, and return the routine that launches it."""
+        """Load the kernel compiled in the folder `build`, and return a callable that launches it."""
         from precadvisor.backends.cuda.driver import open_driver
 
         module = open_driver().call("cuModuleLoadData", (build / "filter").read_bytes())
@@ -98,7 +98,7 @@ class OwnConv1d(Conv1dRunner):
         return self._overlap_save(module, self.kernels(setting.precision))
 
     def _direct(self, module: Any) -> Routine:
-        """Build the routine that launches the kernel which sums over the taps, with no FFT."""
+        """Build a callable that launches the CUDA module's time-domain filter kernel, which uses no FFT."""
         from ctypes import c_uint64
 
         from precadvisor.backends.cuda.driver import Launch, open_driver
@@ -109,7 +109,7 @@ class OwnConv1d(Conv1dRunner):
         return Routine(lambda stream, workspace, target, source, taps: launch(stream, source, target, taps))
 
     def _overlap_save(self, module: Any, kernels: "Kernels") -> Routine:
-        """Build the routine that transforms the taps into the workspace, and then filters the blocks."""
+        """Build a callable that takes the FFT of the filter's taps, and then filters by overlap-save."""
         from ctypes import c_uint, c_uint64
 
         conv, block = self.workload, kernels.stored_points

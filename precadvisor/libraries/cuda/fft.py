@@ -57,7 +57,10 @@ class OwnFft(FftRunner):
         return True
 
     def casts_itself(self, setting: Setting, arrays: str) -> bool:
-        """Return whether the kernels take the caller's dtype directly, as 16-bit ones do FP32 arrays."""
+        """Return whether the kernels read and write arrays of the precision `arrays` with no separate cast.
+
+        That is so for FP32 arrays in an FP16 or BF16 setting.
+        """
         return arrays == "fp32" and setting.precision in HALVES
 
     @property
@@ -97,7 +100,10 @@ class OwnFft(FftRunner):
         return _compile(self.source(kernels), self.device.capability)
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
-        """Load the compiled kernels, and return the forward transform. Its variants compile on first use."""
+        """Load the kernels compiled in the folder `build`, and return a callable for the forward FFT.
+
+        It also offers the inverse, and versions for other input types, each compiled on first use.
+        """
         from precadvisor.backends.cuda.driver import open_driver
 
         load, forward = partial(open_driver().call, "cuModuleLoadData"), self.kernels(setting)
@@ -112,7 +118,7 @@ class OwnFft(FftRunner):
 
         @cache
         def reading(values: str, real_signal: bool) -> Routine:
-            """Return the forward transform with a first pass that reads such values."""
+            """Return the forward FFT for an input of the dtype `values`, which is real if `real_signal`."""
             kernels = forward.reading(values, real_signal=real_signal)
             return self._launch_routine(load(self._compiled(kernels)), kernels, inverse=False)
 
@@ -131,7 +137,7 @@ class OwnFft(FftRunner):
         *earlier, last = map(prepare, range(len(kernels.passes)))
 
         def call(stream: int, workspace: int, target: int, source: int) -> None:
-            """Launch each pass in turn. Those between the first and the last work in place."""
+            """Launch the FFT's kernels in turn on a stream, from the address `source` to `target`."""
             between = workspace if workspace_bytes else target
             for launch in earlier:
                 launch(stream, source, between)
@@ -141,11 +147,11 @@ class OwnFft(FftRunner):
         return Routine(call, 1 / fft.scale if inverse else fft.scale, workspace_bytes=workspace_bytes)
 
     def snippet(self, setting: Setting, language: str) -> Snippet:
-        """Return the example program, which holds the kernels. They are planned only if it is read."""
+        """Return the example program with the FFT kernels' source, which is generated only when needed."""
         fft = self.workload
 
         def plan() -> "list[Kernels]":
-            """Plan both directions. Only a snippet that is read pays for it."""
+            """Return the kernel plans of the forward FFT and, for a real signal, of the inverse too."""
             return [self.kernels(setting, inverse=each) for each in ((False, True) if fft.real else (False,))]
 
         snippet = super().snippet(self.setting(setting.cast_from or setting.precision), language)

@@ -84,7 +84,7 @@ def divisors(number: int) -> list[int]:
 
 @cache
 def _radices(points: int, largest: int) -> tuple[int, ...]:
-    """Factor `points` into the fewest radices up to `largest`, as evenly as possible."""
+    """Factor an FFT size, `points`, into the fewest radices up to `largest`, as evenly as possible."""
     if points <= largest:
         return (points,)
     options = [(n, *_radices(points // n, largest)) for n in range(largest, 1, -1) if points % n == 0]
@@ -147,7 +147,10 @@ def _best_columns(problem: Problem, size: int, columns: int, pitch: int) -> tupl
 
 
 def _usual_limit(problem: Problem) -> int:
-    """Return the most points that a thread block holds in shared memory, unless it does one long row."""
+    """Return the most FFT points that a thread block should hold in shared memory.
+
+    Only a kernel that transforms the whole last axis may exceed it.
+    """
     return min(problem.largest_tile, USUAL_TILE_BYTES // problem.point_bytes)
 
 
@@ -160,7 +163,10 @@ def best_cuts(problem: Problem) -> tuple[Cut, ...]:
         stops |= {n for n in divisors(width) if min(n, width // n) >= _LEAST_PART}
 
     def best(cuts: Sequence[Cut], done: int, size: int) -> tuple[float, Cut]:
-        """Return the cost and tile of the best pass over `size` points, after `done` are transformed."""
+        """Return the estimated cost and the plan of the best next kernel, which does FFTs of `size`.
+
+        `cuts` are the plans of the earlier kernels, and `done` is the product of their FFT sizes.
+        """
         if done > 1:
             return _best_columns(problem, size, *columns_after(problem, done, cuts[0].points))
         if size < width:

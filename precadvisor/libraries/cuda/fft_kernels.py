@@ -97,9 +97,10 @@ def _largest_tile(point_bytes: int, device: Device) -> int:
 
 
 def plan_transform(fft: Fft, setting: Setting, device: Device, *, inverse: bool = False) -> Kernels:
-    """Plan an FFT for a GPU.
+    """Plan the CUDA kernels of a forward or inverse FFT: their layouts, and the types they read and write.
 
-    On arrays of a wider type, only the data between passes is in the setting's precision.
+    If the caller's arrays are of a wider type than the setting's precision, only the intermediate data
+    between kernels is in that precision.
     """
     arrays = setting.cast_from or setting.precision
     real: Literal["input", "output", None] = None
@@ -120,7 +121,7 @@ def plan_transform(fft: Fft, setting: Setting, device: Device, *, inverse: bool 
 
 
 def plan_filter(points: int, precision: str) -> Kernels:
-    """Plan the kernel that filters real signals in blocks of this many points."""
+    """Plan the overlap-save kernel for real signals of this precision, with FFTs of size `points`."""
     point_bytes, sample = PRECISIONS["fp32"].bytes_for(2), point_type(precision, real=True)
     problem = Problem((points,), point_bytes, point_bytes, points, _PADDING_SHARE)
     return Kernels("filter", problem, [plan_block(problem)], sample, point_type("fp32"), sample)

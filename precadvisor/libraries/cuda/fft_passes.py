@@ -124,7 +124,10 @@ class Pass(NamedTuple):
         return _offset(index, [digit for digit in self.digits if start <= digit.target < stop], "shared")
 
     def rows_per_task(self, width: int) -> int:
-        """Return how many rows of `width` points a thread unpacks into a real FFT's spectrum, at most 16."""
+        """Return how many rows one thread handles when a half-size complex FFT is unpacked into a real FFT.
+
+        It is the largest divisor, up to 16, of the number of rows of `width` points in a thread block.
+        """
         return max(rows for rows in divisors(self.points // width) if rows <= _SPLIT_ROWS)
 
     def extent(self, inner: int) -> int:
@@ -218,7 +221,10 @@ def _stages(digits: Sequence[Digit], order: Sequence[int]) -> list[Stage]:
 
 
 def _bank_conflicts(stages: Sequence[Stage], banks: int) -> int:
-    """Count the extra shared-memory accesses that bank conflicts cost the first threads."""
+    """Count the extra shared-memory accesses that bank conflicts cause in an FFT kernel's radix stages.
+
+    Only the first `banks` threads are counted, where `banks` is the points in one row of memory banks.
+    """
     turns = 0
     for stage in stages:
         places = [0]
@@ -230,7 +236,10 @@ def _bank_conflicts(stages: Sequence[Stage], banks: int) -> int:
 
 
 def _placed(digits: Sequence[Digit], padding: Sequence[int]) -> list[Digit]:
-    """Return the index digits with their strides in shared memory set, each with its `padding` added."""
+    """Return the digits of a mixed-radix index with their strides in shared memory set.
+
+    The first digit varies fastest, and `padding` has the points to add to each digit's stride.
+    """
     placed, stride = [], 1
     for digit, pad in zip(digits, padding, strict=True):
         placed.append(digit._replace(shared=stride + pad))
@@ -246,13 +255,13 @@ def _padded(digits: Sequence[Digit], order: Sequence[int], banks: int, room: flo
     digits = sorted(digits, key=attrgetter("source"))
 
     def padding_cost(padding: Sequence[int]) -> tuple[bool, int, int]:
-        """Rank a padding by whether it overflows the room, then by its conflicts, then by its size."""
+        """Return a sort key for a shared-memory padding: (too large, bank conflicts, points taken up)."""
         placed = _placed(digits, padding)
         taken = placed[-1].shared * placed[-1].size
         return taken > room, _bank_conflicts(_stages(placed, order), banks), taken
 
     def search(indices: Iterable[int]) -> list[int]:
-        """Choose the best padding for each digit in turn, greedily, in this order."""
+        """Greedily choose the shared-memory padding of each index digit, in the order of `indices`."""
         padding, pads = [0] * len(digits), range(banks // 2 + 1)
         for index in indices:
             padding = min(([*padding[:index], pad, *padding[index + 1 :]] for pad in pads), key=padding_cost)
@@ -263,7 +272,11 @@ def _padded(digits: Sequence[Digit], order: Sequence[int], banks: int, room: flo
 
 
 def _contiguous_run(digits: Sequence[Digit], stride: str) -> int:
-    """Return how many adjacent threads access adjacent points, in the "source" or the "target" array."""
+    """Return how many adjacent threads access adjacent points of an FFT kernel's input or output.
+
+    `digits` are those of the mixed-radix thread index, fastest first. `stride` is "source" for the input, or
+    "target" for the output.
+    """
     run = 1
     for digit in digits:
         if getattr(digit, stride) != run:
@@ -273,7 +286,10 @@ def _contiguous_run(digits: Sequence[Digit], stride: str) -> int:
 
 
 def _side_by_side(columns: Digit, lanes: int) -> tuple[Digit, Digit]:
-    """Split a column index in two: the column among a thread block's `lanes`, and the block's number."""
+    """Split the index of an array's columns among thread blocks that each take `lanes` columns.
+
+    Return two mixed-radix digits: the column within a block, and the block's number.
+    """
     tiles = Digit(math.ceil(columns.size / lanes), columns.source * lanes, columns.target * lanes, lane=lanes)
     return Digit(lanes, columns.source, columns.target, lane=1), tiles
 

@@ -57,7 +57,7 @@ class FilterRunner(ImageFilterRunner):
         (folder / "filter").write_bytes(compile_source(source, self.device.capability))
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
-        """Load the compiled kernel, and return the routine that launches it."""
+        """Load the kernel compiled in the folder `build`, and return a callable that launches it."""
         from ctypes import c_int, c_uint64
 
         from precadvisor.backends.cuda.driver import Launch, open_driver

@@ -73,7 +73,7 @@ class SplitGemm(OperationRunner[Gemm]):
         return self.setting("fp32", Emulation.SPLIT)
 
     def is_plain_cast(self, setting: Setting) -> bool:
-        """Return False: changing the arrays' dtype is not enough to get this, as it needs our own kernels."""
+        """Return False: the setting needs our own kernels, so a user cannot get it by changing a dtype."""
         return False
 
     def expected_error(self, setting: Setting) -> float:
@@ -112,7 +112,10 @@ class SplitGemm(OperationRunner[Gemm]):
         (folder / "split").write_bytes(code)
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
-        """Load the compiled kernels, and return the routine that launches them in turn."""
+        """Load the kernels compiled in the folder `build`, and return a callable for the matrix product.
+
+        It scales the FP32 operands, splits each into two FP16 matrices, and multiplies those.
+        """
         from ctypes import addressof, c_int, c_uint64
 
         from precadvisor.backends.cuda.driver import Launch, open_driver
@@ -124,7 +127,7 @@ class SplitGemm(OperationRunner[Gemm]):
         )
 
         def launcher(name: str, blocks: int, addresses: int, shared_bytes: int = 0) -> Launch:
-            """Prepare a kernel that takes some addresses, and then M, N and K."""
+            """Return a launcher for the named kernel, which takes `addresses` pointers, M, N and K."""
             arguments: list[Any] = [*(c_uint64() for _ in range(addresses)), *map(c_int, self.workload.shape)]
             kernel = driver.kernel(module, name)
             return Launch(driver, kernel, [blocks], [_THREADS], *arguments, shared_bytes=shared_bytes)
@@ -136,7 +139,7 @@ class SplitGemm(OperationRunner[Gemm]):
         last_stream = 0
 
         def call(stream: int, lines: int, c: int, a: int, b: int) -> None:
-            """Launch the kernels that scale, split and multiply."""
+            """Launch `c = a @ b` on a stream, given the addresses. `lines` is that of the scratch memory."""
             nonlocal last_stream
             last_stream = stream
             pieces = lines + layout.lines_bytes
@@ -146,7 +149,7 @@ class SplitGemm(OperationRunner[Gemm]):
             multiply(stream, lines, pieces, c, a, b)
 
         def fell_back() -> bool:
-            """Wait for the last call, and return whether so many tiles were redone that it gained nothing."""
+            """Wait for the last product, and return whether over 30% of its tiles fell back to FP32."""
             count, counter = c_int(), int(driver.call("cuModuleGetGlobal", module, b"plain_tiles")[0])
             driver.call("cuMemcpyDtoHAsync", addressof(count), counter, 4, last_stream)
             driver.call("cuStreamSynchronize", last_stream)

@@ -51,7 +51,7 @@ def _kernels(conv: Conv2d, setting: Setting, ordinal: int) -> "Kernels":
 
 @cache
 def _top_routines(conv: Conv2d, setting: Setting, ordinal: int) -> dict[int, Routine]:
-    """Return routines for the best-ranked kernels that work, by rank."""
+    """Return a callable for each of cuDNN's best-ranked convolution kernels that work, keyed by rank."""
     return _kernels(conv, setting, ordinal).first(MOST_KERNELS)
 
 
@@ -128,7 +128,7 @@ class ConvRunner(ConvolutionRunner):
         (folder / "rank").write_text(str(rank), encoding="utf-8")
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
-        """Return the routine for the kernel that `build` chose."""
+        """Return a callable that launches the cuDNN kernel whose rank was saved in the folder `build`."""
         rank = int((build / "rank").read_text(encoding="utf-8"))
         return _kernels(self.workload, setting, ordinal(self.device)).routine(rank)
 

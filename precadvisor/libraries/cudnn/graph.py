@@ -129,7 +129,10 @@ def _tensor(identifier: int, shape: Shape, data_type: int, channels_last: bool) 
 
 
 def _graph(conv: Conv2d, data_type: int, accumulator: int, channels_last: bool, own: c_void_p) -> c_void_p:
-    """Build the convolution's operation graph, with symmetric padding, which all kernels support."""
+    """Build the convolution's cuDNN operation graph, with symmetric padding, which all kernels support.
+
+    `data_type` and `accumulator` are cuDNN's type codes, and `own` is the cuDNN handle.
+    """
     convolution = _build_descriptor(
         _CONVOLUTION,
         accumulator=(100, _DATA_TYPE, accumulator),
@@ -156,7 +159,10 @@ def _graph(conv: Conv2d, data_type: int, accumulator: int, channels_last: bool, 
 
 
 def _configs(graph: c_void_p, banned_notes: set[int]) -> Iterator[c_void_p]:
-    """Yield cuDNN's engine configurations, best first, skipping any with a banned numerical note."""
+    """Yield cuDNN's engine configurations for an operation graph, best first.
+
+    Skip any whose numerical notes (flags such as "uses tensor cores") include one of `banned_notes`.
+    """
     for mode in (_INSTANT, _FALLBACK):
         ranking = _build_descriptor(
             _HEURISTICS, mode=(200, _HEURISTIC_MODE, mode), graph=(201, _DESCRIPTOR, graph)
@@ -212,7 +218,7 @@ class Kernels:
         self._routines: dict[int, Routine] = {}
 
     def first(self, most: int) -> dict[int, Routine]:
-        """Return routines by rank for up to `most` of the best-ranked kernels that work."""
+        """Return callables for up to `most` of the best-ranked kernels that work, keyed by rank."""
         end, rank = time.monotonic() + _PLANNING_SECONDS, 0
         while (
             len(self._routines) < most
@@ -227,7 +233,7 @@ class Kernels:
         return self._routines
 
     def routine(self, rank: int) -> Routine:
-        """Return the routine for the kernel at this rank, planning it on first use."""
+        """Return a callable that launches the kernel at this place in cuDNN's ranking. It is cached."""
         if not self._has_rank(rank):
             raise LibraryError("cuDNN no longer offers the kernel that was chosen; ask again with refresh")
         if rank not in self._routines:
@@ -235,7 +241,7 @@ class Kernels:
         return self._routines[rank]
 
     def _has_rank(self, rank: int) -> bool:
-        """Read the ranking as far as `rank`, and return whether it has a kernel there."""
+        """Return whether cuDNN's ranking has a kernel at index `rank`, fetching more of it if need be."""
         self._configs += islice(self._unread, max(rank + 1 - len(self._configs), 0))
         return rank < len(self._configs)
 

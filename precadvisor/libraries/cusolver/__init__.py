@@ -26,7 +26,7 @@ _LEAST_SPLIT_UNKNOWNS = 1024
 
 
 def kernel_source(setting: Setting) -> str:
-    """Return the CUDA source of a refined solve's own kernels."""
+    """Return the CUDA source of our kernels for a linear solve with the setting's iterative refinement."""
     return render("solve_kernels.cu", when=setting.options)
 
 
@@ -47,14 +47,18 @@ class _Solve(SolveRunner):
 
     @classmethod
     def handles(cls, workload: Solve) -> bool:
-        """Return whether it is a single system. For a stack, torch and CuPy have batched kernels."""
+        """Return whether the workload is one linear system. torch and CuPy handle batches."""
         return workload.batch == 1
 
     def settings(self) -> Sequence[Setting]:
         return super().settings() if self.handles(self.workload) else []
 
     def refinements(self) -> Sequence[Refinement]:
-        """Return FP32 refinement for a few right-hand sides, and our LU too for a large general system."""
+        """Return the kinds of iterative refinement to try, or none if there are many right-hand sides.
+
+        One uses cuSOLVER's FP32 factors. A large system that is not positive definite may also use our own
+        tensor-core LU.
+        """
         work, device = self.workload, self.device
         if work.rhs > FEW_COLUMNS:
             return []
@@ -63,18 +67,23 @@ class _Solve(SolveRunner):
         return list(Refinement) if splits else [Refinement.FP32]
 
     def workspace(self, setting: Setting) -> int:
+        """Return the bytes of scratch memory for the factors, which are as large as the matrix."""
         return PRECISIONS[setting.precision].bytes_for(self.workload.unknowns**2)
 
     def build_key(self, setting: Setting, data: object) -> object:
+        """Return the cache key of the compiled refinement kernels, or None if the setting needs none."""
         return (kernel_source(setting), self.device.capability) if setting.options else None
 
     def build(self, setting: Setting, operands: Sequence[Any], folder: Path) -> None:
-        """Compile a refined solve's kernels with NVRTC, and save them in `folder`."""
+        """Compile the kernels for iterative refinement into `folder`, if the setting uses refinement."""
         if setting.options:
             (folder / "kernels").write_bytes(compile_source(kernel_source(setting), self.device.capability))
 
     def routine(self, setting: Setting, memory: Memory, build: Path) -> Routine:
-        """Lay out the setting's solver, and return it as a routine."""
+        """Return a callable that solves A X = B in the setting, directly or by iterative refinement.
+
+        Refinement uses the kernels compiled in the folder `build`.
+        """
         from precadvisor.libraries.cusolver.calls import open_calls
         from precadvisor.libraries.cusolver.dense import PlainSolver
         from precadvisor.libraries.cusolver.refined import RefinedSolver

@@ -20,7 +20,10 @@ _STATUSES = {
 
 @cache
 def open_calls(ordinal: int) -> Calls:
-    """Return this process's calls for a GPU, which must be the current one. Its handles last until exit."""
+    """Return error-checked functions that call the CUDA driver, cuBLAS and cuSOLVER on a GPU.
+
+    GPU number `ordinal` must be the current one. The result is cached, and its handles last until exit.
+    """
     cublas, cusolver = load_nvidia("cublas"), load_nvidia("cusolver")
     blas_handle, handle = cublas_handle(ordinal), c_void_p()
 

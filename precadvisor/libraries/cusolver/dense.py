@@ -31,7 +31,7 @@ class Matrix(NamedTuple):
     value_bytes: int
 
     def at(self, row: int, column: int) -> "Matrix":
-        """Return the part that starts at a row and a column."""
+        """Return a view of the submatrix whose top left element is at this row and column."""
         return Matrix(self.address + (row * self.pitch + column) * self.value_bytes, *self[1:])
 
     @property
@@ -55,7 +55,10 @@ class PlainSolver:
     def __init__(
         self, calls: Calls, n: int, rhs: int, value_bytes: int = 8, *, positive: bool = False
     ) -> None:
-        """Lay out the workspace."""
+        """Work out the GPU scratch memory for solving an `n` × `n` system with `rhs` right-hand sides.
+
+        `value_bytes` is 8 for FP64 or 4 for FP32. `positive` says that the matrix is positive definite.
+        """
         self.calls, self.n, self.rhs, self.value_bytes, self.positive = calls, n, rhs, value_bytes, positive
         self.stream = self.workspace = self.workspace_bytes = 0
         self._parameters = c_void_p()
@@ -73,27 +76,30 @@ class PlainSolver:
         return [Matrix(ALIGNMENT, self.n, self.value_bytes)]
 
     def _needs(self, function: str, matrix: Matrix) -> tuple[int, int]:
-        """Return the bytes that a factorisation needs on the GPU and on the host."""
+        """Return the scratch bytes that cuSOLVER's "Xgetrf" or "Xpotrf" needs, on the GPU and on the host."""
         on_gpu, on_host, operand = c_size_t(), c_size_t(), matrix.for_solver
         sizes = c_int64(self.n) if function == "Xgetrf" else LOWER, c_int64(self.n)
         self._call(f"{function}_bufferSize", *sizes, *operand, operand[0], byref(on_gpu), byref(on_host))
         return on_gpu.value, on_host.value
 
     def reserve(self, size: int) -> int:
-        """Add an aligned part to the workspace, and return its offset."""
+        """Reserve `size` bytes in the GPU scratch memory, and return their aligned offset."""
         offset = self.workspace_bytes
         self.workspace_bytes += size + -size % ALIGNMENT
         return offset
 
     def __call__(self, stream: int, workspace: int, x: int, a: int, b: int) -> None:
-        """Write the solution to `x`, or raise NumPy's error for a singular matrix."""
+        """Solve A X = B on a stream, given the GPU addresses of the scratch memory, X, A and B.
+
+        Raise NumPy's `LinAlgError` if A is singular.
+        """
         self.stream, self.workspace, size = stream, workspace, self.value_bytes
         self.calls.blas("SetStream_v2", c_void_p(stream))
         self.calls.solver("SetStream", self.calls.handle, c_void_p(stream))
         self.solve(Matrix(x, self.rhs, size), Matrix(a, self.n, size), Matrix(b, self.rhs, size))
 
     def solve(self, x: Matrix, a: Matrix, b: Matrix) -> None:
-        """Solve on transposed copies, as cuSOLVER is column-major and overwrites its operands."""
+        """Solve A X = B into `x`. It works on transposed copies, as cuSOLVER is column-major."""
         factors, columns = (self.part(at, self.n, self.value_bytes) for at in (self.factors, self._columns))
         self.transpose(columns, b, self.n, self.rhs)
         for cholesky in (True, False) if self.positive else (False,):
@@ -117,7 +123,7 @@ class PlainSolver:
         return False
 
     def factor(self, matrix: Matrix, *, cholesky: bool) -> bool:
-        """Replace a column-major matrix with its Cholesky or LU factors, and return whether it has them."""
+        """Overwrite a column-major matrix with its Cholesky or LU factors, and return whether that worked."""
         n, operand, info = c_int64(self.n), matrix.for_solver, self.pointer(self.info)
         room = operand[0], self.pointer(self._scratch), c_size_t(self._scratch_bytes), *self._on_host, info
         if cholesky:
@@ -129,7 +135,10 @@ class PlainSolver:
     def substitute(
         self, factors: Matrix, columns: Matrix, count: int, *, cholesky: bool, operation: int = AS_IT_IS
     ) -> None:
-        """Replace column-major right-hand sides with the solution."""
+        """Overwrite `columns`, `count` column-major right-hand sides, with the solution from the factors.
+
+        With LU factors, `operation` says whether to solve with the matrix or with its transpose.
+        """
         first = c_int64(self.n), c_int64(count), *factors.for_solver
         last = *columns.for_solver, self.pointer(self.info)
         if cholesky:
@@ -146,17 +155,17 @@ class PlainSolver:
         return c_void_p(self.workspace + offset)
 
     def part(self, offset: int, pitch: int, value_bytes: int) -> Matrix:
-        """Return a matrix in the workspace."""
+        """Return a matrix at a byte offset in the scratch memory, whose rows are `pitch` values apart."""
         return Matrix(self.workspace + offset, pitch, value_bytes)
 
     def transpose(self, target: Matrix, source: Matrix, rows: int, columns: int, scale: float = 1) -> None:
-        """Write the transpose of a matrix with so many rows and columns, times the scale."""
+        """Write `scale` times the transpose of `source`, a `rows` × `columns` matrix, to `target`."""
         terms = source.scalar(scale), *source.for_blas, source.scalar(0), *target.for_blas
         function = "Dgeam" if source.value_bytes == 8 else "Sgeam"
         self.calls.blas(function, TRANSPOSED, AS_IT_IS, rows, columns, *terms, *target.for_blas)
 
     def download(self, address: int, shape: tuple[int, ...], dtype: Any = np.float64) -> Any:
-        """Return dense values as a NumPy array, once the work so far is done."""
+        """Copy a contiguous array from a GPU address to a new NumPy array, and wait for the stream."""
         values = np.empty(shape, dtype)
         self.calls.driver("cuMemcpyDtoHAsync", values.ctypes.data, address, values.nbytes, self.stream)
         self.calls.driver("cuStreamSynchronize", self.stream)

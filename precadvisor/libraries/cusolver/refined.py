@@ -20,7 +20,11 @@ class RefinedSolver(PlainSolver):
     """Refines a solution from FP32 factors, or runs the plain FP64 solve if that does not converge."""
 
     def __init__(self, calls: Calls, n: int, rhs: int, *, positive: bool = False) -> None:
-        """Lay out the workspace. The FP32 matrix is padded to whole strips, with one more for its notes."""
+        """Work out the GPU scratch memory for solving an `n` × `n` system with `rhs` right-hand sides.
+
+        The FP32 copy of the matrix is padded to a multiple of 32, with 32 more columns for each row's
+        original position and scale. `positive` says that the matrix is positive definite.
+        """
         self.size = (n + STRIP - 1) // STRIP * STRIP
         self.pitch, self.fell_back = self.size + STRIP, False
         super().__init__(calls, n, rhs, positive=positive)
@@ -33,9 +37,11 @@ class RefinedSolver(PlainSolver):
         self._kernel = cache(lambda name: calls.driver("cuModuleGetFunction", calls.module, name.encode()))
 
     def factored(self) -> list[Matrix]:
+        """Return the layouts of the two matrices that cuSOLVER may factor: the FP64 one and its FP32 copy."""
         return [*super().factored(), Matrix(ALIGNMENT, self.pitch, 4)]
 
     def solve(self, x: Matrix, a: Matrix, b: Matrix) -> None:
+        """Solve A X = B into `x` by iterative refinement, or in plain FP64 if that does not converge."""
         with np.errstate(all="ignore"):
             solution = self.refined(a, b)
         self.fell_back = solution is None
@@ -45,7 +51,10 @@ class RefinedSolver(PlainSolver):
             self.upload(x.address, solution)
 
     def refined(self, a: Matrix, b: Matrix) -> Any:
-        """Return the refined solution on the host, or None if it does not converge."""
+        """Solve A X = B by iterative refinement from FP32 factors, and return X as a NumPy array.
+
+        Return None if the factorisation fails, or the refinement does not converge.
+        """
         n, matrix = self.n, self.part(self.factors, self.pitch, 4)
         columns, on_gpu = self.download(b.address, (n, self.rhs)), self.part(self.vectors[0], n, 4)
         self.launch(
@@ -58,7 +67,7 @@ class RefinedSolver(PlainSolver):
         scales = np.exp2(shifts)
 
         def solve_roughly(given: Any) -> Any:
-            """Apply the factors of the scaled and swapped rows."""
+            """Return the approximate solution, from the FP32 factors, for the right-hand sides `given`."""
             rows = given.T.take(order, 1) * scales
             unit = abs(rows).max(1, keepdims=True).clip(1e-300)
             self.upload(on_gpu.address, (rows / unit).astype(np.float32))
@@ -68,15 +77,15 @@ class RefinedSolver(PlainSolver):
         return refine(np, columns, solve_roughly, partial(self.product, a), partial(self.residual, a, b))
 
     def factor_narrow(self, matrix: Matrix) -> bool:
-        """Replace the FP32 matrix with its factors, and return whether it may have any."""
+        """Overwrite the FP32 matrix with its LU or Cholesky factors, and return False if that failed."""
         return self.factor(matrix, cholesky=self.positive)
 
     def substitute_narrow(self, factors: Matrix, columns: Matrix, count: int) -> None:
-        """Replace column-major right-hand sides with the FP32 solution. cuSOLVER factored the transpose."""
+        """Overwrite `columns`, `count` column-major right-hand sides, with the solution from FP32 factors."""
         self.substitute(factors, columns, count, cholesky=self.positive, operation=TRANSPOSED)
 
     def product(self, a: Matrix, x: Any) -> Any:
-        """Return A X in FP64, for columns on the host."""
+        """Return A X in FP64. A is on the GPU, and X and the result are NumPy arrays."""
         (n, count), (given, result) = x.shape, (self.part(offset, self.n, 8) for offset in self.vectors)
         self.upload(given.address, x.T)
         left, zero = (a.scalar(1), *a.for_blas), a.scalar(0)
@@ -91,7 +100,7 @@ class RefinedSolver(PlainSolver):
         return self.download(result.address, (count, n)).T
 
     def residual(self, a: Matrix, b: Matrix, x: Any) -> Any:
-        """Return B - A X without rounding errors in the sums, for columns on the host."""
+        """Return B - A X with no rounding errors in the sums. X and the result are NumPy arrays."""
         given, result = (self.workspace + offset for offset in self.vectors)
         self.upload(given, x)
         self.launch("exact_residual", x.size, THREADS, result, a.address, b.address, given, *x.shape)

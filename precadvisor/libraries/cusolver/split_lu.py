@@ -20,7 +20,10 @@ class SplitSolver(RefinedSolver):
     """Refines a general system's solution from LU factors that are built from FP16 products."""
 
     def __init__(self, calls: Calls, n: int, rhs: int) -> None:
-        """Lay out the workspace, with room for FP16 pieces, the choice of pivots and inverted blocks."""
+        """Work out the GPU scratch memory for solving an `n` × `n` system with `rhs` right-hand sides.
+
+        It also holds FP16 operands, candidates for pivots, and the inverses of the factors' diagonal blocks.
+        """
         super().__init__(calls, n, rhs)
         self._pieces = [self.reserve(6 * self.pitch * PANEL) for _ in range(2)]
         self._rounds = [self.reserve(4 * self.size) for _ in range(2)]
@@ -28,7 +31,10 @@ class SplitSolver(RefinedSolver):
         self._inverses = self.reserve(8 * n * PANEL)
 
     def factor_narrow(self, matrix: Matrix) -> bool:
-        """Factor the matrix a panel at a time. A zero pivot shows only in the refinement, as NaN."""
+        """Overwrite the FP32 matrix with its LU factors, 512 columns at a time, and return True.
+
+        A zero pivot is not detected here: it shows later as NaN, in the iterative refinement.
+        """
         for start in range(0, self.size, PANEL):
             end = min(start + PANEL, self.size)
             for first in range(start, end, STRIP):
@@ -40,7 +46,11 @@ class SplitSolver(RefinedSolver):
         return True
 
     def _factor_strip(self, corner: int, start: int, panel_columns: int) -> None:
-        """Choose a strip's pivots, move their rows to the top, and eliminate within the panel."""
+        """Do the LU of 32 columns: choose their pivots, swap those rows to the top, and eliminate below.
+
+        `corner` is the address of diagonal element number `start`. The elimination covers the `panel_columns`
+        columns from there.
+        """
         factors, pitch = self.workspace + self._corner_factors, self.pitch
         winners, spare = (self.workspace + offset for offset in self._rounds)
         count, entrants = self.size - start, 0
@@ -57,7 +67,10 @@ class SplitSolver(RefinedSolver):
             self.launch("eliminate_strip", blocks, THREADS, corner, pitch, panel_columns)
 
     def _update(self, corner: Matrix, size: int) -> None:
-        """Finish a panel's rows of U, and subtract L U from the `size` rows and columns that remain."""
+        """Do blocked LU's trailing update, after the 512 columns that start at `corner` are factored.
+
+        Solve for the matching rows of U, and subtract L U from the `size` rows and columns that remain.
+        """
         left, top, rest = corner.at(PANEL, 0), corner.at(0, PANEL), corner.at(PANEL, PANEL)
         operands = corner.scalar(1), *corner.for_blas, *top.for_blas
         self.calls.blas("Strsm_v2", _RIGHT, UPPER, AS_IT_IS, _UNIT, size, PANEL, *operands)
@@ -73,7 +86,10 @@ class SplitSolver(RefinedSolver):
         self.calls.blas("GemmEx", AS_IT_IS, AS_IT_IS, *product, *result, _COMPUTE_32F, _DEFAULT_ALGORITHM)
 
     def substitute_narrow(self, factors: Matrix, columns: Matrix, count: int) -> None:
-        """Apply the inverses of L and then of U, a panel of rows at a time."""
+        """Overwrite `columns`, `count` right-hand sides, with the solution from the FP32 LU factors.
+
+        This is forward and then back substitution, 512 rows at a time.
+        """
         n, pitch, starts = self.n, self.pitch, range(0, self.n, PANEL)
         given, found = columns.address, self.workspace + self.vectors[1]
         for upper in (False, True):

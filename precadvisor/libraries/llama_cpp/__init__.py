@@ -161,7 +161,7 @@ class _Runner(SelfTimedRunner):
         raise NoAnswer("llama.cpp is a set of programs, and has no function. The snippet has its commands.")
 
     def build_key(self, setting: Setting, data: object) -> object:
-        """Return the model's digest, or None if it already comes in this setting."""
+        """Return the cache key of the quantised GGUF file, or None if the model needs no converting."""
         return None if self.workload.comes_in(setting) else self.workload.model.digest
 
     def build_guess(self, setting: Setting) -> float:
@@ -170,9 +170,9 @@ class _Runner(SelfTimedRunner):
         return self.workload.model.parameters / rate / threads(self.device)
 
     def slow_build_seconds(self, setting: Setting) -> float:
-        """Return the build time of a copy in the other 16-bit type, and 0 for any other setting.
+        """Guess the seconds to convert an FP16 model to BF16 or the reverse. Return 0 for any other setting.
 
-        Such a copy is as large as the file, and is seldom faster.
+        Such a copy is as large as the original file, and is seldom faster.
         """
         recast = setting.precision in HALVES and self.workload.model.stored_in in HALVES
         return self.build_guess(setting) if recast and not self.workload.comes_in(setting) else 0
@@ -192,7 +192,7 @@ class _Runner(SelfTimedRunner):
         raise Error("its snippet makes the GGUF file, which is all that there is to ship")
 
     def _gguf_path(self, setting: Setting, build: Path) -> Path:
-        """Return the GGUF file of the setting: the user's own, or the one in the build."""
+        """Return the setting's GGUF file: the user's own, or the quantised copy in the folder `build`."""
         return Path(str(self.file)) if self.workload.comes_in(setting) else build / "model.gguf"
 
     @property
@@ -201,7 +201,11 @@ class _Runner(SelfTimedRunner):
         return placement(self.device, self.installation)
 
     def time_calls(self, setting: Setting, build: Path, part: Network, repeats: int) -> list[float]:
-        """Time the setting's GGUF file with llama.cpp's benchmark, at the part's tokens and batch size."""
+        """Benchmark the setting's GGUF file with llama.cpp, and return the seconds of each repeat.
+
+        `part` is the phase to time, prompt processing or decoding, with its token count and batch size.
+        `build` is the folder of the quantised file.
+        """
         from precadvisor.libraries.llama_cpp.programs import time_calls
 
         model, tokens = self._gguf_path(setting, build), part.shape[0]
@@ -220,7 +224,10 @@ class _Runner(SelfTimedRunner):
         save_logits(Path(str(self.file)), self._flags, text, tokens // CHUNK_TOKENS, folder / "logits")
 
     def errors(self, setting: Setting, build: Path, reference: Path) -> dict[str, float]:
-        """Compare the logits of the setting's GGUF file with the saved reference."""
+        """Return the KL divergence and top-1 error of the setting's GGUF file, against reference logits.
+
+        `build` is the folder of the quantised file, and `reference` that of the original model's logits.
+        """
         from precadvisor.libraries.llama_cpp.programs import compare_logits
 
         return compare_logits(self._gguf_path(setting, build), self._flags, reference / "logits")
@@ -260,7 +267,10 @@ class _Runner(SelfTimedRunner):
         return [naming, *making, *self._serving('"$model"')]
 
     def _serving(self, model: str) -> list[str]:
-        """Return the commands that serve the file. Without a key, any web page could use the server."""
+        """Return the shell commands that start llama-server on the GGUF file `model`, with an API key.
+
+        Without a key, any web page could use the server.
+        """
         network = self.workload
         assert network.structure
         context = max(self.longest_context or (network.shape[0] // 256 + 1) * 256, network.shape[0])

@@ -17,7 +17,7 @@ def threads(device: Device) -> int:
 
 
 def _known_threads(device: Device) -> int:
-    """Return one thread for each core, as llama.cpp chooses, within this process's limit. 0 is unknown."""
+    """Return the device's core count, capped by the threads that this process may use, or 0 if unknown."""
     return int(min(filter(None, (device.cores, device.threads)), default=0))
 
 

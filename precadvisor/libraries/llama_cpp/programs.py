@@ -75,7 +75,10 @@ def locate() -> Installation | None:
 
 
 def lacks_avx2(model: Path, flags: Sequence[object], device: Device) -> bool:
-    """Return whether the CPU has AVX2 and the build does not use it. Only loading a model shows that."""
+    """Return whether the CPU has AVX2 and the installed llama.cpp was compiled without it.
+
+    llama.cpp reports that only on loading a model, so `model` is loaded with the command-line `flags`.
+    """
     if "avx2" not in device.flags:
         return False
     with suppress(Error):  # The text is too short to judge, so it stops there.
@@ -138,7 +141,11 @@ def save_logits(model: Path, flags: Sequence[object], text: Path, chunks: int, l
 
 
 def compare_logits(model: Path, flags: Sequence[object], logits: Path) -> dict[str, float]:
-    """Return the model's `kl` and `top1` errors against saved logits. They are NaN if its output is."""
+    """Compare a GGUF model's logits with those saved in the file `logits`, using llama-perplexity.
+
+    Return "kl", the KL divergence, and "top1", the share of tokens whose likeliest prediction differs. They
+    are NaN if the model's output is.
+    """
     # The last chunk's row has the totals: perplexity, its ratio, KL, the change in probability, and top1.
     last_row = r"(?m)^ *\d+" + r" +(\S+) ± +\S+(?: %)?" * 5 + r"\s+====== Perplexity"
     found = _perplexity(model, last_row, *flags, "--kl-divergence", "--kl-divergence-base", logits)

@@ -55,7 +55,10 @@ class _Runner(OnnxRunner):
         return self.setting(self.tf32_if_present if stored == "fp32" else stored)
 
     def references(self) -> Sequence[Setting]:
-        """Return the file's own precision, as ONNX Runtime has no FP64 convolution."""
+        """Return the settings to measure errors against: the ONNX file's own precision, if it can be run.
+
+        FP64 is not used, as ONNX Runtime has no FP64 convolution.
+        """
         own = self.setting(self.workload.model.stored_in)
         return [own] if self.workload.model.path and self.can_try(own) else []
 
@@ -91,7 +94,7 @@ class _Runner(OnnxRunner):
             conversions.quantise_dynamically(model, target, seven_bits=self.seven_bits)
 
     def _file(self, setting: Setting, given: TrialInputs) -> Path:
-        """Return the file to run: the converted one if the setting has a build, or else the original."""
+        """Return the ONNX file to run: the converted copy if the setting needs one, or else the original."""
         return given.build / MODEL_FILE if self.build_key(setting, None) else self.source
 
     def prepare(self, setting: Setting, given: TrialInputs) -> Run:

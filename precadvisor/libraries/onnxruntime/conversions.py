@@ -27,7 +27,10 @@ def convert_to_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
 def quantise_statically(
     model: onnx.ModelProto, target: str | Path, calls: Sequence[dict[str, Any]], *, seven_bits: bool
 ) -> None:
-    """Write the model in INT8, calibrated on the calls. x86 without VNNI needs weights of seven bits."""
+    """Quantise the model to INT8 and write it to `target`, calibrated on the input dicts in `calls`.
+
+    `seven_bits` limits the weights to 7 bits, which x86 CPUs without VNNI need to avoid saturating.
+    """
     import_quietly()
     from onnxruntime.quantization import QuantType, quantize_static
 
@@ -43,7 +46,10 @@ def quantise_statically(
 
 
 def quantise_dynamically(model: onnx.ModelProto, target: str | Path, *, seven_bits: bool) -> None:
-    """Write the model with its matrix products in INT8. x86 without VNNI needs weights of seven bits."""
+    """Write the model to `target` with its matrix products dynamically quantised to INT8.
+
+    `seven_bits` limits the weights to 7 bits, which x86 CPUs without VNNI need to avoid saturating.
+    """
     import_quietly()
     from onnxruntime.quantization import quantize_dynamic
 

@@ -205,7 +205,10 @@ def _with_type(info: onnx.ValueInfoProto, dtype: int) -> onnx.ValueInfoProto:
 
 
 def _swap_names(graph: onnx.GraphProto, ends: set[str]) -> None:
-    """Give the FP16 inputs and outputs in `ends` their original names back, in place."""
+    """Rename tensors in place, so that the graph's FP16 inputs and outputs have their original names.
+
+    For each name in `ends`, "name:fp16" becomes "name", and the FP32 tensor "name" becomes "name:fp32".
+    """
     swap = {name: f"{name}:fp32" for name in ends} | {f"{name}:fp16": name for name in ends}
     for node in graph.node if ends else ():
         node.input[:], node.output[:] = (

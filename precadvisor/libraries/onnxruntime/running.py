@@ -56,9 +56,10 @@ def _call_on_gpu(function: SessionFunction, feeds: Feeds, gpu: int) -> Callable[
 def _checked_in_true_fp16(
     run: Run, runner: OnnxRunner, function: SessionFunction, path: Path, feeds: Feeds
 ) -> Run:
-    """Return the run with its outputs taken from simulated FP16, as the CPU provider hides overflow.
+    """Return a copy of the benchmark `run` whose accuracy is checked with every node rounded to FP16.
 
-    Its calls return their inputs, and `output` simulates on those, which counts as neither time nor memory.
+    ONNX Runtime's CPU provider computes in FP32, which hides overflow. The checked calls return their inputs,
+    and `output` simulates FP16 on those, so that the simulation adds to neither time nor memory.
     """
     simulate, evaluate = imitation_of(path, runner.threads), run.evaluate
     assert evaluate

@@ -94,7 +94,7 @@ class _Runner(OnnxRunner):
         return self.settings()[0]
 
     def references(self) -> Sequence[Setting]:
-        """Return the default setting if the model is a file that it can run, and otherwise none."""
+        """Return the settings to measure errors against: the default, if the model is a runnable file."""
         return [self.default()] if self.workload.model.path and self.can_try(self.default()) else []
 
     def can_try(self, setting: Setting) -> bool:
@@ -118,7 +118,7 @@ class _Runner(OnnxRunner):
         return self.source_key(setting, data) if self.calibrates(setting) else None
 
     def build_of(self, setting: Setting) -> Setting:
-        """Return the setting without options, as one build serves all settings of a precision."""
+        """Return the setting whose quantised file this one shares: the same precision, with no options."""
         return self.setting(setting.precision)
 
     def build(self, setting: Setting, operands: Sequence[Any], folder: Path) -> None:
@@ -129,11 +129,11 @@ class _Runner(OnnxRunner):
         )
 
     def _file(self, setting: Setting, given: TrialInputs) -> Path:
-        """Return the file to run: the quantised one if the setting has a build, or else the original."""
+        """Return the model file to run: the quantised copy if the setting needs one, or the original."""
         return given.build / _MODEL_FILE if self.calibrates(setting) else self.source
 
     def _shapes(self, given: TrialInputs) -> dict[str, tuple[int, ...]]:
-        """Return the shapes to compile for. They stay open, as -1, if each call will have its own."""
+        """Return the input shapes to compile for, by name, with -1 for axes that vary between calls."""
         if self.workload.model.sizes_vary:
             return {each.name: tuple(size or -1 for size in each.sizes) for each in self.signature.parameters}
         return {name: values.shape for name, values in self.feeds(given.operands).items()}

@@ -15,13 +15,13 @@ PRECISION_HINT = "INFERENCE_PRECISION_HINT"
 
 
 def import_quietly(name: str) -> ModuleType:
-    """Import openvino or nncf with telemetry off. Both report to Intel if they can import its sender."""
+    """Import and return the module `name`, "openvino" or "nncf", with its telemetry to Intel turned off."""
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     return import_module(name)
 
 
 def used_inputs(model: Any, by_name: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the entries for the inputs that the model has. An export drops any that nothing reads."""
+    """Return the entries of `by_name` whose keys are inputs of the model. An export drops unused inputs."""
     names = {name for given in model.inputs for name in given.names}
     return {name: value for name, value in by_name.items() if name in names}
 
@@ -34,7 +34,11 @@ def quantise(
     transformer: bool,
     seven_bits: bool,
 ) -> None:
-    """Write the model in INT8, calibrated on the calls. x86 without VNNI needs weights of seven bits."""
+    """Quantise the model file `source` to INT8 with NNCF, and write it to `target`.
+
+    `calls` are the input dicts to calibrate on, and `transformer` selects NNCF's mode for such models.
+    `seven_bits` limits the weights to 7 bits, which x86 CPUs without VNNI need to avoid saturating.
+    """
     nncf, openvino = import_quietly("nncf"), import_quietly("openvino")
     model = openvino.Core().read_model(source)
     overflow_fix = nncf.OverflowFix.ENABLE if seven_bits else nncf.OverflowFix.DISABLE
@@ -79,7 +83,10 @@ class ModelFunction:
         precision: str,
         cpu_needs: str | None = None,
     ) -> None:
-        """Compile the model for the usual `shapes`. A CPU that lacks the type `cpu_needs` runs FP32."""
+        """Compile the model file for an OpenVINO device, with these input shapes and this precision hint.
+
+        `cpu_needs` is a capability such as "BF16". A CPU that lacks it runs FP32 instead, with a warning.
+        """
         self._core, self._device = import_quietly("openvino").Core(), device
         self._config: dict[str, object] = {PRECISION_HINT: precision}
         if device == "CPU":
@@ -99,7 +106,10 @@ class ModelFunction:
         self._lock = threading.Lock()  # A compiled model has one set of buffers.
 
     def __call__(self, feeds: Mapping[str, Any]) -> Any:
-        """Run the model under a lock. Inputs of other shapes get a second, dynamically shaped build."""
+        """Run the model on a dict of arrays, under a lock, and return its outputs.
+
+        For shapes that it was not compiled for, a second version with dynamic shapes is compiled.
+        """
         feeds = {name: feeds[name] for name in self._shapes}
         with self._lock:
             if all(-1 in shape or feeds[name].shape == shape for name, shape in self._shapes.items()):

@@ -83,7 +83,10 @@ class AdvisedModule(torch.nn.Module):  # type: ignore[misc]
             self.eval()
 
     def _make_forward_passes(self) -> None:
-        """Make the setting's forward pass, and one without CUDA graphs. Captured graphs are dropped."""
+        """Build two wrappers that call the module in its setting: one as specified, one without CUDA graphs.
+
+        Any CUDA graphs that were captured before are dropped.
+        """
         tags = self._setting.precision, *map(str, self._setting.options)
         make = _forward_pass_maker(tags, str(self._dtype).removeprefix("torch."))
         self._forward = make(self.module, self._casts)
@@ -95,12 +98,12 @@ class AdvisedModule(torch.nn.Module):  # type: ignore[misc]
         self._without_graphs.graphs = None
 
     def copy_inputs(self) -> None:
-        """Copy the inputs from now on, so that they survive a module that changes them in place."""
+        """Give the module copies of its inputs from now on, in case it changes them in place."""
         self._copies_inputs = True
         self._make_forward_passes()
 
     def run_eagerly(self) -> None:
-        """Stop compiling and capturing graphs. The types and the weights stay as they are."""
+        """Stop using torch.compile and CUDA graphs. The dtypes and the weights stay as they are."""
         self._without_graphs.function = self.module
         self._forward = self._without_graphs
 
@@ -112,7 +115,7 @@ class AdvisedModule(torch.nn.Module):  # type: ignore[misc]
             return self._with_backward_hooks(forward(*args, **kwargs))
 
     def _with_backward_hooks(self, outputs: Any) -> Any:
-        """Return the outputs, having arranged for a backward pass from them to follow the setting too."""
+        """Return the outputs, with hooks that make their backward pass use the setting's precisions too."""
         if self._wide:
             self._wide.hook_backward(tree_leaves(outputs))
         if self._for_training and self._setting.precision in ("fp32", "tf32"):
@@ -150,7 +153,7 @@ class AdvisedModule(torch.nn.Module):  # type: ignore[misc]
         self._make_forward_passes()
 
     def _apply(self, *args: Any, **kwargs: Any) -> "AdvisedModule":
-        """Move or cast the weights, as `to` does, and drop the graphs, which would read freed memory."""
+        """Move or cast the weights, as `to` does, and drop any CUDA graphs, which would read freed memory."""
         super()._apply(*args, **kwargs)
         self._make_forward_passes()
         return self

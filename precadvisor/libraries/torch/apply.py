@@ -9,7 +9,10 @@ from precadvisor.core.units import describe_exception
 
 
 def convert(module: Any, setting: Setting, device: str | None, training: bool) -> Any:
-    """Return the module in the setting, for `Advice.apply`. A device that is not here is ignored."""
+    """Wrap a torch module so that it runs in the setting's precision and options, for `Advice.apply`.
+
+    It is converted in place if `training`, and copied otherwise. A device that this machine lacks is ignored.
+    """
     torch = sys.modules.get("torch")
     if not (torch and isinstance(module, torch.nn.Module)):
         hint = (

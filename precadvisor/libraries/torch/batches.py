@@ -70,7 +70,10 @@ def own_loss(output: Any) -> Any:
 
 
 def returns_loss(module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    """Return whether the module returns its own loss for these arguments. A twin runs, in training mode."""
+    """Return whether the module's output for these arguments holds a loss.
+
+    It runs a copy of the module in training mode, and then restores the buffers and random state.
+    """
     weight, before = next(module.parameters()), Snapshot(module)
     batch = place_batch(split_batch(module, tuple(args), kwargs, False), Casts(weight.dtype), weight.device)
     try:
@@ -82,7 +85,10 @@ def returns_loss(module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[s
 
 
 def loss_from(output: Any, target: Any, loss: Callable[[Any, Any], Any] | None) -> torch.Tensor:
-    """Return `loss(output, target)` of the output in FP32, or without `loss` the model's own."""
+    """Return `loss(output, target)` with 16-bit outputs cast to FP32, as an FP32 scalar.
+
+    If `loss` is None, return the loss that the model's output holds.
+    """
     if loss is None:
         if (value := own_loss(output)) is None:
             raise ValueError("the model returns no loss of its own, so it needs a loss function")
@@ -95,7 +101,7 @@ def loss_from(output: Any, target: Any, loss: Callable[[Any, Any], Any] | None) 
 
 
 def _in_fp32(tensor: torch.Tensor) -> torch.Tensor:
-    """Return an output in the type and layout that the plain model gives."""
+    """Return the tensor in FP32 if it is 16-bit, and contiguous (not channels-last) if it is 4D."""
     wide = tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
     return wide.contiguous() if wide.ndim == 4 else wide
 
@@ -115,7 +121,10 @@ def place_batch(batch: Batch, casts: Casts, device: torch.device) -> Batch:
 
 
 def kind_of(batch: Batch) -> tuple[object, ...] | None:
-    """Return all that compiled or captured code is fixed to, or None if the batch must run eagerly."""
+    """Return a key of the batch's structure, shapes, dtypes and scalars, to look up compiled code or graphs.
+
+    Return None if the batch must run eagerly: it holds a tensor that requires grad, or some other object.
+    """
     leaves, structure = tree_flatten(batch)
     plain = (int, float, str, type(None))
     if not all(not x.requires_grad if torch.is_tensor(x) else isinstance(x, plain) for x in leaves):

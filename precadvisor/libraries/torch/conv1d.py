@@ -27,12 +27,12 @@ class Conv1dRunner(OnTorch, ArrayConv1d):
     template = "torch_conv1d"
 
     def settings(self) -> Sequence[Setting]:
-        """Return every method, but on a CPU the direct one only for few taps: many take minutes."""
+        """Return the precisions and methods to try. On a CPU, long filters skip slow direct convolution."""
         slow = not self.on_accelerator and self.workload.kernel > USUALLY_DIRECT
         return [each for each in super().settings() if not (slow and Method.DIRECT in each.options)]
 
     def default(self) -> Setting:
-        """Return the direct method where it is offered, and otherwise the one FFT."""
+        """Return FP32 with direct convolution if offered, or else with one FFT of the whole signal."""
         return next(each for each in self.settings() if each.precision == "fp32")
 
     def workspace(self, setting: Setting) -> int:
@@ -43,7 +43,7 @@ class Conv1dRunner(OnTorch, ArrayConv1d):
         return super().workspace(setting)
 
     def _keywords(self, setting: Setting) -> dict[str, int]:
-        """Return the size of the method's transforms, as a keyword argument."""
+        """Return `{"size": FFT length}` for the setting's filter function, or `{}` for direct convolution."""
         if Method.DIRECT in setting.options:
             return {}
         taps = self.workload.kernel

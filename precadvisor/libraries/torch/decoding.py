@@ -9,7 +9,10 @@ _WARM_UP_CALLS = 3  # A compiled step records its CUDA graph only after a warm-u
 
 
 def eager_step(module: torch.nn.Module, context: torch.Tensor) -> Callable[[], None]:
-    """Fill a KV cache with the context, and return a call that decodes one token and then drops it."""
+    """Fill a KV cache from the prompt `context`, and return a function that decodes one token.
+
+    Each call removes its token from the cache again, so that every call does the same work.
+    """
     cache, token = module(context, use_cache=True).past_key_values, context[:, -1:]
 
     def step() -> None:

@@ -30,7 +30,7 @@ class _DrawInFp32(TorchDispatchMode):  # type: ignore[misc]
     """Makes each random tensor in FP32 and in row-major order, and then casts it."""
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """Run one of torch's operators, on widened arguments if it draws random numbers."""
+        """Run a torch operator. A random one runs on contiguous FP32 tensors, and is then cast back."""
         name, kwargs = function.overloadpacket.__name__, kwargs or {}
         if name.removesuffix("_") not in _DRAWS or "out" in kwargs:
             return function(*args, **kwargs)
@@ -51,7 +51,10 @@ def seed_all() -> None:
 
 @contextmanager
 def same_draws(module: torch.nn.Module) -> Iterator[None]:
-    """Seed the generators, and make the draws in the block independent of types and layouts."""
+    """Seed the random generators, and make random numbers in the block the same for every dtype and layout.
+
+    To that end, the module's RNN dropout and torch's fused attention kernels are off within the block.
+    """
     # cuDNN's recurrent layers and the fused attention kernels draw inside, where nothing can reach.
     rates = {part: part.dropout for part in module.modules() if isinstance(part, torch.nn.RNNBase)}
     seed_all()

@@ -25,7 +25,7 @@ class _FastMethod:
         return self._run(*args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        """Return the plain method of the copy, whose weights may go their own way."""
+        """Return the class's original method, unoptimised, bound to a deep copy of the network."""
         return partial(getattr(type(self._network), self._name), copy.deepcopy(self._network, memo))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -33,7 +33,7 @@ class _FastMethod:
 
 
 def _twin(network: Any) -> Any:
-    """Return another object for the same network. It shares the layers, so an edit to one is seen in both."""
+    """Return a shallow copy of a torch module, which shares its layers but has its own dicts of hooks."""
     twin = object.__new__(type(network))
     hooks = {name: copy.copy(value) for name, value in vars(network).items() if "_hooks" in name}
     vars(twin).update(vars(network) | hooks)  # The user's hooks must not fire again in a comparison.
@@ -46,9 +46,10 @@ def plain_copy(network: Any) -> Any:
 
 
 def with_fast_forward(call: NetworkCall, names: Collection[str], fast: Callable[..., Any]) -> Any:
-    """Return the call's network with `fast` as its forward pass, for calls like those that were raced.
+    """Return a shallow copy of `call.network` whose `forward` runs `fast` for calls like those benchmarked.
 
-    `names` are the tensors that those calls had. Any other call runs the network's own code.
+    Those have the tensor arguments `names`, and the options of `call`. Any other call runs the original
+    `forward`.
     """
     network, options = _twin(call.network), unusual_options(call.options)
     own = network.forward

@@ -12,7 +12,10 @@ from precadvisor.workloads.held.network_call import unusual_options
 
 
 def parameters_read(encoder: Any) -> set[str]:
-    """Return the parameters that an encoder's `forward` reads. Whisper's accepts a mask, and ignores it."""
+    """Return the names of the arguments that an encoder's `forward` really uses, judging by its bytecode.
+
+    For example, Whisper's accepts an attention mask, and ignores it.
+    """
     code = inspect.unwrap(type(encoder).forward).__code__
     operands = (step.argval for step in dis.get_instructions(code))
     used = [name for operand in operands for name in (operand if isinstance(operand, tuple) else [operand])]
@@ -20,7 +23,10 @@ def parameters_read(encoder: Any) -> set[str]:
 
 
 def replace_encoder(network: Any, fast: Callable[..., Any]) -> None:
-    """Make the encoder call `fast`, a saved folder's function. A call that it refuses runs as before."""
+    """Patch the `forward` of the network's encoder to call `fast`, an exported version of that encoder.
+
+    If `fast` rejects a call with `TypeError` or `ValueError`, the original `forward` runs.
+    """
     encoder = network.get_encoder()
     own, order = encoder.forward, list(inspect.signature(encoder.forward).parameters)
     unread = set(order) - parameters_read(encoder)

@@ -42,7 +42,11 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
         self.structure = _structure(self.module(*args, **kwargs), results)
 
     def forward(self, *tensors: Any) -> tuple[torch.Tensor, ...]:
-        """Return the module's outputs as a flat tuple. When traced, append the checks of its branches."""
+        """Return the module's outputs as a flat tuple.
+
+        Under torch.jit.trace, append flags that say whether an input takes the `if` branches that were
+        traced.
+        """
         results: list[torch.Tensor] = []
         if not torch.jit.is_tracing():
             self.call(tensors, results)
@@ -55,7 +59,10 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
 
 
 def _structure(value: Any, tensors: list[torch.Tensor]) -> Any:
-    """Return a result's structure in the form of `Signature.outputs`, and append its tensors to the list."""
+    """Append a nested result's tensors to `tensors`, and return a JSON-ready description of the nesting.
+
+    In the description, each tensor is replaced by its index in that list.
+    """
     kind = type(value)
     if torch.is_tensor(value):
         tensors.append(value)
@@ -158,9 +165,10 @@ class Export:
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
     def _agrees(self, program: torch.nn.Module, open_axes: int) -> bool:
-        """Return whether the program gives the module's results, on the sample and with open sizes cut to 1.
+        """Return whether the exported program gives the module's results on the sample inputs.
 
-        torch.export assumes that a size of 1 takes the same branch as larger ones.
+        It also tries them with the first `open_axes` axes, the dynamic ones, cut to size 1, as torch.export
+        assumes that a size of 1 takes the same branch as larger ones.
         """
         for count in range(open_axes + 1):
             for ones in combinations(range(open_axes), count):
@@ -185,14 +193,20 @@ class Export:
         return False
 
     def _attempts(self) -> Iterator[tuple[int, tuple[torch.Tensor, ...]]]:
-        """Yield how many axes are open and the example to export with. The last is the sample as it is."""
+        """Yield (number of dynamic leading axes, example inputs) for each export to try, most dynamic first.
+
+        The last has the sample inputs as they are, with no dynamic axis.
+        """
         for open_axes in self._open_axis_counts():
             yield open_axes, self._example(open_axes)
         if not all(map(torch.equal, self._sample(), self._example(0))):
             yield 0, self._sample()
 
     def _sample(self, open_axes: int = 0, ones: tuple[int, ...] = ()) -> tuple[torch.Tensor, ...]:
-        """Return the sample as tensors, cut to a size of 1 along some of the open axes."""
+        """Return the sample inputs as tensors, cut to size 1 along the axes in `ones`.
+
+        Only the first `open_axes` axes, the dynamic ones, can be cut.
+        """
         tensors = []
         for whole in self._values:
             cut = tuple(slice(1 if axis in ones else None) for axis in self._open_axes_of(whole, open_axes))
@@ -204,7 +218,10 @@ class Export:
         return torch.from_numpy(values.astype(_input_dtype(values), order="C")).to(self._device)
 
     def _open_axis_counts(self) -> Iterator[int]:
-        """Yield the numbers of leading axes that might stay open, largest first. Images keep their size."""
+        """Yield how many leading axes (batch, length) the export might leave dynamic, largest first.
+
+        An image's height and width are never dynamic.
+        """
         first = self._values[0]
         for open_axes in (2, 1) if first.ndim in (2, 3) and first.shape[1] > 2 else (1,):
             with suppress(Exception), torch.no_grad():
@@ -218,7 +235,10 @@ class Export:
         return [axis for axis in range(open_axes) if values.shape[: axis + 1] == first[: axis + 1]]
 
     def _example(self, open_axes: int, *, other: bool = False) -> tuple[torch.Tensor, ...]:
-        """Return small inputs to trace with. With `other`, their open sizes are different."""
+        """Return small inputs to trace with, for an export whose first `open_axes` axes are dynamic.
+
+        With `other`, return a second set, whose sizes along those axes are different.
+        """
         tensors = []
         for name, whole in zip(self._names, self._values, strict=True):
             values, axes = whole.copy(), self._open_axes_of(whole, open_axes)
@@ -232,7 +252,7 @@ class Export:
         return tuple(tensors)
 
     def _signature(self, open_axes: int) -> Signature:
-        """Return the signature of an export with that many open axes, and the outputs of the last call."""
+        """Describe the export's inputs, with `open_axes` dynamic leading axes, and its latest outputs."""
         parameters = [
             Parameter(
                 name,
@@ -246,7 +266,10 @@ class Export:
     def _gives_graph(
         self, nodes: list[bytes], inputs: tuple[torch.Tensor, ...], open_axes: int, folder: Path
     ) -> bool:
-        """Return whether a trace on these inputs has these nodes. The folder is left as it was."""
+        """Return whether an ONNX export on these inputs gives exactly the serialised `nodes`.
+
+        Its first `open_axes` axes are dynamic. It is written to a temporary subfolder of `folder`.
+        """
         (check := folder / "check").mkdir()
         try:
             return self._trace(inputs, open_axes, check, with_weights=False) == nodes
@@ -280,7 +303,7 @@ class Export:
 
 
 def _is_close(found: torch.Tensor, wanted: torch.Tensor) -> bool:
-    """Return whether two tensors are close enough to have come from the same branch."""
+    """Return whether two tensors have the same shape, and differ by at most 1% in relative L2 norm."""
     if found.shape != wanted.shape:
         return False
     found, wanted = (x.cpu().double().nan_to_num(0, 0, 0) for x in (found, wanted))

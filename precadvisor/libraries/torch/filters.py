@@ -12,7 +12,7 @@ def filter_directly(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
 
 
 def filter_by_fft(x: torch.Tensor, w: torch.Tensor, size: int) -> torch.Tensor:
-    """Correlate each row of x with the taps w, by transforms that are long enough for both."""
+    """Correlate each row of x with the taps w, by one FFT of the whole row, zero-padded to `size`."""
     start = (w.shape[-1] - 1) // 2
     spectrum = torch.fft.rfft(x, size) * torch.fft.rfft(w.flip(-1), size, norm="forward")
     return torch.fft.irfft(spectrum, size, norm="forward")[:, start : start + x.shape[-1]]

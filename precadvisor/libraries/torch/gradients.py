@@ -22,7 +22,10 @@ _LINEAR_LAYERS = (torch.nn.Linear, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Co
 
 
 def _sketch(gradient: torch.Tensor) -> torch.Tensor:
-    """Fold a gradient into a short vector with random signs, which keeps distances and every NaN."""
+    """Compress a gradient to at most 4099 values, by summing its chunks with fixed random signs.
+
+    This roughly preserves the distances between gradients, and a NaN stays visible.
+    """
     flat = gradient.detach().to_dense().reshape(-1)
     flat = (torch.view_as_real(flat).reshape(-1) if flat.is_complex() else flat).float()
     if len(flat) <= _SKETCH_SIZE:
@@ -33,13 +36,16 @@ def _sketch(gradient: torch.Tensor) -> torch.Tensor:
 
 
 def read_gradients(module: torch.nn.Module, scale: float = 1.0) -> Gradients:
-    """Return the `grad` of each parameter that has one, divided by the loss scale."""
+    """Return each parameter's `grad` by name, divided by the loss scale, as a compressed NumPy vector."""
     found = ((name, weight.grad) for name, weight in module.named_parameters() if weight.grad is not None)
     return {name: _sketch(gradient).cpu().double().numpy() / scale for name, gradient in found}
 
 
 def gradients_of(module: torch.nn.Module, loss: Callable[[], torch.Tensor], scale: float = 1.0) -> Gradients:
-    """Return the gradients of `loss()` at a loss scale, with fixed draws. The buffers keep their values."""
+    """Backpropagate `loss() * scale` with fixed random numbers, and return the unscaled gradients by name.
+
+    They are compressed to short vectors. The module's buffers keep their values.
+    """
     seed_all()
     before = Snapshot(module)
     module.zero_grad()
@@ -61,7 +67,10 @@ def gradients_of(module: torch.nn.Module, loss: Callable[[], torch.Tensor], scal
 def scaled_gradients(
     module: torch.nn.Module, loss: Callable[[], torch.Tensor], scaler: Any
 ) -> tuple[Gradients, float]:
-    """Return the gradients at the largest loss scale, up to the scaler's, that keeps them finite, and it."""
+    """Return the gradients of `loss()`, and the loss scale at which they were computed.
+
+    The scale starts at the GradScaler's, and is lowered until they are finite or it reaches its minimum.
+    """
     scale = scaler.get_scale()
     while True:
         found = gradients_of(module, loss, scale)
@@ -74,7 +83,11 @@ def scaled_gradients(
 def reference_gradients(
     module: torch.nn.Module, loss_of: Callable[[Batch], torch.Tensor], batches: Sequence[Batch]
 ) -> list[GradientReference]:
-    """Return what to judge each batch's gradients by. The module is in FP32, and is left as it was."""
+    """Return each batch's FP32 gradients with their noise levels, to compare other precisions' against.
+
+    The noise comes from reruns with other rounding, slightly perturbed weights and other examples. The module
+    must be in FP32, and is left as it was.
+    """
 
     def run(batch: Batch, scale: float = 1.0) -> Gradients:
         return gradients_of(module, partial(loss_of, batch), scale)
@@ -92,9 +105,10 @@ def reference_gradients(
 
 
 def _without_biases(reference: GradientReference, module: torch.nn.Module) -> GradientReference:
-    """Leave the bias of a linear layer or a convolution to be judged through that layer's weight.
+    """Return the reference gradients with linear and convolution layers' biases left out of comparisons.
 
-    The same values make both gradients. The bias's is their plain sum, which cancels in a balanced batch.
+    Such a layer's weight gradient comes from the same values, and is compared instead. The bias's is their
+    plain sum, which cancels in a balanced batch.
     """
     layers = (f"{name}.".lstrip(".") for name, part in module.named_modules() if type(part) in _LINEAR_LAYERS)
     biases = {f"{layer}bias" for layer in layers if f"{layer}weight" in reference.noise}
@@ -103,7 +117,7 @@ def _without_biases(reference: GradientReference, module: torch.nn.Module) -> Gr
 
 @contextmanager
 def _nudged(module: torch.nn.Module) -> Iterator[None]:
-    """Move the weights a little, at random, within the block."""
+    """Add a little random noise to the module's weight matrices within the block, and then restore them."""
     weights: dict[Any, torch.Tensor] = {
         weight: weight.data
         for weight in module.parameters()

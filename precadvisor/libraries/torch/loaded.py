@@ -98,11 +98,14 @@ class LoadedModule:
         return self._run(self._advised(setting), setting, given)
 
     def run_around(self, encoder: Callable[..., Any], setting: Setting, given: TrialInputs) -> Run:
-        """Return the trial of `generate` with the encoder's function in another library's setting."""
+        """Return a benchmark of `generate` in which the function `encoder` replaces the model's own encoder.
+
+        `setting` is that of the library which runs the encoder. PyTorch runs the decoder.
+        """
         from precadvisor.libraries.torch.encoder import replace_encoder
 
         def insisting(**tensors: Any) -> Any:
-            """Run the encoder. A refusal fails the trial, which would otherwise time PyTorch's own."""
+            """Run the encoder. Raise `Error` if it rejects the inputs, so that PyTorch's is not timed."""
             try:
                 return encoder(**tensors)
             except (TypeError, ValueError) as error:

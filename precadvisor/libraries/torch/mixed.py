@@ -34,9 +34,10 @@ def cast_outputs(dtype: torch.dtype, module: torch.nn.Module, args: Any, outputs
 def mix(
     model: torch.nn.Module, original: torch.nn.Module, low: torch.dtype, wide: dict[str, torch.dtype]
 ) -> torch.dtype:
-    """Give the modules named in `wide` their own types, and return the type that the model's inputs need.
+    """Run the submodules named in `wide` in the dtypes it gives, and return the dtype for the model's inputs.
 
-    `model` is a copy of `original` in the type `low`, and is changed in place.
+    `model` is a copy of `original` in the dtype `low`, and is changed in place: those submodules get their
+    weights from `original` again, and hooks that cast their inputs and outputs.
     """
     inside: dict[str, Any] = {}
     for (name, module), source in zip(model.named_modules(), original.modules()):  # noqa: B905

@@ -26,7 +26,10 @@ class WideModules:
     """
 
     def __init__(self, model: torch.nn.Module, low: torch.dtype, wide: dict[str, torch.dtype]) -> None:
-        """Find the modules whose type differs from that of the one around them."""
+        """Find the submodules whose dtype differs from their parent's, and which therefore need hooks.
+
+        `wide` gives dtypes by submodule name. All other submodules run under autocast in `low`.
+        """
         self._model, self._edges, inside = model, [], dict[str, Any]()
         for name, module in model.named_modules():
             outer, own = inside[name.rpartition(".")[0]] if name else low, wide.get(name or ROOT, low)
@@ -36,7 +39,10 @@ class WideModules:
                 self._edges.append((module, own, own == low))
 
     def hooked(self) -> ExitStack:
-        """Put the hooks in place, and return the context that removes them."""
+        """Register forward hooks that switch autocast for each submodule with a dtype of its own.
+
+        Return a context manager that removes the hooks on exit.
+        """
         device, entered, hooks = next(self._model.parameters()).device.type, _OpenAutocasts(), ExitStack()
 
         def enter(dtype: torch.dtype, is_low: bool, module: Any, args: Any, kwargs: Any) -> Any:
@@ -59,12 +65,15 @@ class WideModules:
 
     @contextmanager
     def hooked_within(self, autocast: Callable[[Any], Any], device: torch.device) -> Iterator[None]:
-        """Enter `autocast(device)`, with the hooks in place."""
+        """Enter `autocast(device)`, with hooks that switch autocast for submodules with their own dtype."""
         with autocast(device), self.hooked():
             yield
 
     def hook_backward(self, outputs: Iterable[Any]) -> None:
-        """Hook the model again during a backward pass from the outputs, for layers that are checkpointed."""
+        """Make the per-submodule autocast hooks apply during a backward pass from `outputs` too.
+
+        Layers with activation checkpointing need this, as they run their forward pass again then.
+        """
         running: list[Callable[[], None]] = []
 
         def begin(gradient: Any) -> None:

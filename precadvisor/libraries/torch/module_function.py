@@ -13,7 +13,10 @@ class ModuleFunction:
     """A callable that runs the fast version of a module, and has that version's attributes."""
 
     def __init__(self, fast: Any, method: str = "forward") -> None:
-        """Wrap the method to call. An `AdvisedModule` has its array arguments converted to tensors."""
+        """Wrap `fast`, the optimised model. If it is a torch module, its `method` is what gets called.
+
+        NumPy arguments for a torch module are converted to tensors.
+        """
         self._fast = self._plain = fast
         if isinstance(fast, AdvisedModule):
             entry = fast if method == "forward" else getattr(fast, method)
@@ -28,7 +31,10 @@ class ModuleFunction:
         wrapper: type[Checked] = Checked,
         **how: Any,
     ) -> None:
-        """Compare calls with the user's module from now on. The keywords are those of `Checked`."""
+        """From now on, check the fast model's results against the `original` module, within `tolerance`.
+
+        `wrapper` is the class that does the checking, and `how` holds further keyword arguments for it.
+        """
         original.serve_as_reference(setting)
         original.watch()
         how.setdefault("accurate", original)
@@ -44,7 +50,10 @@ class ModuleFunction:
         )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Run the checked call, or the unchecked one if an argument is a KV cache, which a call changes."""
+        """Run the fast model, with any checks of its accuracy against the user's original.
+
+        A call with a KV cache is not checked, as running both models would advance the cache twice.
+        """
         # An object such as a KV cache is advanced by each call, so it cannot be given to both versions.
         stateful = isinstance(self._fast, AdvisedModule) and any(
             hasattr(value, "get_seq_length") for value in (*args, *kwargs.values())

@@ -107,7 +107,10 @@ class TorchNetworkRunner(NetworkRunner):
         return eager + self._compiled_settings_for_trial(graphs) + compiled
 
     def _compiled_settings_for_trial(self, graphs: Sequence[TorchOption | None]) -> list[Setting]:
-        """Return the compiled inference settings, which are listed only where a trial can run them."""
+        """Return the torch.compile settings for inference, which are offered only if they can be benchmarked.
+
+        `graphs` has the CUDA graph options to combine them with, where None means no graph.
+        """
         network = self.workload
         if network.generating:
             return []
@@ -143,7 +146,10 @@ class TorchNetworkRunner(NetworkRunner):
         return self.setting(self.tf32_if_present if in_cudnn else "fp32")
 
     def references(self) -> Sequence[Setting]:
-        """Return FP64, and then FP32 for the models that have FP32 written into their code."""
+        """Return the settings to measure errors against: FP64, then FP32 for models that hard-code FP32.
+
+        A model inside another object, such as a pipeline, uses only FP32. One that cannot run here has none.
+        """
         # A held model is judged by its task's result, which FP32's rounding does not move.
         precisions = ("fp32",) if self.workload.model.held else ("fp64", "fp32")
         return [self.setting(precision) for precision in precisions] if self.can_try(self.default()) else []
@@ -156,7 +162,10 @@ class TorchNetworkRunner(NetworkRunner):
         return bool(self.workload.model.recipe and present) and can_use(self.device) and not self.obstacle
 
     def needs_trial(self, setting: Setting) -> bool:
-        """Return whether the setting uses a CUDA graph, is a refinement, or compiles for a CPU."""
+        """Return whether the setting is offered only after a benchmark, and never on an estimate.
+
+        That holds for CUDA graphs, and for torch.compile on a CPU or on a model that does not generate text.
+        """
         on_host = is_compiled(setting) and not self.on_accelerator
         return TorchOption.CUDA_GRAPH in setting.options or self.is_refinement(setting) or on_host
 
@@ -183,7 +192,7 @@ class TorchNetworkRunner(NetworkRunner):
         return not setting.options and (setting.precision in HALVES or setting == self.default())
 
     def quantisation(self, setting: Setting) -> Quantisation:
-        """Return how activations are quantised: dynamically with torchao, and otherwise as usual."""
+        """Return how activations are quantised: dynamically with torchao, or else as the base class says."""
         return (
             Quantisation.DYNAMIC if TorchOption.TORCHAO in setting.options else super().quantisation(setting)
         )
@@ -199,7 +208,10 @@ class TorchNetworkRunner(NetworkRunner):
         return self._module.run(setting, given)
 
     def prepare_around(self, encoder: Callable[..., Any], setting: Setting, given: TrialInputs) -> Run:
-        """Convert the loaded module to suit another library's setting, and give it that encoder."""
+        """Return a benchmark of `generate` in which the function `encoder` replaces the model's own encoder.
+
+        `setting` is that of the library which runs the encoder. PyTorch runs the decoder.
+        """
         return self._module.run_around(encoder, setting, given)
 
     def export(self, arguments: Arguments, folder: Path) -> None:
@@ -214,7 +226,7 @@ class TorchNetworkRunner(NetworkRunner):
         return convert(module, setting, device_name(self.device), training=False)
 
     def write(self, setting: Setting, given: TrialInputs, folder: Path) -> None:
-        """Fill a saved folder, with torch.compile turned off meanwhile."""
+        """Save the model and its run.py in `folder`, with torch.compile turned off meanwhile."""
         import torch
 
         # Compiling the program would take far longer than saving it, and its results do not need that.

@@ -51,7 +51,7 @@ class FftRunner(OnTorch, ArrayFft):
     candidate_rules = (torch_build, *HALF_RULES)
 
     def settings(self) -> Sequence[Setting]:
-        """Return the usual settings, and FP16 on NVIDIA's GPUs or for powers of two on AMD's."""
+        """Return the base class's FFT precisions, plus FP16 on NVIDIA GPUs or for powers of two on AMD."""
         has_half = self.on_nvidia or (self.on_rocm and self.workload.power_of_two)
         return [*super().settings(), self.setting("fp16")] if has_half else super().settings()
 
@@ -109,7 +109,7 @@ class GemmRunner(OnTorch, ArrayGemm):
         return [setting for setting in gpu_gemm_settings(self) if setting.precision in offered]
 
     def can_try(self, setting: Setting) -> bool:
-        """Return whether PyTorch can run the setting here. A GPU's own kind of FP8 is only estimated."""
+        """Return whether the setting can be benchmarked in PyTorch here. The MI300's FP8 (fnuz) cannot."""
         return super().can_try(setting) and not self._has_own_fp8(setting)
 
     def goes_through_wrapped(self, setting: Setting) -> bool:
@@ -182,11 +182,11 @@ class ConvRunner(OnTorch, ConvolutionRunner):
     wraps = "cudnn"
 
     def settings(self) -> Sequence[Setting]:
-        """Return the usual settings, with TF32 only on NVIDIA's GPUs."""
+        """Return the base class's precisions and layouts, leaving out TF32 unless the GPU is NVIDIA's."""
         return [setting for setting in super().settings() if self.on_nvidia or setting.precision != "tf32"]
 
     def default(self) -> Setting:
-        """Return the usual default on NVIDIA's GPUs, and FP32 elsewhere."""
+        """Return the baseline setting: the base class's on NVIDIA's GPUs, and FP32 elsewhere."""
         return (
             super().default() if self.on_nvidia else next(s for s in self.settings() if s.precision == "fp32")
         )
@@ -284,7 +284,10 @@ class AttentionRunner(OnTorch):
     candidate_rules = (torch_build, attention_back_end)
 
     def settings(self) -> Sequence[Setting]:
-        """Return FP64, the default and each fused 16-bit kernel on NVIDIA's GPUs, or else the usual."""
+        """Return the settings to try: on NVIDIA's GPUs, FP64, the default and each fused 16-bit kernel.
+
+        Other devices get one setting for each precision.
+        """
         if not self.on_nvidia:
             return super().settings()
         return [
@@ -340,7 +343,10 @@ class AttentionRunner(OnTorch):
         ]
 
         def with_one_kernel(*operands: torch.Tensor) -> torch.Tensor:
-            """Run with the other kernels off. `sdpa_kernel` would take longer than a short sequence does."""
+            """Run attention with all of torch's back ends but the chosen one turned off, then restore them.
+
+            `sdpa_kernel` does the same, but takes longer than a short sequence does.
+            """
             switches = [switch for is_on, switch in rivals if is_on()]
             try:
                 for switch in switches:

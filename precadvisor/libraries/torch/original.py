@@ -65,7 +65,7 @@ class UsersModule:
         self._widened = own in HALVES and changed
 
     def watch(self) -> None:
-        """Start to follow changes to the module, for `state`."""
+        """Start to track edits to the user's module, so that `state()` changes when one is made."""
         if (module := self._original.get()) is not None:
             self._watched.append(_Watched(module))
             weakref.finalize(module, self._watched.clear)  # It holds the module's tensors.
@@ -129,7 +129,7 @@ class _Watched:
         return hash((*map(id, map(dict.get, spaces, names)), *map(_VERSION, tensors), *map(len, self._hooks)))
 
     def ignore_changes_by(self, run: Callable[[], Any]) -> Any:
-        """Run the module, and stop watching what it changes itself, such as a counter or a cached result."""
+        """Return `run()`, and stop watching any attribute or tensor that it changes, such as a counter."""
         spaces, names, tensors = self._followed
         slots = [(space, name, space.get(name)) for space, name in zip(spaces, names, strict=True)]
         versions = [(tensor, tensor._version) for tensor in tensors]
@@ -167,14 +167,14 @@ def _moved(
 
 
 def _widened_copy(module: torch.nn.Module) -> torch.nn.Module:
-    """Return an FP32 copy for one call, on the module's device, or on the host if there is no room."""
+    """Return an FP32 copy of the module, on its own device, or on the CPU if the GPU has no room."""
     with suppress(torch.cuda.OutOfMemoryError):
         return copy_module(module, lambda tensor: _moved(tensor, None, torch.float32))
     return copy_module(module, lambda tensor: _moved(tensor, "cpu", torch.float32))
 
 
 def _in_eval_mode(module: torch.nn.Module) -> torch.nn.Module:
-    """Return the module in eval mode. One that is training gets a twin that shares its tensors."""
+    """Return the module if it is in eval mode, or else a copy in eval mode that shares its tensors."""
     if not any(part.training for part in module.modules()):
         return module
 

@@ -33,7 +33,10 @@ class PythonState:
     """The attributes, closures and globals that some modules and functions can reach, at one moment."""
 
     def __init__(self, device: torch.device, *roots: object) -> None:
-        """Find what the roots refer to. Tensors on the device may change in place, as a graph reads those."""
+        """Record the Python values reachable from `roots`, so that later changes to them can be detected.
+
+        In-place edits of tensors on `device` do not count as changes, as a CUDA graph sees those.
+        """
         self.tensors: list[torch.Tensor] = []
         self.obstacle: str | None = None  # Why no graph would be right, whatever changes.
         self._containers: list[Any] = []
@@ -54,7 +57,10 @@ class PythonState:
         self._values, self._facts = self._read()
 
     def _watch(self, value: Any) -> list[Any]:
-        """Start to watch what the value holds, and return the objects that it refers to."""
+        """Register a value's contents for change detection, and return the objects that it refers to.
+
+        Note in `obstacle` anything that rules out a CUDA graph, such as hooks.
+        """
         if torch.is_tensor(value):
             self.tensors.append(value)
             if any(_TENSOR_FACTS(value)[1:]):
@@ -83,7 +89,10 @@ class PythonState:
         return [] if isinstance(value, ModuleType) else [type(value), getattr(value, "__dict__", None)]
 
     def _watch_function(self, function: FunctionType) -> list[Any]:
-        """Watch a function's closure, and if it is the user's, the globals that it reads."""
+        """Track changes to a function's closure and, unless it is a library's, to the globals that it reads.
+
+        Return their current values, and its default arguments.
+        """
         cells = [cell for cell in function.__closure__ or () if not repr(cell).endswith(": empty>")]
         self._cells += cells
         found = [function.__defaults__, *(cell.cell_contents for cell in cells)]
@@ -104,14 +113,14 @@ class PythonState:
         return found + [table.get(name) for table, name in slots]
 
     def _read(self) -> tuple[list[Any], list[Any]]:
-        """Return the watched values, and facts about the tensors."""
+        """Return the tracked Python values, and the tensors' grad flags, hooks, addresses and versions."""
         values = [*chain.from_iterable(self._containers), *(cell.cell_contents for cell in self._cells)]
         values += [table.get(name) for table, name in self._globals]
         facts = [*map(_TENSOR_FACTS, self.tensors), *(x.data_ptr() for x in self._dense)]
         return values, [*facts, *(x._version for x in self._elsewhere), any(self._empty)]
 
     def has_changed(self) -> bool:
-        """Return whether anything that is watched differs from when it was found."""
+        """Return whether any tracked Python value or tensor has changed since this object was created."""
         try:
             values, facts = self._read()
         except (RuntimeError, ValueError):  # Another thread is changing a dict, or a variable was deleted.

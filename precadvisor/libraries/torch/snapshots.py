@@ -25,11 +25,11 @@ class Snapshot:
         return states
 
     def has_drawn(self) -> bool:
-        """Return whether torch has made any random numbers since."""
+        """Return whether torch has generated any random numbers since this snapshot was taken."""
         return not all(map(torch.equal, self._generators, self._read_generators()))
 
     def restore(self) -> None:
-        """Put the buffers and the generators back."""
+        """Restore the module's buffers and torch's random state to what they were at this snapshot."""
         for table, name, buffer, values in self._buffers:
             table[name] = buffer
             if not torch.equal(buffer, values):  # A constant may be a view that cannot be written.

@@ -9,7 +9,10 @@ _SLICE = 1024  # Tensor cores cut their sums off and do not round them, so each 
 
 
 def _pieces(x: Any, axis: int) -> tuple[Any, Any, Any]:
-    """Scale a matrix by powers of two. Return its two FP16 pieces, and the factors that undo the scaling."""
+    """Split an FP32 matrix into two FP16 ones, and return (high, low, scales): x ≈ (high + low) * scales.
+
+    The scales are powers of two, chosen from the largest magnitude along `axis`.
+    """
     largest = torch.linalg.vector_norm(x, torch.inf, axis, keepdim=True)
     exponent = (largest.frexp().exponent - _TOP_EXPONENT).clamp(min=-126)
     unit = ((exponent + 127) << 23).view(torch.float32)  # Exactly 2^exponent.
@@ -19,7 +22,10 @@ def _pieces(x: Any, axis: int) -> tuple[Any, Any, Any]:
 
 
 def multiply_in_pieces(a: Any, b: Any) -> Any:
-    """Return a @ b. Only FP32 operands on a GPU that need no gradient are split."""
+    """Return the FP32 product a @ b, computed on tensor cores from three FP16 products.
+
+    Operands that are not FP32 on a GPU, need a gradient or are under autocast get a plain `a @ b`.
+    """
     suits = a.is_cuda and a.dtype == b.dtype == torch.float32 and a.ndim >= b.ndim == 2
     needs_gradient = torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
     if not (suits and a.numel() and b.numel()) or needs_gradient or torch.is_autocast_enabled():

@@ -23,7 +23,11 @@ class TrainingStep:
     def __init__(
         self, module: torch.nn.Module, loss: Any, optimizer: Any, casts: Casts, dtype: torch.dtype | None
     ) -> None:
-        """Start as an eager step, under autocast if there is a `dtype`. The module is already converted."""
+        """Set up a training step with no compilation or CUDA graphs, under autocast if `dtype` is given.
+
+        The module is already converted, and `casts` converts each batch to match. `loss` is a function of
+        (output, target), or None if the model returns its own loss.
+        """
         self.module, self.optimizer, self._loss, self._casts = module, optimizer, loss, casts
         self._device, self._dtype = next(module.parameters()).device, dtype
         self.scaler = torch.amp.GradScaler(self._device.type, enabled=dtype == torch.float16)
@@ -68,7 +72,7 @@ class TrainingStep:
         return loss_from(output, batch.target, self._loss)
 
     def autocast(self) -> Any:
-        """Return the context that the model runs in."""
+        """Return a `torch.autocast` context for the step's dtype, or a null context if it has none."""
         if self._dtype is None:
             return nullcontext()
         # A graph must not point into autocast's cache, which is freed after each call. Compiled code has
@@ -77,14 +81,20 @@ class TrainingStep:
         return torch.autocast(self._device.type, self._dtype, cache_enabled=is_eager)
 
     def switches(self) -> AbstractContextManager[object]:
-        """Enter the contexts that both passes run in, and return what leaves them."""
+        """Enable gradients and enter `self.contexts`, such as TF32's, for the forward and backward passes.
+
+        Return a context manager that exits them all.
+        """
         with ExitStack() as stack:
             for context in (torch.enable_grad, *self.contexts):
                 stack.enter_context(context())
             return stack.pop_all()
 
     def _add_gradients(self, batch: Batch, *, is_last: bool) -> torch.Tensor:
-        """Add the batch's gradients to each `grad`, and return its loss."""
+        """Run the forward and backward passes on the batch, add to each `grad`, and return the loss.
+
+        `is_last` says that the optimiser steps next, so a CUDA graph's gradients need not be copied.
+        """
         kind = kind_of(batch) if self.graphs or self.compiler else None
         forward = (self.compiler and self.compiler(kind)) or self.loss_of
         backward, graphs = partial(self._backward, forward), self.graphs if kind else None
@@ -109,14 +119,20 @@ class TrainingStep:
     def _backward(
         self, forward: Callable[[Batch], torch.Tensor], batch: Batch, weights: Sequence[Any] | None = None
     ) -> torch.Tensor:
-        """Run both passes, and return the loss. With `weights`, no other tensor gets a gradient."""
+        """Compute the loss `forward(batch)`, backpropagate it with loss scaling, and return it.
+
+        If `weights` is given, no other tensor gets a gradient.
+        """
         with self.switches():
             loss = forward(batch)
             self.scaler.scale(loss).backward(inputs=weights)
         return loss.detach()
 
     def _at_largest_scale(self, run: Callable[[], torch.Tensor]) -> torch.Tensor:
-        """Run the first pass, again at lower loss scales while it overflows, so that it is not lost."""
+        """Call `run`, a forward and backward pass, at ever lower loss scales until the gradients are finite.
+
+        Return the loss. This keeps the GradScaler from skipping the first batches.
+        """
         before, start = Snapshot(self.module), self.scaler.get_scale()
         while (loss := run()).isfinite():
             if all(weight.grad.to_dense().isfinite().all() for weight in self._with_gradients()):

@@ -47,7 +47,7 @@ class StepGraphs:
     """Captures a graph for each kind of batch that recurs, for as long as that computes what Python would."""
 
     def __init__(self, module: torch.nn.Module, *roots: object) -> None:
-        """Start with no graph. `roots` are what the step uses besides the module, such as the loss."""
+        """Start with no CUDA graph. `roots` are further objects to watch for changes, such as the loss."""
         self.refusal: str | None = None  # Why it has stopped using graphs.
         self.replays, self.next_recapture = 0, float(_FIRST_RECAPTURE)
         self._module, self._roots, self._device = module, roots, next(module.parameters()).device
@@ -57,7 +57,11 @@ class StepGraphs:
         self._state, self._changes, self._steady_steps = PythonState(self._device, module, *roots), 0, 0
 
     def replay(self, backward: Callable[..., torch.Tensor], batch: Batch, kind: object) -> Captured | None:
-        """Replay the graph for this kind of batch, or return None if the step must use `run_eagerly`."""
+        """Run `backward`, the forward and backward passes, as a CUDA graph, capturing it first if need be.
+
+        `kind` is a key of the batch's shapes and dtypes. Return the graph with its loss and gradients, or
+        None if the caller must use `run_eagerly`.
+        """
         if not self.refusal:
             self._follow_changes()
         has_room = kind in self._captured or len(self._captured) < _MOST_STEP_GRAPHS
@@ -78,7 +82,11 @@ class StepGraphs:
         return captured
 
     def run_eagerly(self, backward: Callable[..., torch.Tensor], batch: Batch, kind: object) -> torch.Tensor:
-        """Run a pass without a graph, on the stream and with the kind of inputs that a capture would have."""
+        """Run `backward`, the forward and backward passes, without a CUDA graph, and return the loss.
+
+        This warms up a later capture for `kind`, the key of the batch's shapes, so it uses the capture's
+        stream and a copy of the batch.
+        """
         if self.refusal:
             return backward(batch)
         if len(self._steps) > _MOST_COUNTED:
@@ -93,11 +101,11 @@ class StepGraphs:
 
     @property
     def obstacle(self) -> str | None:
-        """Why no graph is in use, either for good or for as long as the model stays as it is."""
+        """The reason that CUDA graphs cannot be used, permanently or until the model changes, or None."""
         return self.refusal or self._state.obstacle
 
     def _within_memory(self, run: Callable[[], torch.Tensor]) -> torch.Tensor:
-        """Run a pass. If the graphs' memory leaves no room for it, drop them and run it again."""
+        """Return `run()`. If it runs out of GPU memory, free the CUDA graphs for good and call it again."""
         if not self._captured:
             return run()
         before = Snapshot(self._module)
@@ -111,7 +119,10 @@ class StepGraphs:
         return run()
 
     def _follow_changes(self) -> None:
-        """Drop the graphs if a Python value has changed, and give up if that keeps happening."""
+        """Discard the captured CUDA graphs if a Python attribute, closure or global of the model has changed.
+
+        After five such changes in quick succession, stop using CUDA graphs for good.
+        """
         self._steady_steps += 1
         if not self._state.has_changed():
             return
@@ -123,7 +134,11 @@ class StepGraphs:
             self._refuse("a Python value that it reads keeps changing")
 
     def _last_loss_of_old_graph(self, batch: Batch, kind: object) -> torch.Tensor | None:
-        """At doubling intervals, drop the graphs, and return the loss to compare with a new capture's."""
+        """If a periodic recapture is due, return the old CUDA graph's loss on the batch, and free all graphs.
+
+        Otherwise return None. The caller compares that loss with a new capture's, to detect a stale graph.
+        The interval between recaptures doubles each time.
+        """
         if self.replays < self.next_recapture or kind not in self._captured:
             return None
         self.next_recapture *= 2
@@ -138,7 +153,10 @@ class StepGraphs:
         return [x for x in self._state.tensors if x.requires_grad and x.is_leaf]
 
     def _capture(self, backward: Callable[..., torch.Tensor], batch: Batch) -> Captured:
-        """Capture one pass. No kernel runs meanwhile, so buffers and random generators stay as they are."""
+        """Capture `backward`, the forward and backward passes, on a copy of the batch as a CUDA graph.
+
+        No kernel runs meanwhile, so buffers and random generators stay as they are.
+        """
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             raise RuntimeError("it is one of several processes")
         inputs, graph = tree_map_only(torch.Tensor, torch.clone, batch), torch.cuda.CUDAGraph()
@@ -162,7 +180,7 @@ class StepGraphs:
 
     @contextmanager
     def _on_own_stream(self) -> Iterator[None]:
-        """Run a block on the stream that captures, in order with the caller's stream."""
+        """Run a block on the side stream that captures CUDA graphs, in sync with the caller's stream."""
         callers = torch.cuda.current_stream(self._device)
         self._stream.wait_stream(callers)
         try:
@@ -172,13 +190,13 @@ class StepGraphs:
             callers.wait_stream(self._stream)
 
     def _drop_graphs(self) -> None:
-        """Free the graphs, once the GPU has finished with them."""
+        """Free the captured CUDA graphs, once the GPU has finished with them."""
         if self._captured:
             torch.cuda.synchronize(self._device)
         self._captured.clear()
 
     def _refuse(self, why: str) -> None:
-        """Stop using graphs for good, and say so."""
+        """Free the CUDA graphs and stop using them for good, with a warning that gives the reason `why`."""
         self.refusal = why
         self._drop_graphs()
         warnings.warn(f"The training step goes on without a CUDA graph, as {why}.", stacklevel=2)

@@ -14,7 +14,10 @@ _FP8_MULTIPLE = 16
 
 
 def adopt_optimizer(optimizer: Any, module: torch.nn.Module, fused: bool) -> Any:
-    """Return the optimiser, fused if it should and can be. It stays so after loading a checkpoint."""
+    """Move the optimiser's state to match its weights, switch it to fused if `fused` and able, and return it.
+
+    A hook does the same again after each `load_state_dict`.
+    """
 
     def adjust(optimizer: Any) -> None:
         fuses = fused and can_fuse(optimizer, module)
@@ -47,7 +50,10 @@ class StepCompiler:
         self._sizes_vary = self._is_first_kind = False
 
     def __call__(self, kind: object) -> Any:
-        """Return the compiled pass, or None for a rare batch such as an epoch's last, which runs eagerly."""
+        """Return the compiled forward pass for a batch whose shapes and dtypes have the key `kind`.
+
+        Return None for a rare shape, such as that of an epoch's last batch, which should run eagerly.
+        """
         self._first, self._steps = self._first or kind, self._steps + 1
         self._is_first_kind = kind is not None and kind == self._first
         if kind is None or self._is_first_kind:
@@ -58,7 +64,10 @@ class StepCompiler:
 
     @contextmanager
     def autotuning(self) -> Iterator[None]:
-        """Let cuDNN time its algorithms, only for the first kind of batch, as each size takes it seconds."""
+        """Turn on `cudnn.benchmark` in the block, if the current batch has the same shapes as the first.
+
+        Other shapes go without, as autotuning takes seconds for each. So does a deterministic run.
+        """
         cudnn = torch.backends.cudnn
         must_repeat = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
         before = cudnn.benchmark

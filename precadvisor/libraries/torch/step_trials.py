@@ -30,7 +30,10 @@ _MOST_OUTPUTS = 2**22
 
 
 def _stand_in_loss(output: Any, target: None) -> torch.Tensor:
-    """Return a fixed mix of the outputs. A plain mean would have no gradient behind a normalisation."""
+    """Return a substitute loss for a model that has none: a sum of its outputs with fixed, varied weights.
+
+    A plain mean would have no gradient behind a normalisation layer.
+    """
     outputs = [x for x in floats_in(output) if x.requires_grad]
     if not outputs:
         raise Error("the model returns no tensor that has a gradient")
@@ -65,7 +68,10 @@ class StepTrials:
         self._eager_gradients: dict[object, dict[int, Gradients]] = {}
 
     def run(self, setting: Setting, code: Snippet, given: TrialInputs) -> Run:
-        """Return the setting's step on the trial's batch, once it has been compiled and captured."""
+        """Build a training step on a copy of the model, and return the calls that time it and check it.
+
+        `code` is the generated program that defines `make_step` for the setting, and `given` holds the batch.
+        """
         on_cuda = self._loaded.device.startswith("cuda")
         before = torch.cuda.memory_allocated() if on_cuda else 0
         module = self._loaded.copy()
@@ -102,7 +108,10 @@ class _StepTrial:
     def __init__(
         self, step: TrainingStep, loaded: LoadedModule, given: TrialInputs, known: dict[int, Gradients]
     ) -> None:
-        """Put the trial's batch where the question says that the data is."""
+        """Bind the training step to the `given` batch, on the CPU or the device as `given.data_on` says.
+
+        `known` caches the gradients of eager passes, and is shared by settings of one precision and layout.
+        """
         self._step, self._loaded, self._given, self._known = step, loaded, given, known
         self._args, self._kwargs = as_arguments(
             given.operands, "cpu" if given.data_on == "host" else loaded.device
@@ -117,7 +126,10 @@ class _StepTrial:
         return self._step.batch_of(tuple(args), kwargs)
 
     def first_call(self) -> list[Any]:
-        """Take steps until the graph is in use, if there is to be one, and return the outputs to judge."""
+        """Warm up with training steps until any CUDA graph is replayed, and return the outputs to check.
+
+        Raise `Error` if the setting has a CUDA graph and it never comes into use.
+        """
         graphs = self._step.graphs
         self.call()  # The peak of memory comes only in the second step, beside the optimiser's state.
         if self._loaded.device.startswith("cuda"):  # cuDNN's autotuner took whatever was free.
@@ -145,12 +157,12 @@ class _StepTrial:
         return [x[..., ::stride] if x.ndim else x for x, stride in zip(outputs, strides, strict=True)]
 
     def reference(self, calls: Sequence[Arguments]) -> list[GradientReference]:
-        """Return this step's gradients for each call, with their noise, to judge the other settings by."""
+        """Return the gradients and their noise for each batch in `calls`, to judge other settings by."""
         self._loaded.reset(self._step.module)
         return reference_gradients(self._step.module, self._step.loss_of, list(map(self.batch, calls)))
 
     def gradients(self, operands: Sequence[Any]) -> Gradients:
-        """Return the gradients of one call, with the reference's weights and random draws."""
+        """Return the gradients for the batch `operands`, from the initial weights and a fixed seed."""
         step = self._step
         if operands is self._given.operands and (step.graphs or step.compiler):
             self._loaded.reset(step.module)

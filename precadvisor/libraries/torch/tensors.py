@@ -93,7 +93,7 @@ class OnTorch(ArrayRunner[Any]):
         return can_use(self.device) and (self.has_fp64 or setting.precision != "fp64")
 
     def given_as(self, setting: Setting) -> str:
-        """Return the type of a trial's operands, with FP32 for FP64 arrays on a device without FP64."""
+        """Return the precision of the benchmark's inputs, with FP32 for FP64 if the device lacks FP64."""
         given = super().given_as(setting)
         return "fp32" if setting.cast_from == "fp64" and not self.has_fp64 else given
 

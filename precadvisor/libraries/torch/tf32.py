@@ -45,7 +45,10 @@ def using_tf32(allowed: bool) -> Iterator[None]:
 
 
 def _request_tf32(key: object, allowed: bool) -> None:
-    """Set the switches for one call. Calls overlap in threads, so only the first saves the app's setting."""
+    """Turn TF32 on or off on behalf of one call, identified by `key`, until `_release_tf32(key)`.
+
+    Calls may overlap in threads, so only the first saves the application's own TF32 setting.
+    """
     with _tf32_lock:
         if not _tf32_requests:
             _saved_switches.append(_read_switches())
@@ -54,7 +57,10 @@ def _request_tf32(key: object, allowed: bool) -> None:
 
 
 def _release_tf32(key: object) -> None:
-    """End one call's request. The last one to end restores the app's setting."""
+    """Withdraw the TF32 choice made under `key`, and go back to the latest one that is still active.
+
+    If none is left, restore the application's own TF32 setting.
+    """
     with _tf32_lock:
         if _tf32_requests.pop(key, None) is None:
             return

@@ -53,7 +53,7 @@ class TorchTrainingRunner(TorchNetworkRunner):
         return list(dict.fromkeys([*settings[:2], self.default(), *settings]))  # The baseline needs a time.
 
     def references(self) -> Sequence[Setting]:
-        """Return FP32, which is what training is held to, or FP64 for a model that is in it."""
+        """Return the setting to measure training errors against: FP32, or FP64 for an FP64 model."""
         objective = self.workload.model.objective
         reference = self.setting(objective.reference if objective else "fp32")
         return [reference] if self.can_try(self.default()) else []
@@ -71,7 +71,7 @@ class TorchTrainingRunner(TorchNetworkRunner):
         return next((each for each in fused if set(each.options) - added == set(setting.options)), None)
 
     def is_refinement(self, setting: Setting) -> bool:
-        """Return whether the setting is compiled, which waits for the times of the eager ones."""
+        """Return whether the setting uses torch.compile, and so is benchmarked only after the eager ones."""
         return is_compiled(setting)
 
     def slow_build_seconds(self, setting: Setting) -> float:
@@ -91,7 +91,7 @@ class TorchTrainingRunner(TorchNetworkRunner):
         return self._steps.run(setting, self._step_code(setting), given)
 
     def function(self, setting: Setting) -> Any:
-        """Return the step that trains the user's own module."""
+        """Return a callable that does one training step on the user's own module, in the setting."""
         from precadvisor.libraries.torch.original import UsersModule
 
         module, objective = UsersModule.of(self.workload.model).get(), self.workload.model.objective
@@ -101,11 +101,11 @@ class TorchTrainingRunner(TorchNetworkRunner):
         return step
 
     def _step_code(self, setting: Setting) -> Snippet:
-        """Return the snippet, which in this process always sets the TF32 switches."""
+        """Return the generated program that defines the training step, with its TF32 switches always set."""
         return self.snippet(setting, "python").adding("sets_tf32")
 
     def usage(self, setting: Setting, language: str) -> Sequence[str]:
-        """Return the lines that get the step, or those that change a loop of the user's own."""
+        """Return example code that gets our training step, or that adapts the user's training loop."""
         objective = self.workload.model.objective
         has_loss = objective and objective.has_loss
         needs_our_step = {TorchOption.CUDA_GRAPH, TorchOption.TORCHAO} & set(setting.options)

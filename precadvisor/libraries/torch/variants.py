@@ -50,10 +50,10 @@ def is_compiled(setting: Setting) -> bool:
 
 
 def can_apply(setting: Setting, built: bool, training: bool) -> bool:
-    """Return whether `Advice.apply` supports the setting.
+    """Return whether `Advice.apply` can convert a module to the setting.
 
-    Not every model compiles, so a compiled setting needs `built`: that a trial has shown it to work.
-    A loop of the user's own cannot be captured, and FP8 training needs our step too.
+    Not every model compiles, so a compiled setting needs `built`: that a benchmark has shown it to work. With
+    `training`, CUDA graphs and torchao are refused, as they need our own training step.
     """
     if training and (TorchOption.CUDA_GRAPH in setting.options or uses_torchao(setting)):
         return False
