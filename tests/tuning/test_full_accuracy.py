@@ -131,6 +131,10 @@ def check_split(torch, device, k):
     assert not found.equal(a @ b)
     assert not found[0, 7].any()
     assert multiply(a.double(), b.double()).equal(wanted)
+    terms, infinite = torch.logspace(-12, 12, k, **made), a.clone()
+    infinite[1, 3, 5] = torch.inf
+    for x, y in ((a * terms, b / terms[:, None]), (infinite, b), (a[1] * terms, torch.eye(k, 200, **made))):
+        torch.testing.assert_close(multiply(x, y), x @ y, rtol=0, atol=0, equal_nan=True)
     assert multiply(a.requires_grad_(), b).requires_grad
 
 
