@@ -116,10 +116,7 @@ class Adviser:
             if own <= stacks and self._profile.seconds_of(own) > least:
                 with suppress(CannotReplay):
                     part = self._replay_of(key, seconds)
-                    if (
-                        isinstance(part, FunctionReplay)
-                        and part.replay_seconds() < _MOST * replay.replay_seconds()
-                    ):
+                    if isinstance(part, FunctionReplay) and part.can_stand_for(replay):
                         return True
         return False
 

@@ -36,7 +36,7 @@ from precadvisor.workloads.metric import Metric
 _SHORT_REPLAY = 0.12  # Seconds. A longer loop is tuned on its first rounds.
 _CALLS_IN_A_SEARCH = 20  # About the fewest with which `tune` finishes.
 _STARTING_SECONDS, _CHEAP_SHARE = 3, 0.02
-_LOGGING_SHARE = 0.1
+_LOGGING_SHARE, _QUICKER_SHARE = 0.1, 0.75
 _DRIFT = 5  # A whole loop may have this many times the tolerance of one call.
 _TIGHT = 1e-4  # A loop that waits for less than this may never end in FP32.
 # They take differences of what the user's function gives, and so need all its digits.
@@ -145,6 +145,14 @@ class FunctionReplay:
         capture, rounds = self._captures[0], self._rounds(_SHORT_REPLAY)
         rest = capture.seconds - sum(self._loop_seconds().values())
         return rest + sum(count * capture.round_seconds[line] for line, count in rounds.items())
+
+    def can_stand_for(self, outer: "FunctionReplay") -> bool:
+        """Return whether this region replays much sooner than one around it, and holds all its long loops.
+
+        Only a replay of a whole loop shows whether its error grows.
+        """
+        is_quicker = self.replay_seconds() < _QUICKER_SHARE * outer.replay_seconds()
+        return is_quicker and outer._loop_seconds().keys() <= self._loop_seconds().keys()
 
     def advise(self, folder: Path, tolerance: object, seconds: float, progress: Progress | None) -> Verdict:
         """Search for a faster precision for this code region within `seconds`, and return the verdict.

@@ -7,9 +7,11 @@ from types import SimpleNamespace
 import pytest
 
 import precadvisor
-from precadvisor.scripts import functions
+from precadvisor.scripts import advising, functions
 from precadvisor.scripts.advising import Adviser
 from precadvisor.scripts.answer import conclude
+from precadvisor.scripts.launch import watch
+from precadvisor.scripts.profile import Profile
 from tests.optional import require
 from tests.scripts.running import advised, apply_patch, line_of, profile_of, python, write
 
@@ -47,6 +49,15 @@ def test_a_long_loop_is_tuned_on_its_first_rounds_and_patched(tmp_path):
     patched = python(tmp_path, "script.py")[1]
     assert patched != out
     assert float(patched) == pytest.approx(float(out), rel=1e-4)
+
+
+def test_a_loop_that_is_slow_to_search_is_not_passed_over_for_its_body(tmp_path, monkeypatch):
+    monkeypatch.setattr(advising, "_CALLS_IN_A_WHOLE_SEARCH", 10**9)
+    script = write(tmp_path, WAVES.format("0.001 * rate(u) if _ < 299 else (u + 1e5) - 1e5"))
+    (folder := tmp_path / "watched").mkdir()
+    adviser = Adviser(Profile(watch([str(script)], folder)[1]), folder, None, None)
+    adviser.advise(120)
+    assert "its error grows to" in adviser.advised[0].verdict.reason
 
 
 def test_a_loop_whose_error_grows_after_its_first_rounds_is_kept(tmp_path):
