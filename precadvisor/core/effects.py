@@ -72,7 +72,7 @@ def is_housekeeping(frame: FrameType) -> bool:
 
 @contextmanager
 def refusing_effects(spared_folder: str | None = None) -> Iterator[None]:
-    """In this context, raise `Refused` if the user's code writes files, connects or starts a process.
+    """Make file writes, network connections and new processes in the user's code raise `Refused`.
 
     Writes inside `spared_folder` are allowed.
     """

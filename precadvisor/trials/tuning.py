@@ -113,11 +113,9 @@ class _Examiner:
                 synchronize()  # This raises if the failure broke the device for the others too.
                 continue
             trial = proposal.trial._replace(seconds=seconds)
+            # A rough time will do for one that cannot be picked, but not for the original, which is first.
             if index and not proposal.accurate and seconds > SLOW_CALL_SECONDS:
-                yield (
-                    index,
-                    trial,
-                )  # It cannot be picked. The first is the original, which all are held against.
+                yield index, trial
                 continue
             rivals[index] = Rival(proposal.setting, trial, burst)
             if proposal.accurate:

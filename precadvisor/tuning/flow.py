@@ -130,9 +130,8 @@ class Tuning(Generic[Score]):
         They are variants of the precision assignments in `mixes`, with iterative refinement from FP32 factors
         or with FP32 products split into FP16 ones. Assignments that cannot be timed here are skipped.
         """
-        for mix in (
-            each for own in mixes if own in self._runnables for each in self._tunable.at_full_accuracy(own)
-        ):
+        timed = [mix for mix in mixes if mix in self._runnables]
+        for mix in [each for own in timed for each in self._tunable.at_full_accuracy(own)]:
             if mix not in self._proposals and self._is_late(_SEARCHING_SHARE):
                 self._complete = False
             else:

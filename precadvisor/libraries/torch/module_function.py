@@ -31,7 +31,7 @@ class ModuleFunction:
         wrapper: type[Checked] = Checked,
         **how: Any,
     ) -> None:
-        """From now on, check the fast model's results against the `original` module, within `tolerance`.
+        """Turn on run-time checks that the fast model matches the `original` module within `tolerance`.
 
         `wrapper` is the class that does the checking, and `how` holds further keyword arguments for it.
         """
