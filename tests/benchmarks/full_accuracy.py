@@ -18,6 +18,7 @@ import torch
 
 import precadvisor
 from precadvisor.core.results import setting_of
+from precadvisor.tuning.functions.full_accuracy import SPLIT, Helper
 
 TURNS, TURN_SECONDS = 3, 0.05
 SIZES = {
@@ -72,11 +73,10 @@ def product(size, dtype, tolerance):
         return
     for name, (a, b) in data.items():
         wanted = a.double() @ b.double()
-        own, plain = ((c - wanted).norm(dim=1) / wanted.norm(dim=1) for c in (ours(a, b), a @ b))
-        errors = (
-            f"error {own.mean():.1e} against {plain.mean():.1e}, at worst {(own / plain).max():.2f}× in a row"
-        )
-        print(f"  {name}: {compare(ours, torch.matmul, a, b)}; {errors}", flush=True)
+        for label, multiply in ((name, ours), ("  tune's helper", Helper(SPLIT, dtype, "torch").function)):
+            own, plain = ((c - wanted).norm(dim=1) / wanted.norm(dim=1) for c in (multiply(a, b), a @ b))
+            errors = f"{own.mean():.1e} against {plain.mean():.1e}, at worst {(own / plain).max():.2f}×"
+            print(f"  {label}: {compare(multiply, torch.matmul, a, b)}; error {errors} in a row", flush=True)
 
 
 def solve(size, device, positive):

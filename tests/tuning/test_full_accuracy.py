@@ -114,38 +114,59 @@ def torch_with_wide_results(monkeypatch):
     monkeypatch.setattr(
         torch, "mm", lambda a, b, out_dtype=torch.float32: plain(a.to(out_dtype), b.to(out_dtype))
     )
-    monkeypatch.setattr(torch, "addmm", lambda c, a, b, out_dtype, out: out.add_(torch.mm(a, b, out_dtype)))
+    monkeypatch.setattr(
+        torch, "addmm", lambda c, a, b, out_dtype, out, **factors: out.addmm_(a.float(), b.float(), **factors)
+    )
     return torch
 
 
-def check_split(torch, device, k):
+def check_split(torch, device, n, k):
     multiply, made = Helper(SPLIT, "fp32", "torch").function, {"device": device}
     torch.manual_seed(0)
-    rows, columns = torch.logspace(-15, 15, 300, **made)[:, None], torch.logspace(-12, 12, 200, **made)
-    a, b = torch.randn(2, 300, k, **made) * rows, torch.randn(k, 200, **made) * columns
+    rows, columns = torch.logspace(-15, 15, n // 2, **made)[:, None], torch.logspace(-12, 12, n, **made)
+    a, b = torch.randn(2, n // 2, k, **made) * rows, torch.randn(k, n, **made) * columns
     a[0, 7] = 0
     wanted, found = a.double() @ b.double(), multiply(a, b)
     errors = (found - wanted) / rows / columns / k**0.5
     assert 0 < errors.square().mean().sqrt() < 2e-6
     assert errors.abs().max() < 2e-5
+    assert found.is_contiguous()
     assert not found.equal(a @ b)
     assert not found[0, 7].any()
     assert multiply(a.double(), b.double()).equal(wanted)
-    terms, infinite = torch.logspace(-12, 12, k, **made), a.clone()
-    infinite[1, 3, 5] = torch.inf
-    for x, y in ((a * terms, b / terms[:, None]), (infinite, b), (a[1] * terms, torch.eye(k, 200, **made))):
+
+    outlier, sparse = a.clone(), a * (torch.rand_like(a) < 0.02)
+    outlier[..., 1] *= 1e4  # As in a transformer's activations.
+    for x, y in ((outlier, b), (sparse, b), (a.abs(), b.abs()), (b.T, a.flatten(0, 1).T)):
+        found = multiply(x, y)
+        assert ((found - x.double() @ y.double()).abs() <= 1e-5 * (x.abs() @ y.abs())).all()
+        assert not found.equal(x @ y)
+
+    terms, infinite, unknown = torch.logspace(-12, 12, k, **made), a.clone(), b.clone()
+    infinite[1, 3, 5], unknown[5, 3] = torch.inf, torch.nan
+    for x, y in (
+        (a * terms, b / terms[:, None]),
+        (a * terms, torch.eye(k, n, **made)),
+        (a * 1e22, b * 1e-22),
+        (infinite, b),
+        (a, unknown),
+        (a[0, :100], b),
+        (a[:, :0], b),
+    ):
         torch.testing.assert_close(multiply(x, y), x @ y, rtol=0, atol=0, equal_nan=True)
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        multiply(a[..., 1:], b)
     assert multiply(a.requires_grad_(), b).requires_grad
 
 
 def test_the_splitting_helper_keeps_fp32s_accuracy_at_any_scale(torch_with_wide_results):
-    check_split(torch_with_wide_results, "cpu", 2500)
+    check_split(torch_with_wide_results, "cpu", 1026, 1301)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("k", [1001, 8192])
-def test_the_splitting_helper_is_accurate_on_tensor_cores(k):
-    check_split(imported("torch"), "cuda", k)
+@pytest.mark.parametrize(("n", "k"), [(1026, 1301), (2048, 8192)])
+def test_the_splitting_helper_is_accurate_on_tensor_cores(n, k):
+    check_split(imported("torch"), "cuda", n, k)
 
 
 @pytest.mark.gpu
@@ -183,7 +204,7 @@ def test_each_spelling_of_a_product_calls_the_helper(helpers_win, torch_with_wid
     def square(a, b):
         return torch.matmul((a + 1) @ b, b).mm(a)
 
-    *samples, fresh = (tuple(torch.randn(2, 64, 64)) for _ in range(3))
+    samples, fresh = [tuple(torch.randn(2, 64, 64)) for _ in range(2)], torch.randn(2, 1024, 1024)
     advice = precadvisor.tune(square, samples, tolerance=1e-5, metric="l2", device="cpu")
     assert "return split_product(split_product(split_product((a + 1), b), b), a)" in advice.snippet
     assert 0 < error_of(pasted(advice, "square")(*fresh), square(*fresh)) < 1e-5

@@ -48,7 +48,7 @@ class Helper(NamedTuple):
 def _source_of(helper: Helper) -> str:
     """Return the source of a self-contained split matrix product or iteratively refined solve."""
     if helper.method == SPLIT:
-        parameters, summary = "a, b", "Return a @ b from three FP16 products, with FP32's accuracy."
+        parameters, summary = "a, b", "Return a @ b from three FP16 products, with an error of 1e-6 to 1e-5."
         body = "from precadvisor.libraries.torch.split import multiply_in_pieces\n"
         body += "return multiply_in_pieces(a, b)\n"
     else:
@@ -64,7 +64,7 @@ def _source_of(helper: Helper) -> str:
 
 
 def helper_for(operation: Operation, callee: object, values: Sequence[Any]) -> Helper | None:
-    """Return a faster and equally accurate replacement for a large real solve or product, or None.
+    """Return a faster replacement for a large real solve or product, of about the same accuracy, or None.
 
     A solve gets iterative refinement from FP32 factors, and a torch GPU product is split into FP16 products.
     `callee` is the function that the operation calls, and `values` are its operands.

@@ -335,7 +335,7 @@ class TunableFunction(Tunable):
         return mixes
 
     def at_full_accuracy(self, mix: PrecisionMix) -> list[PrecisionMix]:
-        """Return variants of the per-operation precisions `mix` that should be faster and just as accurate.
+        """Return variants of the per-operation precisions `mix` that should be faster and about as accurate.
 
         One does large FP64 solves by iterative refinement from FP32. The other splits each large FP32 matrix
         product into three FP16 ones.
