@@ -15,6 +15,7 @@ from precadvisor.catalog.targets import resolve_name
 from precadvisor.core.setting import Setting
 from precadvisor.libraries import Runners
 from precadvisor.libraries.cusolver.dense import PlainSolver
+from precadvisor.runners.solvers import refinement
 from precadvisor.runners.solvers import scipy as scipy_solvers
 from precadvisor.workloads.solve import Solve
 from tests.libraries.cases import (
@@ -110,11 +111,14 @@ def test_refinement_is_never_less_accurate_than_the_plain_solve(work, library, k
 
 @pytest.mark.parametrize("work", SYSTEMS, ids=Solve.describe)
 @pytest.mark.parametrize("order", "CF")
-def test_refinement_needs_no_fp64_factors_for_a_moderate_condition_number(work, order):
+def test_a_moderate_condition_number_needs_one_exact_residual_and_no_fp64_factors(work, order, monkeypatch):
+    exact, calls = refinement._exact_residual, []
+    monkeypatch.setattr(refinement, "_exact_residual", lambda *given: calls.append(1) or exact(*given))
     a, b = system(work, 1e4, seed=0)
     wanted, plain = exact_solution(a, b), np.linalg.solve(a, b)
     refine = scipy_solvers.refine_positive if work.positive_definite else scipy_solvers.refine_general
     assert relative_error(refine(np.asarray(a, order=order), b), wanted) < relative_error(plain, wanted) / 20
+    assert len(calls) == 1
 
 
 @pytest.mark.usefixtures("always_refining")

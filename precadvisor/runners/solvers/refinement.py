@@ -104,17 +104,19 @@ def refine(xp: Any, b: Any, solve_roughly: OnColumns, product: OnColumns, exact_
     leading, rest, residual = xp.zeros_like(b), correction(b), b
     last_size, aim = 1.0, max(_UNIT_ROUNDOFF, _AIM * rate)
     for _ in range(_MOST_STEPS):
-        if share(rest, leading + rest) > _LARGEST_REST:
+        is_exact = share(rest, leading + rest) <= _LARGEST_REST
+        # An exact residual costs several steps, so it waits until it is likely to be the last one.
+        if not is_exact and last_size * rate < _LARGEST_REST / 4:
             x = leading + rest
             shortened = _leading_part(x, _peaks(xp, x), len(b))
             leading, rest = shortened, rest + (leading - shortened)
-            residual = exact_residual(leading)
+            residual, is_exact = exact_residual(leading), True
         step = correction(residual - product(rest))
         rest = rest + step
         size = share(step, leading + rest)
         if not size < last_size / 2:
             return None
-        if size * max(rate, size / last_size) <= aim:
+        if is_exact and size * max(rate, size / last_size) <= aim:
             return leading + rest
         last_size = size
     return None
