@@ -11,11 +11,12 @@ import precadvisor
 from precadvisor.advice.tuned.full_accuracy import full_accuracy_hint
 from precadvisor.catalog.targets import resolve_name
 from precadvisor.core.results import Step
-from precadvisor.tuning import flow
+from precadvisor.tuning.candidates import Candidates
 from precadvisor.tuning.functions import full_accuracy
 from precadvisor.tuning.functions.editing import Editor
 from precadvisor.tuning.functions.full_accuracy import REFINED, SPLIT, Helper
 from precadvisor.tuning.report import MatrixCall, StepDetail
+from precadvisor.tuning.tunable import Tunable
 from tests.optional import require_module
 from tests.tuning.cases import error_of, pasted
 
@@ -44,11 +45,11 @@ def helpers_win(in_process, monkeypatch):
 
     def time(self, mixes, effort):
         for mix in (self._tunable.original, *mixes):
-            proposal = self._proposals[mix]
+            proposal = self.proposals[mix]
             trial = proposal.trial._replace(seconds=1.0 if {REFINED, SPLIT} & set(mix) else 2.0, spread=0.0)
-            self._proposals[mix] = proposal._replace(trial=trial)
+            self.proposals[mix] = proposal._replace(trial=trial)
 
-    monkeypatch.setattr(flow.Tuning, "_time", time)
+    monkeypatch.setattr(Candidates, "_time", time)
 
 
 @pytest.mark.parametrize("library", ["numpy", "scipy", "torch"])
@@ -197,9 +198,9 @@ def test_a_solve_is_timed_with_refinement_on_a_gpu(library):
 
 def test_each_spelling_of_a_product_calls_the_helper(helpers_win, torch_with_wide_results, monkeypatch):
     torch = torch_with_wide_results
-    gains_from = flow.Tunable.gains_from
+    gains_from = Tunable.gains_from
     monkeypatch.setattr("precadvisor.core.devices.Cpu.tensor_precisions", ("tf32",), raising=False)
-    monkeypatch.setattr(flow.Tunable, "gains_from", lambda self, p: p == "fp32" and gains_from(self, p))
+    monkeypatch.setattr(Tunable, "gains_from", lambda self, p: p == "fp32" and gains_from(self, p))
 
     def square(a, b):
         return torch.matmul((a + 1) @ b, b).mm(a)

@@ -362,7 +362,7 @@ def test_the_command_prints_one_screen_draws_a_page_and_saves_a_folder(tmp_path,
 
 
 def test_at_the_deadline_the_best_so_far_is_given(monkeypatch):
-    monkeypatch.setattr("precadvisor.tuning.flow._SEARCHING_SHARE", 0)
+    monkeypatch.setattr("precadvisor.tuning.budget._SEARCHING_SHARE", 0)
     advice = precadvisor.tune(functions.kurtosis, normal(1e6))
     assert (advice.complete, advice.best, "time ran out" in advice.headline) == (False, advice.baseline, True)
 
