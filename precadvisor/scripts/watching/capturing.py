@@ -26,7 +26,7 @@ from precadvisor.scripts.watching.run import Allowance, Run
 from precadvisor.tuning.functions.program import is_users_function
 from precadvisor.tuning.functions.state import NUMBERS, is_record, type_of
 
-LARGEST_CAPTURE, _LARGEST_TOTAL = 512 * 10**6, 2 * 10**9  # Bytes.
+_LARGEST_CAPTURE, _LARGEST_TOTAL = 512 * 10**6, 2 * 10**9  # Bytes.
 _MOST_CAPTURES, _MOST_TIMED_ROUNDS, _MOST_COMPARED = 3, 16, 64
 _LONGEST_COPY = 1.0  # Seconds. A million small objects take longer than their size suggests.
 _BYTES_PER_SECOND = 1e9
@@ -79,6 +79,8 @@ class Capturer:
             return OpenCapture(region, kind, self._run.now(), values)  # Copied only if it proves slow.
         if self._time.left < 0 and (run == 1 or known.captures):
             return None
+        if known.captures and self._total + known.captures[-1].size > _LARGEST_TOTAL:
+            return None  # Its earlier copies will do, and a failure would rule them out.
         capture = self._copy(known, kind, values, run)
         return capture and OpenCapture(region, kind, self._run.now(), None, capture)
 
@@ -121,7 +123,7 @@ class Capturer:
                 cloudpickle.register_pickle_by_value(module)
             with open(path, "wb") as stream:
                 pickle.dump(settings, stream)
-                copier = _Copier(stream, min(LARGEST_CAPTURE, _LARGEST_TOTAL - self._total), kind)
+                copier = _Copier(_LimitedFile(stream, self._total), kind)
                 overlapping, size = copier.copy(values), stream.tell()
         except Exception as error:
             is_explained = isinstance(error, _CannotCapture)
@@ -147,30 +149,38 @@ class Capturer:
 
 
 class _LimitedFile:
-    """A file that refuses to grow too large, or to be written to for too long."""
+    """A file that refuses to grow too large, or to be written to for too long.
 
-    def __init__(self, stream: IO[bytes], room: int) -> None:
-        self._stream, self.room, self._deadline = stream, room, thread_time() + _LONGEST_COPY
+    `others` is the bytes of the copies that exist already.
+    """
+
+    def __init__(self, stream: IO[bytes], others: int) -> None:
+        self._stream, self._others, self._deadline = stream, others, thread_time() + _LONGEST_COPY
+        self._written = 0
 
     def check(self, size: int) -> None:
         """Raise `_CannotCapture` unless there is room and time for so many bytes."""
-        if size > self.room:
-            raise _CannotCapture(f"its data is over the {format_bytes(LARGEST_CAPTURE)} that is captured")
+        if self._written + size > _LARGEST_CAPTURE:
+            raise _CannotCapture(f"its data is over the {format_bytes(_LARGEST_CAPTURE)} that is captured")
+        if self._others + self._written + size > _LARGEST_TOTAL:
+            raise _CannotCapture(
+                f"its data would exceed the {format_bytes(_LARGEST_TOTAL)} that all copies may have"
+            )
         if thread_time() > self._deadline:
             raise _CannotCapture("its data takes too long to copy")
 
     def write(self, data: Any) -> int:
         """Write some of a pickle."""
         self.check(size := memoryview(data).nbytes)
-        self.room -= size
+        self._written += size
         return self._stream.write(data.raw() if isinstance(data, pickle.PickleBuffer) else data)
 
 
 class _Copier(cloudpickle.Pickler):  # type: ignore[misc]
     """A pickler that refuses what cannot be copied harmlessly, and notes the arrays that pass."""
 
-    def __init__(self, stream: IO[bytes], room: int, kind: str) -> None:
-        self._file, self._kind, self.place = _LimitedFile(stream, room), kind, HOST
+    def __init__(self, file: _LimitedFile, kind: str) -> None:
+        self._file, self._kind, self.place = file, kind, HOST
         self._arrays: list[Any] = []
         super().__init__(self._file, pickle.HIGHEST_PROTOCOL)
 
