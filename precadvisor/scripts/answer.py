@@ -16,6 +16,7 @@ from precadvisor.scripts.record import IMPORTING, Line, Stack
 from precadvisor.scripts.source import Statement
 
 _LEAST_SHARE, _LONGEST_NAME = 0.01, 40
+_MOST_UNTRIED = 0.1  # With more of the time in code that was not replayed, a gain may have been missed.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -147,14 +148,13 @@ def _headline(profile: Profile, sites: Sequence[Site], speedup: float, changes: 
     activity = max(shares, key=lambda each: shares[each], default="")
     kept = sum(site.share for site in sites if site.advice)
     untried = sum(site.share for site in sites if not (site.advice or site.activity) and site.precision)
+    outcome = "No gain was found" if untried > _MOST_UNTRIED else "Nothing to gain"
     if shares.get(activity, 0) > max(kept, untried, 0.3):
         if activity == IN_CHILDREN:
             return f"No advice: {shares[activity]:.0%} of the time is {activity}, which are not followed."
-        return f"Nothing to gain: {shares[activity]:.0%} of the time is {activity}."
+        return f"{outcome}: {shares[activity]:.0%} of the time is {activity}."
     if kept > untried:
-        return (
-            f"Nothing to gain: {kept:.0%} of the time is in code that no lower precision makes faster safely."
-        )
+        return f"{outcome}: {kept:.0%} of the time is in code that no lower precision makes faster safely."
     if untried > _LEAST_SHARE:
         return f"No gain was found: {untried:.0%} of the time is in code that was not replayed."
     return "Nothing to gain: no hot place was seen to work on floating-point arrays."

@@ -76,6 +76,8 @@ def test_a_search_that_ran_out_of_time_does_not_show_that_nothing_can_be_gained(
     answer = conclude(profile, adviser, (), 0)
     assert (answer.complete, answer.headline.partition(":")[0]) == (False, "No gain was found")
     assert "the time ran out" in answer.sites[0].reason
+    monkeypatch.setattr(Profile, "share_of", lambda self, activity: 1)  # Its imports outweigh all else.
+    assert conclude(profile, adviser, (), 0).headline.startswith("No gain was found: 100%")
 
 
 @pytest.mark.parametrize(

@@ -37,3 +37,10 @@ def test_a_place_keeps_its_copies_when_there_is_no_room_for_another(obstacle_aft
 
 def test_a_place_whose_data_outgrows_a_copy_is_not_replayed(obstacle_after):
     assert "4.00 MB" in obstacle_after(1, 1, 5)
+
+
+@pytest.mark.parametrize(("seconds", "obstacle"), [(1.01, None), (2, "its data takes too long to copy")])
+def test_a_copy_may_take_longer_for_its_arrays(obstacle_after, monkeypatch, seconds, obstacle):
+    times = iter([0, 0, 0])  # Until the array has been checked.
+    monkeypatch.setattr(capturing, "thread_time", lambda: next(times, seconds))
+    assert obstacle_after(1, 3) == obstacle

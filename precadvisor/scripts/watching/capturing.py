@@ -29,7 +29,7 @@ from precadvisor.tuning.functions.state import NUMBERS, is_record, type_of
 _LARGEST_CAPTURE, _LARGEST_TOTAL = 512 * 10**6, 2 * 10**9  # Bytes.
 _MOST_CAPTURES, _MOST_TIMED_ROUNDS, _MOST_COMPARED = 3, 16, 64
 _LONGEST_COPY = 1.0  # Seconds. A million small objects take longer than their size suggests.
-_BYTES_PER_SECOND = 1e9
+_BYTES_PER_SECOND, _LEAST_BYTES_PER_SECOND = 1e9, 2e8  # In copying arrays.
 
 
 class _CannotCapture(Exception):
@@ -169,6 +169,11 @@ class _LimitedFile:
         if thread_time() > self._deadline:
             raise _CannotCapture("its data takes too long to copy")
 
+    def expect_array(self, size: int) -> None:
+        """Check that there is room for an array of so many bytes, and allow more time for copying it."""
+        self.check(size)
+        self._deadline += size / _LEAST_BYTES_PER_SECOND
+
     def write(self, data: Any) -> int:
         """Write some of a pickle."""
         self.check(size := memoryview(data).nbytes)
@@ -205,7 +210,7 @@ class _Copier(cloudpickle.Pickler):  # type: ignore[misc]
                 raise _CannotCapture("it computes gradients")
             if adapter.is_capturing(value):  # Reading its values would break that.
                 raise _CannotCapture("it runs while a graph is being captured")
-            self._file.check(getattr(value, "nbytes", 0))
+            self._file.expect_array(getattr(value, "nbytes", 0))
             self.place = self.place if self.place != HOST else adapter.place(value)
             if not (adapter.is_container or adapter.is_read_only(value)) and size_of(value):
                 self._arrays.append(value)
