@@ -39,9 +39,15 @@ class Helper(NamedTuple):
     @property
     def function(self) -> Callable[..., Any]:
         """This replacement solve or product as a callable, compiled from `source`."""
-        scope: dict[str, Any] = {}
-        exec(self.source, scope)
-        return scope[self.name]  # type: ignore[no-any-return]
+        return _compiled(self)
+
+
+@cache
+def _compiled(helper: Helper) -> Callable[..., Any]:
+    """Compile a helper's source once, as a traced run asks for it at every call."""
+    scope: dict[str, Any] = {}
+    exec(helper.source, scope)
+    return scope[helper.name]  # type: ignore[no-any-return]
 
 
 @cache
